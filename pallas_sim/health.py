@@ -1,0 +1,87 @@
+"""What a state reports about itself, and `check`, which turns the reports into errors."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class SimulationError(RuntimeError):
+    """A buffer overflowed, or the state is no longer finite."""
+
+
+class Buffer(NamedTuple):
+    """A buffer of static size inside a state."""
+
+    name: str  # what it holds, such as "neighbours per particle"
+    option: str  # the argument of make_state that sets its size
+    capacity: int
+    needed: jax.Array  # the most room ever needed, of any shape; above capacity, entries were dropped
+
+
+class Monitored:
+    """The hooks through which `check` and `rollout` see a state without knowing its physics."""
+
+    def _buffers(self) -> list[Buffer]:
+        return []
+
+    def _with_room(self, needed: Mapping[str, int]) -> Self:
+        """The same state with room, plus a margin, for `needed` entries of each `Buffer.option` given."""
+        return self
+
+    def _faults(self) -> list[str]:
+        """Problems other than overflow and non-finite values. Runs on the host."""
+        return []
+
+    def _frame(self) -> Any:
+        """What `rollout` records by default: the state without its working storage."""
+        return self
+
+
+def is_monitored(node: Any) -> bool:
+    return isinstance(node, Monitored)
+
+
+def overflows(state: Monitored) -> list[tuple[Buffer, int]]:
+    """Each buffer that dropped entries, with the room that it needed."""
+    peaks = [(buffer, int(np.max(np.asarray(buffer.needed), initial=0))) for buffer in state._buffers()]
+    return [(buffer, needed) for buffer, needed in peaks if needed > buffer.capacity]
+
+
+def check(state: Any) -> None:
+    """Raises SimulationError if a buffer of `state`, any pytree, overflowed or a value is not finite."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
+        raise TypeError("ps.check reads values on the host; call it on a result, outside jit, scan and vmap")
+    problems = []
+    for node in filter(is_monitored, jax.tree.leaves(state, is_leaf=is_monitored)):
+        problems += [_overflow_message(*overflow) for overflow in overflows(node)] + node._faults()
+    problems += _non_finite(state)[:3]
+    if problems:
+        raise SimulationError("\n".join(problems))
+
+
+def _overflow_message(buffer: Buffer, needed: int) -> str:
+    return (
+        f"overflow: there is room for {buffer.capacity} {buffer.name} but {needed} were needed, so some were "
+        f"dropped; repeat the run with make_state(..., {buffer.option}={needed}) or more, or call ps.rollout "
+        "outside jit, which makes room by itself"
+    )
+
+
+def _non_finite(state: Any) -> list[str]:
+    problems = []
+    for path, leaf in jax.tree.leaves_with_path(state):
+        if not isinstance(leaf, float | np.ndarray | np.generic | jax.Array):
+            continue
+        if not jnp.issubdtype(getattr(leaf, "dtype", float), jnp.floating):
+            continue
+        bad = ~np.isfinite(np.asarray(leaf))
+        if bad.any():
+            first = [int(i) for i in np.unravel_index(bad.argmax(), bad.shape)]
+            problems.append(
+                f"state{jax.tree_util.keystr(path)} is not finite ({bad.sum()} NaN or infinite values, the "
+                f"first at {first}); the usual cause is a time step too large for the stiffness"
+            )
+    return problems
