@@ -1,0 +1,1 @@
+"""File formats. These modules deal in NumPy arrays and know no physics."""
