@@ -1,0 +1,5 @@
+import sys
+
+from pallas_sim.cli import main
+
+sys.exit(main())
