@@ -5,7 +5,18 @@ import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
+TESTS = pathlib.Path(__file__).resolve().parent
+DATA = TESTS.parents[1] / "shared" / "data"
+
+
+def pytest_itemcollected(item):
+    if item.path.resolve().is_relative_to(TESTS / "kernels"):
+        item.add_marker("smoke")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture

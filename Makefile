@@ -1,0 +1,74 @@
+# Each target installs what it needs into a virtual environment in this folder.
+#
+#   make demo       simulate a granular scene and write demo.png
+#   make test       the tests; GPU_COMPILE=1 also compiles the kernels for an H100 (Linux, 700 MB, no GPU needed)
+#   make validate   the slow tests
+#   make lint       ruff and mypy
+#   make bench      all benchmarks, or some: BENCH="bench/chute.py bench/gas.py"
+#   make clean      remove the environments and caches
+#
+# PYTHON=python3.12 picks the interpreter, and JAX='jax==0.11.2' the JAX version, for a new VENV=folder.
+
+PYTHON ?= python3
+JAX ?= jax
+VENV ?= .venv
+GPU_COMPILE ?= $(CI)
+PYTEST_ARGS ?=
+BENCH ?= $(shell grep -l __main__ bench/*.py)
+
+# Without cuDNN, JAX's CUDA plugin logs an error at start-up. So it gets an environment of its own, which
+# the demo and the benchmarks never use, and there JAX is told to run on the CPU.
+ifeq ($(GPU_COMPILE),)
+DEV_VENV := $(VENV)
+DEV_EXTRAS := dev
+else
+DEV_VENV := $(VENV)-gpu-compile
+DEV_EXTRAS := dev,gpu-compile
+DEV_ENV := JAX_PLATFORMS=cpu
+endif
+DEV := $(DEV_VENV)/has-dev
+PYTEST := $(DEV_ENV) $(DEV_VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+
+.PHONY: demo test validate lint bench clean
+.DELETE_ON_ERROR:
+.NOTPARALLEL:
+
+demo: $(VENV)/has-base
+	$(VENV)/bin/pallas-sim demo
+
+test: $(DEV)
+	$(PYTEST) $(PYTEST_ARGS)
+
+validate: $(DEV)
+	$(PYTEST) -m slow $(PYTEST_ARGS)
+
+lint: $(DEV)
+	$(DEV_VENV)/bin/ruff check .
+	$(DEV_VENV)/bin/ruff format --check .
+	$(DEV_VENV)/bin/mypy
+
+bench: $(VENV)/has-bench
+	@status=0; for script in $(BENCH); do \
+	    echo; echo "== $$script"; $(VENV)/bin/python $$script || status=1; \
+	done; exit $$status
+
+clean:
+	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache .hypothesis demo.png
+
+%/bin/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	    { echo "Python 3.11 or later is needed; name one with make PYTHON=..." >&2; exit 1; }
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet --disable-pip-version-check uv
+
+# uv installs many times faster than pip, but it ignores pip's settings, such as a mirror: hence the fall-back.
+$(VENV)/has-base: PROJECT = .
+$(VENV)/has-bench: PROJECT = .[bench]
+$(DEV): PROJECT = .[$(DEV_EXTRAS)]
+$(VENV)/has-base $(VENV)/has-bench: $(VENV)/bin/uv
+$(DEV): $(DEV_VENV)/bin/uv
+$(VENV)/has-base $(VENV)/has-bench $(DEV): pyproject.toml
+	@echo "Installing $(PROJECT) into $(@D)"
+	@$(@D)/bin/uv pip install --quiet --system-certs --python $(@D) --editable '$(PROJECT)' '$(JAX)' || \
+	    $(@D)/bin/python -m pip install --quiet --editable '$(PROJECT)' '$(JAX)'
+	@touch $@

@@ -1,0 +1,81 @@
+import os
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+
+from tests import gpu_compile
+from tests.gpu_compile import Float64, compile_for_h100, lower_for_cuda
+
+
+def call(body, x):
+    shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return pl.pallas_call(body, out_shape=shape, compiler_params=triton.CompilerParams())(x)
+
+
+def scale(x_ref, out_ref):
+    out_ref[...] = 2 * x_ref[...]
+
+
+def churn(x_ref, out_ref):
+    """Keeps a whole block alive across a loop."""
+    out_ref[...] = jax.lax.fori_loop(0, 100, lambda _, x: x * jnp.sum(x), x_ref[...])
+
+
+def two_kernels():
+    return lambda x, k: call(scale, k * call(scale, x)[:64]), (jnp.ones(128), 3.0)
+
+
+def live_values(per_thread):
+    return partial(call, churn), (jnp.ones(128 * per_thread),)
+
+
+def plain_xla():
+    return jnp.sin, (jnp.ones(128),)
+
+
+def abort():
+    os._exit(3)
+
+
+def test_counts_follow_the_live_values():
+    held = partial(live_values, 32)
+    small, single, double, large = compile_for_h100(
+        two_kernels, held, Float64(held), partial(live_values, 256)
+    )
+    assert [kernel.name[:5] for kernel in small.kernels] == ["scale", "scale"]  # and not XLA's own fusion
+    assert small.registers < 32 < single.registers < 64 < double.registers
+    assert small.spill_bytes == single.spill_bytes == double.spill_bytes == 0
+    assert large.spill_bytes > 0  # a thread has 255 registers
+
+
+def test_a_program_without_triton_fails():
+    with pytest.raises(pytest.fail.Exception, match=r"(?s)plain_xla.*holds no Triton kernel"):
+        compile_for_h100(two_kernels, plain_xla)
+
+
+@pytest.mark.slow
+def test_a_crash_names_its_program():
+    with pytest.raises(pytest.fail.Exception, match=r"abort.*exit status 3"):
+        compile_for_h100(two_kernels, abort, two_kernels)
+
+
+@pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip), ("true", pytest.fail)])
+def test_a_missing_compiler_skips_except_in_ci(monkeypatch, ci, outcome):
+    monkeypatch.setattr(gpu_compile, "_ptxas", lambda: None)
+    monkeypatch.setattr(gpu_compile.sys, "platform", "linux")
+    monkeypatch.setenv("CI", ci)
+    with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="gpu-compile") as caught:
+        compile_for_h100(two_kernels)
+    assert caught.type is outcome.Exception
+
+
+@pytest.mark.smoke
+def test_lowering_needs_no_plugin():
+    fn, args = two_kernels()
+    assert lower_for_cuda(fn, *args).count(gpu_compile.TRITON_CALL) == 2
+    with pytest.raises(AssertionError, match="holds no Triton kernel"):
+        lower_for_cuda(jnp.sin, jnp.ones(128))
