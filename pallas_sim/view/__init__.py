@@ -1,0 +1,1 @@
+"""Pictures of simulations. These modules take NumPy arrays and know no physics."""
