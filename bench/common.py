@@ -63,6 +63,16 @@ def compiled(fn: Callable[..., Any], *args: Any, **jit_options: Any) -> tuple[fl
     return timed(lambda: jax.jit(fn, **jit_options).lower(*args).compile())
 
 
+def in_precision(precision: str, run: Callable[[], Any]) -> Callable[[], Any]:
+    """`run` under "float32" or "float64", so that both can take turns in one process."""
+
+    def wrapped() -> Any:
+        with jax.enable_x64(precision == "float64"):
+            return run()
+
+    return wrapped
+
+
 def interleave(contenders: Mapping[str, Callable[[], Any]], rounds: int = 5) -> dict[str, Timing]:
     """Times every contender once per round, in turn. Compile and warm them up first."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
@@ -81,6 +91,20 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     for first, *rest in lines:
         print("|", " | ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]), "|")
     print()
+
+
+def print_comparison(
+    timings: Mapping[str, Timing], compile_times: Mapping[str, float], work: int, unit: str
+) -> None:
+    """A table of contenders that each did `work` units per round. The first is the baseline."""
+    baseline = next(iter(timings.values()))
+    print_table(
+        ["", "Seconds (range)", f"Million {unit}/s", "Speed-up", "Compile s"],
+        [
+            [name, time, work / time.seconds / 1e6, time.speedup(baseline), compile_times.get(name, "")]
+            for name, time in timings.items()
+        ],
+    )
 
 
 def _cell(value: Any) -> str:
