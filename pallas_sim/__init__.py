@@ -1,5 +1,6 @@
 """Fast simulation in JAX, on Pallas kernels that run on CPUs and GPUs."""
 
 from pallas_sim.health import SimulationError, check
+from pallas_sim.kernels import backend, kernel, pack, pallas_call, unpack
 
-__all__ = ["SimulationError", "check"]
+__all__ = ["SimulationError", "backend", "check", "kernel", "pack", "pallas_call", "unpack"]

@@ -1,0 +1,90 @@
+"""Which back end a kernel gets."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from pallas_sim.kernels.errors import Unsupported
+from pallas_sim.kernels.flat import FlatKernel
+
+BACKENDS = ("auto", "cpu", "triton", "mosaic_gpu", "interpret", "xla")
+_NATIVE = {"cpu": "cpu", "cuda": "triton", "rocm": "triton"}
+
+# Part of jit's cache key, so a function traced under one back end is traced again under another.
+_ambient = jax.make_user_context("auto")
+
+
+class FallbackWarning(UserWarning):
+    """A kernel with backend="auto" runs under plain XLA, which is slower."""
+
+
+def check_backend(name: str) -> None:
+    if name not in BACKENDS:
+        raise ValueError(f"unknown backend {name!r}; choose one of {', '.join(map(repr, BACKENDS))}")
+    if name == "mosaic_gpu":
+        raise NotImplementedError(
+            "backend='mosaic_gpu' is not available yet; use 'triton' or 'auto' on a GPU"
+        )
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Within this context, kernels left at backend="auto" use `name`, the built-in ones included."""
+    check_backend(name)
+    with _ambient(name):
+        yield
+
+
+def requested(name: str) -> str:
+    """The back end that is asked for now, while tracing."""
+    return _ambient.value if name == "auto" else name
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    name: str  # of the kernel
+    backend: str
+    may_fall_back: bool = True
+
+
+def run(
+    options: Options, platform: str, compile_for: Callable[..., tuple[FlatKernel, list[Any]]]
+) -> list[Any] | None:
+    """Launches `compile_for(choose_lanes)` while lowering for a platform. None means: use XLA instead."""
+    native = _NATIVE.get(platform, "xla")
+    chosen = native if options.backend == "auto" else options.backend
+    if chosen not in (native, "interpret"):
+        raise ValueError(
+            f"backend={chosen!r} cannot run on the platform {platform!r}; use 'auto', which here means "
+            f"{native!r}, or 'interpret', which runs the GPU's kernel anywhere"
+        )
+    if chosen == "xla":
+        warnings.warn(
+            f"there are no kernels for the platform {platform!r}, so XLA runs them", FallbackWarning, 1
+        )
+        return None
+    try:
+        # Both are imported late: LLVM and Pallas load with the first kernel, not with the package.
+        if chosen == "cpu":
+            from pallas_sim.kernels import cpu
+
+            return cpu.launch(*compile_for(cpu.choose_lanes))
+        from pallas_sim.kernels import pallas
+
+        return pallas.launch(*compile_for(lambda *_: pallas.LANES), interpret=chosen == "interpret")
+    except Unsupported as error:
+        refuse_or_warn(error, options, chosen)
+    return None
+
+
+def refuse_or_warn(error: Unsupported, options: Options, chosen: str) -> None:
+    """Returns only if the kernel may run under XLA instead."""
+    problem = f"the kernel {options.name} cannot be compiled for backend={chosen!r}: it uses {error}"
+    if options.backend != "auto" or not options.may_fall_back:
+        raise NotImplementedError(f"{problem}. Do without it, or run under ps.backend('xla').") from None
+    message = f"{problem}. It runs under XLA instead, which is slower; backend='xla' silences this warning."
+    warnings.warn(message, FallbackWarning, stacklevel=1)

@@ -1,0 +1,63 @@
+"""`jax.vmap` of a kernel is one kernel over every item of every batch member."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_sim.kernels import compat, layouts
+from pallas_sim.kernels.backends import Options
+from pallas_sim.kernels.compiler.pipeline import Signature
+from pallas_sim.kernels.primitive import call, kernel_p
+
+
+def _batched(
+    size: int,
+    args: Sequence[Any],
+    dims: Sequence[int | None],
+    *,
+    jaxpr: Any,
+    signature: Signature,
+    options: Options,
+) -> tuple[list[Any], list[int]]:
+    count = signature.count
+    arrays, inputs, looked_up = [], [], []
+    for x, dim, layout in zip(args, dims, signature.inputs):
+        if layout:
+            rows = jax.vmap(lambda x, how=layout: layouts.restore(x, count, how), dim, axis_size=size)(x)
+            x = rows.reshape(size * count, *rows.shape[2:])
+        elif dim is not None:
+            x = jnp.moveaxis(x, dim, 0)
+        # Data shared within a batch member is found by the member's index, unless the member is one item.
+        looked_up.append(not layout and dim is not None and count != 1)
+        inputs.append("batch_first" if (layout or dim is not None) and not looked_up[-1] else None)
+        arrays.append(x)
+
+    def item(member: jax.Array, *leaves: jax.Array) -> list[Any]:
+        def own(x: jax.Array) -> jax.Array:
+            return lax.dynamic_index_in_dim(x, member, keepdims=False, allow_negative_indices=False)
+
+        return compat.evaluate(jaxpr, *(own(x) if indirect else x for x, indirect in zip(leaves, looked_up)))
+
+    if size * count:
+        arrays, inputs = (
+            [jnp.arange(size * count, dtype=jnp.int32) // count, *arrays],
+            ["batch_first", *inputs],
+        )
+        types = [
+            jax.ShapeDtypeStruct(x.shape[1:] if how else x.shape, x.dtype) for x, how in zip(arrays, inputs)
+        ]
+        plain = ("batch_first",) * len(signature.outputs)
+        flat = Signature(size * count, tuple(inputs), plain, (False, *signature.donated))
+        results = call(jax.make_jaxpr(item)(*types), flat, options, arrays)
+    else:
+        results = [jnp.zeros((0, *aval.shape), aval.dtype) for aval in jaxpr.out_avals]
+    return [
+        jax.vmap(lambda x, how=layout: layouts.store(x, how))(y.reshape(size, count, *y.shape[1:]))
+        for y, layout in zip(results, signature.outputs)
+    ], [0] * len(results)
+
+
+compat.register_batching(kernel_p, _batched)

@@ -1,0 +1,145 @@
+"""`pallas_call`: hand-written block kernels over pytrees."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import keystr
+
+from pallas_sim.kernels import backends, compat, layouts
+from pallas_sim.kernels.arguments import broadcast_prefix, is_array
+from pallas_sim.kernels.blocks.primitive import Launch, Operand, block_p
+from pallas_sim.kernels.item_kernel import name_of
+
+
+def pallas_call(
+    body: Callable[..., Any],
+    out_shape: Any,
+    *,
+    grid: int | Sequence[int] = (),
+    in_specs: Any = None,
+    out_specs: Any = None,
+    scratch_shapes: Sequence[Any] = (),
+    input_output_aliases: Mapping[int, int] | None = None,
+    backend: str = "auto",
+    name: str | None = None,
+    compiler_params: Any = None,
+) -> Callable[..., Any]:
+    """Like `pl.pallas_call`, for pytrees, on the back ends of `kernel`.
+
+    `body(*inputs, *output_refs, *scratch_refs)` gets each input as a pytree of arrays that are loaded only
+    where they are used: `system.dt * x` and `state.r[j]` both work, as does `x[...]`.
+
+    Args:
+        out_shape: a pytree of shapes and dtypes; a tuple or list gives `body` one argument for each member.
+        in_specs, out_specs: pytree prefixes of `pl.BlockSpec`, or None for whole arrays. A spec with fewer
+            axes than a leaf covers the leading ones and leaves the rest whole.
+        scratch_shapes: pytrees of shapes and dtypes, for memory that is private to one program.
+        input_output_aliases: from the number of an input leaf to that of the output leaf which starts as it.
+        compiler_params: for Triton; the other back ends ignore them.
+    """
+    backends.check_backend(backend)
+    grid = (grid,) if isinstance(grid, int | np.integer) else tuple(grid)
+    if not all(isinstance(size, int | np.integer) and size >= 0 for size in grid):
+        raise ValueError(f"grid must hold sizes that are known when the kernel is traced, not {grid}")
+    sizes, aliases = tuple(map(int, grid)), dict(input_output_aliases or {})
+    results, out_tree = compat.flatten(out_shape)
+    outputs = _operands(out_specs, out_shape, "out_specs", len(sizes))
+    scratch, scratch_tree = compat.flatten(tuple(scratch_shapes))
+    scratch_types = tuple(jax.ShapeDtypeStruct(x.shape, jnp.result_type(x.dtype)) for x in scratch)
+
+    def run(*args: Any) -> Any:
+        args = layouts.unpack(args)
+        leaves, in_tree = compat.flatten(args)
+        arrays = [jnp.asarray(leaf) if is_array(leaf) else jnp.zeros(0) for leaf in leaves]
+        inputs = _operands(in_specs, in_tree.unflatten(arrays), "in_specs", len(sizes))
+        _check_aliases(aliases, inputs, outputs)
+
+        def on_refs(refs: Sequence[Any], dereference: bool) -> None:
+            first, second = len(arrays), len(arrays) + len(results)
+            values = [_seen(leaf, refs[k], dereference and k not in aliases) for k, leaf in enumerate(leaves)]
+            outs = out_tree.unflatten(refs[first:second])
+            outs = (
+                outs if isinstance(out_shape, tuple | list) and not hasattr(out_shape, "_fields") else [outs]
+            )
+            if body(*in_tree.unflatten(values), *outs, *scratch_tree.unflatten(refs[second:])) is not None:
+                raise ValueError("a block kernel returns nothing; write its results to the output refs")
+
+        types = [x.block_type for x in inputs], [*(x.block_type for x in outputs), *scratch_types]
+        jaxpr = _trace(on_refs, *types, sizes)
+        options = backends.Options(name or name_of(body), backends.requested(backend))
+        launch = Launch(jaxpr, sizes, inputs, outputs, scratch_types, aliases, options, compiler_params)
+        return out_tree.unflatten(block_p.bind(*arrays, launch=launch))
+
+    return run
+
+
+def _seen(leaf: Any, ref: Any, dereference: bool) -> Any:
+    """An input leaf as the body sees it."""
+    return leaf if not is_array(leaf) else ref[...] if dereference else ref
+
+
+def _trace(
+    on_refs: Callable[..., None], inputs: Sequence[Any], outputs: Sequence[Any], grid: Sequence[int]
+) -> Any:
+    grid = tuple(max(size, 1) for size in grid)
+    try:
+        return compat.kernel_jaxpr(lambda *refs: on_refs(refs, True), inputs, outputs, grid)
+    except (TypeError, ValueError, AttributeError) as error:
+        try:  # a kernel written for plain Pallas may need refs, for a masked load
+            return compat.kernel_jaxpr(lambda *refs: on_refs(refs, False), inputs, outputs, grid)
+        except Exception:
+            raise error from None
+
+
+def _operands(specs: Any, tree: Any, what: str, grid_rank: int) -> tuple[Operand, ...]:
+    entries = broadcast_prefix(specs, tree, what)
+    leaves = jax.tree.leaves_with_path(tree)
+    return tuple(
+        _operand(spec, x, what + keystr(path), grid_rank) for spec, (path, x) in zip(entries, leaves)
+    )
+
+
+def _operand(spec: Any, array: Any, name: str, grid_rank: int) -> Operand:
+    shape, dtype = tuple(array.shape), jnp.result_type(array.dtype)
+    if spec is not None and not hasattr(spec, "block_shape"):
+        raise TypeError(f"{name} is {spec!r}; use a pl.BlockSpec, or None for the whole array")
+    if spec is None or spec.block_shape is None or not shape:
+        return Operand(shape, dtype, shape, lambda *_: (0,) * len(shape))
+    block = tuple(_block_size(size, name) for size in spec.block_shape)
+    if len(block) > len(shape):
+        raise ValueError(f"{name} has the block shape {block} but its array has the shape {shape}")
+
+    def index_map(*ids: Any) -> tuple[Any, ...]:
+        found = spec.index_map(*ids) if spec.index_map else (0,) * len(block)
+        found = tuple(found) if isinstance(found, tuple | list) else (found,)
+        if len(found) != len(block):
+            raise ValueError(
+                f"the index map of {name} gives {len(found)} indices for the block shape {block}"
+            )
+        return found + (0,) * (len(shape) - len(block))
+
+    index_map(*[0] * grid_rank)
+    return Operand(shape, dtype, block + shape[len(block) :], index_map)
+
+
+def _block_size(size: Any, name: str) -> int | None:
+    kind = type(size).__name__
+    size = None if kind == "Squeezed" else size.block_size if kind == "Blocked" else size
+    if size is not None and not (isinstance(size, int | np.integer) and size > 0):
+        raise ValueError(
+            f"{name} has the block size {size!r}; use a positive integer, or None to drop the axis"
+        )
+    return None if size is None else int(size)
+
+
+def _check_aliases(aliases: Mapping[int, int], inputs: Sequence[Operand], outputs: Sequence[Operand]) -> None:
+    for source, target in aliases.items():
+        pair = [x[k] for x, k in ((inputs, source), (outputs, target)) if 0 <= k < len(x)]
+        if len(pair) < 2 or len({(x.shape, x.dtype) for x in pair}) > 1:
+            raise ValueError(
+                f"input_output_aliases pairs input leaf {source} with output leaf {target}; both must "
+                "exist and have the same shape and dtype"
+            )

@@ -1,0 +1,179 @@
+"""Every private JAX import, and everything that differs between the supported JAX versions."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax._src import core, dispatch, effects, source_info_util
+from jax._src.interpreters import batching, mlir
+from jax._src.interpreters import partial_eval as pe
+from jax._src.state import indexing
+
+# An open Jaxpr or a ClosedJaxpr: one class from JAX 0.11 on, two before.
+Jaxpr = Any
+Equation = Any
+
+ShapedArray = core.ShapedArray
+flatten: Callable[..., tuple[list[Any], Any]] = jax.tree.flatten  # JAX's own annotation defeats mypy
+Slice = indexing.Slice
+dce_rules = pe.dce_rules
+
+_LARGEST_TABLE = 4096  # elements: a captured constant up to this size is visible to the kernel compiler
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+
+def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    """The bare jaxpr and the values of its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def evaluate(jaxpr: Jaxpr, *args: Any, consts: Sequence[Any] | None = None) -> list[Any]:
+    bare, own = opened(jaxpr)
+    return list(core.eval_jaxpr(bare, own if consts is None else consts, *args))
+
+
+def without_dead_code(jaxpr: Jaxpr, used_outputs: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
+    """A closed jaxpr for the chosen outputs alone, and which of the inputs it still takes."""
+    bare, consts = opened(jaxpr)
+    pruned, used_consts, used_inputs = pe.dce_jaxpr_consts(bare, list(used_outputs))
+    return core.ClosedJaxpr(pruned, [c for c, used in zip(consts, used_consts) if used]), list(used_inputs)
+
+
+def rebind(primitive: Any, params: dict[str, Any], args: Sequence[Any]) -> list[Any]:
+    """Applies an equation's primitive to new arguments."""
+    results = primitive.bind(*args, **primitive.get_bind_params(params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def register_batching(primitive: Any, rule: Any) -> None:
+    """`rule(size, args, dims, **params)` returns the results and their batch axes."""
+
+    def with_size(axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            results = primitive.bind(*args, **params)
+            return results, [None] * len(results)
+        return rule(axis.size, args, dims, **params)
+
+    batching.fancy_primitive_batchers[primitive] = with_size
+
+
+def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def source_line(source_info: Any) -> str:
+    return source_info_util.summarize(source_info) or "an unknown line"
+
+
+def at_source(source_info: Any) -> contextlib.AbstractContextManager[None]:
+    """Credits what is traced inside to an earlier equation's line."""
+    return source_info_util.user_context(source_info.traceback)
+
+
+def is_library_code(jaxpr: Jaxpr) -> bool:
+    """Whether JAX itself defines the traced function, whose cached source lines may be another caller's."""
+    return _JAX_FOLDER in (opened(jaxpr)[0].debug_info.func_src_info or "")
+
+
+def first_effect(jaxpr: Jaxpr) -> tuple[str, str] | None:
+    """The first primitive with a side effect, such as printing, and its source line."""
+    for equation in opened(jaxpr)[0].eqns if opened(jaxpr)[0].effects else ():
+        if equation.effects:
+            inner = filter(None, map(first_effect, core.jaxprs_in_params(equation.params)))
+            return next(
+                inner, (f"the primitive '{equation.primitive.name}'", source_line(equation.source_info))
+            )
+    return None
+
+
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
+def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """Makes the traced and the large values that a jaxpr captured its first arguments, and returns them."""
+    bare, consts = opened(jaxpr)
+    lifted = [isinstance(x, core.Tracer) or np.size(x) > _LARGEST_TABLE or _is_key(x) for x in consts]
+    captured = [x for x, lift in zip(consts, lifted) if lift]
+
+    def explicit(values: list[Any], *args: Any) -> list[Any]:
+        return evaluate(bare, *args, consts=[values.pop(0) if lift else x for x, lift in zip(consts, lifted)])
+
+    return (jax.make_jaxpr(explicit)(captured, *jaxpr.in_avals) if captured else jaxpr), captured
+
+
+def _is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.extended)
+
+
+def lower_by_platform(primitive: Any, implementation: Callable[..., Sequence[Any]]) -> None:
+    """Lowers `primitive` by tracing `implementation(platform, *args, **params)`, and runs it compiled."""
+    primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
+    for platform in ("cpu", "cuda", "rocm", "tpu", None):
+        rule = mlir.lower_fun(functools.partial(implementation, platform or "unknown"), multiple_results=True)
+        with contextlib.suppress(NotImplementedError):  # a platform that this installation does not know
+            mlir.register_lowering(primitive, rule, platform=platform)
+
+
+def kernel_jaxpr(
+    body: Callable[..., None], inputs: Sequence[Any], outputs: Sequence[Any], grid: Any
+) -> Jaxpr:
+    """The jaxpr of a Pallas kernel that takes one ref for each of the shapes given."""
+    from jax.experimental import pallas as pl
+
+    jaxpr = jax.make_jaxpr(pl.pallas_call(body, list(outputs), grid=grid, interpret=True))(*inputs)
+    while True:
+        equation = opened(jaxpr)[0].eqns[-1]
+        jaxpr = equation.params["jaxpr"]
+        if equation.primitive.name == "pallas_call":
+            return jaxpr
+
+
+class _Keep(effects.Effect):
+    """Stops JAX from treating a store as dead code."""
+
+
+KEEP = _Keep()
+effects.control_flow_allowed_effects.add_type(_Keep)
+
+
+class Access(NamedTuple):
+    """A Pallas load, store or atomic update, taken apart."""
+
+    ref: Any
+    indexers: Sequence[Any]  # applied in turn
+    value: Any = None  # what a store writes, or what a masked load gives for inactive elements
+    mask: Any = None
+
+
+ACCESSES = ("get", "swap", "addupdate", "masked_load", "masked_swap", "atomic_rmw")
+
+
+def access(name: str, params: dict[str, Any], args: Sequence[Any]) -> Access:
+    if name == "get":
+        return Access(args[0], params["tree"].unflatten(args[1:]))
+    if name in ("swap", "addupdate"):
+        return Access(args[0], params["tree"].unflatten(args[2:]), args[1])
+    ref, indexers, third, fourth = params["args_tree"].unflatten(args)
+    value, mask = (fourth, third) if name == "masked_load" else (third, fourth)
+    return Access(ref, indexers, value, mask)
+
+
+def indices(transform: Any) -> Sequence[Any] | None:
+    """One `Slice` or integer array for each axis; None for a reshape or another view that is no indexing."""
+    return transform.indices if isinstance(transform, indexing.NDIndexer) else None
+
+
+def triton() -> Any:
+    """Pallas's Triton module, imported late because it is slow to load."""
+    from jax.experimental.pallas import triton
+
+    return triton

@@ -1,0 +1,50 @@
+"""The one form that every back end takes: a Pallas kernel over flat refs, on a one-dimensional grid."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+
+MAX_ELEMENTS = 2**31 - 1  # refs are indexed with int32
+
+
+class Memory(Protocol):
+    """A flat ref. An access starts at `index + offset`, where `offset` is known when the kernel is traced.
+
+    An array index is a gather or scatter; a scalar one means as many adjacent elements as `shape` or the
+    value has. Every element that `mask` leaves active must be in range.
+    """
+
+    def read(
+        self, index: Any, offset: int = 0, shape: tuple[int, ...] = (), mask: Any = None
+    ) -> jax.Array: ...
+
+    def write(self, index: Any, offset: int, value: jax.Array, mask: Any = None, owned: bool = False) -> None:
+        """`owned` says that inactive elements are in range too, and belong to no other program."""
+
+    def update(self, how: str, index: Any, value: jax.Array, mask: Any = None) -> jax.Array:
+        """An atomic "add", "max" or "min", with an index of the value's shape. Returns the old contents."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialect:
+    """The few things that back ends spell differently."""
+
+    any: Callable[[jax.Array], jax.Array]
+    mask_dtype: Any  # of a mask that a loop carries
+    substitutes: Mapping[str, Callable[..., jax.Array]]  # for elementwise operations, by name
+
+
+@dataclasses.dataclass(frozen=True)
+class FlatKernel:
+    """`body(dialect, program_id, inputs, outputs, scratch)` runs `programs` times, in any order."""
+
+    name: str
+    body: Callable[[Dialect, Any, Sequence[Memory], Sequence[Memory], Sequence[Memory]], None]
+    programs: int
+    outputs: Sequence[jax.ShapeDtypeStruct]
+    scratch: Sequence[jax.ShapeDtypeStruct] = ()  # per program
+    aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)  # from input to output
+    sequential: bool = False  # the programs must run one after another after all
+    compiler_params: Any = None  # for Triton

@@ -1,0 +1,90 @@
+"""The back ends that Pallas itself provides: Triton, and the interpreter, which runs the same kernel."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_sim.kernels import compat
+from pallas_sim.kernels.flat import MAX_ELEMENTS, Dialect, FlatKernel
+from pallas_sim.kernels.substitutes import SUBSTITUTES
+
+LANES = 128  # four warps with one item per thread, so that a thread only ever reads its own scratch memory
+
+# Triton has no `any`, and crashes on a loop whose condition reads a boolean carry directly.
+_DIALECT = Dialect(lambda mask: jnp.max(mask.astype(jnp.int32)) > 0, np.dtype(np.int32), SUBSTITUTES)
+
+
+class _Ref:
+    def __init__(self, ref: Any, interpret: bool, origin: Any = None) -> None:
+        self.ref, self.interpret, self.origin = ref, interpret, origin
+
+    def _at(self, index: Any, offset: int, shape: tuple[int, ...], mask: Any) -> Any:
+        start = index + (np.int32(offset) if self.origin is None else self.origin + np.int32(offset))
+        if np.shape(index) or not shape:
+            return start
+        return pl.ds(start, shape[0]) if mask is None else lax.iota(jnp.int32, shape[0]) + start
+
+    def _dropping(self, index: Any, mask: Any) -> Any:
+        # The interpreter writes inactive elements back, over those of an active lane with the same index.
+        return index if mask is None else jnp.where(mask, index, np.int32(self.ref.shape[0]))
+
+    def read(self, index: Any, offset: int = 0, shape: tuple[int, ...] = (), mask: Any = None) -> jax.Array:
+        at = self._at(index, offset, shape, mask)
+        return self.ref[at] if mask is None else compat.triton().load(self.ref.at[at], mask=mask)
+
+    def write(self, index: Any, offset: int, value: jax.Array, mask: Any = None, owned: bool = False) -> None:
+        at = self._at(index, offset, np.shape(value), mask)
+        if mask is None:
+            self.ref[at] = jnp.asarray(value)
+        elif self.interpret and np.shape(at):
+            self.ref[self._dropping(at, mask)] = value
+        else:
+            compat.triton().store(self.ref.at[at], jnp.asarray(value), mask=mask)
+
+    def update(self, how: str, index: Any, value: jax.Array, mask: Any = None) -> jax.Array:
+        at = self._at(index, 0, np.shape(value), mask)
+        if not self.interpret:
+            return getattr(compat.triton(), f"atomic_{how}")(self.ref, (at,), value, mask=mask)
+        before = self.ref[...]  # the interpreter's own atomics take no mask and lose repeated indices
+        self.ref[...] = getattr(before.at[self._dropping(at, mask)], how)(value, mode="drop")
+        return before[at]
+
+
+def launch(kernel: FlatKernel, inputs: Sequence[Any], interpret: bool) -> list[jax.Array]:
+    sizes = [math.prod(scratch.shape) for scratch in kernel.scratch]
+    if kernel.programs * max(sizes, default=0) > MAX_ELEMENTS:
+        raise ValueError(
+            f"the kernel {kernel.name} needs {kernel.programs * max(sizes):,} elements of scratch "
+            f"memory, above the limit of {MAX_ELEMENTS:,}; split the items between several calls"
+        )
+    first, second = len(inputs), len(inputs) + len(kernel.outputs)
+
+    def body(*refs: Any) -> None:
+        program_id = pl.program_id(0)
+        memories = [_Ref(ref, interpret) for ref in refs[:second]]
+        scratch = [
+            _Ref(ref, interpret, program_id * np.int32(size)) for ref, size in zip(refs[second:], sizes)
+        ]
+        kernel.body(_DIALECT, program_id, memories[:first], memories[first:], scratch)
+
+    # Triton has no scratch memory, so extra outputs stand in for it.
+    shapes = [jax.ShapeDtypeStruct((math.prod(out.shape),), out.dtype) for out in kernel.outputs]
+    shapes += [
+        jax.ShapeDtypeStruct((kernel.programs * size,), x.dtype) for x, size in zip(kernel.scratch, sizes)
+    ]
+    results = pl.pallas_call(
+        body,
+        out_shape=shapes,
+        grid=(kernel.programs,),
+        input_output_aliases=dict(kernel.aliases),
+        interpret=interpret,
+        name=kernel.name,
+        compiler_params=kernel.compiler_params or compat.triton().CompilerParams(num_warps=4, num_stages=1),
+    )(*(jnp.ravel(x) for x in inputs))
+    return [result.reshape(out.shape) for result, out in zip(results, kernel.outputs)]
