@@ -119,10 +119,10 @@ def reduce_lanes(f: Function, name: str, x: Operand) -> Operand:
     )
 
 
-def through_libm(f: Function, name: str, *args: Operand) -> Operand:
+def through_libm(name: str, f: Function, *args: Operand) -> Operand:
     """Calls the C library once for each lane."""
     type = args[0].type
-    name += "f" if type.dtype.itemsize == 4 else ""
+    name = {"rem": "fmod"}.get(name, name) + ("f" if type.dtype.itemsize == 4 else "")
     if not type.lanes:
         return f.call(type, name, *args)
     result = Operand(type, "poison")

@@ -23,6 +23,10 @@ class Processor(NamedTuple):
         enabled = self.features.split(",")
         return 64 if "+avx512f" in enabled else 32 if "+avx" in enabled else 16
 
+    @property
+    def has_fma(self) -> bool:
+        return "+fma" in self.features.split(",") or self.triple.startswith(("aarch64", "arm64"))
+
 
 @functools.cache
 def host() -> Processor:

@@ -2,18 +2,18 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
+from pallas_sim.kernels import maths
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var, walk
 from pallas_sim.kernels.compiler.inline import inline
 from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS
 from pallas_sim.kernels.compiler.scalarise import DTYPES
-from pallas_sim.kernels.cpu import memory
+from pallas_sim.kernels.cpu import machine, memory
 from pallas_sim.kernels.cpu.instructions import INSTRUCTIONS, convert, reduce_lanes, through_libm
-from pallas_sim.kernels.cpu.maths import ROUTINES
 from pallas_sim.kernels.cpu.text import Function, Operand, Type, literal, vector
 
 MAX_LANES = 256
@@ -69,18 +69,22 @@ class Translator:
         if node.name in _REDUCTIONS and node.ins[0].shape and not lanes:
             return [reduce_lanes(self.f, node.name.removeprefix("reduce_"), self.get(node.ins[0]))]
         args = [self.f.spread(self.get(var), lanes) for var in node.ins]
-        if node.name in INSTRUCTIONS:
-            return [INSTRUCTIONS[node.name](self.f, *args)]
-        return [self._function(node.name, args)] if node.name in FUNCTIONS else args
+        if node.name in maths.ROUTINES and node.outs[0].dtype.kind == "f":
+            return [self._function(node.name, args)]
+        return [INSTRUCTIONS[node.name](self.f, *args)] if node.name in INSTRUCTIONS else args
 
     def _function(self, name: str, args: list[Operand]) -> Operand:
         """Within a routine, a function means the C library's, which serves the rare hard cases."""
-        if name not in ROUTINES or not self.f.contract:
-            return through_libm(self.f, name, *args)
         type = args[0].type
-        symbol = f"{name}.{type.suffix}"
+        symbol = f"{name}.{type.suffix}{'' if self.f.contract else '.libm'}"
         if symbol not in self.f.definitions:
-            self.f.definitions.update(_routine(name, symbol, type, len(args)))
+            self.f.definitions.update(
+                _routine(name, symbol, type, len(args), machine.host().has_fma)
+                if self.f.contract
+                else _definition(
+                    symbol, type, len(args), "cold noinline", functools.partial(through_libm, name)
+                )
+            )
         return self.f.call(type, symbol, *args)
 
     def op_program_id(self, node: Node) -> list[Operand]:
@@ -213,14 +217,26 @@ class Translator:
         return carries
 
 
-@functools.cache
-def _routine(name: str, symbol: str, type: Type, arity: int) -> dict[str, str]:
-    """The definition of one maths routine, and the declarations that it needs."""
-    shape = jax.ShapeDtypeStruct((type.lanes or 1,), type.dtype)
-    graph = inline(jax.make_jaxpr(ROUTINES[name])(*[shape] * arity), "cpu")
+def _definition(
+    symbol: str, type: Type, arity: int, attributes: str, body: Callable[..., Operand]
+) -> dict[str, str]:
+    """The function whose result is `body(f, *params)`, and the others that it needs."""
     f = Function({}, contract=False)
     params = [Operand(type, f"%x{k}") for k in range(arity)]
-    (result,) = Translator(f, {}, set()).run(graph, [f.spread(x, type.lanes or 1) for x in params])
-    f.do(f"ret {f.spread(result, type.lanes)}")
-    header = f"define internal {type} @{symbol}({', '.join(map(str, params))}) #0 {{\nentry:"
+    f.do(f"ret {f.spread(body(f, *params), type.lanes)}")
+    header = f"define internal {type} @{symbol}({', '.join(map(str, params))}) {attributes} #0 {{\nentry:"
     return {**f.definitions, symbol: "\n".join([header, *f.lines, "}"])}
+
+
+@functools.cache
+def _routine(name: str, symbol: str, type: Type, arity: int, has_fma: bool) -> dict[str, str]:
+    lanes = type.lanes or 1
+    with maths.fusing(has_fma):  # the lambda keeps JAX from reusing a trace made for another processor
+        jaxpr = jax.make_jaxpr(lambda *xs: maths.ROUTINES[name](*xs))(
+            *[jax.ShapeDtypeStruct((lanes,), type.dtype)] * arity
+        )
+
+    def body(f: Function, *params: Operand) -> Operand:
+        return Translator(f, {}, set()).run(inline(jaxpr, "cpu"), [f.spread(x, lanes) for x in params])[0]
+
+    return _definition(symbol, type, arity, "inlinehint", body)

@@ -1,0 +1,26 @@
+"""Other processors than this one, to compile for and, where this one can stand in for them, to run."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import pytest
+
+from pallas_sim.kernels.cpu import machine
+
+AARCH64 = machine.Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
+_X86_FEATURES = {"haswell": "+avx,+avx2,+fma", "x86-64": "+sse2"}
+
+
+@contextlib.contextmanager
+def running_as(name):
+    """Kernels made inside are compiled for "haswell" (8 lanes), "x86-64" (4 lanes, no FMA) or "host"."""
+    real = machine.host()
+    if name != "host" and not set(_X86_FEATURES[name].split(",")) <= set(real.features.split(",")):
+        pytest.skip(f"this processor cannot run code for {name}")
+    chosen = real if name == "host" else machine.Processor(real.triple, name, _X86_FEATURES[name])
+    with mock.patch.object(machine, "host", lambda: chosen), _PROCESSOR(name):
+        yield
+
+
+_PROCESSOR = jax.make_user_context("host")  # part of the key of JAX's caches
