@@ -2,5 +2,6 @@
 
 from pallas_sim.health import SimulationError, check
 from pallas_sim.kernels import backend, kernel, pack, pallas_call, unpack
+from pallas_sim.running import rollout
 
-__all__ = ["SimulationError", "backend", "check", "kernel", "pack", "pallas_call", "unpack"]
+__all__ = ["SimulationError", "backend", "check", "kernel", "pack", "pallas_call", "rollout", "unpack"]

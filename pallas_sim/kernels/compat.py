@@ -12,6 +12,7 @@ from jax._src import core, dispatch, effects, source_info_util
 from jax._src.interpreters import batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.state import indexing
+from jax.extend.core import ClosedJaxpr
 
 # An open Jaxpr or a ClosedJaxpr: one class from JAX 0.11 on, two before.
 Jaxpr = Any
@@ -40,7 +41,7 @@ def without_dead_code(jaxpr: Jaxpr, used_outputs: Sequence[bool]) -> tuple[Jaxpr
     """A closed jaxpr for the chosen outputs alone, and which of the inputs it still takes."""
     bare, consts = opened(jaxpr)
     pruned, used_consts, used_inputs = pe.dce_jaxpr_consts(bare, list(used_outputs))
-    return core.ClosedJaxpr(pruned, [c for c, used in zip(consts, used_consts) if used]), list(used_inputs)
+    return ClosedJaxpr(pruned, [c for c, used in zip(consts, used_consts) if used]), list(used_inputs)
 
 
 def rebind(primitive: Any, params: dict[str, Any], args: Sequence[Any]) -> list[Any]:

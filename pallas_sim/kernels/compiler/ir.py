@@ -2,6 +2,7 @@
 
 Besides the elementwise operations there are
     program_id              the index of the block
+    lowest_in_block value   the least over the active lanes
     input                   an array; attr is its Buffer
     alloc                   an array of undefined contents
     load  array, index      the element at index + attr

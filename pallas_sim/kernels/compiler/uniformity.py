@@ -25,6 +25,8 @@ def find_varying(program: Region) -> set[Value]:
 
 def _flows(op: Op) -> list[tuple[Value, list[Value]]]:
     """Pairs of a value and the values that vary if it does."""
+    if op.name == "lowest_in_block":
+        return []
     if not op.regions:
         return [(arg, op.results) for arg in op.args]
     flows = [(op.args[0], op.results)]

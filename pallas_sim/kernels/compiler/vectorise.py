@@ -94,6 +94,9 @@ class _Vectoriser:
     def _program_id(self, op: Op, mask: Any) -> list[Any]:
         return [self.block.program_id]
 
+    def _lowest_in_block(self, op: Op, mask: Any, x: Any) -> list[Any]:
+        return [jnp.min(jnp.where(mask, x, np.iinfo(x.dtype).max)) if x.shape else x]
+
     def _convert(self, op: Op, mask: Any, x: Any) -> list[Any]:
         dtype = op.results[0].dtype
         if dtype.kind == "b":

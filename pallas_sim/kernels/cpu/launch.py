@@ -47,6 +47,8 @@ def launch(kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
     workers = (
         1 if kernel.sequential else min(kernel.programs, kernel.programs * _work(graph) // _WORK_PER_THREAD)
     )
+    shapes = {source: kernel.outputs[target].shape for source, target in kernel.aliases.items()}
+    inputs = [x.reshape(shapes.get(k, x.shape)) for k, x in enumerate(inputs)]
     aliases = {source + 1: target for source, target in kernel.aliases.items()}
     call = jax.ffi.ffi_call(_target(kernel.name, text), list(kernel.outputs), input_output_aliases=aliases)
     return list(call(np.array([kernel.programs, workers], np.int32), *inputs))

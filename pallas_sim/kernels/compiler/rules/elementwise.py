@@ -76,6 +76,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(SCALAR_OPS, _elementwise(_plain)),
     "bitcast_convert_type": _bitcast_rule,
     "convert_element_type": _elementwise(lambda b, node, value: b.convert(value, node.outs[0].dtype)),
+    "lowest_in_block": _elementwise(lambda b, node, x: b.op(node.name, x) if x.region else x),
     "round": _elementwise(_round),
     "select_n": _elementwise(_select_n),
 }

@@ -1,0 +1,151 @@
+"""Velocity Verlet. Grains move into sorted slots for the duration of a call, and back at its end."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_sim.kernels import Packed, builtin_kernel, unpack
+from pallas_sim.particles import checks, geometry, neighbors
+from pallas_sim.particles.forces import Grain, Rates, accelerate, has_history, row
+from pallas_sim.particles.laws import Hertz, Hooke
+from pallas_sim.particles.types import Anchor, Neighbors, State, System
+from pallas_sim.pytree import Struct
+from pallas_sim.running import repeats
+
+
+@repeats
+def step(state: State, system: System, n: int = 1) -> State:
+    """The state after `n` time steps, with positions wrapped into the box along periodic axes."""
+    if not isinstance(state, State) or not isinstance(system, System):
+        raise TypeError(
+            f"step takes a State and a System, not {type(state).__name__} and {type(system).__name__}"
+        )
+    if not isinstance(n, jax.core.Tracer) and not (np.issubdtype(np.result_type(n), np.integer) and n >= 0):
+        raise ValueError(f"n is {n!r} but must be a whole number of steps, 0 or more")
+    return _step(state, system, n)
+
+
+class _Work(Struct):
+    """The grains by slot, between two steps. Their velocities still lack the last half kick."""
+
+    grains: Packed  # of Grain
+    rates: Packed  # of Rates
+    neighbors: Neighbors
+    owed: Array  # () the duration of that kick
+
+
+def _entered(k: Array, state: State) -> tuple[Grain, Rates]:
+    own = row(state, k)
+    v, omega, a, alpha = (jnp.where(own.frozen, 0, x) for x in (own.v, own.omega, own.a, own.alpha))
+    return Grain(own.r, own.rad, v, jnp.where(own.frozen, 0, 1 / own.mass), omega), Rates(a, alpha)
+
+
+def _kicked(grain: Grain, rates: Rates, duration: Array) -> Grain:
+    return grain.replace(v=grain.v + duration * rates.a, omega=grain.omega + duration * rates.alpha)
+
+
+def _drifted(grain: Grain, rates: Rates, anchor: Anchor, owed: Array, skin: Array, system: System) -> Any:
+    # Two kicks, not one of twice the length, so that n steps in one call equal n calls bit for bit.
+    grain = _kicked(_kicked(grain, rates, owed), rates, system.dt / 2)
+    r = jnp.where(grain.inverse_mass > 0, geometry.wrap(grain.r + system.dt * grain.v, system), grain.r)
+    grain = grain.replace(r=r)
+    return grain, neighbors.has_strayed(grain, anchor, skin, system)
+
+
+def _left(slot: Array, grains: Grain, rates: Rates, owed: Array) -> dict[str, Array]:
+    own = row(rates, slot)
+    grain = _kicked(row(grains, slot), own, owed)
+    return {"r": grain.r, "v": grain.v, "omega": grain.omega, "a": own.a, "alpha": own.alpha}
+
+
+_enter = builtin_kernel(_entered, (0, None), out_layout=("records", "records"))
+_drift = builtin_kernel(
+    _drifted, (0, 0, 0, None, None, None), out_layout=("records", "batch_first"), donate=0
+)
+_accelerate = builtin_kernel(accelerate, (0, 0, 0, None, None), out_layout=("records", "blocks"), donate=2)
+_leave = builtin_kernel(_left, (0, None, None, None))
+
+
+def _when(condition: Array, change: Any, value: Any) -> Any:
+    """As a loop of no trip or one, because XLA copies whatever passes through a `cond`."""
+    return lax.while_loop(lambda c: c[0], lambda c: (jnp.zeros((), bool), change(c[1])), (condition, value))[
+        1
+    ]
+
+
+def _advance(work: _Work, system: System) -> _Work:
+    known = work.neighbors
+    grains, strayed = _drift(work.grains, work.rates, known.anchors, work.owed, known.skin, system)
+    outdated = strayed.any() | (known.period != geometry.period(system)).any()
+    grains, known = _when(outdated, lambda pair: neighbors.rebuild(*pair, system), (grains, known))
+    rates, links = _accelerate(jnp.arange(grains.count, dtype=jnp.int32), grains, known.links, grains, system)
+    return _Work(grains, rates, known.replace(links=links), system.dt / 2)
+
+
+@jax.jit
+def _step(state: State, system: System, n: Array) -> State:
+    known = _checked_neighbors(state, system)
+    if not len(state.r):
+        return state
+    dtype = known.skin.dtype
+    system = jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, system)
+    rows = jax.tree.map(lambda x: x.astype(dtype), dataclasses.replace(state, stale=None, neighbors=None))  # type: ignore[arg-type]
+    grains, rates = _enter(known.order, dataclasses.replace(rows, frozen=state.frozen))
+    work = _Work(grains, rates, known, jnp.zeros((), dtype))
+
+    def advance(t: Array, work: _Work) -> _Work:
+        # Stale accelerations are renewed by a first step of no duration.
+        return _advance(work, dataclasses.replace(system, dt=jnp.where(t < 0, 0, system.dt)))
+
+    work = lax.fori_loop(-state.stale.astype(jnp.int32), jnp.int32(n), advance, work)
+    moved = _leave(work.neighbors.slot, work.grains, work.rates, work.owed)
+    return state.replace(**moved, stale=jnp.zeros((), bool), neighbors=work.neighbors)
+
+
+def _checked_neighbors(state: State, system: System) -> Neighbors:
+    """The state's list, once its shapes are known to fit the state and the system."""
+    if state.neighbors is None:
+        raise ValueError(
+            "this state is a frame, without contact history; continue from the rollout's final state, record "
+            "whole states with record=lambda state: state, or start afresh with make_state"
+        )
+    if state.neighbors.order.ndim != 1:
+        raise ValueError(
+            "this state holds a batch of worlds; step it with jax.vmap(particles.step, (0, None))"
+        )
+    count, dim = len(state.neighbors.order), len(state.neighbors.period)
+    reason = f"the state was made with {count} grains in {dim}D; make_state makes one of another size"
+    spin = (3,) if dim == 3 else ()
+    for names, item in (("r v a", (dim,)), ("omega alpha", spin), ("rad mass frozen ID", ())):
+        for name in names.split():
+            checks.require_shape(f"state.{name}", getattr(state, name), (count, *item), reason)
+    check_system_shapes(system, dim)
+    wall_history = jax.eval_shape(unpack, state.neighbors.links).wall_history
+    remembered = None if wall_history is None else wall_history.shape[1]
+    if remembered != (len(system.walls) if has_history(system) else None):
+        raise ValueError(
+            "the state has no room for this system's contact history: it was made for another number of "
+            "walls or another kind of law; call make_state with this system"
+        )
+    return state.neighbors
+
+
+def check_system_shapes(system: System, dim: int) -> None:
+    vectors = {name: getattr(system, name) for name in ("box_length", "box_anchor", "gravity", "periodic")}
+    for k, wall in enumerate(system.walls):
+        vectors |= {f"walls[{k}].point": wall.point, f"walls[{k}].normal": wall.normal}
+    for name, value in vectors.items():
+        checks.require_shape(name, value, (dim,), f"the simulation is in {dim}D")
+    scalars = {"dt": system.dt} | ({} if system.skin is None else {"skin": system.skin})
+    if isinstance(system.law, Hooke | Hertz):
+        scalars |= {f"law.{name}": value for name, value in vars(system.law).items()}
+    for name, value in scalars.items():
+        checks.require_shape(name, value, (), "it is one number; use jax.vmap for a batch of systems")
+    if system.search not in ("auto", *neighbors.SEARCHES):
+        raise ValueError(
+            f"search is {system.search!r}; choose 'auto', {', '.join(map(repr, neighbors.SEARCHES))}"
+        )

@@ -1,0 +1,223 @@
+"""`rollout`: many steps of any step function, with frames, controls and room that grows."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_sim import health
+from pallas_sim.kernels import compat
+from pallas_sim.loops import checkpointed_scan
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_STRETCHES = 16  # so that an overflow repeats a small part of a run
+
+
+def repeats(step: F) -> F:
+    """Marks a `step(state, system, n)` whose n steps in one call equal n calls, and are faster."""
+    step._repeats = step  # type: ignore[attr-defined]  # a wrapper that copies the mark is not the function it names
+    return step
+
+
+def rollout(
+    step: Callable[..., Any],
+    state: Any,
+    system: Any,
+    steps: int,
+    every: int = 1,
+    *,
+    control: Any = None,
+    record: Callable[[Any], Any] | None = None,
+    truncate: int | None = None,
+) -> tuple[Any, Any]:
+    """Applies `step(state, system)` `steps` times. Returns the final state and `steps // every` frames.
+
+    Outside jit, a buffer that overflows is enlarged and that stretch of the run is repeated. Inside, call
+    `check` on the result. The memory of a gradient grows as the square root of `steps`.
+
+    Args:
+        every: steps from one frame to the next. The first frame is the state after `every` steps.
+        control: arrays that lead with `steps`, or a policy, `control(state)` or `control(state, t)`.
+            Its value at each step becomes `state.ctrl` or, for a state without one, `step`'s third argument.
+        record: what a frame holds, as a function of the state; by default all but its working storage.
+        truncate: stops gradients from flowing back through the state after each so many steps.
+    """
+    for name, value, least in (("steps", steps, 0), ("every", every, 1), ("truncate", truncate, 1)):
+        if not (isinstance(value, int | np.integer) and value >= least) and (
+            value is not None or name != "truncate"
+        ):
+            raise ValueError(
+                f"{name} is {value!r} but must be a whole number, at least {least}, and static under jit"
+            )
+    sequence = None if callable(control) else _checked_sequence(control, steps)
+    policy = control if callable(control) else None
+    plan = _Plan(
+        _ByIdentity(step), _ByIdentity(policy), _ByIdentity(record), int(steps), int(every), truncate
+    )
+    if compat.is_tracing():
+        return _traced(plan, state, system, sequence)
+    return _on_host(plan, state, system, sequence)
+
+
+def _checked_sequence(control: Any, steps: int) -> Any:
+    for path, leaf in jax.tree.leaves_with_path(control):
+        if np.shape(leaf)[:1] != (steps,):
+            name = f"control{jax.tree_util.keystr(path)}"
+            raise ValueError(
+                f"{name} has shape {np.shape(leaf)} but must be an array that leads with {steps} steps"
+            )
+    return jax.tree.map(jnp.asarray, control)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ByIdentity:
+    """Any callable as a static argument of jit, hashable or not."""
+
+    f: Any
+
+    def __hash__(self) -> int:
+        return id(self.f)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and self.f is other.f
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    step: _ByIdentity
+    policy: _ByIdentity
+    record: _ByIdentity
+    steps: int
+    every: int
+    truncate: int | None
+
+    def frame(self, state: Any) -> Any:
+        if self.record.f:
+            return self.record.f(state)
+        return jax.tree.map(
+            lambda x: x._frame() if health.is_monitored(x) else x, state, is_leaf=health.is_monitored
+        )
+
+    def advance(self, state: Any, system: Any, sequence: Any, start: Array, count: int) -> Any:
+        """Runs `count` steps, of which the first is number `start`."""
+        step = self.step.f
+        inner: Any = getattr(step, "__wrapped__", step) if isinstance(step, jax.stages.Wrapped) else step
+        if (
+            getattr(inner, "_repeats", None) is inner
+            and not (self.policy.f or self.truncate)
+            and sequence is None
+        ):
+            return inner(state, system, count)
+
+        def one(state: Any, t: Array) -> tuple[Any, None]:
+            return self._one_step(state, system, sequence, start + t), None
+
+        return checkpointed_scan(one, state, count)[0]
+
+    def _one_step(self, state: Any, system: Any, sequence: Any, t: Array) -> Any:
+        if self.truncate:
+            cut = (t > 0) & (t % self.truncate == 0)
+            state = jax.tree.map(lambda x: lax.select(cut, lax.stop_gradient(x), x), state)
+        if self.policy.f:
+            control = self.policy.f(*(state, t)[: _arity(self.policy.f)])
+        elif sequence is not None:
+            control = jax.tree.map(lambda x: x[t], sequence)
+        else:
+            return self.step.f(state, system)
+        if not hasattr(state, "ctrl"):
+            return self.step.f(state, system, control)
+        if jnp.shape(control) not in (state.ctrl.shape, state.ctrl.shape[-1:]):
+            raise ValueError(
+                f"the control for one step has shape {jnp.shape(control)}, but state.ctrl {state.ctrl.shape}"
+            )
+        ctrl = jnp.broadcast_to(jnp.asarray(control, state.ctrl.dtype), state.ctrl.shape)
+        return self.step.f(dataclasses.replace(state, ctrl=ctrl), system)
+
+
+def _arity(policy: Callable[..., Any]) -> int:
+    parameters = inspect.signature(policy).parameters.values()
+    return max(1, sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters))
+
+
+def _traced(plan: _Plan, state: Any, system: Any, sequence: Any) -> tuple[Any, Any]:
+    def stretch(state: Any, k: Array) -> tuple[Any, Any]:
+        state = plan.advance(state, system, sequence, k * plan.every, plan.every)
+        return state, plan.frame(state)
+
+    state, frames = checkpointed_scan(stretch, state, plan.steps // plan.every)
+    return _tail(plan, state, system, sequence) if plan.steps % plan.every else state, frames
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _tail(plan: _Plan, state: Any, system: Any, sequence: Any) -> Any:
+    """The steps after the last frame."""
+    rest = plan.steps % plan.every
+    return plan.advance(state, system, sequence, jnp.int32(plan.steps - rest), rest)
+
+
+def _monitored(state: Any) -> list[health.Monitored]:
+    return list(filter(health.is_monitored, jax.tree.leaves(state, is_leaf=health.is_monitored)))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _fill(plan: _Plan, frames: Any, state: Any, system: Any, sequence: Any, first: Array, end: Array) -> Any:
+    """Writes frames from `first` up to `end`, and stops early at an overflow."""
+
+    def going(carry: Any) -> Array:
+        fits = [(b.needed <= b.capacity).all() for node in _monitored(carry[1]) for b in node._buffers()]
+        return functools.reduce(jnp.logical_and, fits, carry[0] < end)
+
+    def stretch(carry: Any) -> Any:
+        k, state, frames = carry
+        state = plan.advance(state, system, sequence, k * plan.every, plan.every)
+        return k + 1, state, jax.tree.map(lambda rows, x: rows.at[k].set(x), frames, plan.frame(state))
+
+    return lax.while_loop(going, stretch, (first, state, frames))[1:]
+
+
+def _grown(before: Any, after: Any) -> Any | None:
+    """`before` with the room that `after` lacked, or None if it lacked none."""
+    if not any(map(health.overflows, _monitored(after))):
+        return None
+
+    def grow(old: Any, new: Any) -> Any:
+        # Once entries are dropped the physics is wrong, and so may be the count: grow by steps.
+        found = health.overflows(new) if health.is_monitored(new) else []
+        return (
+            old._with_room({b.option: min(needed, 8 * b.capacity + 8) for b, needed in found})
+            if found
+            else old
+        )
+
+    return jax.tree.map(grow, before, after, is_leaf=health.is_monitored)
+
+
+def _on_host(plan: _Plan, state: Any, system: Any, sequence: Any) -> tuple[Any, Any]:
+    if any(map(health.overflows, _monitored(state))):
+        health.check(state)  # the damage was done before this run
+    initial, count = state, plan.steps // plan.every
+    form = jax.eval_shape(plan.frame, state)
+    frames = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), form)
+    length = max(-(-count // _STRETCHES), -(-64 // plan.every)) if _monitored(state) else count
+    done = 0
+    while done < plan.steps:
+        first = done // plan.every
+        end = min(first + length, count)
+        if first < count:
+            after, frames = _fill(plan, frames, state, system, sequence, np.int32(first), np.int32(end))
+        else:
+            after = _tail(plan, state, system, sequence)
+        if (roomier := _grown(state, after)) is None:
+            state, done = after, end * plan.every if first < count else plan.steps
+        elif jax.eval_shape(plan.frame, roomier) == form:
+            state = roomier
+        else:  # the frames hold the buffer itself, so all of them need its new size
+            return _on_host(plan, _grown(initial, after), system, sequence)
+    return state, frames

@@ -1,0 +1,142 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_sim as ps
+from pallas_sim import particles
+from tests.gpu_compile import Float64, compile_for_h100, lower_for_cuda
+from tests.particles.scenes import ROUGH, random_scene
+
+HERTZ = particles.Hertz(young=1e4, poisson=0.3, restitution=0.8, friction=0.3)
+
+
+def walled(search="cells", law=ROUGH, dim=3):
+    walls = [particles.Plane(np.zeros(dim), np.ones(dim))]
+    scene = random_scene(
+        2, (6, 6, 6) if dim == 3 else (9, 9), (True, False, True)[:dim], search, law=law, walls=walls
+    )
+    return particles.step, scene
+
+
+@pytest.mark.smoke
+def test_one_call_equals_many_bit_for_bit():
+    _, (state, system) = walled()
+    many = functools.reduce(lambda state, _: particles.step(state, system), range(25), state)
+    assert not np.array_equal(many.neighbors.order, state.neighbors.order)
+    for result in (
+        particles.step(state, system, 25),
+        ps.rollout(particles.step, state, system, 25, every=7)[0],
+    ):
+        jax.tree.map(np.testing.assert_array_equal, result, many)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_feeding_back_and_changing_values_compiles_once(x64):
+    with jax.enable_x64(x64):
+        _, (state, system) = walled()
+        step = jax.jit(lambda state, system: particles.step(state, system))
+        for _ in range(3):
+            state = step(state, system)
+        step(state.replace(v=np.zeros((150, 3))), system.replace(dt=1e-4, gravity=(0, 0, -1)))
+        step(state, system.replace(law=system.law.replace(kn=10)))
+        step(state, system.replace(law=particles.Hooke(kn=5)))
+        assert step._cache_size() == 1
+        assert state.r.dtype == (np.float64 if x64 else np.float32)
+
+
+@pytest.mark.parametrize(("backend", "search"), [("xla", "cells"), ("xla", "sap"), ("interpret", "sap")])
+def test_back_ends_agree(backend, search):
+    _, (state, system) = walled(search)
+    expected = particles.step(state, system, 4)
+    with ps.backend(backend):
+        result = particles.step(state, system, 4)
+    # Float32 positions, differentiated by a stiffness of 2000 over four steps.
+    np.testing.assert_allclose(result.v, expected.v, atol=2e-3)
+    np.testing.assert_allclose(result.omega, expected.omega, atol=2e-2)
+
+
+@pytest.mark.smoke
+def test_the_step_lowers_for_a_gpu():
+    step, scene = walled()
+    assert "pallas_sim_" not in lower_for_cuda(step, *scene).replace("pallas_sim_kernel", "")
+
+
+def test_every_kernel_compiles_for_an_h100():
+    programs = (
+        walled,
+        functools.partial(walled, "sap", HERTZ, 2),
+        Float64(functools.partial(walled, "all_pairs")),
+    )
+    for compiled in compile_for_h100(*programs):
+        assert len(compiled.kernels) >= 6 and compiled.spill_bytes == 0
+
+
+def test_a_law_that_no_kernel_can_hold_is_refused_not_slowed():
+    system = particles.make_system(0.1, [0, 0], [9, 9], lambda contact: abs(jnp.fft.fft(contact.normal)))
+    with pytest.raises(NotImplementedError, match=r"'fft', at .*test_interface\.py"):
+        particles.make_state(system, [[1, 1], [2, 2]], 1.0, 1.0)
+
+
+def test_no_grains():
+    system = particles.make_system(0.1, [0, 0], [9, 9], ROUGH)
+    final, frames = ps.rollout(
+        particles.step, particles.make_state(system, np.zeros((0, 2)), 1.0, 1.0), system, 3
+    )
+    ps.check(final)
+    assert frames.r.shape == (3, 0, 2)
+
+
+SYSTEM = {"dt": 0.1, "box_anchor": [0, 0], "box_length": [9, 9], "law": ROUGH}
+STATE = {"r": [[1, 1], [3, 3], [5, 5]], "rad": [1, 1, 0.5], "mass": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"dt": 0}, "dt is 0 but must be positive"),
+        ({"box_length": 9}, "box_length has shape"),
+        ({"box_anchor": [0, 0, 0]}, r"box_anchor has shape \(3,\) but must have shape \(2,\)"),
+        ({"gravity": [0, np.nan]}, r"gravity\[1\] is nan"),
+        ({"periodic": [True] * 3}, "periodic has shape"),
+        ({"search": "octree"}, "search is 'octree'; choose"),
+        ({"walls": [particles.Plane([0, 0], [0, 0])]}, r"walls\[0\].normal is zero"),
+        ({"law": particles.Hooke(kn=-1)}, "law.kn is -1"),
+        ({"law": particles.Hertz(1e6, 0.3, restitution=1.5)}, "law.restitution is 1.5"),
+        ({"law": particles.Hooke(1, gamma_n=1, restitution=0.5)}, "gamma_n is 1 but must be left out"),
+        ({"law": lambda contact: contact.overlap}, r"must return a force of shape \(2,\)"),
+        ({"law": "hooke"}, "law is 'hooke'; give Hooke"),
+        ({"box_length": [9, 3.9]}, r"box_length\[1\] is 3.9, too small.*at least 4"),
+        ({"r": np.zeros((3, 3))}, r"r has shape \(3, 3\) but must have shape \(n, 2\)"),
+        ({"r": [[1, 1], [2]]}, "r must be a rectangular array"),
+        ({"v": np.zeros((2, 2))}, r"v has shape \(2, 2\) but must have shape \(3, 2\)"),
+        ({"rad": [1, 0, 1]}, r"rad\[1\] is 0 but must be positive"),
+        ({"mass": -1}, r"mass\[0\] is -1 but must be positive"),
+        ({"omega": [0, np.inf, 0]}, r"omega\[1\] is inf"),
+        ({"frozen": [0, 2, 1]}, r"frozen\[1\] is 2 but must be True or False"),
+        ({"r": [[1, 1], [2, 1], [1, 2]], "capacity": 1}, "capacity is 1 but a grain already has 2"),
+    ],
+)
+def test_bad_input_names_the_field(change, message):
+    for_state = {
+        name: change.pop(name) for name in {*STATE, "v", "omega", "frozen", "capacity"} & set(change)
+    }
+    with pytest.raises((ValueError, TypeError), match=message):
+        particles.make_state(particles.make_system(**SYSTEM | change), **STATE | for_state)
+
+
+def test_mistakes_made_later_are_named_too():
+    system = particles.make_system(**SYSTEM)
+    state = particles.make_state(system, **STATE)
+    with pytest.raises(ValueError, match=r"state.rad has shape \(2,\) but must have shape \(3,\)"):
+        particles.step(state.replace(rad=jnp.ones(2)), system)
+    with pytest.raises(ValueError, match="another number of walls"):
+        particles.step(state, system.replace(walls=[particles.Plane([0, 0], [0, 1])]))
+    with pytest.raises(ValueError, match="n is -1"):
+        particles.step(state, system, -1)
+    with pytest.raises(ps.SimulationError, match=r"box_length\[0\] is 9, too small"):
+        ps.check(particles.step(state.replace(rad=state.rad * 3), system))
+    with pytest.raises(ps.SimulationError, match=r"state.r is not finite"):
+        ps.check(particles.step(state.replace(v=state.v.at[0, 0].set(np.nan)), system, 3))
