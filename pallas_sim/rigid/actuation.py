@@ -1,0 +1,102 @@
+"""Affine actuators on joints: force = gain(length, velocity) ctrl + bias(length, velocity)."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from pallas_sim.rigid.loops import Array, Index, add, get, over, put
+from pallas_sim.rigid.spatial import conjugate, dot, quat_log, rotate, unit
+from pallas_sim.rigid.system import System
+
+# Gives an actuator's length, and its moment on each DoF of its joint.
+Transmission = Callable[[System, Array, Index, Index], tuple[Array, Array]]
+
+
+class Actuation(NamedTuple):
+    force: Array  # (nu,)
+    damping: Array  # (nu,) minus the force's slope in the actuator's velocity
+    qfrc: Array  # (nv,)
+
+
+def _scalar(system: System, qpos: Array, actuator: Index, address: Index) -> tuple[Array, Array]:
+    gear = get(system.actuator_gear, actuator, 0)
+    return gear * get(qpos, address), gear[None]
+
+
+def _torque_axis(system: System, actuator: Index, quat: Array, gear: Array) -> Array:
+    in_parent = get(system.topology.actuator_inparent, actuator) != 0
+    return jnp.where(in_parent, rotate(conjugate(quat), gear), gear)
+
+
+def _ball(system: System, qpos: Array, actuator: Index, address: Index) -> tuple[Array, Array]:
+    quat = unit(get(qpos, address, size=4))[0]
+    axis = _torque_axis(system, actuator, quat, get(system.actuator_gear, actuator)[:3])
+    return dot(quat_log(quat), axis), axis
+
+
+def _free(system: System, qpos: Array, actuator: Index, address: Index) -> tuple[Array, Array]:
+    quat, gear = unit(get(qpos, address + 3, size=4))[0], get(system.actuator_gear, actuator)
+    return jnp.zeros((), qpos.dtype), jnp.concatenate([gear[:3], _torque_axis(system, actuator, quat, gear[3:])])
+
+
+_TRANSMISSIONS = (_scalar, _ball, _free)
+
+
+def _clamp(value: Array, limited: Array, bounds: Array) -> Array:
+    return jnp.where(limited != 0, jnp.clip(value, bounds[0], bounds[1]), value)
+
+
+def _nearest_turn(system: System, actuator: Index, setpoint: Array, length: Array, moment: Array) -> Array:
+    """A position servo on a ball joint aims at the copy of its setpoint that is within half a turn."""
+    period = 2 * jnp.pi * unit(moment)[1]
+    is_servo = get(system.actuator_gainprm, actuator, 0) == -get(system.actuator_biasprm, actuator, 1)
+    wraps = (get(system.topology.actuator_wraps, actuator) != 0) & is_servo & (period > 0)
+    turns = jnp.floor((setpoint - length) / jnp.where(wraps, period, 1) + 0.5)
+    return jnp.where(wraps, setpoint - period * turns, setpoint)
+
+
+def actuate(system: System, qpos: Array, qvel: Array, ctrl: Array, gravcomp: Array) -> Actuation:
+    """`gravcomp` is the part of gravity compensation that the actuators supply."""
+    tree = system.topology
+
+    def drive(transmit: Transmission, actuator: Index, address: Index, dof: Index, out: Actuation) -> Actuation:
+        length, moment = transmit(system, qpos, actuator, address)
+        velocity = dot(moment, get(qvel, dof, size=len(moment)))
+        command = _clamp(
+            get(ctrl, actuator), get(tree.actuator_ctrllimited, actuator), get(system.actuator_ctrlrange, actuator)
+        )
+        if transmit is _ball:
+            command = _nearest_turn(system, actuator, command, length, moment)
+        terms = get(system.actuator_gainprm, actuator) * command + get(system.actuator_biasprm, actuator)
+        limited, bounds = get(tree.actuator_forcelimited, actuator), get(system.actuator_forcerange, actuator)
+        force = _clamp(terms[0] + terms[1] * length + terms[2] * velocity, limited, bounds)
+        saturated = (limited != 0) & ((force <= bounds[0]) | (force >= bounds[1]))
+        damping = put(out.damping, jnp.where(saturated, 0, -terms[2]), actuator)
+        return Actuation(put(out.force, force, actuator), damping, add(out.qfrc, moment * force, dof))
+
+    def limit_total(joint: Index, dof: Index, qfrc: Array) -> Array:
+        return put(qfrc, jnp.clip(get(qfrc, dof), *get(system.jnt_actfrcrange, joint)), dof)
+
+    out = Actuation(jnp.zeros_like(ctrl), jnp.zeros_like(ctrl), gravcomp)
+    if not tree.enabled("actuation"):
+        return out._replace(qfrc=jnp.zeros_like(qvel))
+    for table, transmit in zip(tree.actuators, _TRANSMISSIONS):
+        out = over(table, functools.partial(drive, transmit), out)
+    return out._replace(qfrc=over(tree.actuator_clamps, limit_total, out.qfrc))
+
+
+def add_actuator_damping(system: System, qpos: Array, damping: Array, matrix: Array) -> Array:
+    """Adds each actuator's `damping`, seen from its joint, to a matrix in the mass matrix's layout."""
+    tree = system.topology
+
+    def reflect(transmit: Transmission, actuator: Index, address: Index, dof: Index, matrix: Array) -> Array:
+        moment, depth = transmit(system, qpos, actuator, address)[1], get(tree.dof_depth, dof)
+        for k, arm in enumerate(moment):
+            matrix = add(matrix, get(damping, actuator) * arm * moment[: k + 1], dof + k, depth)
+        return matrix
+
+    for table, transmit in zip(tree.actuators, _TRANSMISSIONS):
+        matrix = over(table, functools.partial(reflect, transmit), matrix)
+    return matrix

@@ -1,0 +1,133 @@
+"""The public calls: each checks its arguments, and runs a function of one environment as a kernel."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_sim.kernels import builtin_kernel
+from pallas_sim.rigid import inertia
+from pallas_sim.rigid.data import Data, observe
+from pallas_sim.rigid.dynamics import mass_of
+from pallas_sim.rigid.integrators import Stepped, advance
+from pallas_sim.rigid.state import State, field_dtype, field_shapes
+from pallas_sim.rigid.system import System
+
+Array = jax.Array
+
+
+def step(state: State, system: System, n: int | Array = 1) -> State:
+    """Advances every environment by `n` time steps, with the controls and applied forces held."""
+    if jnp.ndim(n) or not jnp.issubdtype(jnp.result_type(n), jnp.integer) or (np.isscalar(n) and n < 0):  # type: ignore[operator]
+        raise ValueError(f"n is a number of steps, so it must be a whole number, 0 or more, but is {n!r}")
+    inputs = _checked(state, system)
+    if isinstance(n, jax.Array):
+        stepped = _steps(*inputs, n)
+    else:
+        stepped = _one_step(*inputs) if n == 1 else _counted_steps(*inputs, int(n))
+    return state.replace(**stepped._asdict())
+
+
+def forward(state: State, system: System) -> Data:
+    """Poses, forces, contacts and accelerations at the current state, as MuJoCo's mj_forward."""
+    return _forward(*_checked(state, system))
+
+
+def mass_matrix(state: State, system: System) -> Array:
+    """The dense joint-space inertia, (nv, nv) for each environment, armature included."""
+    state, system = _checked(state, system)
+    return _mass_matrix(state.qpos, system)
+
+
+def solve_mass(state: State, system: System, b: Array) -> Array:
+    """Solves M x = b through the sparse factorisation. `b` is (nv,), or (nv,) for each environment."""
+    state, system = _checked(state, system)
+    return _solve_mass((state.qpos, _per_env("b", b, state.qpos.shape[:-1], (system.nv,), state.qpos.dtype)), system)
+
+
+def run(function: Callable[[Any, System], Any], items: Any, system: System) -> Any:
+    """Maps `function(item, system)` over the environments. The first leaf of `items` says how many."""
+    qpos = items.qpos if isinstance(items, State) else jax.tree.leaves(items)[0]
+    batch = qpos.shape[:-1]
+
+    def flatten(x: Array) -> Array:
+        return x.reshape(math.prod(batch), *x.shape[len(batch) :])
+
+    leaves, structure = jax.tree.flatten(system)
+    axes = [0 if x.ndim > len(shape) else None for x, shape in zip(leaves, system.topology.leaf_shapes)]
+    leaves = [(x if axis is None else flatten(x)).astype(qpos.dtype) for x, axis in zip(leaves, axes)]
+    kernel = builtin_kernel(lambda item, *leaves: function(item, structure.unflatten(leaves)), (0, *axes))
+    results = kernel(jax.tree.map(flatten, items), *leaves)
+    return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)
+
+
+_one_step = jax.jit(functools.partial(run, advance))
+_forward = jax.jit(functools.partial(run, observe))
+
+
+@jax.jit
+def _steps(state: State, system: System, n: Any) -> Stepped:
+    start = Stepped(*(getattr(state, name) for name in Stepped._fields))
+    return lax.fori_loop(0, n, lambda _, now: _one_step(state.replace(**now._asdict()), system), start)
+
+
+_counted_steps = jax.jit(_steps.__wrapped__, static_argnums=2)
+
+
+@jax.jit
+def _mass_matrix(qpos: Array, system: System) -> Array:
+    return run(lambda qpos, system: inertia.to_dense(system.topology, mass_of(system, qpos)), qpos, system)
+
+
+@jax.jit
+def _solve_mass(items: tuple[Array, Array], system: System) -> Array:
+    def solve(item: tuple[Array, Array], system: System) -> Array:
+        factor = inertia.factorize(system.topology, mass_of(system, item[0]))
+        return inertia.back_solve(system.topology, factor, item[1])
+
+    return run(solve, items, system)
+
+
+def _per_env(name: str, value: Any, batch: tuple[int, ...], shape: tuple[int, ...], dtype: Any) -> Array:
+    """`value` for each environment, given for each or once for all."""
+    if not (isinstance(value, jax.Array) and value.dtype == dtype):
+        value = jnp.asarray(value, dtype)
+    if value.shape == batch + shape:
+        return value
+    if value.shape != shape:
+        either = f"{batch + shape}, or {shape} for all environments alike" if batch else str(shape)
+        raise ValueError(f"{name} has shape {value.shape}, but this model and state need {either}")
+    return jnp.broadcast_to(value, batch + shape)
+
+
+def _checked(state: State, system: System) -> tuple[State, System]:
+    """The arguments with every field of the state in full shape, in the precision of qpos."""
+    if not (isinstance(state, State) and isinstance(system, System)):
+        found = f"({type(state).__name__}, {type(system).__name__})"
+        raise TypeError(f"expected (state, system), from rigid.make_state and rigid.load, but found {found}")
+    qpos = jnp.asarray(state.qpos)
+    batch, real = qpos.shape[:-1], jnp.promote_types(jnp.result_type(qpos, float), jnp.float32)
+    fields = {
+        name: _per_env(f"state.{name}", getattr(state, name), batch, shape, field_dtype(name, real))
+        for name, shape in field_shapes(system).items()
+    }
+    leaves, shapes = jax.tree.leaves(system), system.topology.leaf_shapes
+    if tuple(getattr(leaf, "shape", None) for leaf in leaves) != shapes:
+        system = _checked_system(system, batch)
+    return state.replace(**fields), system
+
+
+def _checked_system(system: System, batch: tuple[int, ...]) -> System:
+    # A list or a tuple, as in gravity=(0, 0, -1), stands for one array.
+    leaves, structure = jax.tree.flatten_with_path(system, is_leaf=lambda x: isinstance(x, list | tuple))
+    arrays = [jnp.asarray(leaf) for _, leaf in leaves]
+    for (path, _), array, shape in zip(leaves, arrays, system.topology.leaf_shapes, strict=True):
+        if array.shape not in (shape, batch + shape):
+            each = f", or {batch + shape} for a value in each environment" if batch else ""
+            raise ValueError(f"system{jax.tree_util.keystr(path)} has shape {array.shape}, but needs {shape}{each}")
+    return structure.unflatten(arrays)

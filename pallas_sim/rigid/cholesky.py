@@ -1,0 +1,107 @@
+"""Dense Cholesky factorisation, H = U^T U, in tiles whose accumulators stay in registers.
+
+A matrix is stored as panels of columns, (tiles, n, TILE), so that the inner loop reads two runs of memory.
+Only the upper triangle is used. The factor keeps the reciprocals of its diagonal.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_sim.rigid.loops import Array, Index, add, get, loop, loop_down, put
+from pallas_sim.rigid.spatial import matvec, outer, vecmat
+from pallas_sim.rigid.system import TILE, Topology
+
+
+def _place(row: Index, column: Index) -> tuple[Index, Index, Index]:
+    return lax.div(column, jnp.int32(TILE)), row, lax.rem(column, jnp.int32(TILE))
+
+
+def add_entry(matrix: Array, value: Array, row: Index, column: Index) -> Array:
+    return add(matrix, value, *_place(row, column))
+
+
+def _tile(matrix: Array, row: Index, column: Index) -> Array:
+    return get(matrix, column, row * TILE, size=TILE)
+
+
+def from_sparse(tree: Topology, sparse: Array) -> Array:
+    """A matrix in the mass matrix's layout, padded to whole tiles with the identity."""
+
+    def spread_row(dof: Index, matrix: Array) -> Array:
+        def spread(level: Index, matrix: Array) -> Array:
+            return put(matrix, get(sparse, dof, level), *_place(get(tree.dof_path, dof, level), dof))
+
+        return loop(0, get(tree.dof_depth, dof) + 1, spread, matrix)
+
+    def clear_panel(column: Index, matrix: Array) -> Array:
+        zeros = jnp.zeros((TILE, TILE), sparse.dtype)
+        return loop(0, column + 1, lambda row, matrix: put(matrix, zeros, column, row * TILE), matrix)
+
+    n = tree.padded_nv
+    matrix = loop(0, n // TILE, clear_panel, lax.empty((n // TILE, n, TILE), sparse.dtype))
+    for k in range(tree.nv, n):
+        matrix = put(matrix, 1, k // TILE, k, k % TILE)
+    return loop(0, tree.nv, spread_row, matrix)
+
+
+def factorize(matrix: Array) -> Array:
+    def remainder(factor: Array, row: Index, column: Index) -> Array:
+        def subtract(k: Index, tile: Array) -> Array:
+            return tile - outer(get(factor, row, k), get(factor, column, k))
+
+        return loop(0, row * TILE, subtract, _tile(matrix, row, column))
+
+    def eliminate(row: Index, factor: Array) -> Array:
+        corner = _factor_tile(remainder(factor, row, row), _tile(matrix, row, row))
+        factor = put(factor, corner, row, row * TILE)
+
+        def beside(column: Index, factor: Array) -> Array:
+            tile = remainder(factor, row, column)
+            return put(factor, _solve_lower(_tile(factor, row, row), tile), column, row * TILE)
+
+        return loop(row + 1, len(matrix), beside, factor)
+
+    return loop(0, len(matrix), eliminate, lax.empty(matrix.shape, matrix.dtype))
+
+
+def _factor_tile(tile: Array, original: Array) -> Array:
+    rest, rows = list(tile), []
+    for k in range(TILE):
+        # A pivot lost to rounding is replaced by the size of that rounding.
+        scale = lax.rsqrt(jnp.maximum(rest[k][k], jnp.finfo(tile.dtype).eps * jnp.abs(original[k, k])))
+        row = rest[k] * scale
+        rest[k + 1 :] = [rest[i] - row[i] * row for i in range(k + 1, TILE)]
+        rows.append(jnp.concatenate([jnp.zeros(k, tile.dtype), scale[None], row[k + 1 :]]))
+    return jnp.stack(rows)
+
+
+def _solve_lower(corner: Array, b: Array) -> Array:
+    """Solves corner^T x = b, for a vector or for each column of a tile."""
+    x = list(b)
+    for k in range(TILE):
+        x[k] = x[k] * corner[k, k]
+        x[k + 1 :] = [x[i] - corner[k, i] * x[k] for i in range(k + 1, TILE)]
+    return jnp.stack(x)
+
+
+def _solve_upper(corner: Array, b: Array) -> Array:
+    x = list(b)
+    for k in reversed(range(TILE)):
+        x[k] = x[k] * corner[k, k]
+        x[:k] = [x[i] - corner[i, k] * x[k] for i in range(k)]
+    return jnp.stack(x)
+
+
+def solve(factor: Array, b: Array) -> Array:
+    def part(x: Array, tile: Index) -> Array:
+        return get(x, tile * TILE, size=TILE)
+
+    def forwards(k: Index, x: Array) -> Array:
+        rest = loop(0, k, lambda i, rest: rest - vecmat(part(x, i), _tile(factor, i, k)), part(x, k))
+        return put(x, _solve_lower(_tile(factor, k, k), rest), k * TILE)
+
+    def backwards(k: Index, x: Array) -> Array:
+        rest = loop(k + 1, len(factor), lambda i, rest: rest - matvec(_tile(factor, k, i), part(x, i)), part(x, k))
+        return put(x, _solve_upper(_tile(factor, k, k), rest), k * TILE)
+
+    return loop_down(len(factor), backwards, loop(0, len(factor), forwards, b))

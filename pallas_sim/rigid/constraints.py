@@ -1,0 +1,175 @@
+"""Builds the constraint rows of one environment: friction loss, joint limits and contacts."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_sim.rigid.collision import Found, contact_frame, pair_table
+from pallas_sim.rigid.kinematics import Poses
+from pallas_sim.rigid.loops import Array, Index, get, get_all, loop, over, put, put_all, when
+from pallas_sim.rigid.rows import JointRows, PyramidRows, pyramid_edges
+from pallas_sim.rigid.softness import Softness, contact_surface, row_stiffness, softness
+from pallas_sim.rigid.spatial import cross, dot, matvec, quat_log, unit
+from pallas_sim.rigid.system import TILE, System
+
+
+class Constraints(NamedTuple):
+    """A kind that the model cannot have is None."""
+
+    friction: JointRows | None
+    limits: JointRows | None
+    contacts: PyramidRows | None  # a slot for each limited ball joint, then one for each contact
+
+
+def make_constraints(system: System, poses: Poses, found: Found, qpos: Array, qvel: Array) -> Constraints:
+    tree = system.topology
+    return Constraints(
+        _friction_loss(system, qvel) if tree.enabled("constraint", "frictionloss") else None,
+        _scalar_limits(system, qpos, qvel) if len(tree.scalar_limits) else None,
+        _pyramids(system, poses, found, qpos, qvel) if tree.pairs or len(tree.ball_limits) else None,
+    )
+
+
+def _empty_joint_rows(slots: int, dtype: np.dtype) -> tuple[Array, ...]:
+    return tuple(lax.empty(shape, dtype) for shape in ((slots, 1), (slots,), (slots, 2)))
+
+
+def _friction_loss(system: System, qvel: Array) -> JointRows:
+    def fill(dof: Index, rows: tuple[Array, ...]) -> tuple[Array, ...]:
+        solref, solimp, loss = get_all((system.dof_solref, system.dof_solimp, system.dof_frictionloss), dof)
+        soft = softness(system, solref, solimp, jnp.zeros_like(loss))
+        stiffness = row_stiffness(soft.compliance, get(system.dof_invweight0, dof))
+        return put_all(rows, (-soft.damping * get(qvel, dof, size=1), stiffness, jnp.stack([-loss, loss])), dof)
+
+    # Decided at run time, so that friction can be given to a model that was loaded without any.
+    used = jnp.max(jnp.where(system.dof_frictionloss > 0, np.arange(1, system.nv + 1, dtype=np.int32), 0))
+    aref, stiffness, bounds = loop(0, used, fill, _empty_joint_rows(system.nv, qvel.dtype))
+    return JointRows(used, aref, stiffness, bounds, None)
+
+
+def _limit_softness(system: System, joint: Index, violation: Array) -> Softness:
+    return softness(system, get(system.jnt_solref, joint), get(system.jnt_solimp, joint), violation)
+
+
+def _scalar_limits(system: System, qpos: Array, qvel: Array) -> JointRows:
+    """Lists the limits that are reached. There is a slot for both ends of every range."""
+    table = system.topology.scalar_limits
+    ends = np.concatenate([np.insert(table, 0, end, axis=1) for end in (0, 1)])
+    Reached = tuple[Array, Array]  # how many, and their rows of `ends`
+
+    def violation(end: Index, joint: Index, address: Index) -> Array:
+        past = get(qpos, address) - get(system.jnt_range, joint, end)
+        return jnp.where(end == 0, past, -past) - get(system.jnt_margin, joint)
+
+    def test(k: Index, reached: Reached) -> Reached:
+        return when(violation(*get(ends, k)[:3]) < 0, lambda r: (r[0] + 1, put(r[1], k, r[0])), reached)
+
+    used, which = loop(0, len(ends), test, (jnp.int32(0), lax.empty((len(ends),), jnp.int32)))
+
+    def fill(slot: Index, rows: tuple[Array, ...]) -> tuple[Array, ...]:
+        end, joint, address, dof = get(ends, get(which, slot))
+        soft = _limit_softness(system, joint, violation(end, joint, address))
+        aref = jnp.where(end == 0, soft.push, -soft.push) - soft.damping * get(qvel, dof, size=1)
+        most = jnp.finfo(qpos.dtype).max
+        bounds = jnp.where(end == 0, jnp.array([0, most], qpos.dtype), jnp.array([-most, 0], qpos.dtype))
+        stiffness = row_stiffness(soft.compliance, get(system.dof_invweight0, dof))
+        return put_all(rows, (aref, stiffness, bounds, dof), slot)
+
+    empty = (*_empty_joint_rows(len(ends), qpos.dtype), lax.empty((len(ends),), jnp.int32))
+    return JointRows(used, *loop(0, used, fill, empty))
+
+
+def _pyramids(system: System, poses: Poses, found: Found, qpos: Array, qvel: Array) -> PyramidRows:
+    tree, dtype = system.topology, qpos.dtype
+    balls, n = len(tree.ball_limits), tree.padded_nv
+    slots = balls + len(found.pair)
+    numbers = (lax.empty(shape, dtype) for shape in ((slots, 4), (slots,), (slots, n, 3)))
+    rows = PyramidRows(balls + found.kept, *numbers, lax.empty((slots, n // TILE), jnp.int32))  # type: ignore[call-arg]
+    numbered = np.insert(tree.ball_limits, 0, np.arange(balls), axis=1)
+    rows = over(numbered, functools.partial(_ball_limit, system, qpos, qvel), rows)
+    if tree.pairs:
+        rows = loop(0, found.kept, functools.partial(_contact, system, poses, found, qvel), rows)
+    return rows
+
+
+def _finish(rows: PyramidRows, slot: Index, soft: Softness, velocity: Array, stiffness: Array) -> PyramidRows:
+    aref = soft.push - soft.damping * pyramid_edges(velocity)
+    return rows._replace(aref=put(rows.aref, aref, slot), stiffness=put(rows.stiffness, stiffness, slot))
+
+
+def _ball_limit(
+    system: System, qpos: Array, qvel: Array, slot: Index, joint: Index, address: Index, dof: Index, rows: PyramidRows
+) -> PyramidRows:
+    """A limit on the angle of a ball joint is a frictionless contact, whose Jacobian is the axis of rotation."""
+    axis, angle = unit(quat_log(unit(get(qpos, address, size=4))[0]))
+    violation = jnp.max(get(system.jnt_range, joint)) - angle - get(system.jnt_margin, joint)
+    soft = _limit_softness(system, joint, violation)
+    stiffness = jnp.where(violation < 0, row_stiffness(soft.compliance, get(system.dof_invweight0, dof)) / 4, 0)
+
+    normal = jnp.array([1, 0, 0], qpos.dtype)
+    jacobian = put(rows.jacobian, jnp.zeros(rows.jacobian.shape[1:], qpos.dtype), slot)
+    jacobian = put(jacobian, -axis[:, None] * normal[None, :], slot, dof)
+    starts = np.arange(0, system.topology.padded_nv, TILE, dtype=np.int32)
+    touches = put(rows.touches, (starts < dof + 3) & (starts + TILE > dof), slot)
+    velocity = -dot(axis, get(qvel, dof, size=3)) * normal
+    return _finish(rows._replace(jacobian=jacobian, touches=touches), slot, soft, velocity, stiffness)
+
+
+def _contact(system: System, poses: Poses, found: Found, qvel: Array, k: Index, rows: PyramidRows) -> PyramidRows:
+    tree, slot = system.topology, k + len(system.topology.ball_limits)
+    touch = get_all(found.touch, k)
+    a, b, explicit = get(pair_table(tree), get(found.pair, k))
+    surface, margin = contact_surface(system, a, b, explicit)
+    soft = softness(system, surface.solref, surface.solimp, touch.dist - margin)
+
+    invweight = sum(get(system.body_invweight0, get(tree.geom_bodyid, geom), 0) for geom in (a, b))
+    slides, mu2 = surface.condim == 1, surface.friction[0] ** 2
+    # MuJoCo softens a pyramid's edges so that together they act like the elliptic cone.
+    edge = jnp.where(slides, 4, 2 * mu2 * (1 + mu2) / system.opt.impratio)
+    stiffness = jnp.where(touch.dist < margin, row_stiffness(soft.compliance * edge, invweight), 0)
+
+    lastdof = tree.body_lastdof[tree.geom_bodyid]
+    chains = get(lastdof, a), get(lastdof, b)
+    directions = contact_frame(touch) * surface.scale[:, None]
+    rows, velocity = _fill_jacobian(system, poses, qvel, _Point(touch.pos, directions, chains), slot, rows)
+    return _finish(rows, slot, soft, velocity, stiffness)
+
+
+class _Point(NamedTuple):
+    """Where, and along what, the motion of one body relative to another is measured."""
+
+    pos: Array
+    directions: Array  # (3, 3), one a row
+    chains: tuple[Index, Index]  # the last DoF of each body
+
+
+def _fill_jacobian(
+    system: System, poses: Poses, qvel: Array, point: _Point, slot: Index, rows: PyramidRows
+) -> tuple[PyramidRows, Array]:
+    """Also returns the Jacobian times qvel."""
+    tree = system.topology
+    Carry = tuple[Array, Array, Array]
+
+    def fill_dof(dof: Index, carry: Carry) -> Carry:
+        jacobian, velocity, in_play = carry
+        # A DoF moves a body whose last DoF is among its descendants: a range test, so no gathers.
+        first, second = ((dof <= last) & (last < get(tree.dof_end, dof)) for last in point.chains)
+        motion = get(poses.motion, dof)
+        column = matvec(point.directions, motion[3:] + cross(motion[:3], point.pos - get(poses.origin, dof)))
+        column = column * (second.astype(qvel.dtype) - first.astype(qvel.dtype))
+        return put(jacobian, column, slot, dof), velocity + column * get(qvel, dof), in_play | (first != second)
+
+    def fill_tile(tile: Index, carry: Carry) -> Carry:
+        jacobian, velocity, touches = carry
+        stop = jnp.minimum((tile + 1) * TILE, tree.nv)
+        jacobian, velocity, in_play = loop(tile * TILE, stop, fill_dof, (jacobian, velocity, jnp.bool(False)))
+        return jacobian, velocity, put(touches, in_play, slot, tile)
+
+    start = rows.jacobian, jnp.zeros(3, qvel.dtype), rows.touches
+    jacobian, velocity, touches = loop(0, tree.padded_nv // TILE, fill_tile, start)
+    if tree.padded_nv > tree.nv:
+        jacobian = put(jacobian, jnp.zeros((tree.padded_nv - tree.nv, 3)), slot, tree.nv)
+    return rows._replace(jacobian=jacobian, touches=touches), velocity

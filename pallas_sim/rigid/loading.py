@@ -1,0 +1,99 @@
+"""`load`: MuJoCo parses and compiles the file, and its numbers are copied into a System."""
+
+import dataclasses
+import os
+import pathlib
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_sim.rigid.system import Options, System
+from pallas_sim.rigid.topology import Model, build_topology, flag_names
+
+MODELS = pathlib.Path(__file__).parent / "models"
+
+
+def load(source: str | os.PathLike[str] | Model) -> System:
+    """Reads an MJCF or URDF file, a `mujoco.MjModel`, or the bundled model of that name, such as "quadruped".
+
+    Raises NotImplementedError, listing them all, if the model has features that would change its motion but
+    are not simulated. Precision follows `jax_enable_x64`.
+    """
+    mujoco = _import_mujoco()
+    from pallas_sim.rigid.unsupported import enum_name, unsupported_features
+
+    model = source if isinstance(source, mujoco.MjModel) else read_model(source)
+    disabled = flag_names(model.opt.disableflags, mujoco.mjtDisableBit)
+    if problems := unsupported_features(model, disabled):
+        raise NotImplementedError("\n  - ".join(["this model uses features that are not simulated:", *problems]))
+    if model.nv == 0:
+        raise ValueError("nothing in this model can move; give a body a <joint> or a <freejoint>")
+
+    choices = {
+        "integrator": enum_name(mujoco.mjtIntegrator, model.opt.integrator),
+        "solver": enum_name(mujoco.mjtSolver, model.opt.solver),
+        "fricmix": enum_name(mujoco.mjtFricMix, model.opt.fricmix),
+        "solmix": enum_name(mujoco.mjtSolMix, model.opt.solmix),
+    }
+    if choices["solver"] == "pgs":
+        warnings.warn("the model asks for the PGS solver; Newton solves the same problem instead", stacklevel=2)
+        choices["solver"] = "newton"
+    override = "override" in flag_names(model.opt.enableflags, mujoco.mjtEnableBit)
+    topology = build_topology(model, disabled, override)
+    system = System(opt=_options(model.opt, choices), topology=topology, **_leaves(model))
+    shapes = tuple(leaf.shape for leaf in jax.tree.leaves(system))
+    return system.replace(topology=dataclasses.replace(topology, leaf_shapes=shapes))
+
+
+def _import_mujoco() -> Any:
+    try:
+        import mujoco
+    except ImportError as error:
+        raise ImportError("reading a robot needs MuJoCo's parser: pip install 'pallas-sim[rigid]'") from error
+    return mujoco
+
+
+def read_model(source: str | os.PathLike[str]) -> Model:
+    """The compiled MuJoCo model of a file, or of a bundled model's name."""
+    mujoco = _import_mujoco()
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"expected the path of a model file or a mujoco.MjModel, not {type(source).__name__}")
+    if str(source).lstrip().startswith("<"):
+        raise ValueError("expected a path but found XML; pass mujoco.MjModel.from_xml_string(text) instead")
+    bundled = {path.stem: path for path in sorted(MODELS.glob("*.xml"))}
+    path = pathlib.Path(source).expanduser()
+    if not path.is_file():
+        if str(source) not in bundled:
+            raise FileNotFoundError(f"{path} is not a file, nor a bundled model ({', '.join(bundled)})")
+        path = bundled[str(source)]
+    try:
+        return mujoco.MjModel.from_xml_path(str(path))
+    except ValueError as error:
+        raise ValueError(f"{path} is not a valid MJCF or URDF model: {str(error).strip()}") from None
+
+
+def _leaf(value: Any) -> jax.Array:
+    # The copy keeps later edits of the MjModel out of the System.
+    return jnp.asarray(np.array(value, jax.dtypes.canonicalize_dtype(float)))
+
+
+def _options(opt: Any, choices: dict[str, Any]) -> Options:
+    names = ("timestep", "gravity", "impratio", "tolerance", "o_margin", "o_solref", "o_solimp")
+    numbers = {name: _leaf(getattr(opt, name)) for name in names}
+    return Options(o_friction=_leaf(opt.o_friction[:2]), iterations=int(opt.iterations), **numbers, **choices)
+
+
+def _leaves(model: Model) -> dict[str, jax.Array]:
+    names = [field.name for field in dataclasses.fields(System) if field.name not in ("opt", "topology")]
+    values = {name: np.array(getattr(model, name)) for name in names}
+    # Every supported actuator is affine once the terms that its type ignores are zero.
+    affine_gain, affine_bias = model.actuator_gaintype[:, None] == 1, model.actuator_biastype[:, None] == 1
+    values["actuator_gainprm"] = np.where(affine_gain | [[True, False, False]], model.actuator_gainprm[:, :3], 0)
+    values["actuator_biasprm"] = np.where(affine_bias, model.actuator_biasprm[:, :3], 0)
+    reflected = (model.dof_jntid[:, None] == model.actuator_trnid[None, :, 0]) * model.actuator_gear[:, 0] ** 2
+    for name in ("armature", "damping", "dampingpoly"):
+        values[f"dof_{name}"] += reflected @ getattr(model, f"actuator_{name}")
+    return {name: _leaf(value) for name, value in values.items()}

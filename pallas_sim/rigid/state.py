@@ -1,0 +1,139 @@
+"""The state of one environment or of many, and how to make and reset it."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_sim.health import Buffer, Monitored
+from pallas_sim.pytree import Struct, static
+from pallas_sim.rigid.collision import default_capacity
+from pallas_sim.rigid.system import System
+
+Array = jax.Array
+
+
+class Frame(Struct):
+    """What `ps.rollout` records of a State."""
+
+    time: Array
+    qpos: Array
+    qvel: Array
+    act: Array
+    ctrl: Array
+    ncon: Array
+    diverged: Array
+
+
+class State(Struct, Monitored):
+    """Shapes are those of one environment. With `n_envs`, every field leads with that axis."""
+
+    time: Array  # () s
+    qpos: Array  # (nq,)
+    qvel: Array  # (nv,)
+    act: Array  # (0,) actuators have no state of their own
+    ctrl: Array  # (nu,) held until it is replaced, as are the applied forces
+    qfrc_applied: Array  # (nv,)
+    xfrc_applied: Array  # (nbody, 6) force then torque, in world axes, at each centre of mass
+    qacc_warmstart: Array  # (nv,) where the solver starts
+    ncon: Array  # () int32, the contacts in the last step
+    contacts_needed: Array  # () int32, the most in any step; above max_contacts, some were dropped
+    diverged: Array  # () bool, set for good once a value is NaN or beyond 1e10
+    max_contacts: int = static()
+
+    def _buffers(self) -> list[Buffer]:
+        return [Buffer("contacts per environment", "max_contacts", self.max_contacts, self.contacts_needed)]
+
+    def _with_room(self, needed: Mapping[str, int]) -> Self:
+        return self.replace(max_contacts=max(self.max_contacts, needed.get("max_contacts", 0) * 3 // 2))
+
+    def _faults(self) -> list[str]:
+        diverged = np.asarray(self.diverged)
+        if not diverged.any():
+            return []
+        which = f"{diverged.sum()} of {diverged.size} environments, first {np.flatnonzero(diverged)[:5].tolist()},"
+        return [
+            f"{which if diverged.ndim else 'the simulation'} blew up (see state.diverged); check the controls "
+            "and forces, shorten system.opt.timestep, or start again with rigid.reset"
+        ]
+
+    def _frame(self) -> Frame:
+        return Frame(self.time, self.qpos, self.qvel, self.act, self.ctrl, self.ncon, self.diverged)
+
+
+def field_shapes(system: System) -> dict[str, tuple[int, ...]]:
+    """The shape of each field for one environment."""
+    nv = (system.nv,)
+    vectors = {"qpos": (system.nq,), "qvel": nv, "act": (0,), "ctrl": (system.nu,), "qacc_warmstart": nv}
+    scalars = dict.fromkeys(("time", "ncon", "contacts_needed", "diverged"), ())
+    return {**vectors, "qfrc_applied": nv, "xfrc_applied": (system.nbody, 6), **scalars}
+
+
+def field_dtype(name: str, real: Any) -> Any:
+    return {"ncon": jnp.int32, "contacts_needed": jnp.int32, "diverged": jnp.bool}.get(name, real)
+
+
+def positive_int(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{name} must be a whole number, 1 or more, but is {value!r}")
+    return int(value)
+
+
+def make_state(
+    system: System, n_envs: int | None = None, keyframe: str | int | None = None, *, max_contacts: int | None = None
+) -> State:
+    """The model's default pose at rest, or the keyframe of that name or number, in `n_envs` copies.
+
+    `max_contacts` is the room for contacts in each environment. The default suits a robot or a pile. On a CPU,
+    room that is not used costs no time.
+    """
+    if not isinstance(system, System):
+        raise TypeError(f"make_state needs the result of rigid.load, not {type(system).__name__}")
+    batch = () if n_envs is None else (positive_int("n_envs", n_envs),)
+    room = default_capacity(system.topology) if max_contacts is None else max_contacts
+    given = {"qpos": system.qpos0} if keyframe is None else _keyframe(system, keyframe)
+    fields = {
+        name: jnp.full(batch + shape, given.get(name, 0), field_dtype(name, system.qpos0.dtype))
+        for name, shape in field_shapes(system).items()
+    }
+    return State(max_contacts=positive_int("max_contacts", room), **fields)
+
+
+def _keyframe(system: System, keyframe: str | int) -> dict[str, Array]:
+    names = system.topology.key_names
+    if isinstance(keyframe, str):
+        index = names.index(keyframe) if keyframe and keyframe in names else -1
+    else:
+        index = operator.index(keyframe)
+    if not 0 <= index < len(names):
+        known = ", ".join(f"{k} ({name!r})" if name else str(k) for k, name in enumerate(names))
+        raise ValueError(f"there is no keyframe {keyframe!r}; the model has {known or 'none'}")
+    vectors = {name: getattr(system, f"key_{name}")[..., index, :] for name in ("qpos", "qvel", "ctrl")}
+    return {"time": system.key_time[..., index], **vectors}
+
+
+def reset(state: State, mask: Any, initial: State) -> State:
+    """Puts the environments where `mask` is true back to `initial`: one state, or one for each environment.
+
+    Works inside jit. The record of contact overflow survives, so that `ps.check` still reports it.
+    """
+    mask, batch = jnp.asarray(mask), jnp.shape(state.qpos)[:-1]
+    if mask.dtype != bool or mask.shape not in (batch, ()):
+        raise ValueError(
+            f"mask must hold one boolean for each environment, shape {batch}, but is {mask.dtype} of shape "
+            f"{mask.shape}; for a list of indices use jnp.zeros({batch}, bool).at[indices].set(True)"
+        )
+
+    def select(path: Any, old: Array, new: Array) -> Array:
+        shape = jnp.shape(old)
+        if jnp.shape(new) not in (shape, shape[len(batch) :]):
+            name = jax.tree_util.keystr(path)
+            raise ValueError(f"initial{name} has shape {jnp.shape(new)} but state{name} has shape {shape}")
+        chosen = mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim))
+        return jnp.where(chosen, jnp.full(shape, new, jnp.result_type(old)), old)
+
+    initial = initial.replace(max_contacts=state.max_contacts, contacts_needed=state.contacts_needed)
+    return jax.tree.map_with_path(select, state, initial)
