@@ -55,7 +55,11 @@ def put_all(arrays: T, values: Any, index: Index) -> T:
 
 def loop(start: Index, stop: Index, body: Callable[[Index, T], T], carry: T) -> T:
     """A counted loop. Keep `start` the same for all environments, so that the counter is too."""
-    return lax.fori_loop(_int32(start), _int32(stop), body, carry)
+    start, stop = _int32(start), _int32(stop)
+    if isinstance(start, np.integer) and isinstance(stop, np.integer):
+        # fori_loop would count in int64 under x64.
+        return lax.scan(lambda c, _: ((c[0] + 1, body(*c)), None), (start, carry), length=int(stop - start))[0][1]
+    return lax.fori_loop(start, stop, body, carry)
 
 
 def loop_down(count: int, body: Callable[[Index, T], T], carry: T) -> T:
