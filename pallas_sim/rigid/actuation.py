@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from pallas_sim.rigid.loops import Array, Index, add, get, over, put
-from pallas_sim.rigid.spatial import conjugate, dot, quat_log, rotate, unit
+from pallas_sim.rigid.spatial import conjugate, dot, outer, quat_log, rotate, unit
 from pallas_sim.rigid.system import System
 
 # Gives an actuator's length, and its moment on each DoF of its joint.
@@ -76,15 +76,24 @@ def actuate(system: System, qpos: Array, qvel: Array, ctrl: Array, gravcomp: Arr
         damping = put(out.damping, jnp.where(saturated, 0, -terms[2]), actuator)
         return Actuation(put(out.force, force, actuator), damping, add(out.qfrc, moment * force, dof))
 
-    def limit_total(joint: Index, dof: Index, qfrc: Array) -> Array:
-        return put(qfrc, jnp.clip(get(qfrc, dof), *get(system.jnt_actfrcrange, joint)), dof)
-
     out = Actuation(jnp.zeros_like(ctrl), jnp.zeros_like(ctrl), gravcomp)
     if not tree.enabled("actuation"):
         return out._replace(qfrc=jnp.zeros_like(qvel))
     for table, transmit in zip(tree.actuators, _TRANSMISSIONS):
         out = over(table, functools.partial(drive, transmit), out)
-    return out._replace(qfrc=over(tree.actuator_clamps, limit_total, out.qfrc))
+    return _limit_joint_totals(system, out)
+
+
+def _limit_joint_totals(system: System, out: Actuation) -> Actuation:
+    def limit(joint: Index, dof: Index, qfrc: Array) -> Array:
+        return put(qfrc, jnp.clip(get(qfrc, dof), *get(system.jnt_actfrcrange, joint)), dof)
+
+    def saturate(actuator: Index, joint: Index, dof: Index, damping: Array) -> Array:
+        total, (low, high) = get(out.qfrc, dof), get(system.jnt_actfrcrange, joint)
+        return put(damping, jnp.where((total <= low) | (total >= high), 0, get(damping, actuator)), actuator)
+
+    damping = over(system.topology.clamped_actuators, saturate, out.damping)
+    return Actuation(out.force, damping, over(system.topology.clamped_joints, limit, out.qfrc))
 
 
 def add_actuator_damping(system: System, qpos: Array, damping: Array, matrix: Array) -> Array:
@@ -93,8 +102,11 @@ def add_actuator_damping(system: System, qpos: Array, damping: Array, matrix: Ar
 
     def reflect(transmit: Transmission, actuator: Index, address: Index, dof: Index, matrix: Array) -> Array:
         moment, depth = transmit(system, qpos, actuator, address)[1], get(tree.dof_depth, dof)
-        for k, arm in enumerate(moment):
-            matrix = add(matrix, get(damping, actuator) * arm * moment[: k + 1], dof + k, depth)
+        block = get(damping, actuator) * outer(moment, moment)
+        if transmit is _ball:  # where the mass matrix is diagonal, MuJoCo keeps only the diagonal of this too
+            block = jnp.where(get(tree.dof_simplenum, dof) > 0, jnp.diag(jnp.diag(block)), block)
+        for k, row in enumerate(block):
+            matrix = add(matrix, row[: k + 1], dof + k, depth)
         return matrix
 
     for table, transmit in zip(tree.actuators, _TRANSMISSIONS):

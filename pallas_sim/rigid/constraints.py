@@ -129,10 +129,10 @@ def _contact(system: System, poses: Poses, found: Found, qvel: Array, k: Index, 
     slides, mu2 = surface.condim == 1, surface.friction[0] ** 2
     # MuJoCo softens a pyramid's edges so that together they act like the elliptic cone.
     edge = jnp.where(slides, 4, 2 * mu2 * (1 + mu2) / system.opt.impratio)
-    stiffness = jnp.where(touch.dist < margin, row_stiffness(soft.compliance * edge, invweight), 0)
-
     lastdof = tree.body_lastdof[tree.geom_bodyid]
     chains = get(lastdof, a), get(lastdof, b)
+    acts = (touch.dist < margin) & (chains[0] != chains[1])  # not in the gap, nor within one rigid link
+    stiffness = jnp.where(acts, row_stiffness(soft.compliance * edge, invweight), 0)
     directions = contact_frame(touch) * surface.scale[:, None]
     rows, velocity = _fill_jacobian(system, poses, qvel, _Point(touch.pos, directions, chains), slot, rows)
     return _finish(rows, slot, soft, velocity, stiffness)

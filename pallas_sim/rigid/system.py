@@ -62,7 +62,8 @@ class Topology:
     scalar_limits: Table
     ball_limits: Table
     loose_bodies: Table  # free joints with no joint below them
-    actuator_clamps: Table  # (n, 2): joint and DoF whose total actuator force is limited
+    clamped_joints: Table  # (n, 2): a joint whose total actuator force is limited, and its DoF
+    clamped_actuators: Table  # (n, 3): an actuator on such a joint, the joint and the DoF
 
     dof_parentid: Table
     dof_carrier: Table  # the last DoF that turns this one's axis without being part of its rotation, or -1
@@ -71,6 +72,7 @@ class Topology:
     dof_end: Table  # one past the last descendant
     dof_path: Table  # (nv, width): the ancestors from the root down, then the DoF itself
     dof_actgravcomp: Table
+    dof_simplenum: Table
 
     geom_type: Table
     geom_bodyid: Table

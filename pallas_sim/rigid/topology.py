@@ -24,6 +24,7 @@ def _table(rows: Any, columns: int | None = None) -> Table:
 def build_topology(model: Model, disabled: tuple[str, ...], override: bool) -> Topology:
     copied = ["body_parentid", "body_jntadr", "body_jntnum", "jnt_type", "jnt_qposadr", "jnt_dofadr"]
     copied += ["dof_parentid", "geom_type", "geom_bodyid", "geom_condim", "geom_priority", "pair_dim"]
+    copied += ["dof_simplenum"]
     lastdof = last_dofs(model)
     tables: dict[str, Any] = {name: _table(getattr(model, name)) for name in copied}
     tables |= _joint_tables(model, disabled) | _dof_tables(model) | _actuator_tables(model, disabled)
@@ -61,7 +62,7 @@ def _joint_tables(model: Model, disabled: tuple[str, ...]) -> dict[str, Table]:
         "scalar_limits": rows[scalar & limited],
         "ball_limits": rows[ball & limited],
         "loose_bodies": rows[free & alone],
-        "actuator_clamps": rows[model.jnt_actfrclimited.astype(bool)][:, [0, 2]],
+        "clamped_joints": rows[model.jnt_actfrclimited.astype(bool)][:, [0, 2]],
     }
 
 
@@ -90,10 +91,11 @@ def _actuator_tables(model: Model, disabled: tuple[str, ...]) -> dict[str, Any]:
     rows = _table(np.stack([np.arange(model.nu), model.jnt_qposadr[joint], model.jnt_dofadr[joint]], axis=1))
     group_off = [0 <= group <= 30 and model.opt.disableactuator >> group & 1 for group in model.actuator_group]
     on = ~np.array(group_off, bool) & ("actuation" not in disabled)
-    kind = model.jnt_type[joint]
+    kind, clamped = model.jnt_type[joint], model.jnt_actfrclimited[joint].astype(bool)
     servo = (model.actuator_gaintype == 0) & (model.actuator_biastype == 1)  # fixed gain, affine bias
     return {
         "actuators": tuple(rows[on & np.isin(kind, kinds)] for kinds in ((SLIDE, HINGE), (BALL,), (FREE,))),
+        "clamped_actuators": _table(np.column_stack([rows[:, 0], joint, rows[:, 2]])[clamped]),
         "actuator_inparent": _table(model.actuator_trntype == 1),  # mjTRN_JOINTINPARENT
         "actuator_ctrllimited": _table(model.actuator_ctrllimited.astype(bool) & ("clampctrl" not in disabled)),
         "actuator_forcelimited": _table(model.actuator_forcelimited),
