@@ -6,4 +6,15 @@ from pallas_sim.rigid.loading import load
 from pallas_sim.rigid.state import State, make_state, reset
 from pallas_sim.rigid.system import System
 
-__all__ = ["Data", "State", "System", "forward", "load", "make_state", "mass_matrix", "reset", "solve_mass", "step"]
+__all__ = [
+    "Data",
+    "State",
+    "System",
+    "forward",
+    "load",
+    "make_state",
+    "mass_matrix",
+    "reset",
+    "solve_mass",
+    "step",
+]

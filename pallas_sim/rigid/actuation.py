@@ -38,7 +38,9 @@ def _ball(system: System, qpos: Array, actuator: Index, address: Index) -> tuple
 
 def _free(system: System, qpos: Array, actuator: Index, address: Index) -> tuple[Array, Array]:
     quat, gear = unit(get(qpos, address + 3, size=4))[0], get(system.actuator_gear, actuator)
-    return jnp.zeros((), qpos.dtype), jnp.concatenate([gear[:3], _torque_axis(system, actuator, quat, gear[3:])])
+    return jnp.zeros((), qpos.dtype), jnp.concatenate(
+        [gear[:3], _torque_axis(system, actuator, quat, gear[3:])]
+    )
 
 
 _TRANSMISSIONS = (_scalar, _ball, _free)
@@ -61,11 +63,15 @@ def actuate(system: System, qpos: Array, qvel: Array, ctrl: Array, gravcomp: Arr
     """`gravcomp` is the part of gravity compensation that the actuators supply."""
     tree = system.topology
 
-    def drive(transmit: Transmission, actuator: Index, address: Index, dof: Index, out: Actuation) -> Actuation:
+    def drive(
+        transmit: Transmission, actuator: Index, address: Index, dof: Index, out: Actuation
+    ) -> Actuation:
         length, moment = transmit(system, qpos, actuator, address)
         velocity = dot(moment, get(qvel, dof, size=len(moment)))
         command = _clamp(
-            get(ctrl, actuator), get(tree.actuator_ctrllimited, actuator), get(system.actuator_ctrlrange, actuator)
+            get(ctrl, actuator),
+            get(tree.actuator_ctrllimited, actuator),
+            get(system.actuator_ctrlrange, actuator),
         )
         if transmit is _ball:
             command = _nearest_turn(system, actuator, command, length, moment)

@@ -23,13 +23,11 @@ Array = jax.Array
 
 def step(state: State, system: System, n: int | Array = 1) -> State:
     """Advances every environment by `n` time steps, with the controls and applied forces held."""
-    if jnp.ndim(n) or not jnp.issubdtype(jnp.result_type(n), jnp.integer) or (np.isscalar(n) and n < 0):  # type: ignore[operator]
+    is_whole = isinstance(n, int | np.integer | jax.Array) and jnp.issubdtype(jnp.result_type(n), jnp.integer)
+    if not is_whole or jnp.ndim(n) or (not isinstance(n, jax.core.Tracer) and n < 0):
         raise ValueError(f"n is a number of steps, so it must be a whole number, 0 or more, but is {n!r}")
     inputs = _checked(state, system)
-    if isinstance(n, jax.Array):
-        stepped = _steps(*inputs, n)
-    else:
-        stepped = _one_step(*inputs) if n == 1 else _counted_steps(*inputs, int(n))
+    stepped = _traced_steps(*inputs, n) if isinstance(n, jax.Array) else _counted_steps(*inputs, int(n))
     return state.replace(**stepped._asdict())
 
 
@@ -47,11 +45,13 @@ def mass_matrix(state: State, system: System) -> Array:
 def solve_mass(state: State, system: System, b: Array) -> Array:
     """Solves M x = b through the sparse factorisation. `b` is (nv,), or (nv,) for each environment."""
     state, system = _checked(state, system)
-    return _solve_mass((state.qpos, _per_env("b", b, state.qpos.shape[:-1], (system.nv,), state.qpos.dtype)), system)
+    return _solve_mass(
+        (state.qpos, _per_env("b", b, state.qpos.shape[:-1], (system.nv,), state.qpos.dtype)), system
+    )
 
 
 def run(function: Callable[[Any, System], Any], items: Any, system: System) -> Any:
-    """Maps `function(item, system)` over the environments. The first leaf of `items` says how many."""
+    """Maps `function(item, system)` over the environments. `items` is a State, or starts with qpos."""
     qpos = items.qpos if isinstance(items, State) else jax.tree.leaves(items)[0]
     batch = qpos.shape[:-1]
 
@@ -61,8 +61,8 @@ def run(function: Callable[[Any, System], Any], items: Any, system: System) -> A
     leaves, structure = jax.tree.flatten(system)
     axes = [0 if x.ndim > len(shape) else None for x, shape in zip(leaves, system.topology.leaf_shapes)]
     leaves = [(x if axis is None else flatten(x)).astype(qpos.dtype) for x, axis in zip(leaves, axes)]
-    kernel = builtin_kernel(lambda item, *leaves: function(item, structure.unflatten(leaves)), (0, *axes))
-    results = kernel(jax.tree.map(flatten, items), *leaves)
+    kernel = builtin_kernel(function, (0, jax.tree.unflatten(structure, axes)))
+    results = kernel(jax.tree.map(flatten, items), jax.tree.unflatten(structure, leaves))
     return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)
 
 
@@ -70,27 +70,32 @@ _one_step = jax.jit(functools.partial(run, advance))
 _forward = jax.jit(functools.partial(run, observe))
 
 
-@jax.jit
 def _steps(state: State, system: System, n: Any) -> Stepped:
+    if isinstance(n, int) and n == 1:
+        return _one_step(state, system)
     start = Stepped(*(getattr(state, name) for name in Stepped._fields))
     return lax.fori_loop(0, n, lambda _, now: _one_step(state.replace(**now._asdict()), system), start)
 
 
-_counted_steps = jax.jit(_steps.__wrapped__, static_argnums=2)
+_traced_steps = jax.jit(_steps)
+_counted_steps = jax.jit(_steps, static_argnums=2)  # a fixed count makes a scan, which reverse mode needs
 
 
 @jax.jit
 def _mass_matrix(qpos: Array, system: System) -> Array:
-    return run(lambda qpos, system: inertia.to_dense(system.topology, mass_of(system, qpos)), qpos, system)
+    def dense_mass(qpos: Array, system: System) -> Array:
+        return inertia.to_dense(system.topology, mass_of(system, qpos))
+
+    return run(dense_mass, qpos, system)
 
 
 @jax.jit
 def _solve_mass(items: tuple[Array, Array], system: System) -> Array:
-    def solve(item: tuple[Array, Array], system: System) -> Array:
+    def mass_solve(item: tuple[Array, Array], system: System) -> Array:
         factor = inertia.factorize(system.topology, mass_of(system, item[0]))
         return inertia.back_solve(system.topology, factor, item[1])
 
-    return run(solve, items, system)
+    return run(mass_solve, items, system)
 
 
 def _per_env(name: str, value: Any, batch: tuple[int, ...], shape: tuple[int, ...], dtype: Any) -> Array:
@@ -129,5 +134,7 @@ def _checked_system(system: System, batch: tuple[int, ...]) -> System:
     for (path, _), array, shape in zip(leaves, arrays, system.topology.leaf_shapes, strict=True):
         if array.shape not in (shape, batch + shape):
             each = f", or {batch + shape} for a value in each environment" if batch else ""
-            raise ValueError(f"system{jax.tree_util.keystr(path)} has shape {array.shape}, but needs {shape}{each}")
-    return structure.unflatten(arrays)
+            raise ValueError(
+                f"system{jax.tree_util.keystr(path)} has shape {array.shape}, but needs {shape}{each}"
+            )
+    return jax.tree.unflatten(structure, arrays)

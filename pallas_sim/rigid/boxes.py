@@ -14,7 +14,6 @@ from pallas_sim.rigid.shapes import FAR, Segments, Shape, Touch, plane_ball
 from pallas_sim.rigid.spatial import TINY, cross, dot, matvec, sign, unit, vecmat
 
 
-
 def largest(values: Array) -> Array:
     """The one-hot vector of the first largest of three values."""
     x, y, z = values
@@ -67,7 +66,9 @@ class _Nearest(NamedTuple):
     square: Array  # of the distance
     along: Array  # on the capsule's core, from its centre
     point: Array  # (3,) on the box
-    free: Array  # (3,) 1 for the axes along which the box's feature extends: two for a face, none for a corner
+    free: (
+        Array  # (3,) 1 for the axes along which the box's feature extends: two for a face, none for a corner
+    )
 
 
 def capsule_box(capsule: Shape, box: Shape) -> list[Touch]:
@@ -94,7 +95,9 @@ def _core_depth(core: _Core, size: Array) -> tuple[Array, Array]:
     best: Any = jnp.asarray(FAR, size.dtype), axes[0]
     for direction, length in [(axis, 1.0) for axis in axes] + [unit(cross(axis, core.axis)) for axis in axes]:
         height = dot(direction, core.center)
-        depth = dot(size, jnp.abs(direction)) + core.half * jnp.abs(dot(direction, core.axis)) - jnp.abs(height)
+        depth = (
+            dot(size, jnp.abs(direction)) + core.half * jnp.abs(dot(direction, core.axis)) - jnp.abs(height)
+        )
         best = choose((length >= TINY) & (depth < best[0]), (depth, sign(height) * direction), best)
     return best
 
@@ -146,7 +149,11 @@ def _second_point(core: _Core, size: Array, nearest: _Nearest) -> tuple[Array, A
     from_edge = dot(across, inward) > 0, across + nearest.free, entering == 1
     odd = jnp.where(entering == 1, inward, 1 - inward)
     by_edge = dot(odd, slope) ** 2 > 0.5
-    from_corner = by_edge == (entering == 1), jnp.where(by_edge, odd, 1 - odd), (entering == 1) | (entering == 2)
+    from_corner = (
+        by_edge == (entering == 1),
+        jnp.where(by_edge, odd, 1 - odd),
+        (entering == 1) | (entering == 2),
+    )
     forward, limits, exists = choose(extent >= 2, from_face, choose(extent == 1, from_edge, from_corner))
 
     way = jnp.where(forward, 1, -1).astype(size.dtype)

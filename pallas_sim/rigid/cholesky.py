@@ -101,7 +101,9 @@ def solve(factor: Array, b: Array) -> Array:
         return put(x, _solve_lower(_tile(factor, k, k), rest), k * TILE)
 
     def backwards(k: Index, x: Array) -> Array:
-        rest = loop(k + 1, len(factor), lambda i, rest: rest - matvec(_tile(factor, k, i), part(x, i)), part(x, k))
+        rest = loop(
+            k + 1, len(factor), lambda i, rest: rest - matvec(_tile(factor, k, i), part(x, i)), part(x, k)
+        )
         return put(x, _solve_upper(_tile(factor, k, k), rest), k * TILE)
 
     return loop_down(len(factor), backwards, loop(0, len(factor), forwards, b))

@@ -35,15 +35,15 @@ _USUAL_CONTACTS = {PLANE: 0, SPHERE: 5, CAPSULE: 3, BOX: 12}
 
 
 class Found(NamedTuple):
-    """Contacts in the order found. Slots past `count` are not set."""
+    """Contacts in the order found. Slots past `total` are not set."""
 
-    count: Array  # () int32; above the capacity, contacts were dropped
+    total: Array  # () int32; above the capacity, contacts were dropped
     pair: Array  # (capacity,) int32, a row of `pair_table`
     touch: Touch  # each field leads with (capacity,)
 
     @property
     def kept(self) -> Array:
-        return jnp.minimum(self.count, len(self.pair))
+        return jnp.minimum(self.total, len(self.pair))
 
 
 def pair_table(tree: Topology) -> np.ndarray:
@@ -63,7 +63,9 @@ def pair_margin(system: System, a: Index, b: Index, explicit: Index, name: str) 
         return system.opt.o_margin
     of_geoms, of_pairs = getattr(system, f"geom_{name}"), getattr(system, f"pair_{name}")
     summed = get(of_geoms, a) + get(of_geoms, b)
-    return jnp.where(explicit >= 0, get(of_pairs, jnp.maximum(explicit, 0)), summed) if len(of_pairs) else summed
+    return (
+        jnp.where(explicit >= 0, get(of_pairs, jnp.maximum(explicit, 0)), summed) if len(of_pairs) else summed
+    )
 
 
 def _bounding_radii(system: System) -> Array:
@@ -109,8 +111,8 @@ def _append(pair: Index, touch: Touch, found: Found) -> Found:
     if touch.tangent is None:
         touch = touch._replace(tangent=jnp.zeros_like(touch.normal))
     # When the list is full the last slot is overwritten, and the count goes on.
-    slot = jnp.minimum(found.count, len(found.pair) - 1)
-    return Found(found.count + 1, put(found.pair, pair, slot), put_all(found.touch, touch, slot))
+    slot = jnp.minimum(found.total, len(found.pair) - 1)
+    return Found(found.total + 1, put(found.pair, pair, slot), put_all(found.touch, touch, slot))
 
 
 def contact_frame(touch: Touch) -> Array:

@@ -42,7 +42,9 @@ def _friction_loss(system: System, qvel: Array) -> JointRows:
         solref, solimp, loss = get_all((system.dof_solref, system.dof_solimp, system.dof_frictionloss), dof)
         soft = softness(system, solref, solimp, jnp.zeros_like(loss))
         stiffness = row_stiffness(soft.compliance, get(system.dof_invweight0, dof))
-        return put_all(rows, (-soft.damping * get(qvel, dof, size=1), stiffness, jnp.stack([-loss, loss])), dof)
+        return put_all(
+            rows, (-soft.damping * get(qvel, dof, size=1), stiffness, jnp.stack([-loss, loss])), dof
+        )
 
     # Decided at run time, so that friction can be given to a model that was loaded without any.
     used = jnp.max(jnp.where(system.dof_frictionloss > 0, np.arange(1, system.nv + 1, dtype=np.int32), 0))
@@ -86,8 +88,10 @@ def _pyramids(system: System, poses: Poses, found: Found, qpos: Array, qvel: Arr
     tree, dtype = system.topology, qpos.dtype
     balls, n = len(tree.ball_limits), tree.padded_nv
     slots = balls + len(found.pair)
-    numbers = (lax.empty(shape, dtype) for shape in ((slots, 4), (slots,), (slots, n, 3)))
-    rows = PyramidRows(balls + found.kept, *numbers, lax.empty((slots, n // TILE), jnp.int32))  # type: ignore[call-arg]
+    aref, stiffness, jacobian = (lax.empty(shape, dtype) for shape in ((slots, 4), (slots,), (slots, n, 3)))
+    rows = PyramidRows(
+        balls + found.kept, aref, stiffness, jacobian, lax.empty((slots, n // TILE), jnp.int32)
+    )
     numbered = np.insert(tree.ball_limits, 0, np.arange(balls), axis=1)
     rows = over(numbered, functools.partial(_ball_limit, system, qpos, qvel), rows)
     if tree.pairs:
@@ -101,13 +105,22 @@ def _finish(rows: PyramidRows, slot: Index, soft: Softness, velocity: Array, sti
 
 
 def _ball_limit(
-    system: System, qpos: Array, qvel: Array, slot: Index, joint: Index, address: Index, dof: Index, rows: PyramidRows
+    system: System,
+    qpos: Array,
+    qvel: Array,
+    slot: Index,
+    joint: Index,
+    address: Index,
+    dof: Index,
+    rows: PyramidRows,
 ) -> PyramidRows:
-    """A limit on the angle of a ball joint is a frictionless contact, whose Jacobian is the axis of rotation."""
+    """A limit on a ball joint's angle is a frictionless contact whose Jacobian is the axis of rotation."""
     axis, angle = unit(quat_log(unit(get(qpos, address, size=4))[0]))
     violation = jnp.max(get(system.jnt_range, joint)) - angle - get(system.jnt_margin, joint)
     soft = _limit_softness(system, joint, violation)
-    stiffness = jnp.where(violation < 0, row_stiffness(soft.compliance, get(system.dof_invweight0, dof)) / 4, 0)
+    stiffness = jnp.where(
+        violation < 0, row_stiffness(soft.compliance, get(system.dof_invweight0, dof)) / 4, 0
+    )
 
     normal = jnp.array([1, 0, 0], qpos.dtype)
     jacobian = put(rows.jacobian, jnp.zeros(rows.jacobian.shape[1:], qpos.dtype), slot)
@@ -118,21 +131,23 @@ def _ball_limit(
     return _finish(rows._replace(jacobian=jacobian, touches=touches), slot, soft, velocity, stiffness)
 
 
-def _contact(system: System, poses: Poses, found: Found, qvel: Array, k: Index, rows: PyramidRows) -> PyramidRows:
+def _contact(
+    system: System, poses: Poses, found: Found, qvel: Array, k: Index, rows: PyramidRows
+) -> PyramidRows:
     tree, slot = system.topology, k + len(system.topology.ball_limits)
     touch = get_all(found.touch, k)
     a, b, explicit = get(pair_table(tree), get(found.pair, k))
     surface, margin = contact_surface(system, a, b, explicit)
     soft = softness(system, surface.solref, surface.solimp, touch.dist - margin)
 
-    invweight = sum(get(system.body_invweight0, get(tree.geom_bodyid, geom), 0) for geom in (a, b))
+    weight_a, weight_b = (get(system.body_invweight0, get(tree.geom_bodyid, geom), 0) for geom in (a, b))
     slides, mu2 = surface.condim == 1, surface.friction[0] ** 2
     # MuJoCo softens a pyramid's edges so that together they act like the elliptic cone.
     edge = jnp.where(slides, 4, 2 * mu2 * (1 + mu2) / system.opt.impratio)
     lastdof = tree.body_lastdof[tree.geom_bodyid]
     chains = get(lastdof, a), get(lastdof, b)
     acts = (touch.dist < margin) & (chains[0] != chains[1])  # not in the gap, nor within one rigid link
-    stiffness = jnp.where(acts, row_stiffness(soft.compliance * edge, invweight), 0)
+    stiffness = jnp.where(acts, row_stiffness(soft.compliance * edge, weight_a + weight_b), 0)
     directions = contact_frame(touch) * surface.scale[:, None]
     rows, velocity = _fill_jacobian(system, poses, qvel, _Point(touch.pos, directions, chains), slot, rows)
     return _finish(rows, slot, soft, velocity, stiffness)
@@ -160,7 +175,11 @@ def _fill_jacobian(
         motion = get(poses.motion, dof)
         column = matvec(point.directions, motion[3:] + cross(motion[:3], point.pos - get(poses.origin, dof)))
         column = column * (second.astype(qvel.dtype) - first.astype(qvel.dtype))
-        return put(jacobian, column, slot, dof), velocity + column * get(qvel, dof), in_play | (first != second)
+        return (
+            put(jacobian, column, slot, dof),
+            velocity + column * get(qvel, dof),
+            in_play | (first != second),
+        )
 
     def fill_tile(tile: Index, carry: Carry) -> Carry:
         jacobian, velocity, touches = carry

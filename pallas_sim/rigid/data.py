@@ -27,7 +27,7 @@ class Contacts(Struct):
 
 
 class Data(Struct, Monitored):
-    """Fields mean what those of mjData do. Shapes are those of one environment; positions are in the world."""
+    """Fields mean what those of mjData do. Shapes are for one environment; positions are in the world."""
 
     qacc: Array  # (nv,)
     xpos: Array  # (nbody, 3)
@@ -71,7 +71,7 @@ def report(system: System, dynamics: Dynamics) -> Data:
         qacc_smooth=dynamics.qacc_smooth,
         actuator_force=dynamics.actuation.force,
         sensordata=jnp.zeros(0, solution.qacc.dtype),
-        ncon=dynamics.found.count,
+        ncon=dynamics.found.total,
         contact=_contacts(system, dynamics),
         solver_niter=solution.iterations,
     )
@@ -90,6 +90,8 @@ def _contacts(system: System, dynamics: Dynamics) -> Contacts:
         a, b, explicit = get(pair_table(tree), get(found.pair, k))
         edges = row_force(rows, slot, get(dynamics.solution.residuals[-1], slot))[0]
         force = pyramid_sum(edges) * contact_surface(system, a, b, explicit)[0].scale
-        return put_all(contacts, Contacts(jnp.stack([a, b]), touch.dist, touch.pos, contact_frame(touch), force), k)
+        return put_all(
+            contacts, Contacts(jnp.stack([a, b]), touch.dist, touch.pos, contact_frame(touch), force), k
+        )
 
     return loop(0, found.kept, fill, contacts)

@@ -47,8 +47,12 @@ def bias_forces(system: System, poses: Poses, links: Array, qvel: Array) -> Arra
         own, inertia = get(poses.motion, dof) * get(qvel, dof), get(links, dof)
         velocity = get(velocities, parent) + own
         acceleration = get(accelerations, parent) + cross_motion(get(velocities, carrier), own)
-        wrench = inertia_times(inertia, acceleration) + cross_wrench(velocity, inertia_times(inertia, velocity))
-        return put_all((velocities, accelerations), (velocity, acceleration), dof + 1), put(wrenches, wrench, dof)
+        wrench = inertia_times(inertia, acceleration) + cross_wrench(
+            velocity, inertia_times(inertia, velocity)
+        )
+        return put_all((velocities, accelerations), (velocity, acceleration), dof + 1), put(
+            wrenches, wrench, dof
+        )
 
     world = jnp.zeros(6, dtype), jnp.concatenate([jnp.zeros(3, dtype), -_gravity(system)])
     motions = put_all((lax.empty((tree.nv + 1, 6), dtype), lax.empty((tree.nv + 1, 6), dtype)), world, 0)

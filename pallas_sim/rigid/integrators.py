@@ -30,7 +30,9 @@ class Stepped(NamedTuple):
 
 def advance(state: State, system: System) -> Stepped:
     qpos, qvel, qacc, ncon, most = (_runge_kutta if system.opt.integrator == "rk4" else _euler)(state, system)
-    sane = jnp.all(jnp.abs(qpos) < BLOWN_UP) & jnp.all((jnp.abs(qvel) < BLOWN_UP) & (jnp.abs(qacc) < BLOWN_UP))
+    sane = jnp.all(jnp.abs(qpos) < BLOWN_UP) & jnp.all(
+        (jnp.abs(qvel) < BLOWN_UP) & (jnp.abs(qacc) < BLOWN_UP)
+    )
     diverged = state.diverged | ~sane
     # The contacts of an environment that blew up say nothing about the room that the others need.
     needed = jnp.where(diverged, state.contacts_needed, jnp.maximum(state.contacts_needed, most))
@@ -48,7 +50,9 @@ def displace(system: System, qpos: Array, step: Array) -> Array:
         return add(qpos, get(step, dof, size=3), address)
 
     def rotation(_: Index, address: Index, dof: Index, qpos: Array) -> Array:
-        return put(qpos, quat_mul(unit(get(qpos, address, size=4))[0], quat_exp(get(step, dof, size=3))), address)
+        return put(
+            qpos, quat_mul(unit(get(qpos, address, size=4))[0], quat_exp(get(step, dof, size=3))), address
+        )
 
     qpos = over(tree.translations, translation, over(tree.scalar_joints, scalar, qpos))
     return over(tree.rotations, rotation, qpos)
@@ -64,7 +68,7 @@ def _euler(state: State, system: System) -> tuple[Array, ...]:
         damped = jnp.any(system.dof_damping != 0) | jnp.any(system.dof_dampingpoly != 0)
         qacc = when(damped, lambda _: _implicit_acceleration(state, system, dynamics), qacc)
     qvel = state.qvel + dt * qacc
-    ncon = dynamics.found.count
+    ncon = dynamics.found.total
     return displace(system, state.qpos, dt * qvel), qvel, dynamics.solution.qacc, ncon, ncon
 
 
@@ -153,7 +157,7 @@ def _runge_kutta(state: State, system: System) -> tuple[Array, ...]:
         ahead, weight = get(tableau, k)
         step, qvel = ahead * dt * last.rate, state.qvel + ahead * dt * last.qacc
         dynamics = forward_dynamics(state.replace(qpos=displace(system, state.qpos, step), qvel=qvel), system)
-        rate, qacc, ncon = _rotation_rates(system, step, qvel), dynamics.solution.qacc, dynamics.found.count
+        rate, qacc, ncon = _rotation_rates(system, step, qvel), dynamics.solution.qacc, dynamics.found.total
         means = last.mean_rate + weight * rate, last.mean_qacc + weight * qacc
         return _Stage(rate, qacc, *means, ncon, jnp.maximum(last.most, ncon))
 

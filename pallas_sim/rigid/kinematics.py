@@ -33,11 +33,16 @@ class _Walk(NamedTuple):
 def kinematics(system: System, qpos: Array) -> Poses:
     tree, dtype = system.topology, qpos.dtype
 
-    def place(body: Index, carry: tuple[tuple[Array, ...], Array, Array]) -> tuple[tuple[Array, ...], Array, Array]:
+    def place(
+        body: Index, carry: tuple[tuple[Array, ...], Array, Array]
+    ) -> tuple[tuple[Array, ...], Array, Array]:
         frames, motion, anchor = carry
         parent, first = get(tree.body_parentid, body), get(tree.body_jntadr, body)
         pos, quat = get(frames[0], parent), get(frames[1], parent)
-        pos, quat = pos + rotate(quat, get(system.body_pos, body)), quat_mul(quat, get(system.body_quat, body))
+        pos, quat = (
+            pos + rotate(quat, get(system.body_pos, body)),
+            quat_mul(quat, get(system.body_quat, body)),
+        )
         walk = loop(
             first,
             first + get(tree.body_jntnum, body),
@@ -72,7 +77,9 @@ def _apply_joint(system: System, qpos: Array, joint: Index, walk: _Walk) -> _Wal
 
 def _record(walk: _Walk, dof: Index, axis: Array, anchor: Array, turns: bool) -> _Walk:
     parts = [axis, jnp.zeros_like(axis)] if turns else [jnp.zeros_like(axis), axis]
-    return walk._replace(motion=put(walk.motion, jnp.concatenate(parts), dof), anchor=put(walk.anchor, anchor, dof))
+    return walk._replace(
+        motion=put(walk.motion, jnp.concatenate(parts), dof), anchor=put(walk.anchor, anchor, dof)
+    )
 
 
 def _record_rotation(walk: _Walk, dof: Index, anchor: Array) -> _Walk:
@@ -116,7 +123,9 @@ def _slide(system: System, qpos: Array, joint: Index, walk: _Walk) -> _Walk:
 def _hinge(system: System, qpos: Array, joint: Index, walk: _Walk) -> _Walk:
     local = get(system.jnt_axis, joint)
     axis = rotate(walk.quat, local)
-    walk, anchor = _turn(walk, get(system.jnt_pos, joint), axis_angle(local, _displacement(system, qpos, joint)))
+    walk, anchor = _turn(
+        walk, get(system.jnt_pos, joint), axis_angle(local, _displacement(system, qpos, joint))
+    )
     return _record(walk, get(system.topology.jnt_dofadr, joint), axis, anchor, turns=True)
 
 

@@ -28,7 +28,9 @@ def load(source: str | os.PathLike[str] | Model) -> System:
     model = source if isinstance(source, mujoco.MjModel) else read_model(source)
     disabled = flag_names(model.opt.disableflags, mujoco.mjtDisableBit)
     if problems := unsupported_features(model, disabled):
-        raise NotImplementedError("\n  - ".join(["this model uses features that are not simulated:", *problems]))
+        raise NotImplementedError(
+            "\n  - ".join(["this model uses features that are not simulated:", *problems])
+        )
     if model.nv == 0:
         raise ValueError("nothing in this model can move; give a body a <joint> or a <freejoint>")
 
@@ -39,7 +41,9 @@ def load(source: str | os.PathLike[str] | Model) -> System:
         "solmix": enum_name(mujoco.mjtSolMix, model.opt.solmix),
     }
     if choices["solver"] == "pgs":
-        warnings.warn("the model asks for the PGS solver; Newton solves the same problem instead", stacklevel=2)
+        warnings.warn(
+            "the model asks for the PGS solver; Newton solves the same problem instead", stacklevel=2
+        )
         choices["solver"] = "newton"
     override = "override" in flag_names(model.opt.enableflags, mujoco.mjtEnableBit)
     topology = build_topology(model, disabled, override)
@@ -82,7 +86,7 @@ def _leaf(value: Any) -> jax.Array:
 
 def _options(opt: Any, choices: dict[str, Any]) -> Options:
     names = ("timestep", "gravity", "impratio", "tolerance", "o_margin", "o_solref", "o_solimp")
-    numbers = {name: _leaf(getattr(opt, name)) for name in names}
+    numbers: dict[str, Any] = {name: _leaf(getattr(opt, name)) for name in names}
     return Options(o_friction=_leaf(opt.o_friction[:2]), iterations=int(opt.iterations), **numbers, **choices)
 
 
@@ -91,9 +95,13 @@ def _leaves(model: Model) -> dict[str, jax.Array]:
     values = {name: np.array(getattr(model, name)) for name in names}
     # Every supported actuator is affine once the terms that its type ignores are zero.
     affine_gain, affine_bias = model.actuator_gaintype[:, None] == 1, model.actuator_biastype[:, None] == 1
-    values["actuator_gainprm"] = np.where(affine_gain | [[True, False, False]], model.actuator_gainprm[:, :3], 0)
+    values["actuator_gainprm"] = np.where(
+        affine_gain | [[True, False, False]], model.actuator_gainprm[:, :3], 0
+    )
     values["actuator_biasprm"] = np.where(affine_bias, model.actuator_biasprm[:, :3], 0)
-    reflected = (model.dof_jntid[:, None] == model.actuator_trnid[None, :, 0]) * model.actuator_gear[:, 0] ** 2
+    reflected = (model.dof_jntid[:, None] == model.actuator_trnid[None, :, 0]) * model.actuator_gear[
+        :, 0
+    ] ** 2
     for name in ("armature", "damping", "dampingpoly"):
         values[f"dof_{name}"] += reflected @ getattr(model, f"actuator_{name}")
     return {name: _leaf(value) for name, value in values.items()}

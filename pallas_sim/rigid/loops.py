@@ -58,7 +58,9 @@ def loop(start: Index, stop: Index, body: Callable[[Index, T], T], carry: T) -> 
     start, stop = _int32(start), _int32(stop)
     if isinstance(start, np.integer) and isinstance(stop, np.integer):
         # fori_loop would count in int64 under x64.
-        return lax.scan(lambda c, _: ((c[0] + 1, body(*c)), None), (start, carry), length=int(stop - start))[0][1]
+        return lax.scan(lambda c, _: ((c[0] + 1, body(*c)), None), (start, carry), length=int(stop - start))[
+            0
+        ][1]
     return lax.fori_loop(start, stop, body, carry)
 
 

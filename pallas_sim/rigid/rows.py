@@ -1,6 +1,6 @@
 """The kinds of constraint row, as the solver sees them.
 
-Rows come in slots, of which the first `count` are in use. A row with Jacobian J has the residual
+Rows come in slots, of which the first `used` are in use. A row with Jacobian J has the residual
 r = J qacc - aref and exerts the force -stiffness r, held within its bounds. A new kind of constraint is a new
 class with the methods of `Rows`.
 """
@@ -119,7 +119,11 @@ class PyramidRows(NamedTuple):
 
         def add_column(column: Index, hessian: Array) -> Array:
             n, t1, t2 = self._tile(slot, column).T
-            weighted = total * n + skew_1 * t1 + skew_2 * t2, skew_1 * n + along_1 * t1, skew_2 * n + along_2 * t2
+            weighted = (
+                total * n + skew_1 * t1 + skew_2 * t2,
+                skew_1 * n + along_1 * t1,
+                skew_2 * n + along_2 * t2,
+            )
 
             def add_tile(row: Index, hessian: Array) -> Array:
                 for k in range(TILE):

@@ -29,7 +29,9 @@ class Surface(NamedTuple):
     @property
     def scale(self) -> Array:
         """(3,): the lengths of the normal and the two tangents that span the friction pyramid."""
-        return jnp.concatenate([jnp.ones(1, self.friction.dtype), jnp.where(self.condim == 1, 0, self.friction)])
+        return jnp.concatenate(
+            [jnp.ones(1, self.friction.dtype), jnp.where(self.condim == 1, 0, self.friction)]
+        )
 
 
 def softness(system: System, solref: Array, solimp: Array, violation: Array) -> Softness:
@@ -70,7 +72,12 @@ def contact_surface(system: System, a: Index, b: Index, explicit: Index) -> tupl
 
     def of_geom(geom: Index) -> Surface:
         friction = jnp.full(2, get(system.geom_friction, geom, 0))
-        return Surface(get(tree.geom_condim, geom), friction, get(system.geom_solref, geom), get(system.geom_solimp, geom))
+        return Surface(
+            get(tree.geom_condim, geom),
+            friction,
+            get(system.geom_solref, geom),
+            get(system.geom_solimp, geom),
+        )
 
     first, second = of_geom(a), of_geom(b)
     lead = get(tree.geom_priority, a) - get(tree.geom_priority, b)

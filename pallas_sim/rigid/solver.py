@@ -4,6 +4,7 @@ Both minimise MuJoCo's convex cost, (a - a0)^T M (a - a0) / 2 plus a piecewise q
 where a0 is the unconstrained acceleration. Vectors are padded with zeros to whole tiles.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -67,15 +68,18 @@ def row_force(rows: Rows, slot: Index, residual: Array) -> tuple[Array, Array]:
     return rows.limit(slot, -get(rows.stiffness, slot) * residual)
 
 
-def _per_row(rows: Rows, value: Callable[[Index], Array]) -> Array:
-    empty = lax.empty(rows.aref.shape, rows.aref.dtype)
-    return loop(0, rows.used, lambda slot, values: put(values, value(slot), slot), empty)
+def _per_row(problem: Problem, value: Callable[[Rows, Index], Array]) -> PerRow:
+    def of_kind(rows: Rows) -> Array:
+        empty = lax.empty(rows.aref.shape, rows.aref.dtype)
+        return loop(0, rows.used, lambda slot, values: put(values, value(rows, slot), slot), empty)
+
+    return tuple(map(of_kind, problem.kinds))
 
 
 def _fold(problem: Problem, visit: Callable[[int, Rows, Index, T], T], carry: T) -> T:
     """Runs `carry = visit(kind, rows, slot, carry)` for every slot in use."""
     for kind, rows in enumerate(problem.kinds):
-        carry = loop(0, rows.used, lambda slot, c, k=kind, r=rows: visit(k, r, slot, c), carry)  # type: ignore[misc]
+        carry = loop(0, rows.used, functools.partial(visit, kind, rows), carry)
     return carry
 
 
@@ -84,7 +88,7 @@ def _replaced(values: PerRow, kind: int, value: Array) -> PerRow:
 
 
 def _direction(problem: Problem, qacc: Array) -> _Direction:
-    residuals = tuple(_per_row(rows, lambda slot, r=rows: r.times(slot, qacc)) for rows in problem.kinds)  # type: ignore[misc]
+    residuals = _per_row(problem, lambda rows, slot: rows.times(slot, qacc))
     return _Direction(qacc, inertia.multiply(problem.system.topology, problem.mass, qacc), residuals)
 
 
@@ -96,16 +100,15 @@ def _move(problem: Problem, point: _Point, direction: _Direction, length: Array)
         return _replaced(residuals, kind, put(residuals[kind], residual, slot)), qfrc
 
     residuals, qfrc = _fold(problem, visit, (point.residuals, jnp.zeros_like(point.qfrc)))
-    return _Point(point.qacc + length * direction.qacc, point.excess + length * direction.excess, qfrc, residuals)
+    return _Point(
+        point.qacc + length * direction.qacc, point.excess + length * direction.excess, qfrc, residuals
+    )
 
 
 def _start(problem: Problem, warmstart: Array) -> _Point:
     """The cheaper of the unconstrained acceleration and the last step's."""
     smooth, zeros = problem.qacc_smooth, jnp.zeros_like(warmstart)
-    residuals = tuple(
-        _per_row(rows, lambda slot, r=rows: r.times(slot, smooth) - get(r.aref, slot))  # type: ignore[misc]
-        for rows in problem.kinds
-    )
+    residuals = _per_row(problem, lambda rows, slot: rows.times(slot, smooth) - get(rows.aref, slot))
     usable = (jnp.abs(warmstart) < 1e10) & problem.system.topology.enabled("warmstart")
     direction = _direction(problem, jnp.where(usable, warmstart - smooth, 0))
 
@@ -125,7 +128,7 @@ def _line_search(problem: Problem, point: _Point, direction: _Direction, guess: 
     """The exact minimum along a direction, as a multiple of it.
 
     The cost's slope is piecewise linear. Each step goes to the root of the current piece, or bisects if that
-    leaves the bracket. A piece that holds its own root gives the same root again, so rounding cannot stall it.
+    leaves the bracket. A piece that holds its own root gives that root again, so rounding cannot stall it.
     """
     dtype = point.qacc.dtype
     close = jnp.finfo(dtype).eps ** 0.6
@@ -147,11 +150,13 @@ def _line_search(problem: Problem, point: _Point, direction: _Direction, guess: 
         root = root_of_piece(length)
         low, high = jnp.where(root > length, length, low), jnp.where(root > length, high, length)
         going = (jnp.abs(root - length) > close * length) & (high - low > close * length)
-        following = jnp.where(going & ((root < low) | (root >= high)), (low + high) / 2, jnp.clip(root, low, high))
+        following = jnp.where(
+            going & ((root < low) | (root >= high)), (low + high) / 2, jnp.clip(root, low, high)
+        )
         return following, low, high, steps + 1, going & (steps < MAX_LINE_STEPS)
 
     bracket = jnp.asarray(0, dtype), jnp.asarray(jnp.finfo(dtype).max, dtype)
-    start = (jnp.asarray(guess, dtype), *bracket, jnp.int32(0), jnp.bool(True))
+    start: tuple[Array, ...] = (jnp.asarray(guess, dtype), *bracket, jnp.int32(0), jnp.bool(True))
     return lax.while_loop(lambda carry: carry[-1], refine, start)[0]
 
 
@@ -162,8 +167,8 @@ def _weight_change(rows: Rows, slot: Index, residuals: Array, weights: Array) ->
 
 
 def _newton_memory(problem: Problem) -> tuple[Array, PerRow]:
-    zeros = (_per_row(rows, lambda _, r=rows: jnp.zeros(r.aref.shape[1:])) for rows in problem.kinds)  # type: ignore[misc]
-    return cholesky.from_sparse(problem.system.topology, problem.mass), tuple(zeros)
+    weights = _per_row(problem, lambda rows, _: jnp.zeros(rows.aref.shape[1:]))
+    return cholesky.from_sparse(problem.system.topology, problem.mass), weights
 
 
 def _newton_step(problem: Problem, point: _Point, memory: Any) -> tuple[_Direction, Array, Any]:
@@ -230,8 +235,12 @@ def solve(problem: Problem, warmstart: Array) -> Solution:
         return _Progress(point, memory, progress.iterations + 1, going)
 
     point = _start(problem, pad(warmstart))
-    start = _Progress(point, (_newton_memory if newton else _cg_memory)(problem), jnp.int32(0), is_steep(point))
-    point, _, iterations, going = lax.while_loop(lambda p: p.going & (p.iterations < opt.iterations), iterate, start)
+    start = _Progress(
+        point, (_newton_memory if newton else _cg_memory)(problem), jnp.int32(0), is_steep(point)
+    )
+    point, _, iterations, going = lax.while_loop(
+        lambda p: p.going & (p.iterations < opt.iterations), iterate, start
+    )
     # At the solution M qacc is the same force as J^T f, without the rounding that stiff rows amplify.
     total = problem.qfrc_smooth + jnp.where(going, point.qfrc, point.excess)[: tree.nv]
     return Solution(point.qacc[: tree.nv], point.qfrc[: tree.nv], total, point.residuals, iterations)

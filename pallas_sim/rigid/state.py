@@ -54,10 +54,11 @@ class State(Struct, Monitored):
         diverged = np.asarray(self.diverged)
         if not diverged.any():
             return []
-        which = f"{diverged.sum()} of {diverged.size} environments, first {np.flatnonzero(diverged)[:5].tolist()},"
+        first = np.flatnonzero(diverged)[:5].tolist()
+        which = f"{diverged.sum()} of {diverged.size} environments, first {first},"
         return [
-            f"{which if diverged.ndim else 'the simulation'} blew up (see state.diverged); check the controls "
-            "and forces, shorten system.opt.timestep, or start again with rigid.reset"
+            f"{which if diverged.ndim else 'the simulation'} blew up (see state.diverged); check the "
+            "controls and forces, shorten system.opt.timestep, or start again with rigid.reset"
         ]
 
     def _frame(self) -> Frame:
@@ -83,12 +84,16 @@ def positive_int(name: str, value: Any) -> int:
 
 
 def make_state(
-    system: System, n_envs: int | None = None, keyframe: str | int | None = None, *, max_contacts: int | None = None
+    system: System,
+    n_envs: int | None = None,
+    keyframe: str | int | None = None,
+    *,
+    max_contacts: int | None = None,
 ) -> State:
     """The model's default pose at rest, or the keyframe of that name or number, in `n_envs` copies.
 
-    `max_contacts` is the room for contacts in each environment. The default suits a robot or a pile. On a CPU,
-    room that is not used costs no time.
+    `max_contacts` is the room for contacts in each environment. The default suits a robot or a pile. On a
+    CPU, room that is not used costs no time.
     """
     if not isinstance(system, System):
         raise TypeError(f"make_state needs the result of rigid.load, not {type(system).__name__}")

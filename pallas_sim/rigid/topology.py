@@ -47,12 +47,18 @@ def build_topology(model: Model, disabled: tuple[str, ...], override: bool) -> T
 
 def last_dofs(model: Model) -> Table:
     weld = model.body_weldid
-    return _table(np.where(model.body_dofnum[weld], model.body_dofadr[weld] + model.body_dofnum[weld] - 1, -1))
+    return _table(
+        np.where(model.body_dofnum[weld], model.body_dofadr[weld] + model.body_dofnum[weld] - 1, -1)
+    )
 
 
 def _joint_tables(model: Model, disabled: tuple[str, ...]) -> dict[str, Table]:
     rows = _table(np.stack([np.arange(model.njnt), model.jnt_qposadr, model.jnt_dofadr], axis=1))
-    scalar, ball, free = np.isin(model.jnt_type, (SLIDE, HINGE)), model.jnt_type == BALL, model.jnt_type == FREE
+    scalar, ball, free = (
+        np.isin(model.jnt_type, (SLIDE, HINGE)),
+        model.jnt_type == BALL,
+        model.jnt_type == FREE,
+    )
     limited = model.jnt_limited.astype(bool) & ({"limit", "constraint"}.isdisjoint(disabled))
     alone = model.tree_dofnum[model.dof_treeid[model.jnt_dofadr]] == 6
     return {
@@ -89,7 +95,9 @@ def _dof_tables(model: Model) -> dict[str, Table]:
 def _actuator_tables(model: Model, disabled: tuple[str, ...]) -> dict[str, Any]:
     joint = model.actuator_trnid[:, 0]
     rows = _table(np.stack([np.arange(model.nu), model.jnt_qposadr[joint], model.jnt_dofadr[joint]], axis=1))
-    group_off = [0 <= group <= 30 and model.opt.disableactuator >> group & 1 for group in model.actuator_group]
+    group_off = [
+        0 <= group <= 30 and model.opt.disableactuator >> group & 1 for group in model.actuator_group
+    ]
     on = ~np.array(group_off, bool) & ("actuation" not in disabled)
     kind, clamped = model.jnt_type[joint], model.jnt_actfrclimited[joint].astype(bool)
     servo = (model.actuator_gaintype == 0) & (model.actuator_biastype == 1)  # fixed gain, affine bias
@@ -97,7 +105,9 @@ def _actuator_tables(model: Model, disabled: tuple[str, ...]) -> dict[str, Any]:
         "actuators": tuple(rows[on & np.isin(kind, kinds)] for kinds in ((SLIDE, HINGE), (BALL,), (FREE,))),
         "clamped_actuators": _table(np.column_stack([rows[:, 0], joint, rows[:, 2]])[clamped]),
         "actuator_inparent": _table(model.actuator_trntype == 1),  # mjTRN_JOINTINPARENT
-        "actuator_ctrllimited": _table(model.actuator_ctrllimited.astype(bool) & ("clampctrl" not in disabled)),
+        "actuator_ctrllimited": _table(
+            model.actuator_ctrllimited.astype(bool) & ("clampctrl" not in disabled)
+        ),
         "actuator_forcelimited": _table(model.actuator_forcelimited),
         "actuator_wraps": _table(servo & (kind == BALL)),
     }

@@ -85,7 +85,9 @@ def pairing(found, expected):
 def assert_contacts_match(model, now, ours, rtol=1e-6):
     assert ours.ncon == now.ncon
     contact, n = ours.contact, now.ncon
-    order = pairing(np.hstack([contact.geom[:n], contact.pos[:n]]), np.hstack([now.contact.geom, now.contact.pos]))
+    order = pairing(
+        np.hstack([contact.geom[:n], contact.pos[:n]]), np.hstack([now.contact.geom, now.contact.pos])
+    )
     np.testing.assert_array_equal(contact.geom[order], now.contact.geom)
     np.testing.assert_array_equal(contact.geom[n:], -1)
     assert_close(contact.dist[order], now.contact.dist, "dist")
@@ -112,7 +114,9 @@ def assert_stages_match(model, snapshots, system=None, rtol=1e-6):
         rows, expected = dense_rows(constraints, model.nv), mujoco_rows(model, now)
         rows = rows[pairing(rows, expected)]
         assert_close(rows[:, :-3], expected[:, :-3], "constraint Jacobian")
-        np.testing.assert_allclose(rows[:, -3:], expected[:, -3:], rtol=1e-6, atol=1e-9, err_msg="aref, D, loss")
+        np.testing.assert_allclose(
+            rows[:, -3:], expected[:, -3:], rtol=1e-6, atol=1e-9, err_msg="aref, D, loss"
+        )
         assert_contacts_match(model, now, ours, rtol)
         assert_close(ours.qacc, now.qacc, "qacc", rtol)
         assert_close(ours.qfrc_constraint, now.qfrc_constraint, "qfrc_constraint", rtol)

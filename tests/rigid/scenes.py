@@ -46,7 +46,8 @@ class RandomScene:
         shape = self.shapes[len(self.geoms) % len(self.shapes)]
         self.geoms.append(f"g{len(self.geoms)}")
         return (
-            f'<geom name="{self.geoms[-1]}" type="{shape}" size="{self.draw([0.04] * 3, 0.1)}" {self.pose(0.05)} '
+            f'<geom name="{self.geoms[-1]}" type="{shape}" size="{self.draw([0.04] * 3, 0.1)}" '
+            f'{self.pose(0.05)} '
             f'condim="{self.rng.choice([1, 3])}" priority="{self.rng.choice([0, 0, 1])}" {self.softness()} '
             f'friction="{self.draw(0.3, 1.2)}" margin="{self.draw(0, 0.004)}" gap="{self.draw(0, 0.004)}" '
             f'contype="{self.rng.choice([1, 2, 3])}" conaffinity="{self.rng.choice([1, 2, 3])}"/>'
@@ -59,8 +60,10 @@ class RandomScene:
             f'<joint name="{self.joints[-1][0]}" type="{kind}" range="{span[kind]}" {self.softness("limit")} '
             f'pos="{self.draw([-0.05] * 3, 0.05) if kind != "free" else "0 0 0"}" '
             f'axis="{numbers(self.rng.normal(size=3))}" armature="{self.draw(0.002, 0.02)}" '
-            f'damping="{self.draw([0] * 3, [0.3, 0.02, 0.002])}" stiffness="{self.draw([0] * 3, [2, 0.5, 0.5])}" '
-            f'frictionloss="{self.rng.choice([0, 0.1])}" {self.softness("friction")} margin="{self.draw(0, 0.01)}" '
+            f'damping="{self.draw([0] * 3, [0.3, 0.02, 0.002])}" '
+            f'stiffness="{self.draw([0] * 3, [2, 0.5, 0.5])}" '
+            f'frictionloss="{self.rng.choice([0, 0.1])}" {self.softness("friction")} '
+            f'margin="{self.draw(0, 0.01)}" '
             f'actuatorgravcomp="{self.rng.choice(["true", "false"])}" '
             + ('ref="3" springref="-8" actuatorfrcrange="-1.5 2"/>' if kind == "hinge" else "/>")
         )
@@ -80,8 +83,8 @@ class RandomScene:
             f'<motor {target} ctrlrange="-0.6 0.8" damping="0.05 0.01" armature="0.003" group="2"/>',
             f'<position {target} kp="4" kv="0.3" forcerange="-2 3"/>',
             f'<velocity {target} kv="0.5" ctrlrange="-0.5 0.5"/>',
-            f'<general {target} gaintype="affine" gainprm="1 0.3 -0.1" biastype="affine" biasprm="0.1 -1 -0.2" '
-            'ctrlrange="-0.7 0.7"/>',
+            f'<general {target} gaintype="affine" gainprm="1 0.3 -0.1" biastype="affine" '
+            'biasprm="0.1 -1 -0.2" ctrlrange="-0.7 0.7"/>',
         ]
         if kind == "free":
             styles[0] = f"<motor {target}/>"
@@ -98,7 +101,9 @@ class RandomScene:
             '<pair geom1="g2" geom2="g0" condim="1" margin="0.02"/>'
         )
         actuators = "".join(self.actuator(*joint) for joint in self.joints)
-        settings = f'<option timestep="0.003" impratio="2" gravity="0.3 0 -9" {option}><flag {flags}/></option>'
+        settings = (
+            f'<option timestep="0.003" impratio="2" gravity="0.3 0 -9" {option}><flag {flags}/></option>'
+        )
         return model_of(world, f"<contact>{contact}</contact><actuator>{actuators}</actuator>", settings)
 
 

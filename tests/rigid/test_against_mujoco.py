@@ -55,7 +55,11 @@ def test_bundled_robots():
         *(
             pytest.param(seed, f'integrator="{integrator}" {mix}', ALL_SHAPES, marks=slow)
             for seed, (integrator, mix) in enumerate(
-                [(i, m) for i in ("Euler", "implicitfast", "RK4") for m in ("", 'solmix="series" fricmix="min"')],
+                [
+                    (i, m)
+                    for i in ("Euler", "implicitfast", "RK4")
+                    for m in ("", 'solmix="series" fricmix="min"')
+                ],
                 start=2,
             )
         ),

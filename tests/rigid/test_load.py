@@ -27,7 +27,9 @@ def test_a_path_a_name_and_a_model_give_the_same_system():
 
 
 def test_a_urdf_loads(tmp_path):
-    inertial = '<inertial><mass value="2"/><inertia ixx="1" iyy="1" izz="1" ixy="0" ixz="0" iyz="0"/></inertial>'
+    inertial = (
+        '<inertial><mass value="2"/><inertia ixx="1" iyy="1" izz="1" ixy="0" ixz="0" iyz="0"/></inertial>'
+    )
     (tmp_path / "arm.urdf").write_text(
         f'<robot name="arm"><link name="base"/><link name="tip">{inertial}</link>'
         '<joint name="j" type="continuous"><parent link="base"/><child link="tip"/></joint></robot>'
@@ -58,7 +60,14 @@ def test_every_unsupported_feature_is_listed_in_one_message():
     with pytest.raises(NotImplementedError) as caught:
         rigid.load(model_of(FLOOR + ARM + bodies, MESH + TENDON.format('stiffness="1"') + extra, option))
     lines = str(caught.value).splitlines()
-    expected = {"implicit": "", "noslip": "", "fluid": "", "sleep": "", "elliptic": "floor", "mocap": "puppet"}
+    expected = {
+        "implicit": "",
+        "noslip": "",
+        "fluid": "",
+        "sleep": "",
+        "elliptic": "floor",
+        "mocap": "puppet",
+    }
     expected |= {"cylinder": "drum", "mesh": "rock", "condim": "rock", "adhesion": "rock", "surface": "belt"}
     expected |= {"equality": "lock", "tendons": "cable", "filter": "lag", "site": "jet", "delay": "late"}
     for feature, element in expected.items():
@@ -123,5 +132,7 @@ from pallas_sim import rigid
 assert "mujoco" not in sys.modules
 sys.modules["mujoco"] = None
 rigid.load("cartpole")"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=MODELS.parents[2])
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, cwd=MODELS.parents[2]
+    )
     assert "pip install 'pallas-sim[rigid]'" in result.stderr.splitlines()[-1]

@@ -113,7 +113,9 @@ def test_changed_parameters_act_without_a_recompile(robot, flailing):
     snapshots = trajectory(model, count=ENVS, every=3)
     state = state_of(robot, snapshots)
     with jax.no_tracing():
-        after = rigid.step(state, changed.replace(opt=changed.opt.replace(gravity=jax.device_put(np.float32([0, 1, -5])))))
+        after = rigid.step(
+            state, changed.replace(opt=changed.opt.replace(gravity=jax.device_put(np.float32([0, 1, -5]))))
+        )
     assert_same(after, rigid.step(state, changed))
     for qvel, now in zip(after.qvel, snapshots):
         mujoco.mj_step(model, now)
@@ -121,7 +123,9 @@ def test_changed_parameters_act_without_a_recompile(robot, flailing):
 
 
 def test_parameters_may_differ_between_environments():
-    system = rigid.load(model_of('<body><joint type="slide" axis="0 0 1"/><geom size="0.1" mass="1"/></body>'))
+    system = rigid.load(
+        model_of('<body><joint type="slide" axis="0 0 1"/><geom size="0.1" mass="1"/></body>')
+    )
     mass = np.array([1.0, 2.0, 4.0])
     system = system.replace(body_mass=np.column_stack([0 * mass, mass]))
     after = rigid.step(rigid.make_state(system, 3).replace(qfrc_applied=[12.0]), system, jnp.asarray(10))
@@ -131,7 +135,9 @@ def test_parameters_may_differ_between_environments():
 def test_the_xla_back_end_gives_the_same_step(robot, flailing):
     with ps.backend("xla"):
         plain = rigid.step(flailing, robot)
-    assert_close(plain.qvel, rigid.step(flailing, robot).qvel, "qvel", 1e-4)  # float32, summed in other orders
+    assert_close(
+        plain.qvel, rigid.step(flailing, robot).qvel, "qvel", 1e-4
+    )  # float32, summed in other orders
 
 
 def test_mass_matrix_and_solve_mass(x64):
@@ -204,7 +210,9 @@ def test_g1_has_the_same_statistics_in_float32_as_in_float64(real_input):
     def history():
         states = list(random_run(real_input("g1/scene.xml"), 256, 50))
         ps.check(states[-1])
-        return [np.array([getattr(state, name) for state in states], float) for name in ("qpos", "qvel", "ncon")]
+        return [
+            np.array([getattr(state, name) for state in states], float) for name in ("qpos", "qvel", "ncon")
+        ]
 
     single = history()
     with jax.enable_x64(True):

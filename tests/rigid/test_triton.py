@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 from pallas_sim import rigid
-from tests.gpu_compile import Float64, compile_for_h100, lower_for_cuda
+from tests.gpu_compile import TRITON_CALL, Float64, compile_for_h100, lower_for_cuda
 from tests.rigid.scenes import random_scene
 
 
@@ -21,15 +21,15 @@ def everything(integrator):
     return random_scene(0, f'integrator="{integrator}"', shapes=("sphere", "capsule", "box"))
 
 
-def test_forward_lowers_to_triton():
-    call, args = program(rigid.forward, "cartpole")
-    assert "pallas_sim_observe" not in lower_for_cuda(call, *args)
+def test_the_step_lowers_to_triton():
+    call, args = program(rigid.step)
+    assert lower_for_cuda(call, *args).count(TRITON_CALL) == 1
 
 
-def test_the_step_and_the_mass_kernels_compile_for_an_h100():
-    calls = (rigid.step, rigid.mass_matrix, rigid.solve_mass)
+def test_the_mass_kernels_compile_for_an_h100():
+    calls = (rigid.mass_matrix, rigid.solve_mass)
     compiled = compile_for_h100(*(functools.partial(program, call) for call in calls))
-    assert [len(one.kernels) for one in compiled] == [1, 1, 1]
+    assert [len(one.kernels) for one in compiled] == [1, 1]
 
 
 @pytest.mark.slow
