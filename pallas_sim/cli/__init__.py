@@ -15,11 +15,12 @@ from typing import Any
 
 import jax
 
+from pallas_sim.cli import run
 from pallas_sim.health import SimulationError
 
 __all__ = ["main"]
 
-_COMMANDS: dict[str, ModuleType] = {}
+_COMMANDS: dict[str, ModuleType] = {"run": run}
 
 _USER_ERRORS = (ValueError, OSError, ImportError, NotImplementedError, SimulationError)
 

@@ -87,7 +87,9 @@ def _simulate(
 
 
 @jax.jit
-def _advance(state: rigid.State, start: int, stop: int, system: rigid.System, key: jax.Array | None) -> rigid.State:
+def _advance(
+    state: rigid.State, start: int, stop: int, system: rigid.System, key: jax.Array | None
+) -> rigid.State:
     low, high = system.actuator_ctrlrange.T
     low, high = jnp.where(low < high, low, -1), jnp.where(low < high, high, 1)
 

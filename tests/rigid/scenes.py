@@ -47,7 +47,7 @@ class RandomScene:
         self.geoms.append(f"g{len(self.geoms)}")
         return (
             f'<geom name="{self.geoms[-1]}" type="{shape}" size="{self.draw([0.04] * 3, 0.1)}" '
-            f'{self.pose(0.05)} '
+            f"{self.pose(0.05)} "
             f'condim="{self.rng.choice([1, 3])}" priority="{self.rng.choice([0, 0, 1])}" {self.softness()} '
             f'friction="{self.draw(0.3, 1.2)}" margin="{self.draw(0, 0.004)}" gap="{self.draw(0, 0.004)}" '
             f'contype="{self.rng.choice([1, 2, 3])}" conaffinity="{self.rng.choice([1, 2, 3])}"/>'
