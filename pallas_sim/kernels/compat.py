@@ -21,7 +21,6 @@ Equation = Any
 ShapedArray = core.ShapedArray
 flatten: Callable[..., tuple[list[Any], Any]] = jax.tree.flatten  # JAX's own annotation defeats mypy
 Slice = indexing.Slice
-dce_rules = pe.dce_rules
 
 _LARGEST_TABLE = 4096  # elements: a captured constant up to this size is visible to the kernel compiler
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
@@ -60,6 +59,11 @@ def register_batching(primitive: Any, rule: Any) -> None:
         return rule(axis.size, args, dims, **params)
 
     batching.fancy_primitive_batchers[primitive] = with_size
+
+
+def register_dce(primitive: Any, rule: Callable[[list[bool], Equation], Any]) -> None:
+    """From JAX 0.12 on, a rule also gets the live inputs, between the used outputs and the equation."""
+    pe.dce_rules[primitive] = lambda used_outputs, *rest: rule(used_outputs, rest[-1])
 
 
 def scan_arity(params: dict[str, Any]) -> tuple[int, int]:

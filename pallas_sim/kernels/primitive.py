@@ -69,7 +69,7 @@ def _without_unused(used_outputs: list[bool], equation: compat.Equation) -> tupl
     return used, equation.replace(invars=ins, outvars=outs, params=params)
 
 
-compat.dce_rules[kernel_p] = _without_unused
+compat.register_dce(kernel_p, _without_unused)
 
 
 def _on_platform(
