@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_sim.kernels.products import zero_wins
+
 _UNROLLED_SCAN = 16
 
 
@@ -79,6 +81,7 @@ def _totally_ordered(compare: Callable[..., Array], a: Array, b: Array) -> Array
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
+    "absorbing_mul": zero_wins,
     "add_any": lambda x, y: x | y if x.dtype == bool else x + y,
     "broadcast_to": lambda x, *, shape: jnp.broadcast_to(x, shape),
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),

@@ -24,6 +24,7 @@ _MOVE_RUN = 16  # elements copied per trip, so that batch-first rows move as who
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(lax, f"{name}_p").bind for name in SCALAR_OPS},
     **{name: getattr(lax, name) for name in (*FUNCTIONS, "mul", "sqrt", "rsqrt")},
+    "rounded_mul": lax.mul,
     "round_even": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
     "round_away": lax.round,
 }

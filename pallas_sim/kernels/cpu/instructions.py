@@ -145,6 +145,7 @@ INSTRUCTIONS: dict[str, Rule] = {
     "population_count": functools.partial(_intrinsic, "ctpop"),
     "round_away": functools.partial(_intrinsic, "round"),
     "round_even": functools.partial(_intrinsic, "roundeven"),
+    "rounded_mul": lambda f, a, b: f.binary("fmul", a, b),
     "rsqrt": lambda f, x: f.binary("fdiv", literal(1, x.type), f.intrinsic("sqrt", x)),
     "shift_left": functools.partial(_shift, "shl"),
     "shift_right_arithmetic": functools.partial(_shift, "ashr"),

@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 
 from pallas_sim.kernels import compat
 from pallas_sim.kernels.flat import Dialect, FlatKernel
+from pallas_sim.kernels.products import rounded_mul
 
 read_p = Primitive("read")
 read_p.def_abstract_eval(lambda ref, *_, offset, shape: compat.ShapedArray(shape, ref.dtype))
@@ -25,7 +26,7 @@ write_p.def_effectful_abstract_eval(lambda *_, **__: ([], {compat.KEEP}))
 update_p = Primitive("update")
 update_p.def_effectful_abstract_eval(lambda ref, index, value, *_, **__: (value, {compat.KEEP}))
 
-_DIALECT = Dialect(lambda mask: jax.lax.reduce_or(mask, (0,)), np.dtype(bool), {})
+_DIALECT = Dialect(lambda mask: jax.lax.reduce_or(mask, (0,)), np.dtype(bool), {"rounded_mul": rounded_mul})
 
 
 class _Ref:

@@ -73,7 +73,7 @@ def _round(b: Builder, node: Node, value: Value) -> Value:
 
 
 RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(SCALAR_OPS, _elementwise(_plain)),
+    **dict.fromkeys((*SCALAR_OPS, "rounded_mul"), _elementwise(_plain)),
     "bitcast_convert_type": _bitcast_rule,
     "convert_element_type": _elementwise(lambda b, node, value: b.convert(value, node.outs[0].dtype)),
     "lowest_in_block": _elementwise(lambda b, node, x: b.op(node.name, x) if x.region else x),
