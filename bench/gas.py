@@ -1,6 +1,7 @@
 """A periodic gas of 32,768 soft spheres, against jax-md. List rebuilds are timed on both sides."""
 
 import argparse
+import itertools
 import warnings
 
 import common
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax_md import energy, partition, simulate, space
-from scenes import DT, STIFFNESS, Gas, lattice_gas, make_gas, set_up
+from scenes import DT, LAWS, STIFFNESS, Gas, lattice_gas, make_gas, set_up
 
 import pallas_sim as ps
 
@@ -56,8 +57,8 @@ def prepare_jax_md(gas: Gas, skin: float, list_format: str):
     return seconds, lambda: run((state, pairs)), np.asarray(final.position)
 
 
-def prepare_ours(gas: Gas, precision: str):
-    seconds, state, advance = set_up(lambda: make_gas(gas), precision)
+def prepare_ours(gas: Gas, law: str, precision: str):
+    seconds, state, advance = set_up(lambda: make_gas(gas, law), precision)
     final = advance(state, STEPS)
     ps.check(final)
     return seconds, lambda: advance(state, STEPS), np.asarray(final.r)
@@ -75,15 +76,16 @@ def main() -> None:
     gas, first_compile = molten_gas()
     peer, contenders, compile_times = "jax-md, float32", {}, {}
     compile_times[peer], contenders[peer], expected = prepare_jax_md(gas, args.skin, args.format)
-    for precision in ("float32", "float64"):
-        name = f"pallas_sim, {precision}"
-        compile_times[name], contenders[name], r = prepare_ours(gas, precision)
+    for precision, law in itertools.product(("float32", "float64"), LAWS):
+        name = f"{law}, {precision}"
+        compile_times[name], contenders[name], r = prepare_ours(gas, law, precision)
         error = np.abs((r - expected + gas.side / 2) % gas.side - gas.side / 2).max()
-        common.require_close(f"{precision} largest difference in position", error, 0, POSITION_TOLERANCE)
-    compile_times["pallas_sim, float32"] += first_compile
+        common.require_close(f"{name}, largest difference in position", error, 0, POSITION_TOLERANCE)
+    compile_times["Hooke, float32"] += first_compile
     timings = common.interleave(contenders, args.rounds)
     common.print_comparison(timings, compile_times, STEPS * COUNT, "particle-steps")
-    common.target("float32 over jax-md", timings["pallas_sim, float32"].speedup(timings[peer]), at_least=8)
+    for name in (f"{law}, float32" for law in LAWS):
+        common.target(f"{name} over jax-md", timings[name].speedup(timings[peer]), at_least=8)
 
 
 if __name__ == "__main__":

@@ -30,12 +30,18 @@ def lattice_gas(count: int, seed: int = 0) -> Gas:
     return Gas(r, rng.normal(size=r.shape), side)
 
 
-def make_gas(gas: Gas):
+def spring(contact, stiffness):
+    return stiffness * contact.overlap * contact.normal
+
+
+# The forces are the same, but Hooke also carries friction and its history, since kt is a run-time value.
+LAWS = {"Hooke": particles.Hooke(kn=STIFFNESS), "plain law": particles.Law(spring, STIFFNESS)}
+
+
+def make_gas(gas: Gas, law: str = "Hooke"):
     """The state and the system."""
     box = np.full(3, gas.side)
-    system = particles.make_system(
-        dt=DT, box_anchor=0 * box, box_length=box, law=particles.Hooke(kn=STIFFNESS)
-    )
+    system = particles.make_system(dt=DT, box_anchor=0 * box, box_length=box, law=LAWS[law])
     return particles.make_state(system, r=gas.r, v=gas.v, rad=0.5, mass=1.0), system
 
 
