@@ -135,6 +135,12 @@ def own_lookup(x, y, m, i, j):
     return (2 * x)[i], (y + 1)[i], m[i, j], jnp.sin(m)[i], m[:, j], np.arange(20.0) ** 2 @ jnp.eye(20)[i]
 
 
+@case(ints(2**30 - 3, 2**30 + 20), floats(18, 5), shared(18, 5))
+def far_from_zero(i, own, table):
+    row = jnp.clip(i, 2**30, 2**30 + 17) - 2**30
+    return own[row], table[row], own.at[row].set(1.0)
+
+
 @case(floats(3), floats(12), floats(10, 9), ints(-13, 13), ints(-4, 4, 5))
 def updates(x, y, m, i, js):
     small = (

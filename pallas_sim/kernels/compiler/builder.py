@@ -11,6 +11,7 @@ from pallas_sim.kernels.compiler.ir import BOOL, INDEX, Buffer, Index, Op, Regio
 
 _COMMUTATIVE = {"add", "mul", "rounded_mul", "and", "or", "xor", "min", "max", "eq", "ne"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+_SMALL_OFFSET = 2**16
 
 
 class Builder:
@@ -130,7 +131,9 @@ class Builder:
         if not isinstance(index, Value):
             return self.const(0, INDEX), int(index)
         base, offset = _offset_of(index) or (index, self.const(0, INDEX))
-        return base, int(offset.const)
+        # Addresses are wider than indices, so a sum that is in range only by wrapping must stay whole.
+        safe = -_SMALL_OFFSET < offset.low <= max(_SMALL_OFFSET, index.low)
+        return (base, offset.low) if safe else (index, 0)
 
     def load(self, array: Value, index: Index) -> Value:
         base, offset = self._address(index)
