@@ -84,13 +84,13 @@ def ulps(got, exact):
     return np.where((got == rounded) & np.isinf(got) | np.isnan(got) & np.isnan(exact) | flushed, 0, error)
 
 
-def _each(args):
+def each(args):
     return {name: getattr(lax, name)(*xs) for name, xs in args.items()}
 
 
 def apply_all(args, backend="cpu"):
     """Each function on its own arguments, in one kernel because compiling it takes most of the time."""
-    run = ps.kernel(_each, backend=backend)
+    run = ps.kernel(each, backend=backend)
     return jax.tree.map(np.asarray, run(args))
 
 

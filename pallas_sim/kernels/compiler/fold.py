@@ -35,6 +35,8 @@ def evaluate(name: str, args: Sequence[Value], dtype: np.dtype) -> Any:
             return _EXACT[name](*values)
         if name == "convert" and not (args[0].dtype.kind == "f" and dtype.kind in "iu"):
             return values[0].astype(dtype)
+        if name == "bitcast":
+            return values[0].view(dtype)
         if name == "div" and dtype.kind == "f":
             return values[0] / values[1]
         if name in ("div", "rem") and dtype.kind != "f" and values[0] >= 0 and values[1] > 0:

@@ -74,7 +74,12 @@ class _Vectoriser:
         return body
 
     def get(self, value: Value) -> Any:
-        return value.const if value.region is None else self.env[value]
+        if value.region is not None:
+            return self.env[value]
+        if value.high < 2**63:
+            return value.const
+        half = value.const // np.uint64(2)  # Triton cannot spell so large a constant
+        return lax.add(lax.add(half, half), value.const % np.uint64(2))
 
     def spread(self, x: Any) -> Any:
         return x if x.shape == self.block.shape else self.memo(id(x), x, lambda: self.block.spread(x))

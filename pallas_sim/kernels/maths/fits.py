@@ -45,8 +45,8 @@ def scaled_erfc(x: Decimal) -> Decimal:
 
 
 @functools.cache
-def _bernoulli(n: int) -> Fraction:
-    return -sum(math.comb(n + 1, k) * _bernoulli(k) for k in range(n)) / Fraction(n + 1) if n else Fraction(1)
+def bernoulli(n: int) -> Fraction:
+    return -sum(math.comb(n + 1, k) * bernoulli(k) for k in range(n)) / Fraction(n + 1) if n else Fraction(1)
 
 
 def log_gamma(x: Decimal) -> Decimal:
@@ -55,7 +55,7 @@ def log_gamma(x: Decimal) -> Decimal:
     x += _STIRLING_FROM
     total = (x - Decimal("0.5")) * x.ln() - x + ((2 * PI).sqrt() / product).ln()
     for n in range(2, 2 * _STIRLING_TERMS + 1, 2):
-        total += _bernoulli(n).numerator / (_bernoulli(n).denominator * n * (n - 1) * x ** (n - 1))
+        total += bernoulli(n).numerator / (bernoulli(n).denominator * n * (n - 1) * x ** (n - 1))
     return total
 
 

@@ -74,7 +74,8 @@ def positive_lgamma(x: Array, log: Callable[[Array], tuple[Array, Array]]) -> Ar
     factor = fl.choose(least, fl.mad(x, x, x), fl.choose(below | large, x, fl.choose(above, x - 1, 1)))
     head, rest = log(factor)
     slope = fl.approximate(_lgamma_slope, t, -0.75, 0.25, 0.05)
-    small = fl.mad(t, slope, fl.choose(below, -rest, rest)) + fl.choose(below, -head, head)
+    sign = fl.choose(below, -1, fl.like(x, 1))
+    small = fl.mad(sign, head, fl.mad(t, slope, sign * rest))
     inverse = 1 / x
     tail = fl.approximate(_stirling_tail, inverse * inverse, 0, _STIRLING_FROM**-2, 0.5)
     stirling = fl.mad(x - 0.5, (head - 1) + rest, fl.mad(inverse, tail, (math.log(2 * math.pi) - 1) / 2))
