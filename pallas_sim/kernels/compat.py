@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src import core, dispatch, effects, source_info_util
+from jax._src import config, core, dispatch, effects, source_info_util
 from jax._src.interpreters import batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.state import indexing
@@ -21,6 +21,7 @@ Equation = Any
 ShapedArray = core.ShapedArray
 flatten: Callable[..., tuple[list[Any], Any]] = jax.tree.flatten  # JAX's own annotation defeats mypy
 Slice = indexing.Slice
+trace_settings = config.trace_context  # every setting that can change what a function traces to
 
 _LARGEST_TABLE = 4096  # elements: a captured constant up to this size is visible to the kernel compiler
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
@@ -106,7 +107,10 @@ def is_tracing() -> bool:
 def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     """Makes the traced and the large values that a jaxpr captured its first arguments, and returns them."""
     bare, consts = opened(jaxpr)
-    lifted = [isinstance(x, core.Tracer) or np.size(x) > _LARGEST_TABLE or _is_key(x) for x in consts]
+    lifted = [
+        isinstance(x, core.Tracer) or np.size(x) > _LARGEST_TABLE or is_key(jax.typeof(x).dtype)
+        for x in consts
+    ]
     captured = [x for x, lift in zip(consts, lifted) if lift]
 
     def explicit(values: list[Any], *args: Any) -> list[Any]:
@@ -115,13 +119,40 @@ def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     return (jax.make_jaxpr(explicit)(captured, *jaxpr.in_avals) if captured else jaxpr), captured
 
 
-def _is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.extended)
+def is_key(dtype: Any) -> bool:
+    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def key_generator(dtype: Any) -> Any:
+    """Has `key_shape`, and `seed`, `split`, `fold_in` and `random_bits` for the data of one key."""
+    return dtype._impl
+
+
+def sampler(name: str, params: dict[str, Any]) -> Callable[..., Any]:
+    """JAX's own definition, in simpler primitives, of random_gamma or random_poisson."""
+    from jax._src.random import core as random
+
+    stem = f"{name.removeprefix('random')}_impl"
+    definition = getattr(random, f"{stem}_local", None) or getattr(random, stem)
+    return functools.partial(definition, **{k: v for k, v in params.items() if k != "out_sharding"})
+
+
+def expand(*args: Any, _prim: Any) -> list[Any]:
+    """A high-level primitive, such as the newer `searchsorted`, in ordinary ones."""
+    return jax.tree.leaves(_prim.expand(*_prim.in_tree.unflatten(args)))
+
+
+def erf_inv(x: jax.Array) -> jax.Array:
+    """The polynomials that XLA uses too, so that normal samples stay within a rounding error of XLA's."""
+    from jax._src.pallas import utils
+
+    return utils.erf_inv_lowering_helper(x)
 
 
 def lower_by_platform(primitive: Any, implementation: Callable[..., Sequence[Any]]) -> None:
     """Lowers `primitive` by tracing `implementation(platform, *args, **params)`, and runs it compiled."""
     primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
+    primitive.is_high = lambda *_, **__: False  # high-level primitives in its jaxpr are expanded by `expand`
     for platform in ("cpu", "cuda", "rocm", "tpu", None):
         rule = mlir.lower_fun(functools.partial(implementation, platform or "unknown"), multiple_results=True)
         with contextlib.suppress(NotImplementedError):  # a platform that this installation does not know

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import keystr
 
 from pallas_sim.kernels import arguments, backends, compat, layouts, primitive
@@ -182,7 +181,7 @@ class _Results:
         leaves, tree = compat.flatten(part)
         if layout != "batch_first" and leaves:
             leaves = [jnp.asarray(leaf) for leaf in leaves]
-            items = tuple((leaf.shape, np.dtype(leaf.dtype)) for leaf in leaves)
+            items = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
             leaves = layouts.join_records(leaves, 0) if layout == "records" else leaves
             part = Packed(leaves, layout, self.count, tree, items)
         self.layouts += ["batch_first" if layout == "records" else layout] * len(leaves)

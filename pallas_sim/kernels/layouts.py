@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_sim.kernels import compat
 from pallas_sim.pytree import Struct, static
 
 TILE = 32  # items per tile of the "blocks" layout: a GPU's warp, and whole cache lines on a CPU
@@ -86,7 +87,7 @@ def store(x: jax.Array, layout: str) -> jax.Array:
     if layout != "blocks":
         return jnp.moveaxis(x, 0, -1) if layout == "batch_last" else x
     tiles = -(-len(x) // TILE)
-    padded = jnp.pad(x, [(0, tiles * TILE - len(x))] + [(0, 0)] * (x.ndim - 1))
+    padded = jnp.concatenate([x, jnp.zeros((-len(x) % TILE, *x.shape[1:]), x.dtype)])  # jnp.pad refuses keys
     return jnp.moveaxis(padded.reshape(tiles, TILE, *x.shape[1:]), 1, -1)
 
 
@@ -95,6 +96,21 @@ def restore(x: jax.Array, count: int, layout: str) -> jax.Array:
     if layout != "blocks":
         return jnp.moveaxis(x, -1, 0) if layout == "batch_last" else x
     return untile(x, count, x.ndim - 2)
+
+
+def without_keys(x: jax.Array, layout: str | None) -> jax.Array:
+    """Random keys as their data, whose added axis is the last of each item. Other arrays stay as they are."""
+    if not compat.is_key(x.dtype):
+        return x
+    data = jax.random.key_data(x)
+    return data if layout in (None, "batch_first") else data.mT
+
+
+def with_keys(x: jax.Array, layout: str, dtype: Any) -> jax.Array:
+    """The inverse of `without_keys`."""
+    if not compat.is_key(dtype):
+        return x
+    return jax.random.wrap_key_data(x if layout == "batch_first" else x.mT, impl=compat.key_generator(dtype))
 
 
 def untile(x: jax.Array, count: int, rank: int) -> jax.Array:

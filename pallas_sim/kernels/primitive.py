@@ -80,13 +80,15 @@ def _on_platform(
     pruned, narrowed, used = _pruned(jaxpr, signature, filled)
 
     def compile_for(choose_lanes: Any) -> tuple[FlatKernel, list[Any]]:
-        return compile_items(options.name, pruned, narrowed, _kept(args, used), platform, choose_lanes)
+        data = list(map(layouts.without_keys, _kept(args, used), narrowed.inputs))
+        return compile_items(options.name, pruned, narrowed, data, platform, choose_lanes)
 
     results = backends.run(options, platform, compile_for) if any(filled) else []
     if results is None:
         return with_vmap(*args, jaxpr=jaxpr, signature=signature)
     return [
-        results.pop(0) if full else jnp.zeros(aval.shape, aval.dtype) for aval, full in zip(avals, filled)
+        layouts.with_keys(results.pop(0), layout, aval.dtype) if full else jnp.zeros(aval.shape, aval.dtype)
+        for aval, layout, full in zip(avals, signature.outputs, filled)
     ]
 
 

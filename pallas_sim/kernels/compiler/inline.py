@@ -13,6 +13,7 @@ from pallas_sim.kernels import compat
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var, constant
 from pallas_sim.kernels.compiler.hoist import Hoister
 from pallas_sim.kernels.compiler.rewrites import REWRITES
+from pallas_sim.kernels.compiler.rewrites.keys import on_key_data
 
 _CALLS = {
     "jit": "jaxpr",
@@ -26,8 +27,9 @@ _CALLS = {
 }
 _IDENTITIES = {
     *("copy", "device_put", "multiple_of", "name", "optimization_barrier", "pvary", "reshard"),
-    *("sharding_constraint", "stage", "stop_gradient"),
+    *("sharding_constraint", "stage", "stop_gradient", "random_clone", "random_unwrap", "random_wrap"),
 }
+_CONTROL = ("cond", "while", "scan")
 
 
 def inline(
@@ -43,11 +45,22 @@ def inline(
 
 def _like(var: Any) -> Var:
     aval = getattr(var, "aval", var)
+    if compat.is_key(aval.dtype):
+        return Var((*aval.shape, *compat.key_generator(aval.dtype).key_shape), np.dtype(np.uint32))
     return Var(tuple(aval.shape), aval.dtype)
 
 
+def _constant(value: Any, aval: Any) -> Var:
+    if not compat.is_key(aval.dtype):
+        return constant(value, aval.dtype)
+    with jax.ensure_compile_time_eval():
+        return constant(jax.random.key_data(value))
+
+
 @functools.lru_cache(maxsize=4096)
-def _trace(f: Callable[..., Any], types: tuple[Any, ...], params: tuple[Any, ...], x64: bool) -> compat.Jaxpr:
+def _trace(
+    f: Callable[..., Any], types: tuple[Any, ...], params: tuple[Any, ...], settings: Any
+) -> compat.Jaxpr:
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         return jax.make_jaxpr(functools.partial(f, **dict(params)))(
             *(jax.ShapeDtypeStruct(*t) for t in types)
@@ -75,10 +88,10 @@ class _Inliner:
     def call(self, jaxpr: compat.Jaxpr, args: Sequence[Var], library: bool = False) -> list[Var]:
         bare, consts = compat.opened(jaxpr)
         env: dict[Any, Var] = dict(zip(bare.invars, args, strict=True))
-        env.update((var, constant(value, var.aval.dtype)) for var, value in zip(bare.constvars, consts))
+        env.update((var, _constant(value, var.aval)) for var, value in zip(bare.constvars, consts))
 
         def read(var: Any) -> Var:
-            return constant(var.val, _like(var).dtype) if isinstance(var, Literal) else env[var]
+            return _constant(var.val, var.aval) if isinstance(var, Literal) else env[var]
 
         outer = self.source, self.in_library
         self.in_library |= library
@@ -90,7 +103,7 @@ class _Inliner:
         return [read(var) for var in bare.outvars]
 
     def apply(self, f: Callable[..., Any], args: Sequence[Var], **params: Any) -> list[Var]:
-        key = f, tuple((a.shape, a.dtype) for a in args), tuple(params.items()), jax.enable_x64.value
+        key = f, tuple((a.shape, a.dtype) for a in args), tuple(params.items()), compat.trace_settings()
         return self.call(_trace(*key), args, library=True)
 
     def equation(self, equation: compat.Equation, ins: list[Var]) -> list[Var]:
@@ -103,10 +116,15 @@ class _Inliner:
         if name == "platform_index":
             choices = params["platforms"]
             return [constant(next(i for i, p in enumerate(choices) if not p or self.platform in p), np.int32)]
+        dtypes = tuple(var.aval.dtype for var in (*equation.invars, *equation.outvars))
+        has_keys = any(map(compat.is_key, dtypes))
+        if has_keys and name not in _CONTROL:
+            given = tuple(params.items())
+            return self.apply(on_key_data, ins, primitive=equation.primitive, dtypes=dtypes, params=given)
         node = Node(name, ins, [_like(v) for v in equation.outvars], params, self.source, equation.primitive)
-        if self.hoister and self.hoister.claims(node, self.depth):
+        if self.hoister and not has_keys and self.hoister.claims(node, self.depth):
             return node.outs
-        if name in ("cond", "while", "scan"):
+        if name in _CONTROL:
             return getattr(self, f"_{name}")(node)
         if name in REWRITES and name not in self.keep:
             return self.apply(REWRITES[name], ins, **params)

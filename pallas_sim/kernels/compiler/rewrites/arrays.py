@@ -1,4 +1,4 @@
-"""Primitives defined by simpler ones, in plain JAX. Each takes the primitive's operands and parameters."""
+"""Rewrites that rearrange, accumulate or sort an array."""
 
 import functools
 import itertools
@@ -9,23 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.kernels.products import zero_wins
-
 _UNROLLED_SCAN = 16
-
-
-def _integer_pow(x: Array, *, y: int) -> Array:
-    if y < 0:
-        return 1 / _integer_pow(x, y=-y)
-    if y <= 1:
-        return x if y else jnp.ones_like(x)
-    root = _integer_pow(x, y=y // 2)
-    return root * root * x if y % 2 else root * root
-
-
-def _sign(x: Array) -> Array:
-    one = jnp.ones_like(x)
-    return lax.select(x > 0, one, lax.select(x < 0, -one, x))
 
 
 def _stack(*xs: Array, axis: int) -> Array:
@@ -71,34 +55,15 @@ def _top_k(x: Array, *, k: int, axis: int, **_: Any) -> list[Array]:
     return [lax.slice_in_dim(jnp.flip(y, axis), 0, k, axis=axis) for y in (values, -order)]
 
 
-def _totally_ordered(compare: Callable[..., Array], a: Array, b: Array) -> Array:
-    """Compares floats by their bits, so that -NaN < -inf < -0 < 0 < inf < NaN."""
-    if not jnp.issubdtype(a.dtype, jnp.floating):
-        return compare(a, b)
-    integer = np.dtype(f"i{a.dtype.itemsize}")
-    bits = (lax.bitcast_convert_type(x, integer) for x in (a, b))
-    return compare(*(jnp.where(k < 0, k ^ np.iinfo(integer).max, k) for k in bits))
-
-
 REWRITES: dict[str, Callable[..., Any]] = {
-    "absorbing_mul": zero_wins,
-    "add_any": lambda x, y: x | y if x.dtype == bool else x + y,
     "broadcast_to": lambda x, *, shape: jnp.broadcast_to(x, shape),
-    "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "cumlogsumexp": functools.partial(_cumulative, jnp.logaddexp),
     "cummax": functools.partial(_cumulative, lax.max),
     "cummin": functools.partial(_cumulative, lax.min),
     "cumprod": functools.partial(_cumulative, lax.mul),
     "cumsum": functools.partial(_cumulative, lax.add),
-    **{f"{name}_to": functools.partial(_totally_ordered, getattr(lax, name)) for name in ("eq", "le", "lt")},
-    "integer_pow": _integer_pow,
-    "is_finite": lambda x: abs(x) < np.inf,
-    "logistic": lambda x, **_: 1 / (1 + lax.exp(-x)),
-    "one_minus_square": lambda x: (1 + x) * (1 - x),
-    "sign": _sign,
     "sort": _sort,
     "split": _split,
-    "square": lambda x: x * x,
     "stack": _stack,
     "tile": _tile,
     "top_k": _top_k,

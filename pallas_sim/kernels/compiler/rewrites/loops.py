@@ -1,0 +1,28 @@
+"""Loops for rewrites: unrolled where the data fits in registers, and compact elsewhere."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_UNROLLED_ELEMENTS = 4  # of a long formula
+
+
+def loop(start: Any, stop: Any, body: Callable[[Any, Any], Any], state: Any, unroll: bool) -> Any:
+    """`lax.fori_loop`. Unrolled, its counter is a Python integer that inner loops may take as a bound."""
+    if not unroll:
+        return lax.fori_loop(jnp.int32(start), jnp.int32(stop), body, state)
+    for k in range(start, stop):
+        state = body(k, state)
+    return state
+
+
+def each_element(f: Callable[..., Any], *xs: Array) -> Any:
+    """A long elementwise formula in one loop, so that its intermediate values never reach memory."""
+    arrays = jnp.broadcast_arrays(*xs)
+    if arrays[0].size <= _UNROLLED_ELEMENTS:
+        return f(*arrays)
+    results = lax.map(lambda scalars: f(*scalars), [x.ravel() for x in arrays])
+    return jax.tree.map(lambda x: x.reshape(arrays[0].shape), results)
