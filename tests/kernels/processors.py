@@ -1,6 +1,7 @@
 """Other processors than this one, to compile for and, where this one can stand in for them, to run."""
 
 import contextlib
+import importlib
 from unittest import mock
 
 import jax
@@ -10,6 +11,11 @@ from pallas_sim.kernels.cpu import machine
 
 AARCH64 = machine.Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
 _X86_FEATURES = {"haswell": "+avx,+avx2,+fma", "x86-64": "+sse2"}
+_PROCESSOR = jax.make_user_context("host")  # part of the key of JAX's caches
+
+LAUNCH = importlib.import_module(
+    "pallas_sim.kernels.cpu.launch"
+)  # the package exports a function of this name
 
 
 @contextlib.contextmanager
@@ -23,4 +29,18 @@ def running_as(name):
         yield
 
 
-_PROCESSOR = jax.make_user_context("host")  # part of the key of JAX's caches
+@contextlib.contextmanager
+def compiling_for(processor):
+    """Collects the object code of the kernels that are lowered inside, which must not be run."""
+    objects = []
+
+    def target(name, text):
+        objects.append(machine.compile_object(text, processor, lambda *_: None))
+        return name
+
+    with (
+        mock.patch.object(machine, "host", lambda: processor),
+        mock.patch.object(LAUNCH, "_target", target),
+        _PROCESSOR(processor.triple),
+    ):
+        yield objects
