@@ -156,5 +156,5 @@ def _simulate(scene: _Scene, stretch: int) -> dict[str, np.ndarray]:
                 views[f"t = {done * stretch * scene.dt:.2g} s"] = np.asarray(state.r)
     seconds = time.perf_counter() - start
     rate = steps * len(scene.r) / seconds
-    print(f"{steps:,} steps in {seconds:.1f} s: {rate / 1e6:.1f} million particle-steps/s")
+    print(f"{steps:,} steps in {seconds:.1f} s: {rate / 1e6:.3g} million particle-steps/s")
     return views

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 _SKY_LIGHTS = 12  # their overlapping shadows darken the gaps between spheres
-_SHADOW_PIXELS = 3.0  # per mean radius, in a shadow map
+_SHADOW_PIXELS = 3.0  # per mean radius in a shadow map, at least
 _MAX_SHADOW_MAP = 2000  # pixels a side
 _BATCH = 2**20  # candidate pixels at one time
 _GAMMA = 2.2
@@ -96,10 +96,11 @@ def _light(
     points: np.ndarray, normals: np.ndarray, r: np.ndarray, rad: np.ndarray, camera: Camera
 ) -> tuple[np.ndarray, np.ndarray]:
     """The diffuse and the glossy light at surface points: from the sky, a sun and the viewer's side."""
-    lifted = points + normals * (rad.mean() / _SHADOW_PIXELS)  # so that no surface shadows itself
+    texel = min(float(rad.mean()) / _SHADOW_PIXELS, 3 / camera.scale)  # of a shadow map, in units of length
+    lifted = points + normals * texel  # so that no surface shadows itself
 
     def lit_from(source: np.ndarray) -> np.ndarray:
-        return np.maximum(normals @ source.astype(np.float32), 0) * _in_view(lifted, source, r, rad)
+        return np.maximum(normals @ source.astype(np.float32), 0) * _in_view(lifted, source, r, rad, texel)
 
     # A golden-angle spiral covers the sky evenly.
     heights = (np.arange(_SKY_LIGHTS) + 0.5) / _SKY_LIGHTS
@@ -111,11 +112,13 @@ def _light(
     return 0.04 + 0.1 * (normals @ camera.axes[2]) + 1.2 * sky / _SKY_LIGHTS + 0.6 * sunlight, gloss
 
 
-def _in_view(points: np.ndarray, source: np.ndarray, r: np.ndarray, rad: np.ndarray) -> np.ndarray:
+def _in_view(
+    points: np.ndarray, source: np.ndarray, r: np.ndarray, rad: np.ndarray, texel: float
+) -> np.ndarray:
     """Whether no sphere hides each point from a far light in the direction `source`."""
     pad = 2 * float(rad.max())
     extent = np.ptp(r @ _axes(source)[:2].T, axis=0) + 2 * pad
-    width, height = np.clip(extent * _SHADOW_PIXELS / rad.mean(), 1, _MAX_SHADOW_MAP).astype(int)
+    width, height = np.clip(extent / texel, 1, _MAX_SHADOW_MAP).astype(int)
     light = Camera.framing(r, source, (width, height), pad)
     nearest, _ = _rasterise(r, rad, light)
     columns, rows, nearness = light.project(points).T
