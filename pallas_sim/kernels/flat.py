@@ -34,6 +34,7 @@ class Dialect:
     any: Callable[[jax.Array], jax.Array]
     mask_dtype: Any  # of a mask that a loop carries
     substitutes: Mapping[str, Callable[..., jax.Array]]  # for elementwise operations, by name
+    pads_rows: bool = False  # whether the arrays in `FlatKernel.rows` act as if they filled whole programs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,3 +49,6 @@ class FlatKernel:
     aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)  # from input to output
     sequential: bool = False  # the programs must run one after another after all
     compiler_params: Any = None  # for Triton
+    # Elements per item, by position among the inputs and outputs. Input 0 then holds the number of items.
+    rows: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    lanes: int = 1  # items per program

@@ -38,8 +38,7 @@ class _Work(Struct):
     owed: Array  # () the duration of that kick
 
 
-def _entered(k: Array, state: State) -> tuple[Grain, Rates]:
-    own = row(state, k)
+def _entered(own: State) -> tuple[Grain, Rates]:
     v, omega, a, alpha = (jnp.where(own.frozen, 0, x) for x in (own.v, own.omega, own.a, own.alpha))
     return Grain(own.r, own.rad, v, jnp.where(own.frozen, 0, 1 / own.mass), omega), Rates(a, alpha)
 
@@ -62,7 +61,9 @@ def _left(slot: Array, grains: Grain, rates: Rates, owed: Array) -> dict[str, Ar
     return {"r": grain.r, "v": grain.v, "omega": grain.omega, "a": own.a, "alpha": own.alpha}
 
 
-_enter = builtin_kernel(_entered, (0, None), out_layout=("records", "records"))
+# Rows are packed before they are sorted: one record is one or two cache misses, where eight arrays are eight.
+_enter = builtin_kernel(_entered, out_layout="records")
+_sort = builtin_kernel(lambda k, rows: row(rows, k), (0, None), out_layout=("records", "records"))
 _drift = builtin_kernel(
     _drifted, (0, 0, 0, None, None, None), out_layout=("records", "batch_first"), donate=0
 )
@@ -94,7 +95,7 @@ def _step(state: State, system: System, n: Array) -> State:
     dtype = known.skin.dtype
     system = jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, system)
     rows = jax.tree.map(lambda x: x.astype(dtype), dataclasses.replace(state, stale=None, neighbors=None))  # type: ignore[arg-type]
-    grains, rates = _enter(known.order, dataclasses.replace(rows, frozen=state.frozen))
+    grains, rates = _sort(known.order, _enter(dataclasses.replace(rows, frozen=state.frozen)))
     work = _Work(grains, rates, known, jnp.zeros((), dtype))
 
     def advance(t: Array, work: _Work) -> _Work:

@@ -1,6 +1,5 @@
 """Where a block of items finds one element of a buffer, for each memory layout."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +12,20 @@ from pallas_sim.kernels.flat import Memory
 from pallas_sim.kernels.layouts import TILE
 
 _int = np.int32
+_START, _UNIT = _int(0), _int(1)
+_PADDABLE = 16384  # elements per item
+
+
+def is_paddable(buffer: Buffer) -> bool:
+    """Whether a back end that pads the last block's rows does so for this buffer."""
+    return buffer.layout == "batch_first" and 0 < buffer.size <= _PADDABLE
 
 
 class Block:
     """The items of one program. With no lanes, it is not vectorised and all its values are scalars."""
 
-    def __init__(self, program_id: Any, lanes: int | None, count: Any) -> None:
-        self.program_id, self.count = program_id, count
+    def __init__(self, program_id: Any, lanes: int | None, count: Any, padded: bool = False) -> None:
+        self.program_id, self.count, self.padded = program_id, count, padded
         self.shape = (lanes,) if lanes else ()
         self.lanes = lanes or 1
         self.valid: Any = None
@@ -38,18 +44,22 @@ class Address:
 
     def __init__(self, block: Block, buffer: Buffer, memory: Memory, memo: Callable[..., Any]) -> None:
         self.block, self.buffer, self.memory, self.memo = block, buffer, memory, memo
-        self.origin: Any = _int(0)
-        self.stride: Any = 1
+        self.origin: Any = _START
+        self.stride: Any = _UNIT
         self.owned = buffer.kind == "scratch"  # whether spare lanes have memory of their own
         if self.owned:
-            self.stride = block.lanes
+            self.stride = _int(block.lanes)
         elif buffer.layout == "blocks":
-            self.stride, self.owned = TILE, block.lanes <= TILE
+            self.stride, self.owned = _int(TILE), block.lanes <= TILE
             last = (block.count - _int(1)) | _int(TILE - 1)
             self.origin = self._in_tiles(
                 block.first if self.owned else lax.min(block.first + block.lane, last)
             )
             self.in_a_tile = None if self.owned else block.first + block.lane <= last
+        elif is_paddable(buffer) and block.padded:
+            self.origin, self.owned = block.first * _int(buffer.size), True
+            if buffer.size > 1:
+                self.origin += block.lane * _int(buffer.size)
         elif buffer.layout == "batch_last" or (buffer.layout and buffer.size == 1):
             self.origin, self.stride = block.first, block.count
         elif buffer.layout:
@@ -59,27 +69,21 @@ class Address:
         within = item & _int(TILE - 1)
         return (item - within) * _int(self.buffer.size) + within
 
-    def _locate(self, element: Any, offset: int) -> tuple[Any, int]:
-        def index(extra: int) -> Any:
-            step = element + _int(extra) if extra else element
-            step = (
-                step
-                if isinstance(self.stride, int) and self.stride == 1
-                else lax.mul(step, _scalar(self.stride))
-            )
-            if not self.buffer.layout:
-                return step
-            if np.shape(step) and not np.shape(self.origin):
-                step = lax.add(step, self.block.lane)
-            return step if isinstance(self.origin, np.generic) else lax.add(self.origin, step)
+    def _index(self, element: Any) -> Any:
+        step = element if self.stride is _UNIT else lax.mul(element, self.stride)
+        if not self.buffer.layout:
+            return step
+        if np.shape(step) and not np.shape(self.origin):
+            step = lax.add(step, self.block.lane)
+        return step if self.origin is _START else lax.add(self.origin, step)
 
+    def _locate(self, element: Any, offset: int) -> tuple[Any, int]:
         offset += self.buffer.start
-        key = id(self.origin) if self.buffer.kind != "scratch" and self.buffer.layout else self.stride
-        if isinstance(self.stride, int):
-            return self.memo(
-                (key, self.buffer.kind, id(element)), element, functools.partial(index, 0)
-            ), offset * self.stride
-        return index(offset), 0
+        if not isinstance(self.stride, np.integer):
+            return self._index(element + _int(offset)), 0
+        # Accesses to one record must share their index, by which a back end recognises them.
+        key = id(self.origin), bool(self.buffer.layout), int(self.stride), id(element)
+        return self.memo(key, element, lambda: self._index(element)), offset * int(self.stride)
 
     def read(self, element: Any, offset: int) -> Any:
         index, offset = self._locate(element, offset)
@@ -95,8 +99,6 @@ class Address:
         if self.buffer.layout == "blocks" and mask is self.block.valid:
             # Padding is zero, so that equal states are equal bit for bit.
             value, mask = lax.select(mask, value, lax.full_like(value, 0)), self.in_a_tile
+        elif self.owned and mask is self.block.valid:
+            mask = None
         self.memory.write(index, offset, value, mask, self.owned)
-
-
-def _scalar(number: Any) -> Any:
-    return _int(number) if isinstance(number, int) else number

@@ -178,6 +178,11 @@ class Undefined(Array):
         return self.b.alloc(self.dtype, self.size)
 
 
+def _is_shared_view(x: Array) -> bool:
+    shared = all(memory.op and memory.op.name == "input" and not memory.op.attr.layout for memory in x.reads)
+    return bool(x.reads) and shared and not x.cost
+
+
 def computed(
     b: Builder,
     shape: Shape,
@@ -189,6 +194,10 @@ def computed(
     """An array given element by element: unrolled if it is small or its operands are, else a formula."""
     size = math.prod(shape)
     held = max((x.size for x in operands if isinstance(x, Registers)), default=0)
+    if size > _SELECTS and not cost and operands and all(map(_is_shared_view, operands)):
+        return Formula(
+            b, shape, dtype, element, operands
+        )  # a later index then costs one load, not all of them
     if size <= SMALL or (held > 1 and size <= REGISTERS) or (not cost and size <= held):
         return Registers(b, shape, dtype, [element(position) for position in positions(shape)])
     return Formula(b, shape, dtype, element, operands, cost)

@@ -10,7 +10,7 @@ import numpy as np
 from pallas_sim.kernels import compat, layouts, stages
 from pallas_sim.kernels.compiler import graph as graphs
 from pallas_sim.kernels.compiler import ir
-from pallas_sim.kernels.compiler.addressing import Block
+from pallas_sim.kernels.compiler.addressing import Block, is_paddable
 from pallas_sim.kernels.compiler.allocate import Allocation, allocate, buffers_of
 from pallas_sim.kernels.compiler.builder import Builder
 from pallas_sim.kernels.compiler.copies import insert_copies
@@ -105,9 +105,8 @@ def compile_items(
         dialect: Dialect, program_id: Any, ins: Sequence[Memory], outs: Sequence[Memory], scratch: Any
     ) -> None:
         memories = program.memories(dict(zip(operands + outputs, [*ins[1:], *outs])), scratch)
-        vectorise(
-            program.root, varying, dialect, Block(program_id, lanes, ins[0].read(np.int32(0))), memories
-        )
+        block = Block(program_id, lanes, ins[0].read(np.int32(0)), dialect.pads_rows)
+        vectorise(program.root, varying, dialect, block, memories)
 
     # The item count is an operand, not a constant, so that another count can use the same machine code.
     tile = layouts.TILE if "blocks" in signature.outputs else 1
@@ -121,6 +120,8 @@ def compile_items(
         ],
         scratch=program.scratch(lanes),
         aliases={1 + operands.index(source): target.number for source, target in aliases.items()},
+        rows={1 + k: buffer.size for k, buffer in enumerate(operands + outputs) if is_paddable(buffer)},
+        lanes=lanes,
     )
     return kernel, [np.array([signature.count], np.int32), *(arrays[buffer] for buffer in operands)]
 

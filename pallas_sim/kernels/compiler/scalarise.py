@@ -35,6 +35,10 @@ def _check_supported(graph: Graph) -> None:
         raise Unsupported(f"a result of the dtype {dtypes.pop()}")
 
 
+def _is_unrolled(x: Array) -> bool:
+    return isinstance(x, Registers) or x.size <= (SMALL // 2 if isinstance(x, Stored) else SMALL)
+
+
 def scalarise(graph: Graph, inputs: dict[Var, Buffer], outputs: Sequence[Buffer]) -> Builder:
     """The program that computes the graph's results from `inputs` and puts them in `outputs`."""
     _check_supported(graph)
@@ -42,7 +46,7 @@ def scalarise(graph: Graph, inputs: dict[Var, Buffer], outputs: Sequence[Buffer]
     b = scalariser.b
     results = scalariser.run(graph, [])
     # Everything is computed before anything is put, because an output may share memory with an input.
-    ready = [x.scalars() if x.size <= SMALL or isinstance(x, Registers) else x.written() for x in results]
+    ready = [x.scalars() if _is_unrolled(x) else x.written() for x in results]
     for buffer, result in zip(outputs, ready, strict=True):
         if isinstance(result, Value):
             b.effect("put_all", [result], buffer)

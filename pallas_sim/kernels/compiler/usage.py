@@ -1,8 +1,9 @@
 """How a graph uses each variable, which decides whether an array lives in registers or in memory."""
 
 import collections
+from collections.abc import Iterable, Sequence
 
-from pallas_sim.kernels.compiler.graph import Graph, Node, Var
+from pallas_sim.kernels.compiler.graph import Graph, Node, Var, walk
 
 _SCATTERS = {"scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"}
 _INDEX_OPERANDS = {
@@ -44,16 +45,25 @@ class Usage:
         return all(var.value is not None or var in self._constant for var in variables)
 
     def _spread(self, graph: Graph) -> None:
-        """Marks indexed variables, and the earlier versions of them that they update."""
-        for node in reversed(graph.nodes):
-            for body in node.bodies if node.name == "cond" else ():
-                self.indexed.update(out for out, var in zip(body.outs, node.outs) if var in self.indexed)
-            for body in node.bodies:
-                self._spread(body)
-            if node.name == "loop":
-                carried = zip(node.ins, node.bodies[0].ins[1:])
-                self.indexed.update(init for init, carry in carried if carry in self.indexed)
-            elif node.name in _INDEX_OPERANDS:
-                dynamic = not self._all_constant(node.ins[_INDEX_OPERANDS[node.name]])
-                if dynamic or (node.name in _UPDATES and node.outs[0] in self.indexed):
-                    self.indexed.add(node.ins[0])
+        """Marks indexed variables and all other versions of them, so that they keep one form throughout."""
+        versions: dict[Var, list[Var]] = collections.defaultdict(list)
+        pending = []
+        for node in walk(graph):
+            for group in _versions(node):
+                for var in group:
+                    versions[var] += group
+            if node.name in _INDEX_OPERANDS and not self._all_constant(node.ins[_INDEX_OPERANDS[node.name]]):
+                pending.append(node.ins[0])
+        while pending:
+            if (var := pending.pop()) not in self.indexed:
+                self.indexed.add(var)
+                pending += versions[var]
+
+
+def _versions(node: Node) -> Iterable[Sequence[Var]]:
+    """Groups of variables that are one array before and after the node."""
+    if node.name == "loop":
+        return zip(node.ins, node.outs, node.bodies[0].ins[1:], node.bodies[0].outs)
+    if node.name == "cond":
+        return zip(node.outs, *(body.outs for body in node.bodies))
+    return [(node.ins[0], node.outs[0])] if node.name in _UPDATES else []

@@ -42,7 +42,7 @@ def launch(kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
         jaxpr = refs.trace(kernel, inputs)
         graph = inline(jaxpr, "cpu")
     stages.report(kernel.name, "vectorise", lambda: jaxpr)
-    text = module_text(graph, len(inputs), len(kernel.outputs), kernel.aliases)
+    text = module_text(kernel, graph, len(inputs))
     stages.report(kernel.name, "translate", lambda: text)
     workers = (
         1 if kernel.sequential else min(kernel.programs, kernel.programs * _work(graph) // _WORK_PER_THREAD)

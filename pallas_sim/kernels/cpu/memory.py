@@ -19,6 +19,13 @@ class Pointer(NamedTuple):
     dtype: np.dtype  # as stored: a boolean takes a byte
 
 
+class Ramp(NamedTuple):
+    """The index `start + lane * step`."""
+
+    start: Operand
+    step: int
+
+
 def pointer(name: str, dtype: np.dtype) -> Pointer:
     return Pointer(name, np.dtype(np.uint8) if dtype.kind == "b" else dtype)
 
@@ -114,17 +121,33 @@ def _joined(f: Function, parts: Sequence[Operand]) -> Operand:
     return f.shuffle(left, right, range(2 * left.type.lanes))
 
 
-def load_records(f: Function, ref: Pointer, index: Operand, runs: Sequence[list[int]]) -> dict[int, Operand]:
-    """The elements at `index + offset`, by offset. Nothing outside the span of all the runs is touched."""
-    lanes = index.type.lanes
-    size, first, last = group_size(ref.dtype, lanes), runs[0][0], runs[-1][-1]
+def _of_lane(f: Function, index: Operand | Ramp, lane: int) -> tuple[Operand, int]:
+    return (index.start, lane * index.step) if isinstance(index, Ramp) else (f.lane(index, lane), 0)
+
+
+def _are_whole_rows(index: Operand | Ramp, offsets: Sequence[int]) -> bool:
+    """Whether the lanes' records are short and fill a stretch of memory, which then moves as whole vectors."""
+    return isinstance(index, Ramp) and index.step == len(offsets) == offsets[-1] + 1 - offsets[0] <= 3
+
+
+def load_records(
+    f: Function, ref: Pointer, index: Operand | Ramp, lanes: int, offsets: Sequence[int]
+) -> dict[int, Operand]:
+    """The elements at `index + offset` by offset, or none if gathers are better. Only their span is read."""
+    size, first, last = group_size(ref.dtype, lanes), offsets[0], offsets[-1]
+    if _are_whole_rows(index, offsets):
+        rows = load(f, ref, _of_lane(f, index, 0)[0], first, lanes * len(offsets), None)
+        return {k: f.shuffle(rows, None, range(k - first, rows.type.lanes, len(offsets))) for k in offsets}
+    runs = list(groups(offsets, size, gaps=True))
+    if len(runs) == len(offsets):
+        return {}
     width = min(size, last + 1 - first)
     starts = [min(run[0], last + 1 - width) for run in runs]
     pieces: list[list[Operand]] = [[] for _ in runs]
     for lane in range(lanes):
-        own = f.lane(index, lane)
+        own, shift = _of_lane(f, index, lane)
         for start, loaded in zip(starts, pieces):
-            piece = load(f, ref, own, start, width, None)
+            piece = load(f, ref, own, shift + start, width, None)
             loaded.append(
                 piece if width == size else f.shuffle(piece, None, (min(k, width) for k in range(size)))
             )
@@ -136,18 +159,26 @@ def load_records(f: Function, ref: Pointer, index: Operand, runs: Sequence[list[
 
 
 def store_records(
-    f: Function, ref: Pointer, index: Operand, fields: dict[int, Operand], mask: Operand | None
+    f: Function, ref: Pointer, index: Operand | Ramp, fields: dict[int, Operand], mask: Operand | None
 ) -> None:
     """Stores `fields[offset]` at `index + offset`, lane after lane."""
-    lanes = index.type.lanes
-    size = group_size(ref.dtype, lanes)
-    runs = list(groups(list(fields), size, gaps=False))
+    offsets = sorted(fields)
+    lanes = fields[offsets[0]].type.lanes
     unused = Operand(Type(ref.dtype, lanes), "poison")
+    if _are_whole_rows(index, offsets) and not mask:
+        columns = _joined(f, [fields[offset] for offset in offsets] + [unused] * (len(offsets) % 2))
+        whole = f.shuffle(
+            columns, None, (k * lanes + lane for lane in range(lanes) for k in range(len(offsets)))
+        )
+        store(f, ref, _of_lane(f, index, 0)[0], offsets[0], whole, None, False)
+        return
+    size = group_size(ref.dtype, lanes)
+    runs = list(groups(offsets, size, gaps=False))
     rows = [_transposed(f, [fields[offset] for offset in run] + [unused] * (size - len(run))) for run in runs]
     for lane in range(lanes):
-        own, start = f.lane(index, lane), lane - lane % size
+        (own, shift), start = _of_lane(f, index, lane), lane - lane % size
         for run, row in zip(runs, rows):
-            address = _address(f, ref, own, run[0])
+            address = _address(f, ref, own, shift + run[0])
             if mask:
                 address = f"ptr {f.untyped(f'select {f.lane(mask, lane)}, {address}, ptr {SINK}')}"
             piece = f.shuffle(row[lane % size], None, range(start, start + len(run)))

@@ -1,12 +1,12 @@
 """The LLVM module of one kernel: its body, the loop over programs, and the handler that XLA calls."""
 
 import math
-from collections.abc import Mapping
 
 from pallas_sim.kernels.compiler.graph import Graph
 from pallas_sim.kernels.cpu import memory
 from pallas_sim.kernels.cpu.text import Function
 from pallas_sim.kernels.cpu.translate import Translator
+from pallas_sim.kernels.flat import MAX_ELEMENTS, FlatKernel
 
 HANDLER = "handler"
 _ALIGNMENT = 128
@@ -14,8 +14,11 @@ _ALIGNMENT = 128
 _TEMPLATE = """
 {definitions}
 declare ptr @pallas_sim_launch(ptr, ptr, i64, i64)
+declare ptr @memcpy(ptr, ptr, i64)
+declare ptr @memset(ptr, i32, i64)
+declare i32 @llvm.usub.sat.i32(i32, i32)
 
-define internal void @body(i32 %first, i32 %end, {params}) #0 {{
+define internal void @body(i32 %first, i32 %end, {params}) noinline #0 {{
 entry:
   {sink} = alloca [16 x i8], align 16
   br label %next
@@ -30,8 +33,32 @@ done:
 }}
 
 define internal void @programs(ptr %buffers, ptr %scratch, i32 %first, i32 %end) #0 {{
+entry:
 {addresses}
-  call void @body(i32 %first, i32 %end, {args})
+  %count = {count}
+  %whole = udiv i32 %count, {lanes}
+  %middle = call i32 @llvm.smin.i32(i32 %end, i32 %whole)
+  %rest = call i32 @llvm.smax.i32(i32 %first, i32 %middle)
+  %some = icmp slt i32 %first, %middle
+  br i1 %some, label %direct, label %check
+direct:
+  call void @body(i32 %first, i32 %middle, {args})
+  br label %check
+check:
+  %program = phi i32 [%rest, %entry], [%rest, %direct], [%following, %padded]
+  %more = icmp slt i32 %program, %end
+  br i1 %more, label %padded, label %done
+padded:
+  %following = add i32 %program, 1
+  %item.32 = mul i32 %program, {lanes}
+  %item = zext i32 %item.32 to i64
+  %items.32 = call i32 @llvm.usub.sat.i32(i32 %count, i32 %item.32)
+  %items = zext i32 %items.32 to i64
+{copy_in}
+  call void @body(i32 %program, i32 %following, {padded_args})
+{copy_out}
+  br label %check
+done:
   ret void
 }}
 
@@ -46,21 +73,52 @@ attributes #0 = {{
 """
 
 
-def module_text(graph: Graph, inputs: int, outputs: int, aliases: Mapping[int, int]) -> str:
+class _Scratch:
+    """Hands out one worker's memory."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+
+    def take(self, name: str, size: int) -> str:
+        start = self.bytes
+        self.bytes += math.ceil(size / _ALIGNMENT) * _ALIGNMENT
+        return f"  {name} = getelementptr i8, ptr %scratch, i64 {start}"
+
+
+def _padding(name: str, row: int, lanes: int, is_input: bool, scratch: _Scratch) -> tuple[str, str]:
+    """Code for before and after a program with too few items, which works on a padded copy of their rows."""
+    before = f"""{scratch.take(f"{name}.copy", row * lanes)}
+  {name}.start = mul i64 %item, {row}
+  {name}.back = sub i64 0, {name}.start
+  {name}.bytes = mul i64 %items, {row}
+  {name}.rows = getelementptr i8, ptr {name}, i64 {name}.start
+  {name}.padded = getelementptr i8, ptr {name}.copy, i64 {name}.back"""
+    if not is_input:
+        return before, f"  call ptr @memcpy(ptr {name}.rows, ptr {name}.copy, i64 {name}.bytes)"
+    before += f"\n  call ptr @memset(ptr {name}.copy, i32 0, i64 {row * lanes})"
+    return before + f"\n  call ptr @memcpy(ptr {name}.copy, ptr {name}.rows, i64 {name}.bytes)", ""
+
+
+def module_text(kernel: FlatKernel, graph: Graph, inputs: int) -> str:
     """The graph's arguments are its input, output and scratch refs. Buffer 0 of the call is the runtime's."""
     names = [f"%ref{k}" for k in range(len(graph.ins))]
-    addresses, scratch_bytes = [], 0
+    buffers, addresses, scratch = inputs + len(kernel.outputs), [], _Scratch()
     for k, (name, var) in enumerate(zip(names, graph.ins)):
-        if k < inputs + outputs:
+        if k < buffers:
             addresses.append(f"  {name}.at = getelementptr ptr, ptr %buffers, i32 {k + 1}")
             addresses.append(f"  {name} = load ptr, ptr {name}.at")
         else:
-            addresses.append(f"  {name} = getelementptr i8, ptr %scratch, i64 {scratch_bytes}")
-            scratch_bytes += math.ceil(var.size * var.dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+            addresses.append(scratch.take(name, var.size * var.dtype.itemsize))
+    paddings = [
+        _padding(names[k], size * graph.ins[k].dtype.itemsize, kernel.lanes, k < inputs, scratch)
+        for k, size in kernel.rows.items()
+    ]
     f = Function({}, block="next")
+    for name in ("llvm.smin.i32", "llvm.smax.i32"):
+        f.call_text("i32", name, "i32 0", "i32 0")
     refs = {var: memory.pointer(name, var.dtype) for var, name in zip(graph.ins, names)}
     Translator(f, refs, read_only=set(graph.ins[:inputs])).run(graph)
-    aliased = {*aliases, *(inputs + output for output in aliases.values())}
+    aliased = {*kernel.aliases, *(inputs + output for output in kernel.aliases.values())}
     return _TEMPLATE.format(
         definitions="\n".join(f.definitions.values()),
         params=", ".join(f"ptr {'' if k in aliased else 'noalias '}{name}" for k, name in enumerate(names)),
@@ -68,8 +126,13 @@ def module_text(graph: Graph, inputs: int, outputs: int, aliases: Mapping[int, i
         last_block=f.block,
         body="\n".join(f.lines),
         addresses="\n".join(addresses),
+        count="load i32, ptr %ref0" if kernel.rows else f"add i32 0, {MAX_ELEMENTS}",
+        lanes=kernel.lanes if kernel.rows else 1,
         args=", ".join(f"ptr {name}" for name in names),
+        padded_args=", ".join(f"ptr {name}{'.padded' * (k in kernel.rows)}" for k, name in enumerate(names)),
+        copy_in="\n".join(before for before, _ in paddings),
+        copy_out="\n".join(after for _, after in paddings),
         handler=HANDLER,
-        buffers=1 + inputs + outputs,
-        scratch_bytes=scratch_bytes,
+        buffers=1 + buffers,
+        scratch_bytes=scratch.bytes,
     )

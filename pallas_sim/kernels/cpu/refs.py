@@ -26,7 +26,7 @@ write_p.def_effectful_abstract_eval(lambda *_, **__: ([], {compat.KEEP}))
 update_p = Primitive("update")
 update_p.def_effectful_abstract_eval(lambda ref, index, value, *_, **__: (value, {compat.KEEP}))
 
-_DIALECT = Dialect(lambda mask: jax.lax.reduce_or(mask, (0,)), np.dtype(bool), {"rounded_mul": rounded_mul})
+_DIALECT = Dialect(lambda mask: jax.lax.reduce_or(mask, (0,)), np.dtype(bool), {"rounded_mul": rounded_mul}, pads_rows=True)
 
 
 class _Ref:

@@ -48,6 +48,7 @@ class Translator:
     def __init__(self, f: Function, refs: dict[Var, memory.Pointer], read_only: set[Var]) -> None:
         self.f, self.refs, self.read_only = f, refs, read_only
         self.env: dict[Var, Operand] = {}
+        self.ramps: dict[Var, memory.Ramp] = {}
         self.records: dict[Node, list[Node]] = {}  # for an access, the others to the same record
 
     def get(self, var: Var) -> Operand:
@@ -60,7 +61,25 @@ class Translator:
         self._find_records(graph)
         for node in graph.nodes:
             self.env.update(zip(node.outs, self._node(node)))
+            if (
+                node.name in ("iota", "add", "mul")
+                and node.outs[0].shape
+                and node.outs[0].dtype == _INT.dtype
+            ):
+                self._find_ramp(node)
         return [self.get(var) for var in graph.outs]
+
+    def _find_ramp(self, node: Node) -> None:
+        """Notes an index that grows evenly from lane to lane, whose addresses then need no extracting."""
+        (out,) = node.outs
+        if node.name == "iota":
+            self.ramps[out] = memory.Ramp(literal(0, _INT), 1)
+            return
+        ramp, other = sorted(node.ins, key=lambda var: var not in self.ramps)
+        if ramp in self.ramps and not other.shape and (node.name == "add" or other.value is not None):
+            (start, step), scalar = self.ramps[ramp], self.get(other)
+            step = step * int(scalar.constant) if node.name == "mul" else step
+            self.ramps[out] = memory.Ramp(self.f.binary(node.name, start, scalar), step)
 
     def _node(self, node: Node) -> Sequence[Operand]:
         if rule := getattr(self, f"op_{node.name}", None):
@@ -143,7 +162,7 @@ class Translator:
         (out,), ref = node.outs, self.refs[node.ins[0]]
         index, *mask = map(self.get, node.ins[1:])
         if node in self.records and node is self.records[node][0]:
-            self._read_record(ref, index, self.records[node])
+            self._read_record(ref, self.ramps.get(node.ins[1], index), self.records[node])
         if out in self.env:
             return [self.env[out]]
         value = memory.load(
@@ -151,12 +170,10 @@ class Translator:
         )
         return [convert(self.f, value, out.dtype) if out.dtype == bool else value]
 
-    def _read_record(self, ref: memory.Pointer, index: Operand, nodes: list[Node]) -> None:
-        offsets = list({node.params["offset"] for node in nodes})
-        runs = list(memory.groups(offsets, memory.group_size(ref.dtype, index.type.lanes), gaps=True))
-        if len(runs) < len(offsets):
-            fields = memory.load_records(self.f, ref, index, runs)
-            self.env.update((node.outs[0], fields[node.params["offset"]]) for node in nodes)
+    def _read_record(self, ref: memory.Pointer, index: Operand | memory.Ramp, nodes: list[Node]) -> None:
+        offsets = sorted({node.params["offset"] for node in nodes})
+        fields = memory.load_records(self.f, ref, index, nodes[0].outs[0].size, offsets)
+        self.env.update((node.outs[0], fields[node.params["offset"]]) for node in nodes if fields)
 
     def op_write(self, node: Node) -> list[Operand]:
         ref = self.refs[node.ins[0]]
@@ -168,7 +185,8 @@ class Translator:
             value = convert(self.f, value, ref.dtype) if value.type.dtype == bool else value
             memory.store(self.f, ref, index, node.params["offset"], value, mask, node.params["owned"])
         elif node is nodes[-1]:
-            memory.store_records(self.f, ref, index, {k: self.get(var) for k, var in fields.items()}, mask)
+            values = {offset: self.get(var) for offset, var in fields.items()}
+            memory.store_records(self.f, ref, self.ramps.get(node.ins[1], index), values, mask)
         return []
 
     def _phis(self, variables: Sequence[Var], arrivals: Sequence[tuple[str, Sequence[Operand]]]) -> list[str]:

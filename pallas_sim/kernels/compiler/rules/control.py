@@ -99,7 +99,12 @@ def _loop(s: Scalariser, node: Node, *inits: Array) -> list[Array]:
             return carry
         start = inits[slot].at(())
         value = b.op("add", b.op("mul", b.convert(counter, start.dtype), b.const(stride, start.dtype)), start)
-        if trips is None and stride == 1 and (limit := _limit(s, test, slot, inits, fixed)) is not None:
+        if (
+            trips is None
+            and stride == 1
+            and (limit := _limit(s, test, slot, inits, fixed)) is not None
+            and limit < 2**30
+        ):
             value = b.clamp(value, start.low, max(limit, start.low))  # changes only lanes that have finished
         return Registers(b, (), carry.dtype, [value])
 
