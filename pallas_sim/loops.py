@@ -1,4 +1,4 @@
-"""A scan whose gradient needs memory for only the square root of its length."""
+"""Long loops under reverse mode."""
 
 import math
 from collections.abc import Callable
@@ -7,12 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from pallas_sim.kernels import compat
 
 _SHORT = 16  # trips: so few keep every carry
 
 
 def checkpointed_scan(f: Callable[[Any, Array], tuple[Any, Any]], carry: Any, length: int) -> tuple[Any, Any]:
-    """`lax.scan(f, carry, arange(length))`. The backward pass recomputes each stretch from its start."""
+    """`lax.scan(f, carry, arange(length))`, whose gradient needs memory for the square root of `length`.
+
+    The backward pass recomputes each stretch from its first carry.
+    """
     f = jax.jit(f)  # traced once, however many scans call it
 
     def stretch(carry: Any, times: Array) -> tuple[Any, Any]:
@@ -30,3 +36,20 @@ def checkpointed_scan(f: Callable[[Any, Array], tuple[Any, Any]], carry: Any, le
         return carry, rows
     carry, rest = stretch(carry, times[whole:])
     return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), rows, rest)
+
+
+def differentiated_as(twin: Callable[..., Any], f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, with the derivative of `twin`: the same function in a slower form that reverse mode can follow."""
+
+    def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+        leaves, tree = compat.flatten(primals)
+        moved = {k: t for k, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
+
+        def narrowed(given: dict[int, Array]) -> Any:
+            return twin(*tree.unflatten([given.get(k, x) for k, x in enumerate(leaves)]))
+
+        return jax.jvp(narrowed, ({k: leaves[k] for k in moved},), (moved,))
+
+    result = jax.custom_jvp(f)
+    result.defjvp(jvp, symbolic_zeros=True)
+    return result

@@ -110,7 +110,7 @@ class _Plan:
         step = self.step.f
         inner: Any = getattr(step, "__wrapped__", step) if isinstance(step, jax.stages.Wrapped) else step
         if (
-            getattr(inner, "_repeats", False) is inner
+            id(getattr(inner, "_repeats", None)) == id(inner)
             and not (self.policy.f or self.truncate)
             and sequence is None
         ):

@@ -9,7 +9,7 @@ from jax import lax
 
 from pallas_sim.kernels import compat, layouts
 from pallas_sim.kernels.backends import Options
-from pallas_sim.kernels.compiler.pipeline import Signature
+from pallas_sim.kernels.compiler.pipeline import SUMMED, Signature
 from pallas_sim.kernels.primitive import call, kernel_p
 
 
@@ -35,11 +35,18 @@ def _batched(
         inputs.append("batch_first" if (layout or dim is not None) and not looked_up[-1] else None)
         arrays.append(x)
 
+    plain = tuple(SUMMED if how == SUMMED and count > 1 else "batch_first" for how in signature.outputs)
+
     def item(member: jax.Array, *leaves: jax.Array) -> list[Any]:
         def own(x: jax.Array) -> jax.Array:
             return lax.dynamic_index_in_dim(x, member, keepdims=False, allow_negative_indices=False)
 
-        return compat.evaluate(jaxpr, *(own(x) if indirect else x for x, indirect in zip(leaves, looked_up)))
+        def placed(y: jax.Array) -> jax.Array:
+            total = jnp.zeros((size, *y.shape), y.dtype)
+            return lax.dynamic_update_index_in_dim(total, y, member, 0, allow_negative_indices=False)
+
+        outs = compat.evaluate(jaxpr, *(own(x) if indirect else x for x, indirect in zip(leaves, looked_up)))
+        return [placed(jnp.asarray(y)) if how == SUMMED else y for y, how in zip(outs, plain)]
 
     if size * count:
         arrays, inputs = (
@@ -49,15 +56,18 @@ def _batched(
         types = [
             jax.ShapeDtypeStruct(x.shape[1:] if how else x.shape, x.dtype) for x, how in zip(arrays, inputs)
         ]
-        plain = ("batch_first",) * len(signature.outputs)
         flat = Signature(size * count, tuple(inputs), plain, (False, *signature.donated))
         results = call(jax.make_jaxpr(item)(*types), flat, options, arrays)
     else:
         results = [jnp.zeros((0, *aval.shape), aval.dtype) for aval in jaxpr.out_avals]
-    return [
-        jax.vmap(lambda x, how=layout: layouts.store(x, how))(y.reshape(size, count, *y.shape[1:]))
-        for y, layout in zip(results, signature.outputs)
-    ], [0] * len(results)
+
+    def by_member(y: jax.Array, flat_layout: str, layout: str) -> jax.Array:
+        if flat_layout == SUMMED and size:
+            return y
+        rows = y.reshape(size, count, *y.shape[1:])
+        return rows.sum(1) if layout == SUMMED else jax.vmap(lambda x: layouts.store(x, layout))(rows)
+
+    return list(map(by_member, results, plain, signature.outputs)), [0] * len(results)
 
 
 compat.register_batching(kernel_p, _batched)

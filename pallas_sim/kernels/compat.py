@@ -44,6 +44,10 @@ def without_dead_code(jaxpr: Jaxpr, used_outputs: Sequence[bool]) -> tuple[Jaxpr
     return ClosedJaxpr(pruned, [c for c, used in zip(consts, used_consts) if used]), list(used_inputs)
 
 
+def inner_jaxprs(equation: Equation) -> list[Jaxpr]:
+    return list(core.jaxprs_in_params(equation.params))
+
+
 def rebind(primitive: Any, params: dict[str, Any], args: Sequence[Any]) -> list[Any]:
     """Applies an equation's primitive to new arguments."""
     results = primitive.bind(*args, **primitive.get_bind_params(params))

@@ -23,6 +23,9 @@ class Memory(Protocol):
     def write(self, index: Any, offset: int, value: jax.Array, mask: Any = None, owned: bool = False) -> None:
         """`owned` says that inactive elements are in range too, and belong to no other program."""
 
+    def add(self, index: Any, offset: int, value: jax.Array) -> None:
+        """Adds to a sum that the programs of one part share. Indices may repeat."""
+
     def update(self, how: str, index: Any, value: jax.Array, mask: Any = None) -> jax.Array:
         """An atomic "add", "max" or "min", with an index of the value's shape. Returns the old contents."""
 
@@ -52,3 +55,4 @@ class FlatKernel:
     # Elements per item, by position among the inputs and outputs. Input 0 then holds the number of items.
     rows: Mapping[int, int] = dataclasses.field(default_factory=dict)
     lanes: int = 1  # items per program
+    part: int = 1  # programs: each run of so many adds to the same sums, in order where the back end can

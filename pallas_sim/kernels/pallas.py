@@ -47,6 +47,9 @@ class _Ref:
         else:
             compat.triton().store(self.ref.at[at], jnp.asarray(value), mask=mask)
 
+    def add(self, index: Any, offset: int, value: jax.Array) -> None:
+        self.update("add", index + np.int32(offset), value, value != 0)
+
     def update(self, how: str, index: Any, value: jax.Array, mask: Any = None) -> jax.Array:
         at = self._at(index, 0, np.shape(value), mask)
         if not self.interpret:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_sim.kernels.lanes import ragged_loop
 from pallas_sim.particles.geometry import moment, rij, spin_cross
 from pallas_sim.particles.laws import Contact
 from pallas_sim.particles.types import Links, System
@@ -69,6 +70,7 @@ def _respond(
         velocity - normal_speed * normal - spin_cross(own.rad * own.omega + other.rad * other.omega, normal)
     )
     mobility = own.inverse_mass + other.inverse_mass
+    mobility = jnp.where(mobility > 0, mobility, 1)  # plain XLA also visits the list's unused entries
     remembered = jnp.zeros_like(normal) if history is None else history
     result = system.law(
         Contact(normal, overlap, normal_speed, slip, rad, 1 / mobility, remembered, system.dt)
@@ -109,30 +111,33 @@ def _wall(own: Grain, point: Array, normal: Array, history: Any, system: System)
     )
 
 
-def _summed(
-    count: Any, contact: Any, load: tuple[Array, Array], histories: Any
-) -> tuple[tuple[Array, Array], Any]:
+def _summed(count: Any, bound: int, contact: Any, load: Any, histories: Any, reversible: bool) -> Any:
     """Adds the force and torque of `contact(k, history)` for each k to `load`, and updates the histories."""
 
     def add(k: Array, carry: Any) -> Any:
-        (force, torque), histories = carry
-        more_force, more_torque, history = contact(k, row(histories, k))
-        return (force + more_force, torque + more_torque), jax.tree.map(
-            lambda x, y: with_row(x, k, y), histories, history
-        )
+        (force, torque), updated = carry
+        more_force, more_torque, history = contact(k, row(histories if reversible else updated, k))
+        updated = jax.tree.map(lambda x, y: with_row(x, k, y), updated, history)
+        return (force + more_force, torque + more_torque), updated
 
+    if reversible:
+        return ragged_loop(count, bound, add, (load, histories))
     return lax.fori_loop(np.int32(0), count, add, (load, histories))
 
 
-def accelerate(slot: Array, own: Grain, links: Links, grains: Grain, system: System) -> tuple[Rates, Links]:
-    """One grain's accelerations, with its contacts' histories advanced by `system.dt`."""
+def accelerate(
+    slot: Array, own: Grain, links: Links, grains: Grain, system: System, reversible: bool
+) -> tuple[Rates, Links]:
+    """One grain's accelerations, with its contacts' histories advanced by `system.dt`.
+
+    Histories are updated in place, unless `reversible`: reverse mode would tape them all per contact.
+    """
 
     def pair(k: Array, history: Any) -> Any:
         return _pair(slot, own, row(links.index, k), history, grains, system)
 
-    load, history = _summed(
-        links.count, pair, (jnp.zeros_like(own.v), jnp.zeros_like(own.omega)), links.history
-    )
+    load = jnp.zeros_like(own.v), jnp.zeros_like(own.omega)
+    load, history = _summed(links.count, len(links.index), pair, load, links.history, reversible)
     wall_history = links.wall_history
     if system.walls:
         points = jnp.stack([wall.point for wall in system.walls])
@@ -141,7 +146,8 @@ def accelerate(slot: Array, own: Grain, links: Links, grains: Grain, system: Sys
         def wall(k: Array, history: Any) -> Any:
             return _wall(own, row(points, k), row(normals, k), history, system)
 
-        load, wall_history = _summed(len(system.walls), wall, load, wall_history)
+        count = np.int32(len(points))
+        load, wall_history = _summed(count, len(points), wall, load, wall_history, reversible)
     force, torque = load
     a = jnp.where(own.inverse_mass > 0, force * own.inverse_mass + system.gravity, 0)
     alpha = torque * (own.inverse_mass / (_INERTIA[len(own.r)] * own.rad * own.rad))

@@ -103,7 +103,7 @@ def _with_friction(
     drag = damping * contact.slip
     trial = -(stiffness * stretch + drag)
     limit, trial2 = friction * jnp.abs(push), trial @ trial
-    sliding = trial2 > jnp.maximum(limit * limit, _negligible(trial2))
+    sliding = trial2 > jnp.maximum(limit * limit, np.finfo(trial2.dtype).tiny ** 0.8)
     # Singular operations get safe inputs: masking only their results would leave NaN gradients.
     shear = trial * jnp.where(sliding, limit / jnp.sqrt(jnp.where(sliding, trial2, 1)), 1)
     compliance = jnp.where(stiffness > 0, 1 / jnp.where(stiffness > 0, stiffness, 1), 0)
@@ -115,10 +115,5 @@ def _turned(vector: Array, normal: Array) -> Array:
     along = vector @ normal
     flat = vector - along * normal
     flat2 = flat @ flat
-    usable = flat2 > _negligible(flat2)
-    return flat * jnp.sqrt(1 + along * along / jnp.where(usable, flat2, 1))
-
-
-def _negligible(square: Array) -> Any:
-    """Below this, the derivative of dividing by a square would overflow."""
-    return np.finfo(square.dtype).tiny ** 0.8
+    usable = flat2 > np.finfo(flat2.dtype).tiny ** 0.49  # the derivative divides by its square
+    return flat * jnp.sqrt(1 + jnp.where(usable, along * along, 0) / jnp.where(usable, flat2, 1))

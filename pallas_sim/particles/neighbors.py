@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim.kernels import Packed, builtin_kernel, pack, unpack
+from pallas_sim.kernels.lanes import ragged_loop
 from pallas_sim.particles import cells, geometry, sweep
 from pallas_sim.particles.forces import Grain, row, with_row
 from pallas_sim.particles.types import Anchor, Links, Neighbors, System
@@ -95,20 +96,20 @@ def _search(
 def _relinked(source: Array, index: Array, count: Array, old: Links, rank: Array) -> Links:
     """The links of the grain that was in slot `source`. A neighbour that it had then keeps its history."""
     count = jnp.minimum(count, len(index))
-    if old.history is None or old.wall_history is None:
+    if old.history is None:
         return Links(count, index, None, None)
-    histories = old.history
+    own = row(old, source)
 
     def carry_over(m: Array, history: Array) -> Array:
-        neighbor, remembered = row(rank, row(row(old.index, source), m)), row(row(histories, source), m)
+        neighbor, remembered = row(rank, row(own.index, m)), row(own.history, m)
 
         def place(k: Array, history: Array) -> Array:
             return with_row(history, k, jnp.where(row(index, k) == neighbor, remembered, row(history, k)))
 
-        return lax.fori_loop(np.int32(0), count, place, history)
+        return ragged_loop(count, len(index), place, history)
 
-    history = lax.fori_loop(np.int32(0), row(old.count, source), carry_over, jnp.zeros_like(histories[0]))
-    return Links(count, index, history, row(old.wall_history, source))
+    history = ragged_loop(own.count, len(index), carry_over, jnp.zeros_like(own.history))
+    return Links(count, index, history, own.wall_history)
 
 
 def _linked(capacity: int, slot: Array, source: Array, own: _Ball, shared: Any) -> tuple[Links, Array]:
@@ -129,7 +130,8 @@ def rebuild(grains: Packed, old: Neighbors, system: System) -> tuple[Packed, Nei
     system, largest = lax.stop_gradient(system.replace(skin=skin)), plain.rad.max()
     name = system.search if system.search != "auto" else "cells" if grains.count > _FEW else "all_pairs"
     source, rank, search = SEARCHES[name](plain.r, 2 * largest + skin, system)
-    grains, balls, anchors = _reorder(source, grains)
+    grains, *fixed = _reorder(source, grains)
+    balls, anchors = lax.stop_gradient(fixed)
     slots = jnp.arange(grains.count, dtype=jnp.int32)
     links, counts = _link(
         old.capacity, slots, source, balls, (balls, search, largest, system, old.links, rank)

@@ -1,6 +1,8 @@
 """Velocity Verlet. Grains move into sorted slots for the duration of a call, and back at its end."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.kernels import Packed, builtin_kernel, unpack
+from pallas_sim.kernels import Packed, builtin_kernel, compat, unpack
+from pallas_sim.loops import checkpointed_scan, differentiated_as
 from pallas_sim.particles import checks, geometry, neighbors
 from pallas_sim.particles.forces import Grain, Rates, accelerate, has_history, row
 from pallas_sim.particles.laws import Hertz, Hooke
@@ -26,7 +29,10 @@ def step(state: State, system: System, n: int = 1) -> State:
         )
     if not isinstance(n, jax.core.Tracer) and not (np.issubdtype(np.result_type(n), np.integer) and n >= 0):
         raise ValueError(f"n is {n!r} but must be a whole number of steps, 0 or more")
-    return _step(state, system, n)
+    if not compat.is_tracing() or isinstance(n, jax.core.Tracer):
+        return _step(state, system, n)
+    twin = functools.partial(_reversible_step, n=int(n))
+    return differentiated_as(twin, functools.partial(_step, n=n))(state, system)
 
 
 class _Work(Struct):
@@ -67,28 +73,35 @@ _sort = builtin_kernel(lambda k, rows: row(rows, k), (0, None), out_layout=("rec
 _drift = builtin_kernel(
     _drifted, (0, 0, 0, None, None, None), out_layout=("records", "batch_first"), donate=0
 )
-_accelerate = builtin_kernel(accelerate, (0, 0, 0, None, None), out_layout=("records", "blocks"), donate=2)
+_accelerate = builtin_kernel(
+    accelerate, (0, 0, 0, None, None, None), out_layout=("records", "blocks"), donate=2
+)
 _leave = builtin_kernel(_left, (0, None, None, None))
 
 
-def _when(condition: Array, change: Any, value: Any) -> Any:
-    """As a loop of no trip or one, because XLA copies whatever passes through a `cond`."""
+def _when(condition: Array, change: Any, value: Any, reversible: bool) -> Any:
+    if reversible:
+        return lax.cond(condition, jax.checkpoint(change, prevent_cse=False), lambda same: same, value)
+    # As a loop of no trip or one, because XLA copies whatever passes through a `cond`.
     return lax.while_loop(lambda c: c[0], lambda c: (jnp.zeros((), bool), change(c[1])), (condition, value))[
         1
     ]
 
 
-def _advance(work: _Work, system: System) -> _Work:
-    known = work.neighbors
+@functools.partial(jax.jit, static_argnums=3)
+def _advance(work: _Work, system: System, dt: Array, reversible: bool) -> _Work:
+    known, system = work.neighbors, dataclasses.replace(system, dt=dt)
     grains, strayed = _drift(work.grains, work.rates, known.anchors, work.owed, known.skin, system)
     outdated = strayed.any() | (known.period != geometry.period(system)).any()
-    grains, known = _when(outdated, lambda pair: neighbors.rebuild(*pair, system), (grains, known))
-    rates, links = _accelerate(jnp.arange(grains.count, dtype=jnp.int32), grains, known.links, grains, system)
-    return _Work(grains, rates, known.replace(links=links), system.dt / 2)
+    grains, known = _when(
+        outdated, lambda pair: neighbors.rebuild(*pair, system), (grains, known), reversible
+    )
+    slots = jnp.arange(grains.count, dtype=jnp.int32)
+    rates, links = _accelerate(slots, grains, known.links, grains, system, reversible)
+    return _Work(grains, rates, known.replace(links=links), dt / 2)
 
 
-@jax.jit
-def _step(state: State, system: System, n: Array) -> State:
+def _in_slots(run: Callable[[_Work, System], _Work], state: State, system: System) -> State:
     known = _checked_neighbors(state, system)
     if not len(state.r):
         return state
@@ -96,15 +109,34 @@ def _step(state: State, system: System, n: Array) -> State:
     system = jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, system)
     rows = jax.tree.map(lambda x: x.astype(dtype), dataclasses.replace(state, stale=None, neighbors=None))  # type: ignore[arg-type]
     grains, rates = _sort(known.order, _enter(dataclasses.replace(rows, frozen=state.frozen)))
-    work = _Work(grains, rates, known, jnp.zeros((), dtype))
-
-    def advance(t: Array, work: _Work) -> _Work:
-        # Stale accelerations are renewed by a first step of no duration.
-        return _advance(work, dataclasses.replace(system, dt=jnp.where(t < 0, 0, system.dt)))
-
-    work = lax.fori_loop(-state.stale.astype(jnp.int32), jnp.int32(n), advance, work)
+    work = run(_Work(grains, rates, known, jnp.zeros((), dtype)), system)
     moved = _leave(work.neighbors.slot, work.grains, work.rates, work.owed)
     return state.replace(**moved, stale=jnp.zeros((), bool), neighbors=work.neighbors)
+
+
+@jax.jit
+def _step(state: State, system: System, n: Array) -> State:
+    """Stale accelerations are renewed by a first step of no duration."""
+
+    def run(work: _Work, system: System) -> _Work:
+        def advance(t: Array, work: _Work) -> _Work:
+            return _advance(work, system, jnp.where(t < 0, 0, system.dt), False)
+
+        return lax.fori_loop(-state.stale.astype(jnp.int32), jnp.int32(n), advance, work)
+
+    return _in_slots(run, state, system)
+
+
+@functools.partial(jax.jit, static_argnames="n")
+def _reversible_step(state: State, system: System, n: int) -> State:
+    def run(work: _Work, system: System) -> _Work:
+        work = _when(state.stale, lambda work: _advance(work, system, 0 * system.dt, True), work, True)
+        advance = jax.checkpoint(
+            lambda work, _: (_advance(work, system, system.dt, True), None), prevent_cse=False
+        )
+        return checkpointed_scan(advance, work, n)[0]
+
+    return _in_slots(run, state, system)
 
 
 def _checked_neighbors(state: State, system: System) -> Neighbors:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.interpreters import ad
 
 from pallas_sim.kernels import backends, compat
 from pallas_sim.kernels.blocks.flatten import Flattener
@@ -151,5 +152,13 @@ def _batched(
     return block_p.bind(*arrays, launch=launch), [0] * len(launch.outputs)
 
 
+def _no_derivative(*_: Any, launch: Launch) -> Any:
+    raise NotImplementedError(
+        f"the hand-written kernel {launch.options.name} has no derivative; attach one with jax.custom_vjp or "
+        "jax.custom_jvp, or write it for one item with ps.kernel, which derives it"
+    )
+
+
+ad.primitive_jvps[block_p] = _no_derivative
 compat.lower_by_platform(block_p, _on_platform)
 compat.register_batching(block_p, _batched)

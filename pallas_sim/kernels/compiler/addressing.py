@@ -29,6 +29,7 @@ class Block:
         self.shape = (lanes,) if lanes else ()
         self.lanes = lanes or 1
         self.valid: Any = None
+        self.part: Any = None  # which of the partial sums this program adds to
         if lanes:
             self.lane = lax.iota(jnp.int32, lanes)
             self.first = program_id * _int(lanes)
@@ -64,6 +65,8 @@ class Address:
             self.origin, self.stride = block.first, block.count
         elif buffer.layout:
             self.origin = block.item * _int(buffer.size)
+        elif buffer.kind == "output" and block.part is not None:
+            self.origin = block.part * _int(buffer.size)
 
     def _in_tiles(self, item: Any) -> Any:
         within = item & _int(TILE - 1)
@@ -71,9 +74,7 @@ class Address:
 
     def _index(self, element: Any) -> Any:
         step = element if self.stride is _UNIT else lax.mul(element, self.stride)
-        if not self.buffer.layout:
-            return step
-        if np.shape(step) and not np.shape(self.origin):
+        if self.buffer.layout and np.shape(step) and not np.shape(self.origin):
             step = lax.add(step, self.block.lane)
         return step if self.origin is _START else lax.add(self.origin, step)
 
@@ -91,6 +92,9 @@ class Address:
             return self.memory.read(index, offset, np.shape(index))
         ragged = not self.owned and not np.shape(self.origin)
         return self.memory.read(index, offset, self.block.shape, self.block.valid if ragged else None)
+
+    def add(self, element: Any, offset: int, value: Any) -> None:
+        self.memory.add(*self._locate(element, offset), value)
 
     def write(self, element: Any, offset: int, value: Any, mask: Any) -> None:
         """`mask` excludes spare lanes, unless it is `block.valid` itself or None."""

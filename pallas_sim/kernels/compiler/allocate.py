@@ -33,7 +33,13 @@ def allocate(program: Region, donated: Collection[Buffer] = ()) -> Allocation:
 
 def buffers_of(op: Op) -> tuple[Buffer, ...]:
     """The buffers that an operation touches itself, the one that it writes first."""
-    return op.attr if op.name == "move" else op.attr[:1] if op.name in ("read", "write", "put") else ()
+    return (
+        op.attr
+        if op.name == "move"
+        else op.attr[:1]
+        if op.name in ("read", "write", "put", "accumulate")
+        else ()
+    )
 
 
 def _touched(op: Op) -> Iterator[Buffer]:

@@ -160,6 +160,10 @@ class Builder:
         base, offset = self._address(index)
         self.effect("write", [base, value, enabled], (buffer, offset))
 
+    def accumulate(self, buffer: Buffer, index: Index, value: Value) -> None:
+        base, offset = self._address(index)
+        self.effect("accumulate", [base, value], (buffer, offset))
+
     def effect(self, name: str, args: list[Value], attr: Any) -> None:
         self.region.ops.append(Op(name, args, [], attr))
 

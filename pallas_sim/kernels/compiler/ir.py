@@ -10,6 +10,7 @@ Besides the elementwise operations there are
     copy  array             the same contents in memory of their own
     put   value             element attr[1] of the output Buffer attr[0]
     put_all array           the whole of the output Buffer attr
+    accumulate index, value    adds to a sum over all items; attr is (Buffer, offset)
     if    condition         regions (then, else)
     loop  go, *initial      the region maps (counter, *carries) to (go, *carries); attr is the number of
                             trips where that is known
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from pallas_sim.kernels.compiler.builder import Builder
 
 BOOL, INDEX = np.dtype(bool), np.dtype(np.int32)
-EFFECTS = frozenset({"put", "put_all", "write", "move"})
+EFFECTS = frozenset({"accumulate", "put", "put_all", "write", "move"})
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_sim.kernels import compat, layouts, stages
@@ -19,9 +20,12 @@ from pallas_sim.kernels.compiler.inline import inline
 from pallas_sim.kernels.compiler.prune import prune
 from pallas_sim.kernels.compiler.rewrites import REWRITES
 from pallas_sim.kernels.compiler.scalarise import is_supported, scalarise
+from pallas_sim.kernels.compiler.sums import accumulate_into
 from pallas_sim.kernels.compiler.uniformity import find_varying
 from pallas_sim.kernels.compiler.vectorise import vectorise
 from pallas_sim.kernels.flat import MAX_ELEMENTS, Dialect, FlatKernel, Memory
+
+SUMMED = "summed"  # in place of an output's layout: the sum of all the items' results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,8 +83,12 @@ def compile_items(
     args: Sequence[Any],
     platform: str,
     choose_lanes: Callable[[ir.Region, set[ir.Value]], int],
+    parts: int = 1,
 ) -> tuple[FlatKernel, list[Any]]:
-    """The kernel that runs `jaxpr` for every item, and the arrays to launch it on. No output may be empty."""
+    """The kernel that runs `jaxpr` for every item, and the arrays to launch it on. No output may be empty.
+
+    A summed output leads with `parts` partial sums.
+    """
     stages.report(name, "trace", lambda: jaxpr)
     shared = [layout is None for layout in signature.inputs]
     hoister = Hoister(shared, lambda node: node.name in REWRITES or is_supported(node))
@@ -89,15 +97,35 @@ def compile_items(
 
     described = [*zip(graph.ins, signature.inputs), *((var, None) for var in hoister.hoisted)]
     inputs = {var: _buffer("input", k, var, layout) for k, (var, layout) in enumerate(described)}
-    outputs = [_buffer("output", k, *pair) for k, pair in enumerate(zip(graph.outs, signature.outputs))]
-    donated = [inputs[var] for var, donate in zip(graph.ins, signature.donated) if donate]
-    program = finish(name, scalarise(graph, inputs, outputs), donated)
+    results = list(zip(graph.outs, signature.outputs))
+    outputs = [
+        _buffer("output", k, var, None if how == SUMMED else how) for k, (var, how) in enumerate(results)
+    ]
+    sums = [buffer for buffer in outputs if buffer.layout is None]
+    for buffer in sums:
+        accumulate_into(graph, graph.outs[buffer.number], buffer)
+    graph.outs = [var for var, how in results if how != SUMMED]
+    donated = [
+        inputs[var] for var, donate in zip(graph.ins, signature.donated) if donate and inputs[var].layout
+    ]
+    program = finish(name, scalarise(graph, inputs, [x for x in outputs if x not in sums]), donated)
     _check_sizes(name, program.buffers, signature.count)
 
     aliases = program.allocation.aliases
     operands = [buffer for buffer in dict.fromkeys([*program.buffers, *aliases]) if buffer.kind == "input"]
     variables = [var for var, buffer in inputs.items() if buffer in operands]
     arrays = dict(zip((inputs[var] for var in variables), hoister.evaluate(variables, args))) | program.tables
+    types = [
+        jax.ShapeDtypeStruct(
+            (parts, *var.shape) if how == SUMMED else layouts.stored_shape(var.shape, signature.count, how),
+            var.dtype,
+        )
+        for var, how in results
+    ]
+    for buffer in sums:  # a sum starts as an input of zeros
+        zeros = dataclasses.replace(buffer, kind="input")
+        operands.append(zeros)
+        arrays[zeros], aliases[zeros] = jnp.zeros_like(types[buffer.number]), buffer
     varying = find_varying(program.root)
     lanes = choose_lanes(program.root, varying)
 
@@ -106,24 +134,27 @@ def compile_items(
     ) -> None:
         memories = program.memories(dict(zip(operands + outputs, [*ins[1:], *outs])), scratch)
         block = Block(program_id, lanes, ins[0].read(np.int32(0)), dialect.pads_rows)
+        block.part = jax.lax.div(program_id, ins[0].read(np.int32(1))) if sums else None
         vectorise(program.root, varying, dialect, block, memories)
 
     # The item count is an operand, not a constant, so that another count can use the same machine code.
     tile = layouts.TILE if "blocks" in signature.outputs else 1
+    programs = -(-(-(-signature.count // tile) * tile) // lanes)
     kernel = FlatKernel(
         name,
         body,
-        programs=-(-(-(-signature.count // tile) * tile) // lanes),
-        outputs=[
-            jax.ShapeDtypeStruct(layouts.stored_shape(var.shape, signature.count, layout), var.dtype)
-            for var, layout in zip(graph.outs, signature.outputs)
-        ],
+        programs,
+        outputs=types,
+        part=-(-programs // parts) if sums else 1,
         scratch=program.scratch(lanes),
         aliases={1 + operands.index(source): target.number for source, target in aliases.items()},
         rows={1 + k: buffer.size for k, buffer in enumerate(operands + outputs) if is_paddable(buffer)},
         lanes=lanes,
     )
-    return kernel, [np.array([signature.count], np.int32), *(arrays[buffer] for buffer in operands)]
+    return kernel, [
+        np.array([signature.count, kernel.part], np.int32),
+        *(arrays[buffer] for buffer in operands),
+    ]
 
 
 def _buffer(kind: str, number: int, var: graphs.Var, layout: str | None) -> ir.Buffer:

@@ -20,6 +20,7 @@ class Usage:
         self.last: dict[Var, int] = {}  # the place of the last use
         self.count: collections.Counter[Var] = collections.Counter()  # a use in an inner body counts twice
         self.indexed: set[Var] = set()  # read or updated at an index not known until run time
+        self.added = {var for node in walk(graph) if node.name == "add" for var in node.ins}
         self._depth: dict[Var, int] = {}
         self._constant: set[Var] = set()
         self._visit(graph, 0)
@@ -66,4 +67,6 @@ def _versions(node: Node) -> Iterable[Sequence[Var]]:
         return zip(node.ins, node.outs, node.bodies[0].ins[1:], node.bodies[0].outs)
     if node.name == "cond":
         return zip(node.outs, *(body.outs for body in node.bodies))
+    if node.name == "add" and any(var.node and var.node.name in _UPDATES for var in node.ins):
+        return [[*node.ins, *node.outs]]
     return [(node.ins[0], node.outs[0])] if node.name in _UPDATES else []

@@ -87,6 +87,9 @@ class _Vectoriser:
     def shaped(self, values: Sequence[Any], like: Sequence[Value]) -> list[Any]:
         return [self.spread(x) if value in self.varying else x for x, value in zip(values, like)]
 
+    def yielded(self, values: Sequence[Any], like: Sequence[Value]) -> list[Any]:
+        return [_computed(x) if isinstance(x, np.generic) else x for x in self.shaped(values, like)]
+
     def run(self, region: Region, mask: Any) -> list[Any]:
         self.masks[region] = mask
         for op in region.ops:
@@ -134,6 +137,11 @@ class _Vectoriser:
             )
         self.addresses[buffer].write(index, offset, self.spread(value), mask)
 
+    def _accumulate(self, op: Op, mask: Any, index: Any, value: Any) -> None:
+        buffer, offset = op.attr
+        value = lax.select_n_p.bind(mask, self.spread(buffer.dtype.type(0)), self.spread(value))
+        self.addresses[buffer].add(index, offset, value if index.shape else lax.reduce_sum(value, (0,)))
+
     def _put(self, op: Op, mask: Any, value: Any) -> None:
         buffer, offset = op.attr
         self.addresses[buffer].write(_ZERO, offset, self.spread(value), mask)
@@ -155,7 +163,7 @@ class _Vectoriser:
     def _if(self, op: Op, mask: Any, condition: Any) -> list[Any]:
         if op.args[0] not in self.varying:
             then, otherwise = (
-                self.scoped(lambda r=r: self.shaped(self.run(r, mask), op.results)) for r in op.regions
+                self.scoped(lambda r=r: self.yielded(self.run(r, mask), op.results)) for r in op.regions
             )
             return lax.cond(condition, then, otherwise)
         yes = self._masked(op.regions[0], lambda: lax.bitwise_and(mask, condition))
@@ -167,15 +175,19 @@ class _Vectoriser:
         if len(region.ops) <= _CHEAP_BRANCH and not any(op.regions or op.name == "move" for op in region.ops):
             return self.run(region, mask)
         zeros = [value.dtype.type(0) for value in region.results]
-        skip = self.scoped(lambda: self.shaped(zeros, region.results))
-        return lax.cond(self.dialect.any(mask), self.scoped(lambda: self.run(region, mask)), skip)
+        skip = self.scoped(lambda: self.yielded(zeros, region.results))
+        return lax.cond(
+            self.dialect.any(mask),
+            self.scoped(lambda: self.yielded(self.run(region, mask), region.results)),
+            skip,
+        )
 
     def _advance(
         self, body: Region, mask: Any, counter: Any, carries: Sequence[Any]
     ) -> tuple[Any, list[Any]]:
         self.env.update(zip(body.params, [counter, *carries]))
         go, *after = self.run(body, mask)
-        return go, self.shaped(after, body.params[1:])
+        return go, self.yielded(after, body.params[1:])
 
     def _loop(self, op: Op, mask: Any, go: Any, *inits: Any) -> list[Any]:
         (body,) = op.regions
@@ -214,6 +226,15 @@ class _Vectoriser:
             lambda state: self.dialect.any(state[0]), self.scoped(step), start
         )
         return [finals.get(slot, result) for slot, result in enumerate(results)]
+
+
+def _computed(constant: Any) -> Any:
+    """Triton cannot yield a literal from a loop or branch."""
+    return (
+        lax.gt(np.int32(constant), _ZERO)
+        if constant.dtype == bool
+        else lax.add(constant, constant.dtype.type(-0.0))
+    )
 
 
 def _both(mask: Any, condition: Any) -> Any:

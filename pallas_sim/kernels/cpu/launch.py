@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from pallas_sim.kernels import stages
 from pallas_sim.kernels.compiler import ir
@@ -18,7 +17,7 @@ from pallas_sim.kernels.compiler.inline import inline
 from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS
 from pallas_sim.kernels.cpu import machine, refs
 from pallas_sim.kernels.cpu.elementwise import one_element_at_a_time
-from pallas_sim.kernels.cpu.module import HANDLER, module_text
+from pallas_sim.kernels.cpu.module import HANDLER, module_text, plan
 from pallas_sim.kernels.cpu.translate import is_lane_form
 from pallas_sim.kernels.flat import FlatKernel
 
@@ -44,14 +43,12 @@ def launch(kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
     stages.report(kernel.name, "vectorise", lambda: jaxpr)
     text = module_text(kernel, graph, len(inputs))
     stages.report(kernel.name, "translate", lambda: text)
-    workers = (
-        1 if kernel.sequential else min(kernel.programs, kernel.programs * _work(graph) // _WORK_PER_THREAD)
-    )
+    workers = 1 if kernel.sequential else kernel.programs * _work(graph) // _WORK_PER_THREAD
     shapes = {source: kernel.outputs[target].shape for source, target in kernel.aliases.items()}
     inputs = [x.reshape(shapes.get(k, x.shape)) for k, x in enumerate(inputs)]
     aliases = {source + 1: target for source, target in kernel.aliases.items()}
     call = jax.ffi.ffi_call(_target(kernel.name, text), list(kernel.outputs), input_output_aliases=aliases)
-    return list(call(np.array([kernel.programs, workers], np.int32), *inputs))
+    return list(call(plan(kernel, workers), *inputs))
 
 
 def _work(graph: Graph) -> int:

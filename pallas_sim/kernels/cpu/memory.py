@@ -126,7 +126,7 @@ def _of_lane(f: Function, index: Operand | Ramp, lane: int) -> tuple[Operand, in
 
 
 def _are_whole_rows(index: Operand | Ramp, offsets: Sequence[int]) -> bool:
-    """Whether the lanes' records are short and fill a stretch of memory, which then moves as whole vectors."""
+    """Whether the lanes' records are short and fill a stretch of memory, which moves as whole vectors."""
     return isinstance(index, Ramp) and index.step == len(offsets) == offsets[-1] + 1 - offsets[0] <= 3
 
 
@@ -183,3 +183,25 @@ def store_records(
                 address = f"ptr {f.untyped(f'select {f.lane(mask, lane)}, {address}, ptr {SINK}')}"
             piece = f.shuffle(row[lane % size], None, range(start, start + len(run)))
             f.do(f"store {piece}, {address}, align {ref.dtype.itemsize}")
+
+
+def add_records(f: Function, ref: Pointer, index: Operand, terms: dict[int, Operand]) -> None:
+    """Adds `terms[offset]` at `index + offset`, lane after lane, because lanes may share an index."""
+
+    def add(own: Operand, offset: int, term: Operand) -> None:
+        total = f.binary("fadd", load(f, ref, own, offset, term.type.lanes, None), term)
+        store(f, ref, own, offset, total, None, False)
+
+    lanes = index.type.lanes
+    if not lanes:
+        for offset, term in terms.items():
+            add(index, offset, term)
+        return
+    size = group_size(ref.dtype, lanes)
+    unused = Operand(Type(ref.dtype, lanes), "poison")
+    runs = list(groups(list(terms), size, gaps=False))
+    rows = [_transposed(f, [terms[offset] for offset in run] + [unused] * (size - len(run))) for run in runs]
+    for lane in range(lanes):
+        own, start = f.lane(index, lane), lane - lane % size
+        for run, row in zip(runs, rows):
+            add(own, run[0], f.shuffle(row[lane % size], None, range(start, start + len(run))))

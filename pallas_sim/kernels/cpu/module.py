@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from pallas_sim.kernels.compiler.graph import Graph
 from pallas_sim.kernels.cpu import memory
 from pallas_sim.kernels.cpu.text import Function
@@ -32,8 +34,15 @@ done:
   ret void
 }}
 
-define internal void @programs(ptr %buffers, ptr %scratch, i32 %first, i32 %end) #0 {{
+define internal void @programs(ptr %buffers, ptr %scratch, i32 %first.part, i32 %end.part) #0 {{
 entry:
+  %plan.at = load ptr, ptr %buffers
+  %plan = load <4 x i32>, ptr %plan.at, align 4
+  %part = extractelement <4 x i32> %plan, i32 2
+  %programs = extractelement <4 x i32> %plan, i32 3
+  %first = mul i32 %first.part, %part
+  %reach = mul i32 %end.part, %part
+  %end = call i32 @llvm.smin.i32(i32 %reach, i32 %programs)
 {addresses}
   %count = {count}
   %whole = udiv i32 %count, {lanes}
@@ -99,8 +108,14 @@ def _padding(name: str, row: int, lanes: int, is_input: bool, scratch: _Scratch)
     return before + f"\n  call ptr @memcpy(ptr {name}.copy, ptr {name}.rows, i64 {name}.bytes)", ""
 
 
+def plan(kernel: FlatKernel, workers: int) -> np.ndarray:
+    """How to divide a call. The runtime hands out whole parts, and reads only the first two numbers."""
+    parts = -(-kernel.programs // kernel.part)
+    return np.array([parts, min(workers, parts), kernel.part, kernel.programs], np.int32)
+
+
 def module_text(kernel: FlatKernel, graph: Graph, inputs: int) -> str:
-    """The graph's arguments are its input, output and scratch refs. Buffer 0 of the call is the runtime's."""
+    """The graph's arguments are its input, output and scratch refs. Buffer 0 of the call is its `plan`."""
     names = [f"%ref{k}" for k in range(len(graph.ins))]
     buffers, addresses, scratch = inputs + len(kernel.outputs), [], _Scratch()
     for k, (name, var) in enumerate(zip(names, graph.ins)):

@@ -26,7 +26,9 @@ write_p.def_effectful_abstract_eval(lambda *_, **__: ([], {compat.KEEP}))
 update_p = Primitive("update")
 update_p.def_effectful_abstract_eval(lambda ref, index, value, *_, **__: (value, {compat.KEEP}))
 
-_DIALECT = Dialect(lambda mask: jax.lax.reduce_or(mask, (0,)), np.dtype(bool), {"rounded_mul": rounded_mul}, pads_rows=True)
+_DIALECT = Dialect(
+    lambda mask: jax.lax.reduce_or(mask, (0,)), np.dtype(bool), {"rounded_mul": rounded_mul}, pads_rows=True
+)
 
 
 class _Ref:
@@ -37,7 +39,17 @@ class _Ref:
         return read_p.bind(self.ref, index, *([] if mask is None else [mask]), offset=offset, shape=shape)
 
     def write(self, index: Any, offset: int, value: jax.Array, mask: Any = None, owned: bool = False) -> None:
-        write_p.bind(self.ref, index, value, *([] if mask is None else [mask]), offset=offset, owned=owned)
+        write_p.bind(
+            self.ref,
+            index,
+            value,
+            *([] if mask is None else [mask]),
+            offset=offset,
+            how="blend" if owned else "set",
+        )
+
+    def add(self, index: Any, offset: int, value: jax.Array) -> None:
+        write_p.bind(self.ref, index, value, offset=offset, how="add")
 
     def update(self, how: str, index: Any, value: jax.Array, mask: Any = None) -> jax.Array:
         """Atomic only in that a kernel with updates runs its programs one after another."""

@@ -150,7 +150,7 @@ class Translator:
             key = None
             if not node.bodies and memory.group_size(node.ins[0].dtype, type_of(node.ins[1]).lanes):
                 if node.name == "write":
-                    key = (*node.ins[:2], *node.ins[3:])
+                    key = (node.params["how"], *node.ins[:2], *node.ins[3:])
                 elif node.ins[0] in self.read_only and len(node.ins) == 2:
                     found[*node.ins].append(node)
             stretch, previous = stretch + (key != previous), key
@@ -180,13 +180,25 @@ class Translator:
         index, value, *masks = map(self.get, node.ins[1:])
         mask = masks[0] if masks else None
         nodes = self.records.get(node, [node])
+        if node.params["how"] == "add":
+            return self._add(ref, index, nodes) if node is nodes[-1] else []
         fields = {other.params["offset"]: other.ins[2] for other in nodes}
         if not any(offset + 1 in fields for offset in fields):
             value = convert(self.f, value, ref.dtype) if value.type.dtype == bool else value
-            memory.store(self.f, ref, index, node.params["offset"], value, mask, node.params["owned"])
+            memory.store(
+                self.f, ref, index, node.params["offset"], value, mask, node.params["how"] == "blend"
+            )
         elif node is nodes[-1]:
             values = {offset: self.get(var) for offset, var in fields.items()}
             memory.store_records(self.f, ref, self.ramps.get(node.ins[1], index), values, mask)
+        return []
+
+    def _add(self, ref: memory.Pointer, index: Operand, nodes: list[Node]) -> list[Operand]:
+        terms: dict[int, Operand] = {}
+        for node in nodes:
+            offset, value = node.params["offset"], self.get(node.ins[2])
+            terms[offset] = INSTRUCTIONS["add"](self.f, terms[offset], value) if offset in terms else value
+        memory.add_records(self.f, ref, index, terms)
         return []
 
     def _phis(self, variables: Sequence[Var], arrivals: Sequence[tuple[str, Sequence[Operand]]]) -> list[str]:

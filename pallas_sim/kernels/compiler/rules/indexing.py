@@ -11,8 +11,10 @@ from pallas_sim.kernels.compiler.arrays import (
     REGISTERS,
     SMALL,
     Array,
+    Formula,
     Position,
     Registers,
+    Shape,
     Stored,
     computed,
     flat,
@@ -21,8 +23,9 @@ from pallas_sim.kernels.compiler.arrays import (
     sweep,
 )
 from pallas_sim.kernels.compiler.builder import Builder
-from pallas_sim.kernels.compiler.graph import Node
+from pallas_sim.kernels.compiler.graph import Node, Var
 from pallas_sim.kernels.compiler.ir import Index, Value
+from pallas_sim.kernels.compiler.rules import elementwise
 from pallas_sim.kernels.compiler.rules.elementwise import combine
 from pallas_sim.kernels.errors import Unsupported
 
@@ -40,26 +43,21 @@ def _clamped(b: Builder, start: Value, last: int) -> tuple[Index, Value]:
 
 
 def _window(
-    b: Builder, x: Array, sizes: Sequence[int], starts: Sequence[Array]
+    b: Builder, shape: Shape, sizes: Shape, starts: Sequence[Array]
 ) -> Callable[[Position], Position]:
-    corner = [_clamped(b, start.at(()), n - size)[0] for start, n, size in zip(starts, x.shape, sizes)]
+    corner = [_clamped(b, start.at(()), n - size)[0] for start, n, size in zip(starts, shape, sizes)]
     return lambda position: tuple(start + i for start, i in zip(corner, position))
 
 
 def _dynamic_slice(s: Scalariser, node: Node, x: Array, *starts: Array) -> Array:
     shape = node.outs[0].shape
-    source = _window(s.b, x, shape, starts)
+    source = _window(s.b, x.shape, shape, starts)
     return computed(s.b, shape, x.dtype, lambda position: x.at(source(position)), [x])
-
-
-def _dynamic_update_slice(s: Scalariser, node: Node, x: Array, update: Array, *starts: Array) -> Array:
-    target = _window(s.b, x, update.shape, starts)
-    return overwrite(s, x, update, lambda position: (target(position), s.b.true))
 
 
 def _locator(
     b: Builder,
-    x: Array,
+    x: Array | Var,
     indices: Array,
     numbers: Sequence[Sequence[int]],
     shape: Sequence[int],
@@ -99,17 +97,71 @@ def _gather(s: Scalariser, node: Node, x: Array, indices: Array) -> Array:
     return computed(s.b, shape, x.dtype, element, [reusable(x), reusable(indices)], cost=2)
 
 
-def _scatter(s: Scalariser, node: Node, x: Array, indices: Array, update: Array) -> Array:
-    operation = node.name.partition("-")[2] or None
-    if operation is None and node.params["update_jaxpr"] is not None:
-        raise Unsupported("'scatter' with a function of its own, from .at[].apply")
+def destination(s: Scalariser, node: Node) -> Destination:
+    """Where a scatter or a dynamic_update_slice puts its update."""
+    x = node.ins[0]
+    if node.name == "dynamic_update_slice":
+        target = _window(s.b, x.shape, node.ins[1].shape, [s[var] for var in node.ins[2:]])
+        return lambda position: (target(position), s.b.true)
+    shape = node.ins[2].shape
     window_axes, dropped, _, batched, _ = numbers = node.params["dimension_numbers"]
-    extents = iter(update.shape[axis] for axis in window_axes)
+    extents = iter(shape[axis] for axis in window_axes)
     sizes = [1 if axis in dropped or axis in batched else next(extents) for axis in range(len(x.shape))]
-    locate = _locator(s.b, x, reusable(indices), numbers, update.shape, sizes)
+    locate = _locator(s.b, x, reusable(s[node.ins[1]]), numbers, shape, sizes)
     if node.params["mode"] == GatherScatterMode.CLIP:
-        return overwrite(s, x, update, lambda position: (locate(position)[0], s.b.true), operation)
-    return overwrite(s, x, update, locate, operation)
+        return lambda position: (locate(position)[0], s.b.true)
+    return locate
+
+
+class Sparse(Formula):
+    """Zeros with a few terms added. Adding it to an array updates that in place, as a gradient needs."""
+
+    def __init__(
+        self, b: Builder, shape: Shape, dtype: Any, terms: Sequence[tuple[Array, Destination]] = ()
+    ) -> None:
+        super().__init__(b, shape, dtype, self._element, [update for update, _ in terms])
+        self.terms, self.cost = list(terms), 0
+
+    def _element(self, position: Position) -> Value:
+        return (
+            self.b.load(self.memory(), flat(position, self.shape))
+            if self.terms
+            else self.b.const(0, self.dtype)
+        )
+
+    @property
+    def is_open(self) -> bool:
+        return self._memory is None
+
+    def written(self) -> Value:
+        if self._memory:
+            return self._memory
+        array = Formula(self.b, self.shape, self.dtype, lambda _: self.b.const(0, self.dtype)).written()
+        for update, where in self.terms:
+            array = _overwrite_memory(array, self.shape, update, where, "add")
+        return array
+
+
+def _add(s: Scalariser, node: Node, *operands: Array) -> Array:
+    x, y = sorted(operands, key=lambda z: isinstance(z, Sparse) and z.is_open)
+    if not (isinstance(y, Sparse) and y.is_open and x.shape == y.shape):
+        return elementwise.RULES["add"](s, node, *operands)
+    if isinstance(x, Sparse) and x.is_open:
+        return Sparse(s.b, x.shape, x.dtype, x.terms + y.terms)
+    for update, where in y.terms:
+        x = overwrite(s, x, update, where, "add")
+    return x
+
+
+def _update(s: Scalariser, node: Node, x: Array, *others: Array) -> Array:
+    is_slice = node.name == "dynamic_update_slice"
+    update, operation = others[0 if is_slice else 1], node.name.partition("-")[2] or None
+    if node.name == "scatter" and node.params["update_jaxpr"] is not None:
+        raise Unsupported("'scatter' with a function of its own, from .at[].apply")
+    adds = isinstance(x, Sparse) and x.is_open and (operation == "add" or (is_slice and not x.terms))
+    if isinstance(x, Sparse) and adds and node.outs[0] in s.usage.added and update.size:
+        return Sparse(s.b, x.shape, x.dtype, [*x.terms, (update, destination(s, node))])
+    return overwrite(s, x, update, destination(s, node), operation)
 
 
 def overwrite(
@@ -121,16 +173,22 @@ def overwrite(
         return x
     if _fits_registers(x, update) and (result := _overwrite_registers(x, update, where, operation)):
         return result
+    return Stored(b, x.shape, _overwrite_memory(s.overwritable(x), x.shape, update, where, operation))
+
+
+def _overwrite_memory(
+    array: Value, shape: Shape, update: Array, where: Destination, operation: str | None
+) -> Value:
+    b = update.b
 
     def write(position: Position, array: Value) -> list[Value]:
         target, enabled = where(position)
-        index, value = flat(target, x.shape), update.at(position)
+        index, value = flat(target, shape), update.at(position)
         if operation:
             value = combine(b, operation, b.load(array, index), value)
         return [b.store(array, index, value, enabled)]
 
-    unroll = update.size if isinstance(update, Registers) else SMALL
-    return Stored(b, x.shape, sweep(b, update.shape, [s.overwritable(x)], write, unroll)[0])
+    return sweep(b, update.shape, [array], write, update.size if isinstance(update, Registers) else SMALL)[0]
 
 
 def _fits_registers(x: Array, update: Array) -> bool:
@@ -156,8 +214,9 @@ def _overwrite_registers(x: Array, update: Array, where: Destination, operation:
 
 
 RULES: dict[str, Callable[..., Any]] = {
+    "add": _add,
     "dynamic_slice": _dynamic_slice,
-    "dynamic_update_slice": _dynamic_update_slice,
+    "dynamic_update_slice": _update,
     "gather": _gather,
-    **{f"scatter{kind}": _scatter for kind in ("", "-add", "-sub", "-mul", "-min", "-max")},
+    **{f"scatter{kind}": _update for kind in ("", "-add", "-sub", "-mul", "-min", "-max")},
 }

@@ -23,7 +23,7 @@ from pallas_sim.kernels.compiler.arrays import (
 )
 from pallas_sim.kernels.compiler.graph import Node
 from pallas_sim.kernels.compiler.ir import Index, Value
-from pallas_sim.kernels.compiler.rules.indexing import overwrite
+from pallas_sim.kernels.compiler.rules.indexing import Sparse, overwrite
 
 if TYPE_CHECKING:
     from pallas_sim.kernels.compiler.scalarise import Scalariser
@@ -37,6 +37,8 @@ def _broadcast(s: Scalariser, node: Node, x: Array) -> Array:
     axes, shape = node.params["broadcast_dimensions"], node.outs[0].shape
     if isinstance(x, Undefined):
         return Undefined(s.b, shape, x.dtype)
+    if node.outs[0].size > SMALL // 2 and isinstance(x, Registers) and all(v.const == 0 for v in x.values):
+        return Sparse(s.b, shape, x.dtype)
     if node.outs[0].size == x.size and list(axes) == sorted(axes):
         return _reshaped(x, shape)
     return _view(reusable(x), shape, lambda p: (p[axis] if n > 1 else 0 for axis, n in zip(axes, x.shape)))
@@ -58,23 +60,28 @@ def _matching_groups(new: Shape, old: Shape) -> Iterator[tuple[slice, slice]]:
         yield slice(start[0], i), slice(start[1], j)
 
 
-def _reshaped(x: Array, shape: Shape) -> Array:
-    if isinstance(x, Registers):
-        return Registers(x.b, shape, x.dtype, x.values)
-    if isinstance(x, Stored):
-        return Stored(x.b, shape, x.array)
-    new, old = (tuple(n for n in sizes if n > 1) for sizes in (shape, x.shape))
+def regrouping(shape: Shape, other: Shape) -> Callable[[Position], Position]:
+    """The map from a position in `shape` to that of the same element in a reshape to `other`."""
+    new, old = (tuple(n for n in sizes if n > 1) for sizes in (shape, other))
     groups = list(_matching_groups(new, old))
 
-    def source(position: Position) -> Iterator[Index]:
+    def convert(position: Position) -> Position:
         position = tuple(i for i, n in zip(position, shape) if n > 1)
         found: list[Index] = []
         for here, there in groups:
             index, sizes = flat(position[here], new[here]), old[there]
             found += [index // math.prod(sizes[k + 1 :]) % n for k, n in enumerate(sizes)]
-        return (found.pop(0) if n > 1 else 0 for n in x.shape)
+        return tuple(found.pop(0) if n > 1 else 0 for n in other)
 
-    return _view(x, shape, source)
+    return convert
+
+
+def _reshaped(x: Array, shape: Shape) -> Array:
+    if isinstance(x, Registers):
+        return Registers(x.b, shape, x.dtype, x.values)
+    if isinstance(x, Stored):
+        return Stored(x.b, shape, x.array)
+    return _view(x, shape, regrouping(shape, x.shape))
 
 
 def _reshape(s: Scalariser, node: Node, x: Array) -> Array:

@@ -1,0 +1,143 @@
+"""Derivatives of a kernel. Each is JAX's derivative of the item function, run as a kernel of its own.
+
+The tangent of a kernel is a primitive that is linear in the input tangents and remembers the item function,
+so that its transpose can be that function's vjp. Nothing is saved but the inputs: both recompute the rest.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from pallas_sim.kernels import compat
+from pallas_sim.kernels.backends import Options
+from pallas_sim.kernels.compiler.pipeline import SUMMED, Signature
+from pallas_sim.kernels.compiler.rewrites import REWRITES
+from pallas_sim.kernels.primitive import call, kernel_p
+from pallas_sim.kernels.reverse_loops import reversible
+
+
+@dataclasses.dataclass(frozen=True)
+class _Linearised:
+    """A kernel, the inputs that have tangents, and the outputs that get them."""
+
+    jaxpr: compat.Jaxpr
+    signature: Signature
+    options: Options
+    moved: tuple[int, ...]
+    results: tuple[int, ...]
+
+    def split(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        return list(args[: len(self.signature.inputs)]), list(args[len(self.signature.inputs) :])
+
+    def partial(self, f: Any, primals: Sequence[Any], results: Sequence[int]) -> Any:
+        """`f` as a function from the moved inputs to some results."""
+
+        def narrowed(*values: Any) -> list[Any]:
+            given = dict(zip(self.moved, values))
+            outs = f(*(given.get(k, x) for k, x in enumerate(primals)))
+            return [outs[k] for k in results]
+
+        return narrowed
+
+    def launch(
+        self, item: Any, suffix: str, extra: Sequence[tuple[Any, Any, Any]], outputs: Any, primals: Any
+    ) -> Any:
+        """Runs `item(primals, extra)` as a kernel. Each extra operand is (array, item type, layout)."""
+        arrays, types, layouts = zip(*extra)
+        jaxpr = jax.make_jaxpr(item)(self.jaxpr.in_avals, types)
+        donated = (False,) * len(primals) + (True,) * len(extra)
+        signature = Signature(self.signature.count, self.signature.inputs + layouts, tuple(outputs), donated)
+        options = dataclasses.replace(self.options, name=f"{self.options.name}_{suffix}")
+        return call(jaxpr, signature, options, [*primals, *arrays])
+
+
+tangent_p = Primitive("pallas_sim_kernel_tangent")
+tangent_p.multiple_results = True
+
+
+def _kernel_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], **params: Any
+) -> tuple[list[Any], list[Any]]:
+    outs = kernel_p.bind(*primals, **params)
+    moved = tuple(k for k, t in enumerate(tangents) if type(t) is not ad.Zero)
+    results = tuple(k for k, x in enumerate(outs) if jnp.issubdtype(x.dtype, jnp.inexact))
+    of = _Linearised(**params, moved=moved, results=results)
+    found = tangent_p.bind(*primals, *(tangents[k] for k in moved), of=of) if moved and results else []
+    by_result = dict(zip(results, found))
+    return outs, [by_result.get(k, ad.Zero(jax.typeof(x).to_tangent_aval())) for k, x in enumerate(outs)]
+
+
+@tangent_p.def_abstract_eval
+def _abstract(*args: Any, of: _Linearised) -> list[Any]:
+    avals, _ = kernel_p.abstract_eval(
+        *of.split(args)[0], jaxpr=of.jaxpr, signature=of.signature, options=of.options
+    )
+    return [avals[k] for k in of.results]
+
+
+def _forward(*args: Any, of: _Linearised) -> list[Any]:
+    def item(primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        f = of.partial(lambda *values: compat.evaluate(of.jaxpr, *values), primals, of.results)
+        return jax.jvp(f, [primals[k] for k in of.moved], list(tangents))[1]
+
+    primals, tangents = of.split(args)
+    extra = [(t, of.jaxpr.in_avals[k], of.signature.inputs[k]) for k, t in zip(of.moved, tangents)]
+    return of.launch(item, "jvp", extra, [of.signature.outputs[k] for k in of.results], primals)
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, of: _Linearised) -> list[Any]:
+    """A shared input's cotangent is a sum over the items, and the cotangent of a sum is shared."""
+    primals, tangents = of.split(args)
+    given = {k: x for k, x in zip(of.results, cotangents) if type(x) is not ad.Zero}
+    asked = tuple(k for k, t in zip(of.moved, tangents) if ad.is_undefined_primal(t))
+    if not given:
+        return [None] * len(args)
+
+    def item(primals: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+        f = dataclasses.replace(of, moved=asked).partial(reversible(of.jaxpr), primals, list(given))
+        return jax.vjp(f, *(primals[k] for k in asked))[1](list(cotangents))
+
+    layouts = [None if layout == SUMMED else layout for layout in of.signature.outputs]
+    extra = [(x, of.jaxpr.out_avals[k], layouts[k]) for k, x in given.items()]
+    found = dict(
+        zip(asked, of.launch(item, "vjp", extra, [of.signature.inputs[k] or SUMMED for k in asked], primals))
+    )
+    return [None] * len(primals) + [found.get(k) for k in of.moved]
+
+
+def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, of: _Linearised) -> tuple[Any, Any]:
+    moved = tuple(k for k, t in enumerate(tangents) if type(t) is not ad.Zero)
+    f = dataclasses.replace(of, moved=moved).partial(
+        lambda *args: _forward(*args, of=of), primals, range(len(of.results))
+    )
+    return tangent_p.bind(*primals, of=of), jax.jvp(
+        f, [primals[k] for k in moved], [tangents[k] for k in moved]
+    )[1]
+
+
+def _tangent_batched(size: int, args: Sequence[Any], dims: Sequence[Any], *, of: _Linearised) -> Any:
+    """As the tangent of the batched kernel, so that the result can still be transposed."""
+    (primals, tangents), (axes, tangent_axes) = of.split(args), of.split(dims)
+    for place, k in enumerate(of.moved):
+        if axes[k] is not None or tangent_axes[place] is not None:
+            leading = jax.vmap(lambda *pair: pair, (axes[k], tangent_axes[place]))
+            (primals[k], tangents[place]), axes[k] = leading(primals[k], tangents[place]), 0
+
+    def run(*values: Any) -> list[Any]:
+        return kernel_p.bind(*values, jaxpr=of.jaxpr, signature=of.signature, options=of.options)
+
+    f = of.partial(jax.vmap(run, tuple(axes)), primals, of.results)
+    return jax.jvp(f, [primals[k] for k in of.moved], tangents)[1], [0] * len(of.results)
+
+
+ad.primitive_jvps[kernel_p] = _kernel_jvp
+ad.primitive_jvps[tangent_p] = _tangent_jvp
+ad.primitive_transposes[tangent_p] = _transpose
+compat.register_batching(tangent_p, _tangent_batched)
+compat.lower_by_platform(tangent_p, lambda _, *args, of: _forward(*args, of=of))
+REWRITES[tangent_p.name] = _forward
