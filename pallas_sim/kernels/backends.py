@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from pallas_sim.kernels import collector
 from pallas_sim.kernels.errors import Unsupported
 from pallas_sim.kernels.flat import FlatKernel
 
@@ -51,6 +52,7 @@ class Options:
     may_fall_back: bool = True
 
 
+@collector.paused()
 def run(
     options: Options, platform: str, compile_for: Callable[..., tuple[FlatKernel, list[Any]]]
 ) -> list[Any] | None:
