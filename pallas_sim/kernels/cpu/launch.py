@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import importlib.resources
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -76,7 +77,9 @@ def _target(name: str, text: str) -> str:
 
 
 def runtime_text() -> str:
-    return importlib.resources.files(__package__).joinpath("runtime.ll").read_text(encoding="utf-8")
+    text = importlib.resources.files(__package__).joinpath("runtime.ll").read_text(encoding="utf-8")
+    lines = text.splitlines(keepends=True)
+    return "".join(line for line in lines if sys.platform == "linux" or "@madvise" not in line)
 
 
 @functools.cache

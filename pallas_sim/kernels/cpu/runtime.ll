@@ -8,7 +8,7 @@
 %List = type { i64, ptr, i64, ptr, ptr }                ; size, extension, count, types, items
 %Attrs = type { i64, ptr, i64, ptr, ptr, ptr }
 %Frame = type { i64, ptr, ptr, ptr, i32, %List, %List, %Attrs, ptr } ; .., api, context, stage, args, results, attrs, future
-%Buffer = type { i64, ptr, i32, ptr }                   ; .., dtype, data
+%Buffer = type { i64, ptr, i32, ptr, i64, ptr }         ; .., dtype, data, rank, dimensions
 %Extension = type { i64, i32, ptr, ptr }                ; size, type, next, metadata
 %Metadata = type { i64, i64, ptr, i32, i32 }            ; size, then a version: size, extension, major, minor
 %Api = type { i64, ptr, { i64, ptr, i32, i32 }, ptr, [15 x ptr] }
@@ -35,6 +35,7 @@
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
+declare i32 @madvise(ptr, i64, i32)
 declare i64 @llvm.umin.i64(i64, i64)
 declare i64 @llvm.umax.i64(i64, i64)
 declare i32 @llvm.umin.i32(i32, i32)
@@ -159,8 +160,48 @@ define internal void @task(ptr %job) {
   ret void
 }
 
+; XLA maps fresh memory for a large result, and faulting that in 4 KiB at a time can take longer than the kernel.
+; So a float result of 4 MiB or more asks Linux for huge pages, as NumPy's arrays do.
+define internal void @ask_for_huge_pages(ptr %buffer) {
+entry:
+  %fields = load %Buffer, ptr %buffer
+  %dtype = extractvalue %Buffer %fields, 2
+  %data = extractvalue %Buffer %fields, 3
+  %rank = extractvalue %Buffer %fields, 4
+  %dimensions = extractvalue %Buffer %fields, 5
+  %is.single = icmp eq i32 %dtype, 11
+  %is.double = icmp eq i32 %dtype, 12
+  %if.single = select i1 %is.single, i64 4, i64 0
+  %element = select i1 %is.double, i64 8, i64 %if.single
+  br label %head
+head:
+  %axis = phi i64 [0, %entry], [%axis.next, %multiply]
+  %bytes = phi i64 [%element, %entry], [%bytes.next, %multiply]
+  %more = icmp ult i64 %axis, %rank
+  br i1 %more, label %multiply, label %decide
+multiply:
+  %size.at = getelementptr i64, ptr %dimensions, i64 %axis
+  %size = load i64, ptr %size.at
+  %bytes.next = mul i64 %bytes, %size
+  %axis.next = add i64 %axis, 1
+  br label %head
+decide:
+  %large = icmp uge i64 %bytes, 4194304
+  br i1 %large, label %advise, label %done
+advise:
+  %address = ptrtoint ptr %data to i64
+  %negated = sub i64 0, %address
+  %padding = and i64 %negated, 65535 ; to the start of a page of any usual size
+  %start = getelementptr i8, ptr %data, i64 %padding
+  %rest = sub i64 %bytes, %padding
+  call i32 @madvise(ptr %start, i64 %rest, i32 14) ; MADV_HUGEPAGE
+  br label %done
+done:
+  ret void
+}
+
 ; Copies the data pointers of a %List of buffers, and returns the end of the copy.
-define internal ptr @copy_pointers(ptr %list, ptr %target) {
+define internal ptr @copy_pointers(ptr %list, ptr %target, i1 %are.results) {
 entry:
   %count.at = getelementptr %List, ptr %list, i32 0, i32 2
   %count = load i64, ptr %count.at
@@ -168,7 +209,7 @@ entry:
   %items = load ptr, ptr %items.at
   br label %head
 head:
-  %k = phi i64 [0, %entry], [%k.next, %copy]
+  %k = phi i64 [0, %entry], [%k.next, %copy], [%k.next, %advise]
   %slot = getelementptr ptr, ptr %target, i64 %k
   %more = icmp ult i64 %k, %count
   br i1 %more, label %copy, label %done
@@ -179,6 +220,9 @@ copy:
   %data = load ptr, ptr %data.at
   store ptr %data, ptr %slot
   %k.next = add i64 %k, 1
+  br i1 %are.results, label %advise, label %head
+advise:
+  call void @ask_for_huge_pages(ptr %item)
   br label %head
 done:
   ret ptr %slot
@@ -199,8 +243,8 @@ fill:
   %args = getelementptr %Frame, ptr %frame, i32 0, i32 5
   %results = getelementptr %Frame, ptr %frame, i32 0, i32 6
   %table.start = getelementptr %Job, ptr %job, i32 1
-  %table.middle = call ptr @copy_pointers(ptr %args, ptr %table.start)
-  %table.end = call ptr @copy_pointers(ptr %results, ptr %table.middle)
+  %table.middle = call ptr @copy_pointers(ptr %args, ptr %table.start, i1 false)
+  %table.end = call ptr @copy_pointers(ptr %results, ptr %table.middle, i1 true)
   %address = ptrtoint ptr %table.end to i64
   %negated = sub i64 0, %address
   %padding = and i64 %negated, 127
