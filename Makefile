@@ -2,6 +2,7 @@
 #
 #   make demo       simulate a granular scene and write demo.png
 #   make test       the tests; GPU_COMPILE=1 also compiles the kernels for an H100 (Linux, 700 MB, no GPU needed)
+#                   TORCH=torch==2.13.0 also installs PyTorch and runs the tests that need it
 #   make validate   the slow tests
 #   make lint       ruff and mypy
 #   make bench      all benchmarks, or some: BENCH="bench/chute.py bench/gas.py"
@@ -13,6 +14,7 @@ PYTHON ?= python3
 JAX ?= jax
 VENV ?= .venv
 GPU_COMPILE ?= $(CI)
+TORCH ?=
 PYTEST_ARGS ?=
 BENCH ?= $(shell grep -l __main__ bench/*.py)
 
@@ -27,7 +29,7 @@ DEV_EXTRAS := dev,gpu-compile
 DEV_ENV := JAX_PLATFORMS=cpu
 endif
 DEV := $(DEV_VENV)/has-dev
-PYTEST := $(DEV_ENV) $(DEV_VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+PYTEST := $(DEV_ENV) REQUIRE_TORCH=$(TORCH) $(DEV_VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test validate lint bench clean
 .DELETE_ON_ERROR:
@@ -37,6 +39,7 @@ demo: $(VENV)/has-base
 	$(VENV)/bin/pallas-sim demo
 
 test: $(DEV)
+	$(if $(TORCH),$(DEV_VENV)/bin/python -m pip install --quiet --disable-pip-version-check '$(TORCH)')
 	$(PYTEST) $(PYTEST_ARGS)
 
 validate: $(DEV)

@@ -16,7 +16,7 @@ def torch():
     if os.environ.get("REQUIRE_TORCH"):
         return __import__("torch")
     return pytest.importorskip(
-        "torch", reason="PyTorch is a large download; to run this, install its CPU build"
+        "torch", reason="needs PyTorch, a large download: make test TORCH=torch==2.13.0"
     )
 
 
