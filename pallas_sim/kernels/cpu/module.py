@@ -6,6 +6,7 @@ import numpy as np
 
 from pallas_sim.kernels.compiler.graph import Graph
 from pallas_sim.kernels.cpu import memory
+from pallas_sim.kernels.cpu.outline import outline
 from pallas_sim.kernels.cpu.text import Function
 from pallas_sim.kernels.cpu.translate import Translator
 from pallas_sim.kernels.flat import MAX_ELEMENTS, FlatKernel
@@ -23,6 +24,7 @@ declare i32 @llvm.usub.sat.i32(i32, i32)
 define internal void @body(i32 %first, i32 %end, {params}) noinline #0 {{
 entry:
   {sink} = alloca [16 x i8], align 16
+{stack}
   br label %next
 next:
   %program = phi i32 [%first, %entry], [%following, %{last_block}]
@@ -133,11 +135,13 @@ def module_text(kernel: FlatKernel, graph: Graph, inputs: int) -> str:
         f.call_text("i32", name, "i32 0", "i32 0")
     refs = {var: memory.pointer(name, var.dtype) for var, name in zip(graph.ins, names)}
     Translator(f, refs, read_only=set(graph.ins[:inputs])).run(graph)
+    outline(f)
     aliased = {*kernel.aliases, *(inputs + output for output in kernel.aliases.values())}
     return _TEMPLATE.format(
         definitions="\n".join(f.definitions.values()),
         params=", ".join(f"ptr {'' if k in aliased else 'noalias '}{name}" for k, name in enumerate(names)),
         sink=memory.SINK,
+        stack="\n".join(f.stack),
         last_block=f.block,
         body="\n".join(f.lines),
         addresses="\n".join(addresses),

@@ -66,6 +66,8 @@ class Function:
     lines: list[str] = dataclasses.field(default_factory=list)
     block: str = "entry"
     names: int = 0
+    types: dict[str, Type] = dataclasses.field(default_factory=dict)  # of the values that hold numbers
+    stack: list[str] = dataclasses.field(default_factory=list)  # instructions for the entry block
 
     def fresh(self, prefix: str = "%v") -> str:
         self.names += 1
@@ -77,7 +79,15 @@ class Function:
         return name
 
     def emit(self, type: Type, instruction: str) -> Operand:
-        return Operand(type, self.untyped(instruction))
+        return self.named(type, self.untyped(instruction))
+
+    def named(self, type: Type, name: str) -> Operand:
+        self.types[name] = type
+        return Operand(type, name)
+
+    def reserve(self, name: str, size: int) -> None:
+        """Makes `name` point to so many bytes of stack."""
+        self.stack.append(f"  {name} = alloca [{size} x i8], align 64")
 
     def do(self, instruction: str) -> None:
         self.lines.append(f"  {instruction}")

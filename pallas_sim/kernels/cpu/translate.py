@@ -228,7 +228,7 @@ class Translator:
         f.do(f"br label %{head}")
         f.start(head)
         place = len(f.lines)
-        counter, *carries = params = [Operand(type_of(var), f.fresh()) for var in body.ins]
+        counter, *carries = params = [f.named(type_of(var), f.fresh()) for var in body.ins]
         go = (
             self.run(node.bodies[1], carries)[0]
             if trips is None
