@@ -164,8 +164,9 @@ def test_a_contact_law_inside_another_kernel():
 
     loads = ps.kernel(load, (0, None), backend="cpu" if jax.default_backend() == "cpu" else "triton")
     powers = (np.maximum(X, 0) ** 1.5).sum(1)
+    assert jax.jit(loads).lower(X, 3.0).as_text().count("custom_call") == 1
     assert_close([loads(X, 3.0)], [3 * powers])
-    gradients = jax.grad(lambda x, k: ps.kernel(load, (0, None))(x, k).sum(), (0, 1))(jnp.asarray(X), 3.0)
+    gradients = jax.grad(lambda x, k: loads(x, k).sum(), (0, 1))(jnp.asarray(X), 3.0)
     assert_close(gradients, [4.5 * np.sqrt(np.maximum(X, 0)), powers.sum()])
 
 

@@ -118,8 +118,7 @@ def test_random_graphs(x64, seed):
 
 def test_second_derivatives_of_a_random_graph(x64):
     f, x = random_graph(100, 48)
-    with ps.backend("xla"), jax.disable_jit():
-        ours = jax.hessian(lambda x: ps.from_casadi(f)(x)[0])(x[0])
+    ours = jax.hessian(lambda x: ps.from_casadi(f)(x)[0])(x[0])
     s = f.sx_in(0)
     np.testing.assert_allclose(ours, ca.Function("h", [s], [ca.hessian(f(s)[0], s)[0]])(x[0]), 1e-9, 1e-11)
 
