@@ -3,6 +3,7 @@ import gc
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import pallas_sim as ps
 from pallas_sim.kernels import stages
@@ -31,3 +32,15 @@ def test_a_long_loop_body_is_cut_into_pieces():
     np.testing.assert_array_equal(ours, np.stack(expected, 1) + x)
     assert next(text for _, stage, text in found if stage == "translate").count("call void @piece") >= 3
     assert gc.isenabled()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
+def test_long_rows_with_gaps_and_a_remainder(dtype):
+    def item(x):
+        entries = jnp.unstack(x)
+        return jnp.stack([entries[k] + k for k in picks])
+
+    picks = [*range(100, 37, -1), 20, 3, *range(21, 30)]
+    x = np.arange(37 * 101).reshape(37, 101).astype(dtype)
+    with jax.enable_x64(True):
+        np.testing.assert_array_equal(ps.kernel(item, backend="cpu")(x), x[:, picks] + picks)

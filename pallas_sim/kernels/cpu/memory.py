@@ -34,7 +34,7 @@ def _advance(f: Function, ref: Pointer, base: str, steps: object) -> str:
     return f.untyped(f"getelementptr {element_type(ref.dtype)}, {base}, {steps}")
 
 
-def _address(f: Function, ref: Pointer, index: Operand, offset: int) -> str:
+def address_of(f: Function, ref: Pointer, index: Operand, offset: int) -> str:
     """A pointer, or for an index with lanes a vector of them, with its type."""
     base = f"ptr {_advance(f, ref, f'ptr {ref.name}', f'i64 {offset}')}" if offset else f"ptr {ref.name}"
     return f"{f'<{index.type.lanes} x ptr>' if index.type.lanes else 'ptr'} {_advance(f, ref, base, index)}"
@@ -52,7 +52,7 @@ def _masked(
 
 
 def load(f: Function, ref: Pointer, index: Operand, offset: int, lanes: int, mask: Operand | None) -> Operand:
-    type, address = Type(ref.dtype, lanes), _address(f, ref, index, offset)
+    type, address = Type(ref.dtype, lanes), address_of(f, ref, index, offset)
     if index.type.lanes:
         return f.emit(type, _masked(f, "gather", type, address, mask or literal(True, type.of(bool))))
     if mask is None:
@@ -65,7 +65,7 @@ def load(f: Function, ref: Pointer, index: Operand, offset: int, lanes: int, mas
 def store(
     f: Function, ref: Pointer, index: Operand, offset: int, value: Operand, mask: Operand | None, owned: bool
 ) -> None:
-    type, address = value.type, _address(f, ref, index, offset)
+    type, address = value.type, address_of(f, ref, index, offset)
     if index.type.lanes:
         f.do(_masked(f, "scatter", type, address, mask or literal(True, type.of(bool)), value))
         return
@@ -178,7 +178,7 @@ def store_records(
     for lane in range(lanes):
         (own, shift), start = _of_lane(f, index, lane), lane - lane % size
         for run, row in zip(runs, rows):
-            address = _address(f, ref, own, shift + run[0])
+            address = address_of(f, ref, own, shift + run[0])
             if mask:
                 address = f"ptr {f.untyped(f'select {f.lane(mask, lane)}, {address}, ptr {SINK}')}"
             piece = f.shuffle(row[lane % size], None, range(start, start + len(run)))

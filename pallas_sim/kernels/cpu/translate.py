@@ -12,7 +12,7 @@ from pallas_sim.kernels.compiler.graph import Graph, Node, Var, walk
 from pallas_sim.kernels.compiler.inline import inline
 from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS
 from pallas_sim.kernels.compiler.scalarise import DTYPES
-from pallas_sim.kernels.cpu import machine, memory
+from pallas_sim.kernels.cpu import machine, memory, rows
 from pallas_sim.kernels.cpu.instructions import INSTRUCTIONS, convert, reduce_lanes, through_libm
 from pallas_sim.kernels.cpu.text import Function, Operand, Type, literal, vector
 
@@ -172,8 +172,10 @@ class Translator:
 
     def _read_record(self, ref: memory.Pointer, index: Operand | memory.Ramp, nodes: list[Node]) -> None:
         offsets = sorted({node.params["offset"] for node in nodes})
-        fields = memory.load_records(self.f, ref, index, nodes[0].outs[0].size, offsets)
-        self.env.update((node.outs[0], fields[node.params["offset"]]) for node in nodes if fields)
+        fields = rows.load_records(self.f, ref, index, nodes[0].outs[0].size, offsets)
+        self.env.update(
+            (node.outs[0], fields[node.params["offset"]]) for node in nodes if node.params["offset"] in fields
+        )
 
     def op_write(self, node: Node) -> list[Operand]:
         ref = self.refs[node.ins[0]]
@@ -190,7 +192,7 @@ class Translator:
             )
         elif node is nodes[-1]:
             values = {offset: self.get(var) for offset, var in fields.items()}
-            memory.store_records(self.f, ref, self.ramps.get(node.ins[1], index), values, mask)
+            rows.store_records(self.f, ref, self.ramps.get(node.ins[1], index), values, mask)
         return []
 
     def _add(self, ref: memory.Pointer, index: Operand, nodes: list[Node]) -> list[Operand]:
