@@ -34,7 +34,7 @@ def spring(contact, stiffness):
     return stiffness * contact.overlap * contact.normal
 
 
-# The forces are the same, but Hooke also carries friction and its history, since kt is a run-time value.
+# The forces are the same, but Hooke also keeps a history, since kt is a run-time value.
 LAWS = {"Hooke": particles.Hooke(kn=STIFFNESS), "plain law": particles.Law(spring, STIFFNESS)}
 
 

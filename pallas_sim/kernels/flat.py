@@ -23,6 +23,9 @@ class Memory(Protocol):
     def write(self, index: Any, offset: int, value: jax.Array, mask: Any = None, owned: bool = False) -> None:
         """`owned` says that inactive elements are in range too, and belong to no other program."""
 
+    def prefetch(self, index: Any, offset: int) -> None:
+        """A hint that the element at a scalar index, in range or not, will be read soon."""
+
     def add(self, index: Any, offset: int, value: jax.Array) -> None:
         """Adds to a sum that the programs of one part share. Indices may repeat."""
 

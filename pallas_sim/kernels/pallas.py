@@ -47,6 +47,9 @@ class _Ref:
         else:
             compat.triton().store(self.ref.at[at], jnp.asarray(value), mask=mask)
 
+    def prefetch(self, index: Any, offset: int) -> None:
+        """A GPU hides latency with its other warps."""
+
     def add(self, index: Any, offset: int, value: jax.Array) -> None:
         self.update("add", index + np.int32(offset), value, value != 0)
 

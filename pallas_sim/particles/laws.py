@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pallas_sim.pytree import Struct, static
@@ -60,7 +60,12 @@ class Hooke(_Material):
         if self.restitution is not None:
             damping = damping + 2 * _damping_ratio(self.restitution) * jnp.sqrt(contact.mass * self.kn)
         push = self.kn * contact.overlap - damping * contact.normal_speed
-        return _with_friction(contact, push, self.kt, contact.mass * self.gamma_t, self.friction)
+        # With all three at zero there is no tangential force, nor any derivative of one.
+        return lax.cond(
+            (self.kt != 0) | (self.gamma_t != 0) | (self.friction != 0),
+            lambda: _with_friction(contact, push, self.kt, contact.mass * self.gamma_t, self.friction),
+            lambda: (push * contact.normal, jnp.zeros_like(contact.history)),
+        )
 
 
 class Hertz(_Material):

@@ -1,5 +1,6 @@
 """Building the neighbour list with any of the searches, and carrying contact history over to it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,7 @@ class _Ball(Struct):
     signed_rad: Array  # negative if frozen
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def empty(r: Array, capacity: int, walls: int, history: bool) -> Neighbors:
     """A list that the first step will build."""
     (count, dim), slots = r.shape, jnp.arange(len(r), dtype=jnp.int32)

@@ -90,6 +90,9 @@ class Address:
         index, offset = self._locate(element, offset)
         if not self.buffer.layout:
             return self.memory.read(index, offset, np.shape(index))
+        if self.buffer.layout == "blocks" and not np.shape(index) and not isinstance(element, np.generic):
+            # A loop reads only the start of each tile, a pattern that the hardware does not foresee.
+            self.memory.prefetch(index, offset + self.buffer.size * TILE)
         ragged = not self.owned and not np.shape(self.origin)
         return self.memory.read(index, offset, self.block.shape, self.block.valid if ragged else None)
 

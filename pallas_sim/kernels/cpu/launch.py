@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from pallas_sim.kernels import stages
 from pallas_sim.kernels.compiler import ir
@@ -30,8 +31,9 @@ _targets: dict[str, str] = {}  # the FFI target for each module's hash
 
 
 def choose_lanes(program: ir.Region, varying: set[ir.Value]) -> int:
-    """One vector register of 32-bit values."""
-    return machine.host().vector_bytes // 4
+    """As many as fill one vector register with the widest floats that vary; more would spill."""
+    wide = any(value.dtype == np.float64 for value in varying)
+    return max(4, machine.host().vector_bytes // (8 if wide else 4))
 
 
 def launch(kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:

@@ -79,6 +79,10 @@ def store(
     f.do(f"store {value}, {address}, align {ref.dtype.itemsize}")
 
 
+def prefetch(f: Function, ref: Pointer, index: Operand, offset: int) -> None:
+    f.do(f.call_text("void", "llvm.prefetch.p0", _address(f, ref, index, offset), "i32 0", "i32 3", "i32 1"))
+
+
 def group_size(dtype: np.dtype, lanes: int) -> int:
     """How many adjacent fields move together, or 0 where records cannot be transposed."""
     size = _GROUP_BYTES // dtype.itemsize

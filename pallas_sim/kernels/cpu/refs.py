@@ -48,6 +48,9 @@ class _Ref:
             how="blend" if owned else "set",
         )
 
+    def prefetch(self, index: Any, offset: int) -> None:
+        write_p.bind(self.ref, index, index, offset=offset, how="prefetch")
+
     def add(self, index: Any, offset: int, value: jax.Array) -> None:
         write_p.bind(self.ref, index, value, offset=offset, how="add")
 

@@ -182,6 +182,9 @@ class Translator:
         index, value, *masks = map(self.get, node.ins[1:])
         mask = masks[0] if masks else None
         nodes = self.records.get(node, [node])
+        if node.params["how"] == "prefetch":
+            memory.prefetch(self.f, ref, index, node.params["offset"])
+            return []
         if node.params["how"] == "add":
             return self._add(ref, index, nodes) if node is nodes[-1] else []
         fields = {other.params["offset"]: other.ins[2] for other in nodes}
