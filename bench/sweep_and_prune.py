@@ -1,6 +1,6 @@
 """Sweep-and-prune forces, three ways: our block kernel, plain XLA, and one Pallas program per particle.
 
-Each sorts the same soft spheres along x, sweeps, and returns their accelerations. Nothing is reused between calls.
+Each sorts the same soft spheres, sweeps, and returns their accelerations. Nothing is reused between calls.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from pallas_sim import particles
 
 
 def one_program_per_particle(r_ref, side_ref, _, force_ref):
-    """The kernel that one writes first: sweep forwards from particle i, and add to both particles atomically."""
+    """The kernel that one writes first: sweep on from particle i, and add to both particles atomically."""
     i, count, side = pl.program_id(0), r_ref.shape[0], side_ref[...]
     own = [r_ref[i, axis] for axis in range(3)]
 

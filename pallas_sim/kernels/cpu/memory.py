@@ -80,7 +80,9 @@ def store(
 
 
 def prefetch(f: Function, ref: Pointer, index: Operand, offset: int) -> None:
-    f.do(f.call_text("void", "llvm.prefetch.p0", _address(f, ref, index, offset), "i32 0", "i32 3", "i32 1"))
+    f.do(
+        f.call_text("void", "llvm.prefetch.p0", address_of(f, ref, index, offset), "i32 0", "i32 3", "i32 1")
+    )
 
 
 def group_size(dtype: np.dtype, lanes: int) -> int:
