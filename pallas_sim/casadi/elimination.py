@@ -4,7 +4,7 @@ Rows are swapped by selection, so every item gets its own pivots. Entries known 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pallas_sim.casadi.graph import ONE, ZERO, Node, apply, select, total
 
@@ -27,6 +27,13 @@ def determinant(matrix: Rows) -> Node:
     rows, swaps = _triangular([list(row) for row in matrix])
     product = functools.reduce(Node.__mul__, (row[i] for i, row in enumerate(rows)), ONE)
     return functools.reduce(lambda value, swap: select(swap, -value, value), swaps, product)
+
+
+def cost(size: int, pattern: Iterable[tuple[int, int]], right_sides: int) -> int:
+    """About how many operations a solve takes, given the rows and columns of the matrix's nonzeros."""
+    offsets = [i - j for i, j in pattern] + [0]
+    below, width = max(offsets), min(size, max(offsets) - min(offsets) + 1)
+    return size * (below * (4 * width // 3 + 2 * right_sides) + width * right_sides)
 
 
 def _triangular(rows: list[list[Node]]) -> tuple[list[list[Node]], list[Node]]:

@@ -83,11 +83,14 @@ class _Expander:
         return program
 
     def spend(self, operations: int) -> None:
+        self.afford(operations)
         self.spent += operations
-        if self.spent > MAX_OPERATIONS:
+
+    def afford(self, operations: int) -> None:
+        if self.spent + operations > MAX_OPERATIONS:
             raise ValueError(
                 f"{self.path[0]} expands to more than {MAX_OPERATIONS:,} scalar operations, the limit; "
-                "import the function inside its map or mapaccum, and batch it or loop with ps.rollout"
+                "import a smaller part, such as one step of a map or mapaccum, and batch or roll out that"
             )
 
     def refusal(self, what: str) -> ValueError:
@@ -152,6 +155,7 @@ class _Expander:
 
     def matrix_code(self, f: Any, args: Matrices) -> Matrices:
         ops = [_operation_names()[f.instruction_id(k)] for k in range(f.n_instructions())]
+        self.afford(sum(matrix_nodes.cost(op, f.instruction_MX(k)) for k, op in enumerate(ops)))
         if not any(op == "call" or op in matrix_nodes.RULES for op in ops):
             with contextlib.suppress(RuntimeError):  # going node by node will name the cause
                 return self.scalar_code(_expanded(f), args)
@@ -187,8 +191,7 @@ class _Expander:
                 return self.scalar_code(_expanded(matrix_nodes.isolated(node)), args)
         if op not in matrix_nodes.RULES:
             raise self.refusal(f"uses the operation {op!r}")
-        if op in ("solve", "inverse", "determinant"):
-            self.spend(len(args[-1]) * node.dep(len(args) - 1).size1())
+        self.spend(matrix_nodes.cost(op, node))
         return [matrix_nodes.RULES[op](node, *args)]
 
     def mapped(self, f: Any, args: Matrices) -> Matrices:
@@ -202,9 +205,7 @@ class _Expander:
             before = self.spent
             columns.append(self.call(body, own))
             if k == 0:  # all are alike, so a map that is too long is refused at once
-                rest = max(1, self.spent - before) * (count - 1)
-                self.spend(rest)
-                self.spend(-rest)
+                self.afford(max(1, self.spent - before) * (count - 1))
         return [
             _flat(parts) if size > len(parts[0]) else [total(terms) for terms in zip(*parts)]
             for size, parts in zip(output_sizes(f), zip(*columns))
@@ -229,7 +230,7 @@ class _Expander:
 
     def linear_interpolant(self, f: Any, args: Matrices) -> Matrices:
         fields = Fields(f)
-        points, *variable = args
+        coordinates, *variable = args
         offsets, count = fields.vector("Interpolant::offset", int), fields.integer("Interpolant::m")
         grid, values = (
             table if table.size else tables.as_table(variable.pop(0))
@@ -237,8 +238,8 @@ class _Expander:
         )
         grids = [grid[start:stop] for start, stop in itertools.pairwise(offsets)]
         slopes = f.class_name() == "LinearInterpolantJac"
-        points_ = _split(points, [len(grids)] * (len(points) // len(grids)))
-        results = _flat([tables.linear(grids, values, count, point, slopes) for point in points_])
+        points = _split(coordinates, [len(grids)] * (len(coordinates) // len(grids)))
+        results = _flat([tables.linear(grids, values, count, point, slopes) for point in points])
         self.spend(len(results) * 2 ** len(grids) * (4 if isinstance(values, np.ndarray) else len(values)))
         return _split(results, output_sizes(f))
 

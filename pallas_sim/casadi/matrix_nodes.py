@@ -26,6 +26,16 @@ def isolated(node: Any) -> Any:
     return ca.Function("node", symbols, [ca.project(y, like.sparsity()) for y, like in zip(results, wanted)])
 
 
+def cost(op: str, node: Any) -> int:
+    """An estimate for the operations whose expansion is far larger than their arguments, or else 0."""
+    if op == "mtimes":
+        return int(2 * node.dep(1).nnz() * node.dep(2).nnz() // max(1, node.dep(2).size1()))
+    if op in ("solve", "inverse", "determinant"):
+        matrix = node.dep(node.n_dep() - 1)
+        return elimination.cost(matrix.size1(), zip(*matrix.sparsity().get_triplet()), node.size2())
+    return 0
+
+
 def _rows(matrix: Any, nonzeros: Nonzeros) -> list[list[Node]]:
     rows = [[ZERO] * matrix.size2() for _ in range(matrix.size1())]
     for i, j, value in zip(*matrix.sparsity().get_triplet(), nonzeros):

@@ -84,13 +84,11 @@ def count_items(manifest: Manifest, shapes: Sequence[tuple[int, ...] | None]) ->
     single &= not any(port.batched and shape == (1, *port.shape) for port, shape in given)
     counts: dict[int, str] = {}
     for port, shape in given:
-        if port.batched and not single and shape and shape[1:] in _spellings(port):
+        leads = port.batched and not single
+        if shape[leads:] not in _spellings(port) or (leads and not shape):
+            raise ValueError(_wrong_shape(manifest, port, shape))
+        if leads:
             counts.setdefault(shape[0], port.name)
-        elif shape not in _spellings(port):
-            raise ValueError(_wrong_shape(manifest, port, shape))
-    for port, shape in given:
-        if port.batched and not single and not (shape and shape[1:] in _spellings(port)):
-            raise ValueError(_wrong_shape(manifest, port, shape))
     if len(counts) > 1:
         (first, one), (second, other), *_ = counts.items()
         raise ValueError(

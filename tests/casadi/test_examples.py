@@ -3,9 +3,11 @@ import functools
 import casadi as ca
 import jax
 import numpy as np
+import pytest
 from scipy.spatial.transform import Rotation
 
 import pallas_sim as ps
+from pallas_sim import particles
 from pallas_sim.casadi import examples
 from tests.casadi import reference, test_matrix_graphs, test_operations
 from tests.gpu_compile import Float64, compile_for_h100
@@ -80,3 +82,17 @@ def test_the_examples_and_every_operation_compile_for_an_h100():
     programs = [functools.partial(program, name) for name in ("arm", "vehicle", "spline_slopes", "all")]
     arm, vehicle, *_ = compile_for_h100(*programs, Float64(programs[-1]))
     assert arm.spill_bytes == vehicle.spill_bytes == 0
+
+
+@pytest.mark.slow
+def test_a_casadi_function_as_the_contact_law_of_particles():
+    overlap, k = ca.SX.sym("overlap"), ca.SX.sym("k")
+    spring = ps.from_casadi(ca.Function("spring", [overlap, k], [k * overlap * ca.sqrt(overlap)]))
+    law = particles.Law(lambda contact, k: spring(contact.overlap, k)[0] * contact.normal, 1e4)
+    system = particles.make_system(dt=1e-4, box_anchor=np.zeros(3), box_length=np.full(3, 10.0), law=law)
+    r, v = np.array([[4.45, 5, 5], [5.55, 5, 5]]), np.array([[1.0, 0, 0], [-1, 0, 0]])
+    state = particles.make_state(system, r=r, v=v, rad=0.5, mass=1.0)
+    final, gaps = ps.rollout(particles.step, state, system, 2500, 5, record=lambda s: s.r[1, 0] - s.r[0, 0])
+    # The kinetic energy of 1 equals 2/5 k overlap^(5/2) at the deepest point.
+    np.testing.assert_allclose(1 - gaps.min(), (2.5 / 1e4) ** 0.4, rtol=2e-3)
+    np.testing.assert_allclose(final.v, -v, atol=2e-3)

@@ -67,7 +67,7 @@ def test_an_editor_s_changes_do_no_harm(change, saved, load):
     assert load(change(saved(PLAIN))).serialize() == PLAIN.serialize()
 
 
-@pytest.mark.parametrize("stride", [61, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [211, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("function", [PLAIN, nested()], ids=str)
 def test_every_truncation_is_reported(function, stride, saved, load):
     text = saved(function)

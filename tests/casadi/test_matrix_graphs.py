@@ -235,7 +235,13 @@ def test_free_variables_are_named():
         ps.from_casadi(ca.Function("f", [x], [x * gain], {"allow_free": True}))
 
 
-def test_a_map_past_the_limit_is_refused():
-    inner = of_vector(1, lambda x: [sum(ca.sin(k * x) for k in range(1, 400))])
-    with pytest.raises(ValueError, match="more than 1,000,000 scalar operations"):
-        ps.from_casadi(inner.map(5000))
+def test_functions_past_the_limit_are_refused():
+    inner, a = of_vector(1, lambda x: [sum(ca.sin(k * x) for k in range(1, 400))]), ca.MX.sym("a", 100, 100)
+    for f in inner.map(5000), ca.Function("f", [a], [a @ a]), ca.Function("f", [a], [ca.inv(a)]):
+        with pytest.raises(ValueError, match="more than 1,000,000 scalar operations"):
+            ps.from_casadi(f)
+
+
+def test_a_banded_solve_stays_small():
+    a, b = ca.MX.sym("a", ca.Sparsity.banded(200, 1)), ca.MX.sym("b", 200)
+    assert ps.from_casadi(ca.Function("f", [a, b], [ca.solve(a, b)])).manifest.operations < 30 * 200

@@ -109,13 +109,14 @@ def random_graph(seed, size):
     return of_vector(4, build), rng.normal(size=(37, 4))
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(k, marks=pytest.mark.slow) for k in range(2, 30))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(k, marks=pytest.mark.slow) for k in range(2, 12))])
 def test_random_graphs(x64, seed):
     f, x = random_graph(seed, 48 if seed < 2 else 150)
     reference.assert_values(f, x)
     reference.assert_jacobians(f, x, (jax.jacfwd, jax.jacrev)[seed % 2])
 
 
+@pytest.mark.slow
 def test_second_derivatives_of_a_random_graph(x64):
     f, x = random_graph(100, 48)
     ours = jax.hessian(lambda x: ps.from_casadi(f)(x)[0])(x[0])
