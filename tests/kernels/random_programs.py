@@ -89,10 +89,13 @@ class _Scope:
         self.inherited = len(self.values)
 
     def grow(self, steps):
-        makers = [self.make_arithmetic, self.make_view, self.make_reduction, self.make_product]
-        makers += [self.make_lookup, self.make_update, self.make_update] * 2 + [self.make_arithmetic]
+        makers = [self.make_arithmetic, self.make_lookup, self.make_update, self.make_update]
+        if len(self.types) > 1:  # with one type, the program is about arrays that share memory
+            makers = [*makers, *makers, self.make_view, self.make_reduction, self.make_product]
         if self.depth < 3:
             makers += [self.make_branch, self.make_loop, self.make_scan] * (1 if self.depth else 2)
+        if len(self.types) == 1 and self.depth:
+            steps = min(steps, 2)
         for _ in range(steps):
             self.values += self.rng.choice(makers)()
 
