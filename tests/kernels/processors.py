@@ -18,6 +18,11 @@ LAUNCH = importlib.import_module(
 )  # the package exports a function of this name
 
 
+def quick_jit(f):
+    """XLA's own code is not optimised, which would take longer than running it. Kernels are unaffected."""
+    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})
+
+
 @contextlib.contextmanager
 def running_as(name):
     """Kernels made inside are compiled for "haswell" (8 lanes), "x86-64" (4 lanes, no FMA) or "host"."""

@@ -26,7 +26,7 @@ def dtype(request):
         yield request.param
 
 
-@pytest.fixture(params=["host", "x86-64"])
+@pytest.fixture(params=["host", "x86-64", pytest.param("haswell", marks=pytest.mark.slow)])
 def processor(request):
     with running_as(request.param):
         yield

@@ -19,7 +19,7 @@ def quick(*names):
 
 
 @pytest.mark.parametrize("processor", ["haswell", "x86-64", pytest.param("host", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", quick("shared_lookup", "rounding"))
+@pytest.mark.parametrize("name", quick("shared_lookup"))
 def test_equals_vmap_behind_guard_pages(name, processor):
     f, in_axes, args = cases.build(name)
     with running_as(processor), behind_guard_pages():
@@ -33,7 +33,7 @@ def assert_compiles_for_aarch64(run, *args):
     assert [code[18:20] for code in objects] == [_ELF_AARCH64]
 
 
-@pytest.mark.parametrize("name", quick("integers", "updates", "ragged_loops", "rounding"))
+@pytest.mark.parametrize("name", quick("integers", "updates", "rounding"))
 def test_kernel_compiles_for_aarch64(name):
     f, in_axes, args = cases.build(name)
     assert_compiles_for_aarch64(ps.kernel(f, in_axes, backend="cpu"), *args)

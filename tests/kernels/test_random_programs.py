@@ -7,9 +7,7 @@ import pytest
 import pallas_sim as ps
 from tests.kernels import random_programs
 from tests.kernels.guard_pages import behind_guard_pages
-from tests.kernels.processors import running_as
-
-_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+from tests.kernels.processors import quick_jit, running_as
 
 
 def seeds(start, quick, in_all):
@@ -28,17 +26,17 @@ def check(seed, backend="cpu"):
                 program.f, program.in_axes
             )(*args)
 
-        got, expected = jax.jit(both, compiler_options=_QUICK_TO_COMPILE)(*program.args)
+        got, expected = quick_jit(both)(*program.args)
     for k, pair in enumerate(zip(got, expected, strict=True)):
         np.testing.assert_array_equal(*pair, f"result {k}", strict=True)
 
 
-@pytest.mark.parametrize("seed", seeds(0, 4, 300))
+@pytest.mark.parametrize("seed", seeds(0, 2, 300))
 def test_on_this_processor(seed):
     check(seed)
 
 
-@pytest.mark.parametrize("seed", seeds(1000, 6, 300))
+@pytest.mark.parametrize("seed", seeds(1002, 3, 300))
 def test_at_each_lane_width_behind_guard_pages(seed):
     with running_as(("host", "haswell", "x86-64")[seed % 3]), behind_guard_pages():
         check(seed)

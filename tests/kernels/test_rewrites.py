@@ -7,10 +7,11 @@ from jax import lax, random
 
 import pallas_sim as ps
 from tests.kernels.library_cases import CASES, build
+from tests.kernels.processors import quick_jit
 from tests.kernels.test_against_vmap import assert_same
 
 slow = pytest.mark.slow
-RARE = ("samples", "convolutions", "failing_and_oblong_factors", "triangular_solves")
+RARE = ("samples", "convolutions", "custom_reductions", "failing_and_oblong_factors", "triangular_solves")
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,7 @@ RARE = ("samples", "convolutions", "failing_and_oblong_factors", "triangular_sol
 def test_library_function_equals_vmap(name, backend, x64):
     with jax.enable_x64(x64):
         f, args = build(name)
-        assert_same(ps.kernel(f, backend=backend)(*args), jax.jit(jax.vmap(f))(*args))
+        assert_same(ps.kernel(f, backend=backend)(*args), quick_jit(jax.vmap(f))(*args))
 
 
 def test_digamma_at_its_poles_and_far_out(x64):
@@ -58,7 +59,7 @@ def test_random_bits_are_those_of_vmap(make_key, partitionable, backend):
     with jax.threefry_partitionable(partitionable):
         args = random.split(make_key(1), 19), random.split(make_key(2), 3), jnp.arange(19)
         got = ps.kernel(_draws, (0, None, 0), backend=backend)(*args)
-        expected = jax.jit(jax.vmap(_draws, (0, None, 0)))(*args)
+        expected = quick_jit(jax.vmap(_draws, (0, None, 0)))(*args)
     assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, expected)
     jax.tree.map(np.testing.assert_array_equal, _bits(got), _bits(expected))
 

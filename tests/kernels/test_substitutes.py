@@ -80,13 +80,13 @@ def test_every_operation_compiles_for_an_h100():
     compile_for_h100(Float64(functools.partial(_all_operations_program, ["f4", "u8"])))
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("interpret", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cpu", "interpret"])
 def test_integer_operations_equal_xlas(x64, backend):
     def f(pairs):
         return [_every_operation(*pair) for pair in pairs]
 
-    codes = ["i1", "u8"] if backend == "cpu" else [d for d in DTYPES if d.kind != "f"]
-    pairs = [_operands(np.dtype(code)) for code in codes]
+    pairs = [_operands(dtype) for dtype in DTYPES if dtype.kind != "f"]
     got, expected = ps.kernel(f, backend=backend)(pairs), jax.jit(f)(pairs)
     np.testing.assert_equal(*jax.tree.map(np.asarray, (got, expected)))
 
