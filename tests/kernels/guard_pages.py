@@ -10,6 +10,7 @@ import re
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_sim.kernels.cpu import machine
@@ -41,24 +42,31 @@ def _call(text, outputs, input_output_aliases):
     )
 
     def run(inputs, at_end):
-        ins = [guarded(x.nbytes, at_end) for x in inputs]
+        ins = [guarded(x.size, at_end) for x in inputs]
         for buffer, x in zip(ins, inputs):
-            buffer[:] = np.frombuffer(x.tobytes(), np.uint8)
-        outs = [guarded(x.size * x.dtype.itemsize, at_end) for x in outputs]
+            buffer[:] = x
+        outs = [guarded(x.size, at_end) for x in output_bytes]
         for source, target in input_output_aliases.items():
             outs[target] = ins[source]
         table, scratch = np.array([x.ctypes.data for x in ins + outs]), guarded(scratch_bytes, at_end)
-        programs(table.ctypes.data, scratch.ctypes.data, 0, int(inputs[0][0]))
+        programs(table.ctypes.data, scratch.ctypes.data, 0, int(ins[0].view(np.int32)[0]))
         for k, (buffer, x) in enumerate(zip(ins, inputs)):
-            assert k in input_output_aliases or buffer.tobytes() == x.tobytes(), "an input was overwritten"
-        return [buffer.view(x.dtype).reshape(x.shape).copy() for buffer, x in zip(outs, outputs)]
+            assert k in input_output_aliases or np.array_equal(buffer, x), "an input was overwritten"
+        return [buffer.copy() for buffer in outs]
 
     def on_both_sides(*inputs):
         first, second = (run([np.asarray(x) for x in inputs], at_end) for at_end in (False, True))
         np.testing.assert_equal(first, second)
         return first
 
-    return lambda *inputs: jax.pure_callback(on_both_sides, outputs, *inputs)
+    def call(*inputs):
+        # As bytes, because a callback on another thread would narrow 64-bit arrays.
+        flat = (jnp.ravel(x).view(np.uint8) for x in inputs)
+        results = jax.pure_callback(on_both_sides, output_bytes, *flat)
+        return [x.view(out.dtype).reshape(out.shape) for x, out in zip(results, outputs)]
+
+    output_bytes = [jax.ShapeDtypeStruct((x.size * x.dtype.itemsize,), np.uint8) for x in outputs]
+    return call
 
 
 @contextlib.contextmanager

@@ -159,7 +159,8 @@ class _Scope:
         options = [jnp.add, jnp.add, jnp.multiply, jnp.maximum, jnp.minimum, jnp.less]
         options += [lambda x, y: jnp.where(self.condition(), x, y), lambda x, y: jnp.where(x > y, y, x + x)]
         options += [jnp.subtract] * (x.dtype.kind != "b") + [jnp.bitwise_xor] * (x.dtype.kind != "f")
-        options += [lax.rem, lax.div, jnp.right_shift] * (x.dtype.kind in "iu")
+        if x.dtype.kind in "iu":  # XLA's compiler can crash on a divisor that it knows to be 0
+            options += [lambda x, y: lax.rem(x, y | 1), lambda x, y: lax.div(x, y | 1), jnp.right_shift]
         return [_tamed(self.rng.choice(options)(x, y))]
 
     def make_view(self):
