@@ -38,8 +38,13 @@ def checkpointed_scan(f: Callable[[Any, Array], tuple[Any, Any]], carry: Any, le
     return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), rows, rest)
 
 
-def differentiated_as(twin: Callable[..., Any], f: Callable[..., Any]) -> Callable[..., Any]:
-    """`f`, with the derivative of `twin`: the same function in a slower form that reverse mode can follow."""
+def differentiated_as(
+    twin: Callable[..., Any], f: Callable[..., Any], keep: bool = False
+) -> Callable[..., Any]:
+    """`f`, with the derivative of `twin`: the same function in a slower form that reverse mode can follow.
+
+    `keep` takes the value from `f` even then, which pays if the derivative does not need the twin's value.
+    """
 
     def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
         leaves, tree = compat.flatten(primals)
@@ -48,8 +53,9 @@ def differentiated_as(twin: Callable[..., Any], f: Callable[..., Any]) -> Callab
         def narrowed(given: dict[int, Array]) -> Any:
             return twin(*tree.unflatten([given.get(k, x) for k, x in enumerate(leaves)]))
 
-        return jax.jvp(narrowed, ({k: leaves[k] for k in moved},), (moved,))
+        value, tangent = jax.jvp(narrowed, ({k: leaves[k] for k in moved},), (moved,))
+        return result(*primals) if keep else value, tangent
 
-    result = jax.custom_jvp(f)
+    result: Any = jax.custom_jvp(f)
     result.defjvp(jvp, symbolic_zeros=True)
     return result

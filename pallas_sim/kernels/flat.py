@@ -58,4 +58,5 @@ class FlatKernel:
     # Elements per item, by position among the inputs and outputs. Input 0 then holds the number of items.
     rows: Mapping[int, int] = dataclasses.field(default_factory=dict)
     lanes: int = 1  # items per program
+    sums: Sequence[int] = ()  # the outputs that programs only `add` to
     part: int = 1  # programs: each run of so many adds to the same sums, in order where the back end can

@@ -1,5 +1,6 @@
 """The back ends that Pallas itself provides: Triton, and the interpreter, which runs the same kernel."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_sim.kernels import compat
+from pallas_sim.kernels.exact_sums import launch_with_exact_sums
 from pallas_sim.kernels.flat import MAX_ELEMENTS, Dialect, FlatKernel
 from pallas_sim.kernels.substitutes import SUBSTITUTES
 
@@ -51,7 +53,7 @@ class _Ref:
         """A GPU hides latency with its other warps."""
 
     def add(self, index: Any, offset: int, value: jax.Array) -> None:
-        self.update("add", index + np.int32(offset), value, value != 0)
+        raise AssertionError("exact_sums stands in for every sum")
 
     def update(self, how: str, index: Any, value: jax.Array, mask: Any = None) -> jax.Array:
         at = self._at(index, 0, np.shape(value), mask)
@@ -63,6 +65,10 @@ class _Ref:
 
 
 def launch(kernel: FlatKernel, inputs: Sequence[Any], interpret: bool) -> list[jax.Array]:
+    return launch_with_exact_sums(functools.partial(_launch, interpret=interpret), kernel, inputs)
+
+
+def _launch(kernel: FlatKernel, inputs: Sequence[Any], interpret: bool) -> list[jax.Array]:
     sizes = [math.prod(scratch.shape) for scratch in kernel.scratch]
     if kernel.programs * max(sizes, default=0) > MAX_ELEMENTS:
         raise ValueError(

@@ -99,15 +99,19 @@ def _on_platform(
     outputs = tuple("batch_last" if outside else how for outside, how in zip(small, narrowed.outputs))
 
     def compile_for(choose_lanes: Any) -> tuple[FlatKernel, list[Any]]:
-        items, parts = dataclasses.replace(narrowed, outputs=outputs), _PARTS if platform == "cpu" else 1
+        items, parts = (
+            dataclasses.replace(narrowed, outputs=outputs),
+            _PARTS if platform == "cpu" and options.backend != "interpret" else 1,
+        )
         data = list(map(layouts.without_keys, _kept(args, used), narrowed.inputs))
         return compile_items(options.name, pruned, items, data, platform, choose_lanes, parts)
 
     found = backends.run(options, platform, compile_for) if any(filled) else []
     if found is None:
         return with_vmap(*args, jaxpr=jaxpr, signature=signature)
+    # Partial sums are added one by one: XLA's reduction over so short an axis is fifty times slower.
     results = (
-        x.sum(-1) if outside else x.sum(0) if how == SUMMED else x
+        x.sum(-1) if outside else sum(x[1:], x[0]) if how == SUMMED else x
         for x, outside, how in zip(found, small, outputs)
     )
     return [

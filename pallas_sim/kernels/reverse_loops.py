@@ -25,10 +25,13 @@ def reversible(jaxpr: compat.Jaxpr) -> Callable[..., list[Array]]:
     return functools.partial(_evaluate, jaxpr)
 
 
-def _has_while(equation: compat.Equation) -> bool:
-    if equation.primitive.name in ("cond", "jit", "remat2", "scan"):
-        return any(_has_while(inner) for jaxpr in compat.inner_jaxprs(equation) for inner in jaxpr.eqns)
-    return equation.primitive.name == "while"
+def _contains(equation: compat.Equation, *names: str) -> bool:
+    if equation.primitive.name in names:
+        return True
+    inner = (
+        compat.inner_jaxprs(equation) if equation.primitive.name in ("cond", "jit", "remat2", "scan") else []
+    )
+    return any(_contains(other, *names) for jaxpr in inner for other in jaxpr.eqns)
 
 
 def _evaluate(jaxpr: compat.Jaxpr, *args: Any) -> list[Array]:
@@ -46,12 +49,16 @@ def _evaluate(jaxpr: compat.Jaxpr, *args: Any) -> list[Array]:
 
 def _apply(equation: compat.Equation, args: list[Any]) -> Sequence[Any]:
     name, params = equation.primitive.name, dict(equation.params)
-    if not _has_while(equation):
+    if not _contains(equation, "while", "cond") or (name == "remat2" and not _contains(equation, "while")):
         return compat.rebind(equation.primitive, params, args)
     if name == "while":
         return _While(params)(*map(jnp.asarray, args))
     if name == "cond":
-        return lax.switch(args[0], [reversible(branch) for branch in params["branches"]], *args[1:])
+        branches = [reversible(branch) for branch in params["branches"]]
+        if not _contains(equation, "while", "scan"):
+            # Recomputing a short branch is cheaper than a select for every value that its derivative needs.
+            branches = [jax.checkpoint(branch, prevent_cse=False) for branch in branches]
+        return lax.switch(args[0], branches, *args[1:])
     if name == "scan":
         params["jaxpr"] = jax.make_jaxpr(reversible(params["jaxpr"]))(*params["jaxpr"].in_avals)
         return compat.rebind(equation.primitive, params, args)

@@ -63,7 +63,7 @@ _CONTACT = jax.tree.structure(Contact(*[0] * 8))  # type: ignore[arg-type]
 def _respond(
     own: Grain, other: Grain, normal: Array, overlap: Array, rad: Array, history: Any, system: System
 ) -> Any:
-    """Force, torque and new history of one contact."""
+    """The acceleration, angular acceleration and new history that one contact gives."""
     velocity = own.v - other.v
     normal_speed = velocity @ normal
     slip = (
@@ -78,7 +78,9 @@ def _respond(
     force, history = jax.tree.map(
         lambda x: x.astype(normal.dtype), (result, None) if history is None else result
     )
-    return force, (overlap / 2 - own.rad) * moment(normal, force), history
+    # Dividing each term by the inertia, not the sum, spares the gradient a second pass over the contacts.
+    leverage = (overlap / 2 - own.rad) * (own.inverse_mass / (_INERTIA[len(normal)] * own.rad * own.rad))
+    return force * own.inverse_mass, leverage * moment(normal, force), history
 
 
 def _if_touching(touching: Array, respond: Any, own: Grain, history: Any) -> Any:
@@ -112,13 +114,13 @@ def _wall(own: Grain, point: Array, normal: Array, history: Any, system: System)
 
 
 def _summed(count: Any, bound: int, contact: Any, load: Any, histories: Any, reversible: bool) -> Any:
-    """Adds the force and torque of `contact(k, history)` for each k to `load`, and updates the histories."""
+    """Adds the accelerations of `contact(k, history)` for each k to `load`, and updates the histories."""
 
     def add(k: Array, carry: Any) -> Any:
-        (force, torque), updated = carry
-        more_force, more_torque, history = contact(k, row(histories if reversible else updated, k))
+        (a, alpha), updated = carry
+        more_a, more_alpha, history = contact(k, row(histories if reversible else updated, k))
         updated = jax.tree.map(lambda x, y: with_row(x, k, y), updated, history)
-        return (force + more_force, torque + more_torque), updated
+        return (a + more_a, alpha + more_alpha), updated
 
     if reversible:
         return ragged_loop(count, bound, add, (load, histories))
@@ -148,7 +150,6 @@ def accelerate(
 
         count = np.int32(len(points))
         load, wall_history = _summed(count, len(points), wall, load, wall_history, reversible)
-    force, torque = load
-    a = jnp.where(own.inverse_mass > 0, force * own.inverse_mass + system.gravity, 0)
-    alpha = torque * (own.inverse_mass / (_INERTIA[len(own.r)] * own.rad * own.rad))
+    a, alpha = load
+    a += jnp.where(own.inverse_mass > 0, system.gravity, 0)
     return Rates(a, alpha), links.replace(history=history, wall_history=wall_history)

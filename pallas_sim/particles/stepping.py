@@ -79,25 +79,39 @@ _accelerate = builtin_kernel(
 _leave = builtin_kernel(_left, (0, None, None, None))
 
 
-def _when(condition: Array, change: Any, value: Any, reversible: bool) -> Any:
-    if reversible:
-        return lax.cond(condition, jax.checkpoint(change, prevent_cse=False), lambda same: same, value)
-    # As a loop of no trip or one, because XLA copies whatever passes through a `cond`.
-    return lax.while_loop(lambda c: c[0], lambda c: (jnp.zeros((), bool), change(c[1])), (condition, value))[
-        1
-    ]
+def _rebuilt(outdated: Array, grains: Packed, known: Neighbors, system: System) -> tuple[Packed, Neighbors]:
+    """As a loop of no trip or one, because XLA copies whatever passes through a `cond`."""
+
+    def trip(carry: Any) -> Any:
+        return jnp.zeros((), bool), neighbors.rebuild(*carry[1], system)
+
+    return lax.while_loop(lambda carry: carry[0], trip, (outdated, (grains, known)))[1]
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _advance(work: _Work, system: System, dt: Array, reversible: bool) -> _Work:
+def _rebuilt_reversibly(
+    outdated: Array, grains: Packed, known: Neighbors, system: System
+) -> tuple[Packed, Neighbors]:
+    rebuild = jax.checkpoint(neighbors.rebuild, prevent_cse=False)
+    return lax.cond(outdated, rebuild, lambda *same: same[:2], grains, known, system)
+
+
+def _forces(grains: Packed, links: Packed, system: System, reversible: bool = False) -> tuple[Packed, Packed]:
+    return _accelerate(jnp.arange(grains.count, dtype=jnp.int32), grains, links, grains, system, reversible)
+
+
+_maybe_rebuild = differentiated_as(_rebuilt_reversibly, _rebuilt, keep=True)
+_rates = differentiated_as(
+    functools.partial(_forces, reversible=True), lambda *args: _forces(*args), keep=True
+)
+
+
+@jax.jit
+def _advance(work: _Work, system: System, dt: Array) -> _Work:
     known, system = work.neighbors, dataclasses.replace(system, dt=dt)
     grains, strayed = _drift(work.grains, work.rates, known.anchors, work.owed, known.skin, system)
     outdated = strayed.any() | (known.period != geometry.period(system)).any()
-    grains, known = _when(
-        outdated, lambda pair: neighbors.rebuild(*pair, system), (grains, known), reversible
-    )
-    slots = jnp.arange(grains.count, dtype=jnp.int32)
-    rates, links = _accelerate(slots, grains, known.links, grains, system, reversible)
+    grains, known = _maybe_rebuild(outdated, grains, known, system)
+    rates, links = _rates(grains, known.links, system)
     return _Work(grains, rates, known.replace(links=links), dt / 2)
 
 
@@ -120,7 +134,7 @@ def _step(state: State, system: System, n: Array) -> State:
 
     def run(work: _Work, system: System) -> _Work:
         def advance(t: Array, work: _Work) -> _Work:
-            return _advance(work, system, jnp.where(t < 0, 0, system.dt), False)
+            return _advance(work, system, jnp.where(t < 0, 0, system.dt))
 
         return lax.fori_loop(-state.stale.astype(jnp.int32), jnp.int32(n), advance, work)
 
@@ -130,11 +144,9 @@ def _step(state: State, system: System, n: Array) -> State:
 @functools.partial(jax.jit, static_argnames="n")
 def _reversible_step(state: State, system: System, n: int) -> State:
     def run(work: _Work, system: System) -> _Work:
-        work = _when(state.stale, lambda work: _advance(work, system, 0 * system.dt, True), work, True)
-        advance = jax.checkpoint(
-            lambda work, _: (_advance(work, system, system.dt, True), None), prevent_cse=False
-        )
-        return checkpointed_scan(advance, work, n)[0]
+        advance = jax.checkpoint(_advance, prevent_cse=False)
+        work = lax.cond(state.stale, advance, lambda work, *_: work, work, system, jnp.zeros_like(system.dt))
+        return checkpointed_scan(lambda work, _: (advance(work, system, system.dt), None), work, n)[0]
 
     return _in_slots(run, state, system)
 

@@ -1,5 +1,7 @@
 """Derivatives of kernels, against JAX's own of `vmap` and, where JAX has none, finite differences."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,12 +72,29 @@ def spring_loss(over, count=45, size=70, layout="batch_first"):
 
 
 @pytest.mark.parametrize(
-    ("backend", "layout"), [("cpu", "records"), ("cpu", "blocks"), ("interpret", "batch_first")]
+    ("backend", "layout"),
+    [("cpu", "records"), ("cpu", "blocks"), pytest.param("interpret", "batch_first", marks=pytest.mark.slow)],
 )
 def test_shared_cotangents_are_summed(backend, layout):
     loss, x = spring_loss(ps.kernel, layout=layout)
     with ps.backend(backend):
         assert_close(jax.jit(jax.grad(loss))(x), jax.grad(spring_loss(jax.vmap)[0])(x))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_gpus_sums_do_not_depend_on_the_order_of_the_items(dtype):
+    j = rng.integers(0, 98, 3000)
+    weights = (rng.normal(size=3000) * 10.0 ** rng.integers(-3, 3, 3000) * 10.0 ** (j % 7 * 10 - 30)).astype(
+        dtype
+    )
+    weights[j == 5] = np.nan
+    lookup = ps.kernel(lambda j, table: table[j], (0, None), backend="interpret")
+    gradient = jax.jit(jax.grad(lambda table, j, weights: lookup(j, table) @ weights))
+    result = gradient(np.ones(100, dtype), j, weights)
+    np.testing.assert_array_equal(gradient(np.ones(100, dtype), j[::-1], weights[::-1]), result)
+    np.testing.assert_allclose(
+        result, [math.fsum(weights[j == k]) for k in range(100)], rtol=4 * np.finfo(dtype).eps
+    )
 
 
 def test_a_large_shared_cotangent_takes_linear_room_and_repeats_bit_for_bit():

@@ -1,5 +1,7 @@
 import functools
 
+import jax
+import numpy as np
 import pytest
 
 import pallas_sim as ps
@@ -11,6 +13,12 @@ from tests.kernels.test_pallas_call import lane_program
 def program(name):
     f, in_axes, args = build(name)
     return ps.kernel(f, in_axes), args
+
+
+def gradient_program():
+    """With a shared array large enough to be summed inside the kernel."""
+    run = ps.kernel(lambda j, table: table[j] * table[0], (0, None))
+    return jax.grad(lambda table, j: run(j, table).sum()), (np.ones((100, 2)), np.arange(300))
 
 
 # XLA's own GPU form of its eigenvalues needs a library that a machine without a GPU lacks.
@@ -26,5 +34,5 @@ def test_auto_lowers_to_triton_for_a_gpu(name):
 def test_every_rule_compiles_for_an_h100():
     programs = [functools.partial(program, name) for name in NAMES]
     wide = [Float64(functools.partial(program, name)) for name in ("functions", "rounding", "ragged_loops")]
-    compiled = compile_for_h100(*programs, *wide, lane_program)
+    compiled = compile_for_h100(*programs, *wide, lane_program, gradient_program, Float64(gradient_program))
     assert compiled[NAMES.index("small_algebra")].spill_bytes == 0

@@ -5,7 +5,24 @@ from pallas_sim.kernels.compiler.ir import Op, Region, Value, walk
 
 def insert_copies(program: Region) -> None:
     shared = {op.results[0] for op in program.ops if op.name == "input" and op.attr.layout is None}
+    for region in [program, *(inner for op in walk(program) for inner in op.regions)]:
+        _load_before_stores(region)
     _visit(program, shared)
+
+
+def _load_before_stores(region: Region) -> None:
+    """Moves a load ahead of the store that would overwrite its array, where its index is known by then."""
+    place: dict[Value, float] = {}
+    overwritten: dict[Value, int] = {}
+    order: dict[Op, float] = {}
+    for k, op in enumerate(region.ops):
+        order[op] = k
+        if op.name == "store":
+            overwritten.setdefault(op.args[0], k)
+        elif op.name == "load" and place.get(op.args[1], -1) < overwritten.get(op.args[0], -1):
+            order[op] = overwritten[op.args[0]] - 0.5
+        place.update(dict.fromkeys(op.results, order[op]))
+    region.ops.sort(key=order.__getitem__)
 
 
 def _visit(region: Region, live: set[Value]) -> set[Value]:

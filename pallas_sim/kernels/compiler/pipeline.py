@@ -145,6 +145,7 @@ def compile_items(
         body,
         programs,
         outputs=types,
+        sums=[buffer.number for buffer in sums],
         part=-(-programs // parts) if sums else 1,
         scratch=program.scratch(lanes),
         aliases={1 + operands.index(source): target.number for source, target in aliases.items()},
