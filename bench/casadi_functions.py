@@ -1,6 +1,6 @@
 """CasADi functions at N = 80,000, against CasADi's threaded map, its generated C and plain jit(vmap).
 
-python bench/casadi_functions.py [arm vehicle inertial_quantities compile] [--no-xla] [--files FOLDER]
+python bench/casadi_functions.py [arm vehicle inertial_quantities compile] [--all-xla] [--files FOLDER]
 """
 
 import argparse
@@ -158,7 +158,9 @@ def main():
     parser.add_argument(
         "parts", nargs="*", default=[*CASES, "compile"], help=f"of {', '.join(CASES)}, compile"
     )
-    parser.add_argument("--no-xla", action="store_true", help="leave out jit(vmap), which compiles slowly")
+    parser.add_argument(
+        "--all-xla", action="store_true", help="run jit(vmap) even where it compiles for minutes"
+    )
     parser.add_argument("--files", type=pathlib.Path, default=FILES, help="holds inertial_quantities.casadi")
     args = parser.parse_args()
     print(common.hardware(), f"CasADi {ca.__version__}", sep=", ")
@@ -167,7 +169,7 @@ def main():
             compile_times()
         elif case := make_case(name, args.files):
             with tempfile.TemporaryDirectory() as folder:
-                compare(name, case, not args.no_xla, folder)
+                compare(name, case, args.all_xla or name != "inertial_quantities", folder)
         else:
             print(f"\n{name}: left out, because {args.files} has no {name}.casadi")
 

@@ -197,6 +197,10 @@ class _Expander:
     def mapped(self, f: Any, args: Matrices) -> Matrices:
         """A map, in which any input may be shared and any output summed."""
         summing = f.class_name() == "MapSum"
+        if summing and not f.find_functions(0):  # CasADi 3.7 does not show the body
+            with contextlib.suppress(RuntimeError):
+                return self.scalar_code(_expanded(f), args)
+            raise self.refusal("is a summing map that needs CasADi 3.8 or later")
         body = f.find_functions(0)[0] if summing else f.info()["f"]
         count = Fields(f).integer("MapSum::n", last=True) if summing else f.info()["n"]
         columns = []
