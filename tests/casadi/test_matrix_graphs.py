@@ -145,7 +145,15 @@ def test_values(build):
     "build", [b if b in QUICK else pytest.param(b, marks=pytest.mark.slow) for b in CASES]
 )
 def test_jacobians(build):
-    reference.assert_jacobians(of_vector(CASES[build].shape[1], build, ca.MX), CASES[build], rtol=1e-8)
+    x = CASES[build]
+    f = of_vector(x.shape[1], build, ca.MX)
+    if build not in (computed_indices, spline_nodes):
+        reference.assert_jacobians(f, x, rtol=1e-8)
+        return
+    # CasADi fails to differentiate the first, and leaves out a spline's slope by its coefficients.
+    steps = 1e-6 * np.eye(x.shape[1])
+    central = [(reference.values(f, x + h)[0] - reference.values(f, x - h)[0]) / 2e-6 for h in steps]
+    np.testing.assert_allclose(reference.our_jacobians(f, x), np.stack(central, -1), atol=1e-8)
 
 
 @pytest.mark.parametrize("build", [linear_tables, splines, computed_indices])
