@@ -128,9 +128,11 @@ def _nearest_feature(core: _Core, size: Array) -> _Nearest:
         segments = Segments(core.center - signs * size, axis, core.axis, dot(axis, size), core.half)
         crossing, parallel = segments.crossing(float(rounding) ** 2)
         s, along = segments.settle(crossing)
-        point = signs * size + s * axis
-        gap = core.center + along * core.axis - point
-        found = _Nearest(dot(gap, gap), along, point, jnp.where(jnp.abs(s) < segments.half_a, axis, 0))
+        gap = core.center + along * core.axis - signs * size - s * axis
+        # MuJoCo also counts the edge's corner as the feature if the two lines cross beyond that corner.
+        half = segments.half_a
+        s = jnp.where((jnp.abs(s) < half) & (jnp.abs(crossing) > half), sign(crossing) * half, s)
+        found = _Nearest(dot(gap, gap), along, signs * size + s * axis, jnp.where(jnp.abs(s) < half, axis, 0))
         return choose(~parallel & (found.square < best.square * (1 - rounding) - TINY), found, best)
 
     return loop(0, len(_EDGES), try_edge, best)

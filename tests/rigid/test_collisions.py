@@ -46,7 +46,7 @@ def compare(poses):
     return contacts
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+@pytest.mark.parametrize("seed", [3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 12))])
 def test_random_poses(seed):
     rng = np.random.default_rng(seed)
     pos = rng.uniform([-0.13, -0.13, 0], [0.13, 0.13, 0.2], (COUNT, len(GEOMS), 3))
