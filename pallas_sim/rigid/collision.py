@@ -1,7 +1,7 @@
 """Finds the contacts of one environment, and lists them without gaps.
 
-Every pair that passed the filters at load time gets a bounding-sphere test of a few instructions. Only pairs
-that pass it in some environment of the block reach a collider, and only contacts that exist take a slot.
+A pair that survives the broad phase gets a bounding-sphere test of a few instructions. Only pairs that pass
+it in some environment of the block reach a collider, and only contacts that exist take a slot.
 """
 
 import functools
@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_sim.rigid import box_box, boxes, shapes
+from pallas_sim.rigid import box_box, boxes, broad_phase, shapes
 from pallas_sim.rigid.kinematics import Poses, geom_frames
-from pallas_sim.rigid.loops import Array, Index, get, over, put, put_all, when
+from pallas_sim.rigid.loops import Array, Index, get, put, put_all, when
 from pallas_sim.rigid.shapes import Shape, Touch
 from pallas_sim.rigid.spatial import TINY, cross, dot, unit
-from pallas_sim.rigid.system import BOX, CAPSULE, PLANE, SPHERE, System, Topology
+from pallas_sim.rigid.system import BOX, CAPSULE, PLANE, SPHERE, System, Table, Topology
 
 # For each pair of shapes: the collider, and the most contacts that it can make.
 COLLIDERS = {
@@ -68,13 +68,6 @@ def pair_margin(system: System, a: Index, b: Index, explicit: Index, name: str) 
     )
 
 
-def _bounding_radii(system: System) -> Array:
-    shape, size = system.topology.geom_type, system.geom_size
-    corner = jnp.sqrt(jnp.sum(jnp.where((shape == BOX)[:, None], size, 1) ** 2, axis=1))
-    round_shape = size[:, 0] + jnp.where(shape == CAPSULE, size[:, 1], 0)
-    return jnp.where(shape == PLANE, 0, jnp.where(shape == BOX, corner, round_shape))
-
-
 def collide(system: System, poses: Poses, capacity: int) -> Found:
     tree, dtype = system.topology, poses.xpos.dtype
     slots = Touch(lax.empty((capacity,), dtype), *(lax.empty((capacity, 3), dtype) for _ in range(3)))
@@ -82,12 +75,14 @@ def collide(system: System, poses: Poses, capacity: int) -> Found:
     if not tree.pairs:
         return found
     xpos, xmat = geom_frames(system, poses, np.unique(pair_table(tree)[:, :2]))
-    radii = _bounding_radii(system)
+    plans = [broad_phase.make_plan(tree, pairs.table) for pairs in tree.pairs]
+    radii, bounds = broad_phase.bounding_radii(system), broad_phase.make_bounds(system, xpos, plans)
 
     def shape(geom: Index) -> Shape:
         return Shape(get(xpos, geom), get(xmat, geom), get(system.geom_size, geom))
 
-    def test(kind: tuple[int, int], pair: Index, a: Index, b: Index, explicit: Index, found: Found) -> Found:
+    def test(kind: tuple[int, int], numbered: Table, k: Index, found: Found) -> Found:
+        pair, a, b, explicit = get(numbered, k)
         margin = pair_margin(system, a, b, explicit, "margin") + pair_margin(system, a, b, explicit, "gap")
         reach, offset = get(radii, a) + get(radii, b) + margin, get(xpos, b) - get(xpos, a)
         near = dot(offset, shape(a).axis) <= reach if kind[0] == PLANE else dot(offset, offset) <= reach**2
@@ -100,9 +95,9 @@ def collide(system: System, poses: Poses, capacity: int) -> Found:
         return when(near, narrow, found)
 
     start = 0
-    for kind, table in tree.pairs:
-        numbered = np.column_stack([np.arange(start, start + len(table), dtype=np.int32), table])
-        found = over(numbered, functools.partial(test, kind), found)
+    for (kind, table), plan in zip(tree.pairs, plans):
+        numbered = np.column_stack([np.arange(start, start + len(table), dtype=np.int32), table])[plan.rows]
+        found = broad_phase.over_candidates(plan, bounds, functools.partial(test, kind, numbered), found)
         start += len(table)
     return found
 
