@@ -221,9 +221,8 @@ def mjx(args):
 
 def full(args):
     result = in_fresh_process(full_run)
-    print(
-        f"\n{FIRST}, 8192 x 500, float32: finite, {result['contacts']} contacts at most, room for {result['room']}"
-    )
+    print(f"\n{FIRST}, 8192 environments, 500 steps, float32: finite, with no overflow")
+    print(f"{result['contacts']} contacts at most, with room for {result['room']}")
     common.target("Peak memory of the process in GB", result["gigabytes"], at_most=2)
 
 

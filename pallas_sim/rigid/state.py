@@ -48,7 +48,9 @@ class State(Struct, Monitored):
         return [Buffer("contacts per environment", "max_contacts", self.max_contacts, self.contacts_needed)]
 
     def _with_room(self, needed: Mapping[str, int]) -> Self:
-        return self.replace(max_contacts=max(self.max_contacts, needed.get("max_contacts", 0) * 3 // 2))
+        # Spare room costs little and each new capacity costs a compile, so grow generously.
+        wanted = max(64, 2 * needed["max_contacts"]) if "max_contacts" in needed else 0
+        return self.replace(max_contacts=max(self.max_contacts, wanted))
 
     def _faults(self) -> list[str]:
         diverged = np.asarray(self.diverged)

@@ -51,6 +51,7 @@ def test_make_state(robot):
     assert_same(many, rigid.make_state(robot, 3, 0))
 
 
+@pytest.mark.smoke
 def test_a_standing_robot_comes_to_rest_where_mujoco_does(robot):
     model = read_model("quadruped")
     now = mujoco.MjData(model)
@@ -160,8 +161,9 @@ def test_twelve_boxes_overflow_eight_contacts_and_stand_once_regrown():
     with pytest.raises(ps.SimulationError, match=r"room for 8 contacts.*max_contacts=\d+"):
         ps.check(cramped)
 
-    roomy = start._with_room({"max_contacts": 4 * 12})
-    roomy = stepped(roomy, system, 1500)
+    roomy, frames = ps.rollout(rigid.step, start, system, 1600, every=100)
+    assert frames.qpos.shape == (16, 12 * 7)
+    assert roomy.max_contacts >= roomy.ncon >= 4 * 12
     ps.check(roomy)
     positions = roomy.qpos.reshape(12, 7)[:, :3]
     np.testing.assert_allclose(positions[:, :2], 0, atol=1e-3)
