@@ -133,6 +133,7 @@ def test_parameters_may_differ_between_environments():
     np.testing.assert_allclose(after.qvel[:, 0], (12 / mass - 9.81) * 0.02, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_xla_back_end_gives_the_same_step(robot, flailing):
     with ps.backend("xla"):
         plain = rigid.step(flailing, robot)

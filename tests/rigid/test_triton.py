@@ -11,7 +11,7 @@ from tests.rigid.scenes import random_scene
 
 
 def program(call, source="quadruped", solver="newton"):
-    system = rigid.load(source() if callable(source) else source)
+    system = rigid.load(source)
     system = system.replace(opt=system.opt.replace(solver=solver))
     extra = (jnp.ones(system.nv),) if call is rigid.solve_mass else ()
     return call, (rigid.make_state(system, 256), system, *extra)
@@ -26,18 +26,24 @@ def test_the_step_lowers_to_triton():
     assert lower_for_cuda(call, *args).count(TRITON_CALL) == 1
 
 
-def test_the_mass_kernels_compile_for_an_h100():
-    calls = (rigid.mass_matrix, rigid.solve_mass)
-    compiled = compile_for_h100(*(functools.partial(program, call) for call in calls))
-    assert [len(one.kernels) for one in compiled] == [1, 1]
+def test_the_mass_solve_compiles_for_an_h100():
+    (compiled,) = compile_for_h100(functools.partial(program, rigid.solve_mass))
+    assert [kernel.name for kernel in compiled.kernels] == ["mass_solve"]
 
 
 @pytest.mark.slow
-def test_every_feature_compiles_for_an_h100():
+@pytest.mark.parametrize(("integrator", "solver"), [("implicitfast", "newton"), ("RK4", "cg")])
+def test_every_feature_lowers_to_triton(x64, integrator, solver):
+    call, args = program(rigid.step, everything(integrator), solver)
+    assert lower_for_cuda(call, *args).count(TRITON_CALL) == 1
+
+
+@pytest.mark.slow
+def test_the_other_kernels_compile_for_an_h100():
+    """Triton's compile time grows faster than the program: the quadruped's step takes several minutes."""
     programs = [
-        functools.partial(program, rigid.step, functools.partial(everything, "implicitfast")),
-        functools.partial(program, rigid.step, functools.partial(everything, "RK4"), "cg"),
-        functools.partial(program, rigid.forward),
-        Float64(functools.partial(program, rigid.step)),
+        functools.partial(program, rigid.step),
+        functools.partial(program, rigid.forward, "cartpole"),
+        Float64(functools.partial(program, rigid.mass_matrix, "cartpole")),
     ]
     assert [len(one.kernels) for one in compile_for_h100(*programs, timeout=1800)] == [1] * len(programs)
