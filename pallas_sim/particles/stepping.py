@@ -95,14 +95,12 @@ def _rebuilt_reversibly(
     return lax.cond(outdated, rebuild, lambda *same: same[:2], grains, known, system)
 
 
-def _forces(grains: Packed, links: Packed, system: System, reversible: bool = False) -> tuple[Packed, Packed]:
+def _forces(reversible: bool, grains: Packed, links: Packed, system: System) -> tuple[Packed, Packed]:
     return _accelerate(jnp.arange(grains.count, dtype=jnp.int32), grains, links, grains, system, reversible)
 
 
 _maybe_rebuild = differentiated_as(_rebuilt_reversibly, _rebuilt, keep=True)
-_rates = differentiated_as(
-    functools.partial(_forces, reversible=True), lambda *args: _forces(*args), keep=True
-)
+_rates = differentiated_as(functools.partial(_forces, True), functools.partial(_forces, False), keep=True)
 
 
 @jax.jit

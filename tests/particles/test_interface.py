@@ -58,6 +58,16 @@ def test_back_ends_agree(backend, search):
     np.testing.assert_allclose(result.omega, expected.omega, atol=2e-2)
 
 
+def test_a_batch_of_systems_equals_each_alone():
+    _, (state, system) = walled()
+
+    def run(kn):
+        return particles.step(state, system.replace(law=system.law.replace(kn=kn)), 20).v
+
+    stiffnesses = jnp.array([500.0, 2000.0])
+    np.testing.assert_allclose(jax.jit(jax.vmap(run))(stiffnesses), list(map(run, stiffnesses)), atol=2e-3)
+
+
 @pytest.mark.smoke
 def test_the_step_lowers_for_a_gpu():
     step, scene = walled()
