@@ -32,6 +32,7 @@ DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
 FILES = {"G1": DATA / "g1" / "scene.xml", "humanoid": DATA / "humanoid.xml"}
 ROBOTS = {name: path for name, path in FILES.items() if path.exists()} or {"quadruped": "quadruped"}
 FIRST = next(iter(ROBOTS))
+MJX_ENVS = 8  # with 64 on two cores, MJX's step was seen to hang with all of XLA's threads waiting
 
 
 def start_of(model):
@@ -159,7 +160,7 @@ def mass(args, envs=8192):
     common.print_comparison(common.interleave(runs, 3 * args.rounds), compile_times, envs, "solves")
 
 
-def first_steps(engine, name, envs=64, steps=10):
+def first_steps(engine, name, envs=MJX_ENVS, steps=10):
     """From a parsed model to the end of the first step, and then the rate. Runs in a process of its own."""
     model = read_model(ROBOTS[name])
     ctrl = controls(model, envs, steps + 1).astype(np.float32)
@@ -201,7 +202,9 @@ def full_run(envs=8192, steps=500):
 def in_fresh_process(function, *inputs):
     command = [sys.executable, __file__, "--child", json.dumps([function.__name__, *inputs])]
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    output = subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, text=True, check=True, timeout=900
+    ).stdout
     return json.loads(output.splitlines()[-1])
 
 
@@ -212,7 +215,7 @@ def mjx(args):
         error = np.median(np.abs(np.subtract(ours["qpos"], theirs["qpos"])).max(axis=1))
         # MJX's colliders and line search are not quite MuJoCo's, so it agrees less closely.
         common.require_close("median difference in qpos after 11 steps", error, 0, 1e-2)
-        print(f"\n{name}, 64 environments, float32")
+        print(f"\n{name}, {MJX_ENVS} environments, float32")
         rows = [[engine, result["cold"], result["rate"]] for engine, result in results.items()]
         common.print_table(["", "Cold first step, s", "Steps/s"], rows)
         if name == FIRST:
