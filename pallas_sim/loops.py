@@ -47,15 +47,20 @@ def differentiated_as(
     """
 
     def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
-        leaves, tree = compat.flatten(primals)
-        moved = {k: t for k, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
-
-        def narrowed(given: dict[int, Array]) -> Any:
-            return twin(*tree.unflatten([given.get(k, x) for k, x in enumerate(leaves)]))
-
-        value, tangent = jax.jvp(narrowed, ({k: leaves[k] for k in moved},), (moved,))
+        value, tangent = sparse_jvp(twin, primals, tangents)
         return result(*primals) if keep else value, tangent
 
     result: Any = jax.custom_jvp(f)
     result.defjvp(jvp, symbolic_zeros=True)
     return result
+
+
+def sparse_jvp(f: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+    """`jax.jvp`, for tangents of which some are symbolic zeros."""
+    leaves, tree = compat.flatten(primals)
+    moved = {k: t for k, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
+
+    def narrowed(given: dict[int, Array]) -> Any:
+        return f(*tree.unflatten([given.get(k, x) for k, x in enumerate(leaves)]))
+
+    return jax.jvp(narrowed, ({k: leaves[k] for k in moved},), (moved,))

@@ -1,6 +1,6 @@
 """Batched articulated rigid bodies, with MuJoCo's model, names and conventions."""
 
-from pallas_sim.rigid.api import forward, mass_matrix, solve_mass, step
+from pallas_sim.rigid.api import forward, linearize, mass_matrix, solve_mass, step
 from pallas_sim.rigid.data import Data
 from pallas_sim.rigid.loading import load
 from pallas_sim.rigid.state import State, make_state, reset
@@ -11,6 +11,7 @@ __all__ = [
     "State",
     "System",
     "forward",
+    "linearize",
     "load",
     "make_state",
     "mass_matrix",

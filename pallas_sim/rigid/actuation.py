@@ -102,19 +102,19 @@ def _limit_joint_totals(system: System, out: Actuation) -> Actuation:
     return Actuation(out.force, damping, over(system.topology.clamped_joints, limit, out.qfrc))
 
 
-def add_actuator_damping(system: System, qpos: Array, damping: Array, matrix: Array) -> Array:
-    """Adds each actuator's `damping`, seen from its joint, to a matrix in the mass matrix's layout."""
+def over_damping_blocks(
+    system: System, qpos: Array, damping: Array, visit: Callable[[Index, Array, Array], Array], carry: Array
+) -> Array:
+    """Runs `carry = visit(dof, block, carry)` with each actuator's `damping` as seen from its joint."""
     tree = system.topology
 
-    def reflect(transmit: Transmission, actuator: Index, address: Index, dof: Index, matrix: Array) -> Array:
-        moment, depth = transmit(system, qpos, actuator, address)[1], get(tree.dof_depth, dof)
+    def reflect(transmit: Transmission, actuator: Index, address: Index, dof: Index, carry: Array) -> Array:
+        moment = transmit(system, qpos, actuator, address)[1]
         block = get(damping, actuator) * outer(moment, moment)
         if transmit is _ball:  # where the mass matrix is diagonal, MuJoCo keeps only the diagonal of this too
             block = jnp.where(get(tree.dof_simplenum, dof) > 0, jnp.diag(jnp.diag(block)), block)
-        for k, row in enumerate(block):
-            matrix = add(matrix, row[: k + 1], dof + k, depth)
-        return matrix
+        return visit(dof, block, carry)
 
     for table, transmit in zip(tree.actuators, _TRANSMISSIONS):
-        matrix = over(table, functools.partial(reflect, transmit), matrix)
-    return matrix
+        carry = over(table, functools.partial(reflect, transmit), carry)
+    return carry

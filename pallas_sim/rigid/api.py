@@ -1,8 +1,6 @@
 """The public calls: each checks its arguments, and runs a function of one environment as a kernel."""
 
 import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,17 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_sim.kernels import builtin_kernel
-from pallas_sim.rigid import inertia
+from pallas_sim.loops import checkpointed_scan, differentiated_as
+from pallas_sim.rigid import derivatives, inertia
 from pallas_sim.rigid.data import Data, observe
 from pallas_sim.rigid.dynamics import mass_of
-from pallas_sim.rigid.integrators import Stepped, advance
+from pallas_sim.rigid.integrators import Stepped, advance, difference, displace
+from pallas_sim.rigid.launch import run, run_implicit, weighed
 from pallas_sim.rigid.state import State, field_dtype, field_shapes
 from pallas_sim.rigid.system import System
+from pallas_sim.running import repeats
 
 Array = jax.Array
 
 
+@repeats
 def step(state: State, system: System, n: int | Array = 1) -> State:
     """Advances every environment by `n` time steps, with the controls and applied forces held."""
     is_whole = isinstance(n, int | np.integer | jax.Array) and jnp.issubdtype(jnp.result_type(n), jnp.integer)
@@ -50,31 +51,34 @@ def solve_mass(state: State, system: System, b: Array) -> Array:
     )
 
 
-def run(function: Callable[[Any, System], Any], items: Any, system: System) -> Any:
-    """Maps `function(item, system)` over the environments. `items` is a State, or starts with qpos."""
-    qpos = items.qpos if isinstance(items, State) else jax.tree.leaves(items)[0]
-    batch = qpos.shape[:-1]
+def linearize(state: State, system: System) -> tuple[Array, Array]:
+    """The Jacobians of one step, A (2 nv, 2 nv) and B (2 nv, nu), as MuJoCo's mjd_transitionFD lays them out.
 
-    def flatten(x: Array) -> Array:
-        return x.reshape(math.prod(batch), *x.shape[len(batch) :])
-
-    leaves, structure = jax.tree.flatten(system)
-    axes = [0 if x.ndim > len(shape) else None for x, shape in zip(leaves, system.topology.leaf_shapes)]
-    leaves = [(x if axis is None else flatten(x)).astype(qpos.dtype) for x, axis in zip(leaves, axes)]
-    kernel = builtin_kernel(function, (0, jax.tree.unflatten(structure, axes)))
-    results = kernel(jax.tree.map(flatten, items), jax.tree.unflatten(structure, leaves))
-    return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)
+    A change of state is a displacement along each DoF, followed by a change of qvel.
+    """
+    return _linearize(*_checked(state, system))
 
 
-_one_step = jax.jit(functools.partial(run, advance))
-_forward = jax.jit(functools.partial(run, observe))
+@jax.jit
+def _one_step(state: State, system: System) -> Stepped:
+    def solved(after: Stepped, state: State) -> State:
+        return state.replace(qacc_warmstart=after.qacc_warmstart, diverged=after.diverged)
+
+    return run_implicit(advance, derivatives.advance, solved, state, system)
 
 
 def _steps(state: State, system: System, n: Any) -> Stepped:
+    system = weighed(system)
     if isinstance(n, int) and n == 1:
         return _one_step(state, system)
+
+    def follow(now: Stepped) -> Stepped:
+        return _one_step(state.replace(**now._asdict()), system)
+
     start = Stepped(*(getattr(state, name) for name in Stepped._fields))
-    return lax.fori_loop(0, n, lambda _, now: _one_step(state.replace(**now._asdict()), system), start)
+    if isinstance(n, int):
+        return checkpointed_scan(lambda now, _: (follow(now), None), start, n)[0]
+    return lax.fori_loop(0, n, lambda _, now: follow(now), start)
 
 
 _traced_steps = jax.jit(_steps)
@@ -82,11 +86,20 @@ _counted_steps = jax.jit(_steps, static_argnums=2)  # a fixed count makes a scan
 
 
 @jax.jit
+def _forward(state: State, system: System) -> Data:
+    def solved(data: Data, state: State) -> State:
+        return state.replace(qacc_warmstart=data.qacc)
+
+    return run_implicit(observe, derivatives.observe, solved, state, weighed(system))
+
+
+@jax.jit
 def _mass_matrix(qpos: Array, system: System) -> Array:
     def dense_mass(qpos: Array, system: System) -> Array:
         return inertia.to_dense(system.topology, mass_of(system, qpos))
 
-    return run(dense_mass, qpos, system)
+    twin = functools.partial(run, derivatives.dense_mass)
+    return differentiated_as(twin, functools.partial(run, dense_mass), keep=True)(qpos, system)
 
 
 @jax.jit
@@ -95,7 +108,30 @@ def _solve_mass(items: tuple[Array, Array], system: System) -> Array:
         factor = inertia.factorize(system.topology, mass_of(system, item[0]))
         return inertia.back_solve(system.topology, factor, item[1])
 
-    return run(mass_solve, items, system)
+    return run_implicit(mass_solve, derivatives.mass_solve, lambda x, items: (*items, x), items, system)
+
+
+@jax.jit
+def _linearize(state: State, system: System) -> tuple[Array, Array]:
+    nv, system = system.nv, weighed(system)
+
+    def displaced(item: tuple[Array, Array], system: System) -> Array:
+        return displace(system, *item)
+
+    def displacement(item: tuple[Array, Array], system: System) -> Array:
+        return difference(system, *item)
+
+    def response(change: Array) -> Array:
+        change = jnp.broadcast_to(change, (*state.time.shape, len(change)))
+        moved, faster, pushed = jnp.split(change, [nv, 2 * nv], axis=-1)
+        # Only the slope comes from `displace`, whose value may differ from qpos by a rounding.
+        qpos = derivatives.with_tangent(state.qpos, run(displaced, (state.qpos, moved), system))
+        after = _one_step(state.replace(qpos=qpos, qvel=state.qvel + faster, ctrl=state.ctrl + pushed), system)
+        moved = run(displacement, (lax.stop_gradient(after.qpos), after.qpos), system)
+        return jnp.concatenate([moved, after.qvel], axis=-1)
+
+    jacobian = jax.jacfwd(response)(jnp.zeros(2 * nv + system.nu, state.qpos.dtype))
+    return jacobian[..., : 2 * nv], jacobian[..., 2 * nv :]
 
 
 def _per_env(name: str, value: Any, batch: tuple[int, ...], shape: tuple[int, ...], dtype: Any) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from pallas_sim.rigid.boxes import largest, next_axis, to_world
 from pallas_sim.rigid.loops import Array, choose
-from pallas_sim.rigid.shapes import FAR, Segments, Shape, Touch
+from pallas_sim.rigid.shapes import Segments, Shape, Touch
 from pallas_sim.rigid.spatial import TINY, cross, dot, matvec, sign, unit, vecmat
 
 
@@ -117,6 +117,6 @@ def _overlap(center: Array, u: Array, v: Array, rectangle: Array) -> list[tuple[
 def _clip(start: Array, side: Array, rectangle: Array) -> tuple[Array, Array]:
     """The range of t in [0, 1] for which start + t side is in the rectangle (Liang and Barsky)."""
     way = sign(side)
-    pace = 1 / jnp.maximum(jnp.abs(side), 1 / FAR**2)
+    pace = 1 / jnp.maximum(jnp.abs(side), TINY)  # whose square, in the slope, still fits float32
     enter, leave = jnp.max((-rectangle - way * start) * pace), jnp.min((rectangle - way * start) * pace)
     return jnp.clip(enter, 0, 1), jnp.clip(leave, 0, 1)

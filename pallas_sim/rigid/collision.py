@@ -7,13 +7,14 @@ it in some environment of the block reach a collider, and only contacts that exi
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from pallas_sim.rigid import box_box, boxes, broad_phase, shapes
-from pallas_sim.rigid.kinematics import Poses, geom_frames
-from pallas_sim.rigid.loops import Array, Index, get, put, put_all, when
+from pallas_sim.rigid.kinematics import Poses, geom_frame, geom_frames
+from pallas_sim.rigid.loops import Array, Index, choose, get, put_all, when
 from pallas_sim.rigid.shapes import Shape, Touch
 from pallas_sim.rigid.spatial import TINY, cross, dot, unit
 from pallas_sim.rigid.system import BOX, CAPSULE, PLANE, SPHERE, System, Table, Topology
@@ -39,6 +40,7 @@ class Found(NamedTuple):
 
     total: Array  # () int32; above the capacity, contacts were dropped
     pair: Array  # (capacity,) int32, a row of `pair_table`
+    candidate: Array  # (capacity,) int32, which of its collider's results
     touch: Touch  # each field leads with (capacity,)
 
     @property
@@ -71,7 +73,7 @@ def pair_margin(system: System, a: Index, b: Index, explicit: Index, name: str) 
 def collide(system: System, poses: Poses, capacity: int) -> Found:
     tree, dtype = system.topology, poses.xpos.dtype
     slots = Touch(lax.empty((capacity,), dtype), *(lax.empty((capacity, 3), dtype) for _ in range(3)))
-    found = Found(jnp.int32(0), lax.empty((capacity,), jnp.int32), slots)
+    found = Found(jnp.int32(0), lax.empty((capacity,), jnp.int32), lax.empty((capacity,), jnp.int32), slots)
     if not tree.pairs:
         return found
     xpos, xmat = geom_frames(system, poses, np.unique(pair_table(tree)[:, :2]))
@@ -88,8 +90,8 @@ def collide(system: System, poses: Poses, capacity: int) -> Found:
         near = dot(offset, shape(a).axis) <= reach if kind[0] == PLANE else dot(offset, offset) <= reach**2
 
         def narrow(found: Found) -> Found:
-            for touch in COLLIDERS[kind][0](shape(a), shape(b)):
-                found = when(touch.dist <= margin, functools.partial(_append, pair, touch), found)
+            for k, touch in enumerate(_candidates(kind, shape(a), shape(b))):
+                found = when(touch.dist <= margin, functools.partial(_append, (pair, k, touch)), found)
             return found
 
         return when(near, narrow, found)
@@ -102,12 +104,32 @@ def collide(system: System, poses: Poses, capacity: int) -> Found:
     return found
 
 
-def _append(pair: Index, touch: Touch, found: Found) -> Found:
-    if touch.tangent is None:
-        touch = touch._replace(tangent=jnp.zeros_like(touch.normal))
+def _candidates(kind: tuple[int, int], a: Shape, b: Shape) -> list[Touch]:
+    touches = COLLIDERS[kind][0](a, b)
+    return [t._replace(tangent=jnp.zeros_like(t.normal)) if t.tangent is None else t for t in touches]
+
+
+def _append(entry: tuple[Index, int, Touch], found: Found) -> Found:
     # When the list is full the last slot is overwritten, and the count goes on.
     slot = jnp.minimum(found.total, len(found.pair) - 1)
-    return Found(found.total + 1, put(found.pair, pair, slot), put_all(found.touch, touch, slot))
+    return Found(found.total + 1, *put_all(found[1:], entry, slot))
+
+
+def touch_again(system: System, poses: Poses, found: Found, slot: Index) -> Touch:
+    """One contact, computed anew without the search, for its derivative."""
+    tree, pair = system.topology, get(found.pair, slot)
+
+    def pick(kind: tuple[int, int], candidate: Index, a: Shape, b: Shape) -> Touch:
+        chosen, *others = _candidates(kind, a, b)
+        for k, touch in enumerate(others, 1):
+            chosen = choose(candidate == k, touch, chosen)
+        return chosen
+
+    geoms = get(pair_table(tree), pair)[:2]
+    both = [Shape(*geom_frame(system, poses, geom), get(system.geom_size, geom)) for geom in geoms]
+    kinds = np.repeat(np.arange(len(tree.pairs), dtype=np.int32), [len(pairs.table) for pairs in tree.pairs])
+    picks = [jax.checkpoint(functools.partial(pick, kind), prevent_cse=False) for kind, _ in tree.pairs]
+    return lax.switch(get(kinds, pair), picks, get(found.candidate, slot), *both)
 
 
 def contact_frame(touch: Touch) -> Array:

@@ -1,19 +1,24 @@
 """What `forward` reports."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_sim.health import Buffer, Monitored
 from pallas_sim.pytree import Struct
-from pallas_sim.rigid.collision import contact_frame, pair_table
-from pallas_sim.rigid.dynamics import Dynamics, forward_dynamics
+from pallas_sim.rigid.collision import Found, contact_frame, pair_table
+from pallas_sim.rigid.dynamics import Dynamics, Smooth, forward_dynamics
 from pallas_sim.rigid.kinematics import geom_frames
-from pallas_sim.rigid.loops import Array, Index, get, get_all, loop, put_all
+from pallas_sim.rigid.loops import Array, Index, get, get_all, loop_used, put_all
 from pallas_sim.rigid.rows import pyramid_sum
+from pallas_sim.rigid.shapes import Touch
 from pallas_sim.rigid.softness import contact_surface
 from pallas_sim.rigid.solver import row_force
 from pallas_sim.rigid.state import State
 from pallas_sim.rigid.system import System
+
+ContactAt = Callable[[Index], tuple[Touch, Array]]  # a contact, and the forces on its pyramid's edges
 
 
 class Contacts(Struct):
@@ -55,43 +60,51 @@ def observe(state: State, system: System) -> Data:
 
 
 def report(system: System, dynamics: Dynamics) -> Data:
-    poses, solution = dynamics.poses, dynamics.solution
+    found, rows, solution = dynamics.found, dynamics.constraints.contacts, dynamics.solution
+
+    def contact(k: Index) -> tuple[Touch, Array]:
+        assert rows is not None
+        slot = k + len(system.topology.ball_limits)
+        return get_all(found.touch, k), row_force(rows, slot, get(solution.residuals[-1], slot))[0]
+
+    solved = solution.qacc, dynamics.qacc_smooth, solution.qfrc_constraint
+    return assemble(system, dynamics.smooth, solved, found, contact).replace(solver_niter=solution.iterations)
+
+
+def assemble(
+    system: System, smooth: Smooth, solved: tuple[Array, Array, Array], found: Found, contact: ContactAt
+) -> Data:
+    poses, (qacc, qacc_smooth, qfrc_constraint) = smooth.poses, solved
     geom_xpos, geom_xmat = geom_frames(system, poses, np.arange(system.topology.ngeom))
     return Data(
-        qacc=solution.qacc,
+        qacc=qacc,
         xpos=poses.xpos,
         xquat=poses.xquat,
         xipos=poses.xipos,
         geom_xpos=geom_xpos,
         geom_xmat=geom_xmat,
-        qfrc_bias=dynamics.qfrc_bias,
-        qfrc_passive=dynamics.qfrc_passive,
-        qfrc_actuator=dynamics.actuation.qfrc,
-        qfrc_constraint=solution.qfrc_constraint,
-        qacc_smooth=dynamics.qacc_smooth,
-        actuator_force=dynamics.actuation.force,
-        sensordata=jnp.zeros(0, solution.qacc.dtype),
-        ncon=dynamics.found.total,
-        contact=_contacts(system, dynamics),
-        solver_niter=solution.iterations,
+        qfrc_bias=smooth.qfrc_bias,
+        qfrc_passive=smooth.qfrc_passive,
+        qfrc_actuator=smooth.actuation.qfrc,
+        qfrc_constraint=qfrc_constraint,
+        qacc_smooth=qacc_smooth,
+        actuator_force=smooth.actuation.force,
+        sensordata=jnp.zeros(0, qacc.dtype),
+        ncon=found.total,
+        contact=_contacts(system, found, contact),
+        solver_niter=jnp.int32(0),
     )
 
 
-def _contacts(system: System, dynamics: Dynamics) -> Contacts:
-    tree, found, rows = system.topology, dynamics.found, dynamics.constraints.contacts
-    room, dtype = len(found.pair), found.touch.dist.dtype
+def _contacts(system: System, found: Found, contact: ContactAt) -> Contacts:
+    tree, room, dtype = system.topology, len(found.pair), found.touch.dist.dtype
     zeros = (jnp.zeros((room, *shape), dtype) for shape in ((), (3,), (3, 3), (3,)))
     contacts = Contacts(jnp.full((room, 2), -1, jnp.int32), *zeros)
-    if rows is None or not tree.pairs:
-        return contacts
 
     def fill(k: Index, contacts: Contacts) -> Contacts:
-        touch, slot = get_all(found.touch, k), k + len(tree.ball_limits)
-        a, b, explicit = get(pair_table(tree), get(found.pair, k))
-        edges = row_force(rows, slot, get(dynamics.solution.residuals[-1], slot))[0]
+        (touch, edges), (a, b, explicit) = contact(k), get(pair_table(tree), get(found.pair, k))
         force = pyramid_sum(edges) * contact_surface(system, a, b, explicit)[0].scale
-        return put_all(
-            contacts, Contacts(jnp.stack([a, b]), touch.dist, touch.pos, contact_frame(touch), force), k
-        )
+        row = Contacts(jnp.stack([a, b]), touch.dist, touch.pos, contact_frame(touch), force)
+        return put_all(contacts, row, k)
 
-    return loop(0, found.kept, fill, contacts)
+    return loop_used(found.kept, room, fill, contacts) if tree.pairs else contacts

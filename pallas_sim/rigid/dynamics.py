@@ -15,13 +15,21 @@ from pallas_sim.rigid.state import State
 from pallas_sim.rigid.system import System
 
 
-class Dynamics(NamedTuple):
+class Smooth(NamedTuple):
+    """All that needs no equation solved."""
+
     poses: Poses
-    mass: Array  # in the layout of `inertia`
+    links: Array  # (nv, 10) their inertias
     qfrc_bias: Array
     qfrc_passive: Array
     damping: Array  # (nv,) of the joints
     actuation: Actuation
+    qfrc: Array  # every force but the constraints'
+
+
+class Dynamics(NamedTuple):
+    smooth: Smooth
+    mass: Array  # in the layout of `inertia`
     qacc_smooth: Array
     found: Found
     constraints: Constraints
@@ -33,24 +41,30 @@ def mass_of(system: System, qpos: Array) -> Array:
     return inertia.sparse_mass(system, poses, inertia.link_inertias(system, poses))
 
 
-def forward_dynamics(state: State, system: System) -> Dynamics:
-    tree, qpos, qvel = system.topology, state.qpos, state.qvel
+def smooth_dynamics(state: State, system: System) -> Smooth:
+    qpos, qvel = state.qpos, state.qvel
     poses = kinematics(system, qpos)
     links = inertia.link_inertias(system, poses)
     bias = forces.bias_forces(system, poses, links, qvel)
-    mass = inertia.sparse_mass(system, poses, links)
-    factor = inertia.factorize(tree, mass)
-
-    gravcomp, by_actuators = forces.gravity_compensation(system, poses), tree.dof_actgravcomp != 0
+    gravcomp, by_actuators = forces.gravity_compensation(system, poses), system.topology.dof_actgravcomp != 0
     dampers, damping = forces.damper_forces(system, qvel)
     passive = forces.spring_forces(system, qpos) + dampers + jnp.where(by_actuators, 0, gravcomp)
     actuation = actuate(system, qpos, qvel, state.ctrl, jnp.where(by_actuators, gravcomp, 0))
     applied = state.qfrc_applied + forces.applied_forces(system, poses, state.xfrc_applied)
-    qfrc_smooth = passive + actuation.qfrc + applied - bias
-    qacc_smooth = inertia.back_solve(tree, factor, qfrc_smooth)
+    return Smooth(poses, links, bias, passive, damping, actuation, passive + actuation.qfrc + applied - bias)
 
-    found = collide(system, poses, state.max_contacts)
-    constraints = make_constraints(system, poses, found, qpos, qvel)
-    kinds = tuple(rows for rows in constraints if rows is not None)
-    solution = solve(Problem(system, mass, factor, qacc_smooth, qfrc_smooth, kinds), state.qacc_warmstart)
-    return Dynamics(poses, mass, bias, passive, damping, actuation, qacc_smooth, found, constraints, solution)
+
+def pose_problem(system: System, smooth: Smooth, constraints: Constraints) -> Problem:
+    mass = inertia.sparse_mass(system, smooth.poses, smooth.links)
+    factor = inertia.factorize(system.topology, mass)
+    qacc_smooth = inertia.back_solve(system.topology, factor, smooth.qfrc)
+    return Problem(system, mass, factor, qacc_smooth, smooth.qfrc, constraints.kinds)
+
+
+def forward_dynamics(state: State, system: System) -> Dynamics:
+    smooth = smooth_dynamics(state, system)
+    found = collide(system, smooth.poses, state.max_contacts)
+    constraints = make_constraints(system, smooth.poses, found, state.qpos, state.qvel)
+    problem = pose_problem(system, smooth, constraints)
+    solution = solve(problem, state.qacc_warmstart)
+    return Dynamics(smooth, problem.mass, problem.qacc_smooth, found, constraints, solution)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_sim.rigid.inertia import sum_subtrees
+from pallas_sim.rigid.inertia import link_motions, sum_subtrees
 from pallas_sim.rigid.kinematics import Poses
 from pallas_sim.rigid.loops import Array, Index, add, get, loop, over, put, put_all
 from pallas_sim.rigid.spatial import (
@@ -26,7 +26,7 @@ def _gravity(system: System) -> Array:
     return system.opt.gravity if system.topology.enabled("gravity") else jnp.zeros_like(system.opt.gravity)
 
 
-def _joint_forces(system: System, poses: Poses, wrenches: Array) -> Array:
+def joint_forces(system: System, poses: Poses, wrenches: Array) -> Array:
     """The generalised force of one wrench on the link behind each DoF."""
     totals = sum_subtrees(system.topology, wrenches)
 
@@ -34,6 +34,17 @@ def _joint_forces(system: System, poses: Poses, wrenches: Array) -> Array:
         return put(qfrc, dot(get(poses.motion, dof), get(totals, dof)), dof)
 
     return loop(0, system.nv, project, lax.empty((system.nv,), wrenches.dtype))
+
+
+def mass_times(system: System, poses: Poses, links: Array, qacc: Array) -> Array:
+    """M qacc, without forming M."""
+    motions = link_motions(system.topology, poses, qacc)
+
+    def resist(dof: Index, wrenches: Array) -> Array:
+        return put(wrenches, inertia_times(get(links, dof), get(motions, dof + 1)), dof)
+
+    wrenches = loop(0, system.nv, resist, lax.empty((system.nv, 6), qacc.dtype))
+    return joint_forces(system, poses, wrenches) + system.dof_armature * qacc
 
 
 def bias_forces(system: System, poses: Poses, links: Array, qvel: Array) -> Array:
@@ -57,7 +68,7 @@ def bias_forces(system: System, poses: Poses, links: Array, qvel: Array) -> Arra
     world = jnp.zeros(6, dtype), jnp.concatenate([jnp.zeros(3, dtype), -_gravity(system)])
     motions = put_all((lax.empty((tree.nv + 1, 6), dtype), lax.empty((tree.nv + 1, 6), dtype)), world, 0)
     _, wrenches = loop(0, tree.nv, descend, (motions, lax.empty((tree.nv, 6), dtype)))
-    return _joint_forces(system, poses, wrenches)
+    return joint_forces(system, poses, wrenches)
 
 
 def _body_forces(system: System, poses: Poses, load: Callable[[Index], Array]) -> Array:
@@ -69,7 +80,7 @@ def _body_forces(system: System, poses: Poses, load: Callable[[Index], Array]) -
         return add(wrenches, jnp.concatenate([torque + cross(arm, force), force]), dof)
 
     wrenches = over(system.topology.moving_bodies, apply, jnp.zeros((system.nv, 6), poses.xpos.dtype))
-    return _joint_forces(system, poses, wrenches)
+    return joint_forces(system, poses, wrenches)
 
 
 def applied_forces(system: System, poses: Poses, xfrc_applied: Array) -> Array:

@@ -10,6 +10,7 @@ kinematic trees", 2005).
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_sim.rigid.kinematics import Poses
@@ -38,11 +39,21 @@ def link_inertias(system: System, poses: Poses) -> Array:
 def sum_subtrees(tree: Topology, values: Array) -> Array:
     """Adds to each DoF's row those of all its descendants."""
 
-    def pass_up(dof: Index, values: Array) -> Array:
-        parent = get(tree.dof_parentid, dof)
-        return lax.cond(parent >= 0, lambda v: add(v, get(v, dof), parent), lambda v: v, values)
+    def pass_up(dof: Index, parent: Index, values: Array) -> Array:
+        return add(values, get(values, dof), parent)
 
-    return loop_down(tree.nv, pass_up, values)
+    edges = np.column_stack([np.arange(tree.nv, dtype=np.int32), tree.dof_parentid])
+    return over(edges[tree.dof_parentid >= 0][::-1], pass_up, values)
+
+
+def link_motions(tree: Topology, poses: Poses, rates: Array) -> Array:
+    """(nv + 1, 6): the motion of the world, and then of the link behind each DoF, at these joint rates."""
+
+    def descend(dof: Index, motions: Array) -> Array:
+        above = get(motions, get(tree.dof_parentid, dof) + 1)
+        return put(motions, above + get(poses.motion, dof) * get(rates, dof), dof + 1)
+
+    return loop(0, tree.nv, descend, put(lax.empty((tree.nv + 1, 6), rates.dtype), jnp.zeros(6), 0))
 
 
 def sparse_mass(system: System, poses: Poses, links: Array) -> Array:

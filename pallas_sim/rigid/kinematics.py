@@ -6,9 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_sim.rigid.loops import Array, Index, get, loop, over, put, put_all
+from pallas_sim.rigid.loops import Array, Index, get, get_all, loop, over, put, put_all
 from pallas_sim.rigid.spatial import axis_angle, cross, quat_mul, quat_to_mat, rotate, unit
-from pallas_sim.rigid.system import BALL, FREE, HINGE, SLIDE, System
+from pallas_sim.rigid.system import HINGE, System
+
+Pose = tuple[Array, Array]  # positions and quaternions
 
 
 class Poses(NamedTuple):
@@ -21,126 +23,87 @@ class Poses(NamedTuple):
     motion: Array  # (nv, 6) the motion that a unit velocity of each DoF causes
 
 
-class _Walk(NamedTuple):
-    """A body's pose as its joints are applied one by one, and the DoFs met so far."""
-
-    pos: Array
-    quat: Array
-    motion: Array  # (nv, 6) about each DoF's anchor
-    anchor: Array  # (nv, 3)
-
-
 def kinematics(system: System, qpos: Array) -> Poses:
+    """No loop here has a branch or a varying length, so that reverse mode can follow it on any back end."""
     tree, dtype = system.topology, qpos.dtype
+    moves = _joint_moves(system, qpos)
+    Carry = tuple[Pose, Array, Pose]
 
-    def place(
-        body: Index, carry: tuple[tuple[Array, ...], Array, Array]
-    ) -> tuple[tuple[Array, ...], Array, Array]:
-        frames, motion, anchor = carry
-        parent, first = get(tree.body_parentid, body), get(tree.body_jntadr, body)
-        pos, quat = get(frames[0], parent), get(frames[1], parent)
-        pos, quat = (
-            pos + rotate(quat, get(system.body_pos, body)),
-            quat_mul(quat, get(system.body_quat, body)),
-        )
-        walk = loop(
-            first,
-            first + get(tree.body_jntnum, body),
-            lambda joint, walk: _apply_joint(system, qpos, joint, walk),
-            _Walk(pos, quat, motion, anchor),
-        )
+    def place(body: Index, base: Index, is_offset: Index, joint: Index, carry: Carry) -> Carry:
+        bodies, centers, joints = carry
+        offset = get_all((system.body_pos, system.body_quat), body)
+        offset = tuple(jnp.where(is_offset != 0, *pair) for pair in zip(offset, _identity(dtype)))
+        pos, quat = _compose(_compose(get_all(bodies, base), offset), get_all(moves, joint))
         # One Newton step towards unit length stops rounding from building up along a chain.
-        quat = walk.quat * (1.5 - 0.5 * jnp.sum(walk.quat**2))
-        center = walk.pos + rotate(quat, get(system.body_ipos, body))
-        return put_all(frames, (walk.pos, quat, center), body), walk.motion, walk.anchor
+        quat = quat * (1.5 - 0.5 * jnp.sum(quat**2))
+        centers = put(centers, pos + rotate(quat, get(system.body_ipos, body)), body)
+        return put_all(bodies, (pos, quat), body), centers, put_all(joints, (pos, quat), joint)
 
-    world = (jnp.zeros(3, dtype), jnp.array([1, 0, 0, 0], dtype), jnp.zeros(3, dtype))
-    frames = put_all(tuple(lax.empty((tree.nbody, len(part)), dtype) for part in world), world, 0)
-    dofs = lax.empty((tree.nv, 6), dtype), lax.empty((tree.nv, 3), dtype)
-    (xpos, xquat, xipos), motion, anchor = loop(1, tree.nbody, place, (frames, *dofs))
+    world = _poses(tree.nbody, 0, dtype)
+    start = world, world[0], _poses(len(moves[0]), 0, dtype)
+    (xpos, xquat), xipos, joints = over(tree.segments, place, start)
 
-    def shift(dof: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        origin, local = get(xipos, get(tree.dof_rootbody, dof)), get(motion, dof)
-        linear = local[3:] + cross(local[:3], origin - get(anchor, dof))
-        return put_all(carry, (origin, jnp.concatenate([local[:3], linear])), dof)
+    def direct(dof: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        joint, k, turns, in_world = get(tree.dof_axes, dof)
+        (pos, quat), origin = get_all(joints, joint), get(xipos, get(tree.dof_rootbody, dof))
+        local = jnp.where(k < 0, get(system.jnt_axis, joint), (np.arange(3, dtype=np.int32) == k).astype(dtype))
+        axis = jnp.where(in_world != 0, local, rotate(quat, local))
+        arm = origin - pos - rotate(quat, get(system.jnt_pos, joint))
+        motion = jnp.where(turns != 0, axis, 0), jnp.where(turns != 0, cross(axis, arm), axis)
+        return put_all(carry, (origin, jnp.concatenate(motion)), dof)
 
     empty = lax.empty((tree.nv, 3), dtype), lax.empty((tree.nv, 6), dtype)
-    return Poses(xpos, xquat, xipos, *loop(0, tree.nv, shift, empty))
+    return Poses(xpos, xquat, xipos, *loop(0, tree.nv, direct, empty))
 
 
-def _apply_joint(system: System, qpos: Array, joint: Index, walk: _Walk) -> _Walk:
+def _identity(dtype: np.dtype) -> Pose:
+    return jnp.zeros(3, dtype), jnp.array([1, 0, 0, 0], dtype)
+
+
+def _poses(count: int, identity: int, dtype: np.dtype) -> Pose:
+    """Room for `count` poses, of which one is set."""
+    return put_all((lax.empty((count, 3), dtype), lax.empty((count, 4), dtype)), _identity(dtype), identity)
+
+
+def _compose(outer: Pose, inner: Pose) -> Pose:
+    return outer[0] + rotate(outer[1], inner[0]), quat_mul(outer[1], inner[1])
+
+
+def _joint_moves(system: System, qpos: Array) -> Pose:
+    """How each joint moves its body, in the body's frame. One more row stands for no joint."""
     tree = system.topology
-    kinds, which = np.unique(tree.jnt_type, return_inverse=True)
-    branches = [lambda walk, kind=kind: _JOINTS[kind](system, qpos, joint, walk) for kind in kinds]
-    return lax.switch(get(which.astype(np.int32), joint), branches, walk)
+
+    def turned(joint: Index, quat: Array) -> Array:
+        pivot = get(system.jnt_pos, joint)
+        return pivot - rotate(quat, pivot)
+
+    def scalar(joint: Index, address: Index, _: Index, moves: Pose) -> Pose:
+        amount, axis = get(qpos, address) - get(system.qpos0, address), get(system.jnt_axis, joint)
+        is_hinge = get(tree.jnt_type, joint) == HINGE
+        quat = axis_angle(axis, jnp.where(is_hinge, amount, 0))
+        return put_all(moves, (jnp.where(is_hinge, turned(joint, quat), axis * amount), quat), joint)
+
+    def rotation(joint: Index, address: Index, _: Index, moves: Pose) -> Pose:
+        quat = unit(get(qpos, address, size=4))[0]
+        return put_all(moves, (turned(joint, quat), quat), joint)
+
+    def translation(joint: Index, address: Index, _: Index, moves: Pose) -> Pose:
+        return put(moves[0], get(qpos, address, size=3), joint), moves[1]
+
+    count = len(tree.jnt_type)
+    moves = over(tree.scalar_joints, scalar, _poses(count + 1, count, qpos.dtype))
+    return over(tree.translations, translation, over(tree.rotations, rotation, moves))
 
 
-def _record(walk: _Walk, dof: Index, axis: Array, anchor: Array, turns: bool) -> _Walk:
-    parts = [axis, jnp.zeros_like(axis)] if turns else [jnp.zeros_like(axis), axis]
-    return walk._replace(
-        motion=put(walk.motion, jnp.concatenate(parts), dof), anchor=put(walk.anchor, anchor, dof)
-    )
-
-
-def _record_rotation(walk: _Walk, dof: Index, anchor: Array) -> _Walk:
-    for k, axis in enumerate(quat_to_mat(walk.quat).T):
-        walk = _record(walk, dof + k, axis, anchor, turns=True)
-    return walk
-
-
-def _turn(walk: _Walk, pivot: Array, rotation: Array) -> tuple[_Walk, Array]:
-    """Turns the body about `pivot`, a point in its own frame, and says where that point is."""
-    anchor, quat = walk.pos + rotate(walk.quat, pivot), quat_mul(walk.quat, rotation)
-    return walk._replace(pos=anchor - rotate(quat, pivot), quat=quat), anchor
-
-
-def _displacement(system: System, qpos: Array, joint: Index) -> Array:
-    address = get(system.topology.jnt_qposadr, joint)
-    return get(qpos, address) - get(system.qpos0, address)
-
-
-def _free(system: System, qpos: Array, joint: Index, walk: _Walk) -> _Walk:
-    pose = get(qpos, get(system.topology.jnt_qposadr, joint), size=7)
-    dof = get(system.topology.jnt_dofadr, joint)
-    walk = walk._replace(pos=pose[:3], quat=unit(pose[3:])[0])
-    for k, axis in enumerate(jnp.eye(3, dtype=qpos.dtype)):
-        walk = _record(walk, dof + k, axis, walk.pos, turns=False)
-    return _record_rotation(walk, dof + 3, walk.pos)
-
-
-def _ball(system: System, qpos: Array, joint: Index, walk: _Walk) -> _Walk:
-    rotation = unit(get(qpos, get(system.topology.jnt_qposadr, joint), size=4))[0]
-    walk, anchor = _turn(walk, get(system.jnt_pos, joint), rotation)
-    return _record_rotation(walk, get(system.topology.jnt_dofadr, joint), anchor)
-
-
-def _slide(system: System, qpos: Array, joint: Index, walk: _Walk) -> _Walk:
-    axis = rotate(walk.quat, get(system.jnt_axis, joint))
-    walk = walk._replace(pos=walk.pos + axis * _displacement(system, qpos, joint))
-    return _record(walk, get(system.topology.jnt_dofadr, joint), axis, walk.pos, turns=False)
-
-
-def _hinge(system: System, qpos: Array, joint: Index, walk: _Walk) -> _Walk:
-    local = get(system.jnt_axis, joint)
-    axis = rotate(walk.quat, local)
-    walk, anchor = _turn(
-        walk, get(system.jnt_pos, joint), axis_angle(local, _displacement(system, qpos, joint))
-    )
-    return _record(walk, get(system.topology.jnt_dofadr, joint), axis, anchor, turns=True)
-
-
-_JOINTS = {FREE: _free, BALL: _ball, SLIDE: _slide, HINGE: _hinge}
+def geom_frame(system: System, poses: Poses, geom: Index) -> tuple[Array, Array]:
+    """A geom's position and orientation (3, 3) in the world."""
+    body = get_all((poses.xpos, poses.xquat), get(system.topology.geom_bodyid, geom))
+    pos, quat = _compose(body, get_all((system.geom_pos, system.geom_quat), geom))
+    return pos, quat_to_mat(quat)
 
 
 def geom_frames(system: System, poses: Poses, geoms: np.ndarray) -> tuple[Array, Array]:
-    """World positions (ngeom, 3) and orientations (ngeom, 3, 3). Only the rows `geoms` are set."""
-    tree, dtype = system.topology, poses.xpos.dtype
-
-    def place(geom: Index, frames: tuple[Array, Array]) -> tuple[Array, Array]:
-        body = get(tree.geom_bodyid, geom)
-        quat = get(poses.xquat, body)
-        pos = get(poses.xpos, body) + rotate(quat, get(system.geom_pos, geom))
-        return put_all(frames, (pos, quat_to_mat(quat_mul(quat, get(system.geom_quat, geom)))), geom)
-
-    empty = lax.empty((tree.ngeom, 3), dtype), lax.empty((tree.ngeom, 3, 3), dtype)
-    return over(geoms.astype(np.int32), place, empty)
+    """Positions (ngeom, 3) and orientations (ngeom, 3, 3). Only the rows `geoms` are set."""
+    ngeom, dtype = system.topology.ngeom, poses.xpos.dtype
+    empty = lax.empty((ngeom, 3), dtype), lax.empty((ngeom, 3, 3), dtype)
+    return over(geoms.astype(np.int32), lambda k, out: put_all(out, geom_frame(system, poses, k), k), empty)

@@ -91,7 +91,7 @@ def _options(opt: Any, choices: dict[str, Any]) -> Options:
 
 
 def _leaves(model: Model) -> dict[str, jax.Array]:
-    names = [field.name for field in dataclasses.fields(System) if field.name not in ("opt", "topology")]
+    names = [field.name for field in dataclasses.fields(System) if field.type is jax.Array]
     values = {name: np.array(getattr(model, name)) for name in names}
     # Every supported actuator is affine once the terms that its type ignores are zero.
     affine_gain, affine_bias = model.actuator_gaintype[:, None] == 1, model.actuator_biastype[:, None] == 1

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_sim.kernels.lanes import ragged_loop
+
 Array = jax.Array
 Index = Any  # an int, or an int32 scalar
 T = TypeVar("T")
@@ -58,10 +60,14 @@ def loop(start: Index, stop: Index, body: Callable[[Index, T], T], carry: T) -> 
     start, stop = _int32(start), _int32(stop)
     if isinstance(start, np.integer) and isinstance(stop, np.integer):
         # fori_loop would count in int64 under x64.
-        return lax.scan(lambda c, _: ((c[0] + 1, body(*c)), None), (start, carry), length=int(stop - start))[
-            0
-        ][1]
+        end, _ = lax.scan(lambda c, _: ((c[0] + 1, body(*c)), None), (start, carry), length=int(stop - start))
+        return end[1]
     return lax.fori_loop(start, stop, body, carry)
+
+
+def loop_used(used: Index, slots: int, body: Callable[[Index, T], T], carry: T) -> T:
+    """A loop over the slots in use, which reverse mode can follow on every back end."""
+    return loop(0, used, body, carry) if isinstance(used, int) else ragged_loop(used, slots, body, carry)
 
 
 def loop_down(count: int, body: Callable[[Index, T], T], carry: T) -> T:

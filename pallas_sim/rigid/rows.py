@@ -17,7 +17,7 @@ from pallas_sim.rigid.system import TILE
 
 class Rows(Protocol):
     @property
-    def used(self) -> Array: ...  # () int32, the number of slots in use
+    def used(self) -> Index: ...  # () int32, the number of slots in use
 
     @property
     def aref(self) -> Array: ...  # (slots, rows per slot)
@@ -26,7 +26,7 @@ class Rows(Protocol):
     def stiffness(self) -> Array: ...  # (slots,)
 
     def limit(self, slot: Index, force: Array) -> tuple[Array, Array]:
-        """The forces within their bounds, and which were within them already."""
+        """The forces within their bounds, and which were within them already: only those have a slope."""
 
     def times(self, slot: Index, x: Array) -> Array:
         """J x."""
@@ -41,7 +41,7 @@ class Rows(Protocol):
 class JointRows(NamedTuple):
     """Rows that each act on a single DoF: friction loss, and the limits of hinges and slides."""
 
-    used: Array
+    used: Index
     aref: Array  # (slots, 1)
     stiffness: Array
     bounds: Array  # (slots, 2)
@@ -52,7 +52,8 @@ class JointRows(NamedTuple):
 
     def limit(self, slot: Index, force: Array) -> tuple[Array, Array]:
         low, high = get(self.bounds, slot)
-        return jnp.clip(force, low, high), (force > low) & (force < high)
+        held = jnp.where(force >= high, high, jnp.where(force <= low, low, force))
+        return held, (force > low) & (force < high)
 
     def times(self, slot: Index, x: Array) -> Array:
         return get(x, self._dof(slot), size=1)
@@ -62,6 +63,10 @@ class JointRows(NamedTuple):
 
     def add_curvature(self, slot: Index, weight: Array, hessian: Array) -> Array:
         return cholesky.add_entry(hessian, weight[0], self._dof(slot), self._dof(slot))
+
+
+def pushing(force: Array) -> Array:
+    return jnp.where(force <= 0, 0, force)
 
 
 def pyramid_edges(vector: Array) -> Array:
@@ -91,7 +96,7 @@ class PyramidRows(NamedTuple):
         return get(self.jacobian, slot, tile * TILE, size=TILE)
 
     def limit(self, slot: Index, force: Array) -> tuple[Array, Array]:
-        return jnp.maximum(force, 0), force > 0
+        return pushing(force), force > 0
 
     def times(self, slot: Index, x: Array) -> Array:
         def accumulate(tile: Index, total: Array) -> Array:

@@ -13,11 +13,13 @@ MIN_IMPEDANCE, MAX_IMPEDANCE, MIN_FRICTION = 1e-4, 0.9999, 1e-5  # mjMINIMP, mjM
 
 
 class Softness(NamedTuple):
-    """A row's reference acceleration is `push - damping * velocity`."""
-
     push: Array
     damping: Array
     compliance: Array  # (1 - d) / d for the impedance d; times the row's inverse weight, it is MuJoCo's R
+
+    def reference(self, velocity: Array) -> Array:
+        """The acceleration that a row aims at."""
+        return self.push - self.damping * velocity
 
 
 class Surface(NamedTuple):

@@ -87,6 +87,14 @@ def _replaced(values: PerRow, kind: int, value: Array) -> PerRow:
     return (*values[:kind], value, *values[kind + 1 :])
 
 
+def _residuals(problem: Problem, qacc: Array) -> PerRow:
+    return _per_row(problem, lambda rows, slot: rows.times(slot, qacc) - get(rows.aref, slot))
+
+
+def _padded(problem: Problem, x: Array) -> Array:
+    return jnp.concatenate([x, jnp.zeros(problem.system.topology.padded_nv - len(x), x.dtype)])
+
+
 def _direction(problem: Problem, qacc: Array) -> _Direction:
     residuals = _per_row(problem, lambda rows, slot: rows.times(slot, qacc))
     return _Direction(qacc, inertia.multiply(problem.system.topology, problem.mass, qacc), residuals)
@@ -108,7 +116,7 @@ def _move(problem: Problem, point: _Point, direction: _Direction, length: Array)
 def _start(problem: Problem, warmstart: Array) -> _Point:
     """The cheaper of the unconstrained acceleration and the last step's."""
     smooth, zeros = problem.qacc_smooth, jnp.zeros_like(warmstart)
-    residuals = _per_row(problem, lambda rows, slot: rows.times(slot, smooth) - get(rows.aref, slot))
+    residuals = _residuals(problem, smooth)
     usable = (jnp.abs(warmstart) < 1e10) & problem.system.topology.enabled("warmstart")
     direction = _direction(problem, jnp.where(usable, warmstart - smooth, 0))
 
@@ -171,16 +179,20 @@ def _newton_memory(problem: Problem) -> tuple[Array, PerRow]:
     return cholesky.from_sparse(problem.system.topology, problem.mass), weights
 
 
-def _newton_step(problem: Problem, point: _Point, memory: Any) -> tuple[_Direction, Array, Any]:
+def _corrected(problem: Problem, residuals: PerRow, memory: tuple[Array, PerRow]) -> tuple[Array, PerRow]:
     """The Hessian is kept between iterations, and corrected only for the rows that switched."""
 
     def visit(kind: int, rows: Rows, slot: Index, memory: tuple[Array, PerRow]) -> tuple[Array, PerRow]:
         hessian, weights = memory
-        wanted, change = _weight_change(rows, slot, point.residuals[kind], weights[kind])
+        wanted, change = _weight_change(rows, slot, residuals[kind], weights[kind])
         hessian = when(jnp.any(change != 0), lambda h: rows.add_curvature(slot, change, h), hessian)
         return hessian, _replaced(weights, kind, put(weights[kind], wanted, slot))
 
-    memory = _fold(problem, visit, memory)
+    return _fold(problem, visit, memory)
+
+
+def _newton_step(problem: Problem, point: _Point, memory: Any) -> tuple[_Direction, Array, Any]:
+    memory = _corrected(problem, point.residuals, memory)
     direction = _direction(problem, cholesky.solve(cholesky.factorize(memory[0]), -point.gradient))
     return direction, _line_search(problem, point, direction, 1.0), memory
 
@@ -212,11 +224,7 @@ def _cg_step(problem: Problem, point: _Point, memory: Any) -> tuple[_Direction, 
 def solve(problem: Problem, warmstart: Array) -> Solution:
     """Each environment stops by itself. Every test is false for NaN, so one that blew up stops at once."""
     opt, tree = problem.system.opt, problem.system.topology
-    newton = opt.solver == "newton"
-
-    def pad(x: Array) -> Array:
-        return jnp.concatenate([x, jnp.zeros(tree.padded_nv - tree.nv, x.dtype)])
-
+    newton, pad = opt.solver == "newton", functools.partial(_padded, problem)
     problem = problem._replace(qacc_smooth=pad(problem.qacc_smooth))
     tolerance = opt.tolerance * inertia.trace(tree, problem.mass)
     # Gains below the rounding of the acceleration itself are noise, whatever the tolerance asks for.
@@ -244,3 +252,10 @@ def solve(problem: Problem, warmstart: Array) -> Solution:
     # At the solution M qacc is the same force as J^T f, without the rounding that stiff rows amplify.
     total = problem.qfrc_smooth + jnp.where(going, point.qfrc, point.excess)[: tree.nv]
     return Solution(point.qacc[: tree.nv], point.qfrc[: tree.nv], total, point.residuals, iterations)
+
+
+def curvature_at(problem: Problem, qacc: Array) -> tuple[PerRow, Callable[[Array], Array]]:
+    """The rows' residuals at a solution, and a function that applies the inverse of the Hessian there."""
+    residuals = _residuals(problem, _padded(problem, qacc))
+    factor = cholesky.factorize(_corrected(problem, residuals, _newton_memory(problem))[0])
+    return residuals, lambda b: cholesky.solve(factor, _padded(problem, b))[: len(b)]

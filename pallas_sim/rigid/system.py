@@ -46,15 +46,14 @@ class Topology:
     key_names: tuple[str, ...]
     leaf_shapes: tuple[tuple[int, ...], ...]  # of the System's leaves, for one environment
 
-    body_parentid: Table
-    body_jntadr: Table
-    body_jntnum: Table
+    # A row for each joint and each body without one: the body, the body that it starts from (its parent, or
+    # for a later joint itself), whether body_pos and body_quat apply, and the joint or else njnt.
+    segments: Table
     body_lastdof: Table  # the last DoF that moves the body, or -1
     moving_bodies: Table  # (n, 2): the body and its last DoF
+    body_simple: Table  # 2 for a lone body that only slides along the axes
 
     jnt_type: Table
-    jnt_qposadr: Table
-    jnt_dofadr: Table
     # Each of these has rows (joint, address in qpos, address in qvel).
     scalar_joints: Table  # hinges and slides
     rotations: Table  # ball joints, and the second half of free joints
@@ -66,6 +65,8 @@ class Topology:
     clamped_actuators: Table  # (n, 3): an actuator on such a joint, the joint and the DoF
 
     dof_parentid: Table
+    dof_bodyid: Table
+    dof_axes: Table  # (nv, 4): the joint, which of x, y, z or else -1, whether it turns, whether in world axes
     dof_carrier: Table  # the last DoF that turns this one's axis without being part of its rotation, or -1
     dof_rootbody: Table  # the first body of the DoF's tree
     dof_depth: Table  # the number of ancestors
@@ -133,6 +134,13 @@ class Options(Struct):
                 raise ValueError(f"opt.{name} is {getattr(self, name)!r}; choose one of {choices}")
 
 
+class Weights(NamedTuple):
+    """Inverse inertias at qpos0, which scale the softness of constraints."""
+
+    body: Array  # (nbody,) MuJoCo's body_invweight0[:, 0]
+    dof: Array  # (nv,) MuJoCo's dof_invweight0
+
+
 class System(Struct):
     """A scene, from `rigid.load`. Leaves mean what the mjModel fields of the same name do, in SI units."""
 
@@ -147,7 +155,6 @@ class System(Struct):
     body_mass: Array  # (nbody,)
     body_inertia: Array  # (nbody, 3) principal moments
     body_gravcomp: Array  # (nbody,)
-    body_invweight0: Array  # (nbody, 2) scales the softness of contacts
 
     jnt_pos: Array  # (njnt, 3) in the body's frame
     jnt_axis: Array  # (njnt, 3)
@@ -165,7 +172,6 @@ class System(Struct):
     dof_frictionloss: Array  # (nv,)
     dof_solref: Array  # (nv, 2)
     dof_solimp: Array  # (nv, 5)
-    dof_invweight0: Array  # (nv,) scales the softness of limits and friction loss
 
     geom_pos: Array  # (ngeom, 3) in the body's frame
     geom_quat: Array  # (ngeom, 4)
@@ -194,6 +200,8 @@ class System(Struct):
     key_ctrl: Array  # (nkey, nu)
 
     topology: Topology = static()
+    # Weights, inside a call. They are derived there, so that they follow the other leaves.
+    _weights: Any = None
 
     @property
     def nq(self) -> int:

@@ -22,9 +22,8 @@ def _table(rows: Any, columns: int | None = None) -> Table:
 
 
 def build_topology(model: Model, disabled: tuple[str, ...], override: bool) -> Topology:
-    copied = ["body_parentid", "body_jntadr", "body_jntnum", "jnt_type", "jnt_qposadr", "jnt_dofadr"]
+    copied = ["body_simple", "jnt_type", "dof_bodyid", "dof_simplenum"]
     copied += ["dof_parentid", "geom_type", "geom_bodyid", "geom_condim", "geom_priority", "pair_dim"]
-    copied += ["dof_simplenum"]
     lastdof = last_dofs(model)
     tables: dict[str, Any] = {name: _table(getattr(model, name)) for name in copied}
     tables |= _joint_tables(model, disabled) | _dof_tables(model) | _actuator_tables(model, disabled)
@@ -38,6 +37,7 @@ def build_topology(model: Model, disabled: tuple[str, ...], override: bool) -> T
         override=override,
         key_names=tuple(model.key(k).name for k in range(model.nkey)),
         leaf_shapes=(),
+        segments=_segments(model),
         body_lastdof=lastdof,
         moving_bodies=_table([(body, dof) for body, dof in enumerate(lastdof) if dof >= 0], 2),
         pairs=geom_pairs(model, disabled),
@@ -50,6 +50,15 @@ def last_dofs(model: Model) -> Table:
     return _table(
         np.where(model.body_dofnum[weld], model.body_dofadr[weld] + model.body_dofnum[weld] - 1, -1)
     )
+
+
+def _segments(model: Model) -> Table:
+    rows = []
+    for body in range(1, model.nbody):
+        first, *later = np.flatnonzero(model.jnt_bodyid == body).tolist() or [model.njnt]
+        is_free = first < model.njnt and model.jnt_type[first] == FREE
+        rows += [(body, model.body_parentid[body], not is_free, first), *((body, body, 0, j) for j in later)]
+    return _table(rows, 4)
 
 
 def _joint_tables(model: Model, disabled: tuple[str, ...]) -> dict[str, Table]:
@@ -80,9 +89,11 @@ def _dof_tables(model: Model) -> dict[str, Table]:
         end[paths[dof]] = dof + 1
     width = -(-max(map(len, paths)) // TILE) * TILE
     # The three DoFs of a rotation turn together, so each is carried by whatever precedes the first.
-    first = model.jnt_dofadr[model.dof_jntid]
-    first = first + (np.arange(model.nv) - first) // 3 * 3
+    kind, within = model.jnt_type[model.dof_jntid], np.arange(model.nv) - model.jnt_dofadr[model.dof_jntid]
+    first, in_world = np.arange(model.nv) - within % 3, (kind == FREE) & (within < 3)
+    axis = np.where(np.isin(kind, (SLIDE, HINGE)), -1, within % 3)
     return {
+        "dof_axes": _table(np.column_stack([model.dof_jntid, axis, (kind != SLIDE) & ~in_world, in_world])),
         "dof_carrier": _table(model.dof_parentid[first]),
         "dof_rootbody": _table(model.tree_bodyadr[model.dof_treeid]),
         "dof_depth": _table([len(path) - 1 for path in paths]),

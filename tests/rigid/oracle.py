@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 
 from pallas_sim import rigid
-from pallas_sim.rigid import api, data, dynamics, inertia
+from pallas_sim.rigid import data, dynamics, inertia, launch
 
 STATE = ("time", "qpos", "qvel", "ctrl", "qfrc_applied", "xfrc_applied", "qacc_warmstart")
 
@@ -46,7 +46,7 @@ def _stages(state, system):
     return data.report(system, found), inertia.to_dense(system.topology, found.mass), found.constraints
 
 
-stages = jax.jit(lambda state, system: api.run(_stages, state, system))
+stages = jax.jit(lambda state, system: launch.run(_stages, state, launch.weighed(system)))
 
 
 def dense_rows(constraints, nv):

@@ -3,24 +3,46 @@
 Inside a loop only the lanes still running count, so a counter is uniform even where trip counts differ.
 """
 
-from pallas_sim.kernels.compiler.ir import Op, Region, Value, walk
+from collections.abc import Iterator
+
+from pallas_sim.kernels.compiler.ir import INDEX, Buffer, Op, Region, Value, walk
 
 
 def find_varying(program: Region) -> set[Value]:
-    dependents: dict[Value, list[Value]] = {}
-    pending: list[Value] = []
+    dependents: dict[Value | Buffer, list[Value | Buffer]] = {}
+    pending: list[Value | Buffer] = []
     for op in walk(program):
-        if op.name == "read" and op.attr[0].layout is not None:
-            pending += op.results
-        for source, targets in _flows(op):
+        if op.name in ("read", "move"):
+            source, targets = (op.attr[0], op.results) if op.name == "read" else (op.attr[1], op.attr[:1])
             dependents.setdefault(source, []).extend(targets)
-    varying: set[Value] = set()
+            pending += [source] if source.layout and not _may_be_uniform(source) else []
+        for value, results in _flows(op):
+            dependents.setdefault(value, []).extend(results)
+    for value, buffer in _writes(program, ()):
+        dependents.setdefault(value, []).append(buffer)
+    varying: set[Value | Buffer] = set()
     while pending:
-        value = pending.pop()
-        if value not in varying:
-            varying.add(value)
-            pending += dependents.get(value, ())
-    return varying
+        item = pending.pop()
+        if item not in varying:
+            varying.add(item)
+            pending += dependents.get(item, ())
+    return {item for item in varying if isinstance(item, Value)}
+
+
+def _may_be_uniform(buffer: Buffer) -> bool:
+    """Reverse mode saves a loop's indices in arrays. Read back as scalars, they need no gathers."""
+    return buffer.kind == "scratch" and buffer.dtype == INDEX
+
+
+def _writes(region: Region, guards: tuple[tuple[Value, int], ...]) -> Iterator[tuple[Value, Buffer]]:
+    """The values that decide a buffer's contents. Each guard is a condition, and the depth that it guards."""
+    for op in region.ops:
+        if op.name in ("write", "move") and _may_be_uniform(buffer := op.attr[0]):
+            conditions = [value for value, depth in guards if depth > buffer.scope.depth]
+            yield from ((value, buffer) for value in (*op.args, *conditions))
+        for inner in op.regions:
+            tests = [op.args[0], *inner.results[: inner.is_loop]]
+            yield from _writes(inner, (*guards, *((test, inner.depth) for test in tests)))
 
 
 def _flows(op: Op) -> list[tuple[Value, list[Value]]]:

@@ -121,7 +121,8 @@ class _Vectoriser:
 
     def _read(self, op: Op, mask: Any, index: Any) -> list[Any]:
         buffer, offset = op.attr
-        return [self.addresses[buffer].read(index, offset)]
+        value = self.addresses[buffer].read(index, offset)
+        return [value if op.results[0] in self.varying or not value.shape else jnp.min(value)]
 
     def _write_mask(self, buffer: Buffer, mask: Any) -> Any:
         # Lanes that were already inactive where a scratch buffer came to life have nothing in it to lose.

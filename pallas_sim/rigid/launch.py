@@ -1,0 +1,78 @@
+"""Runs a function of one environment as a kernel, over any batch of states and systems."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_sim.kernels import builtin_kernel
+from pallas_sim.loops import sparse_jvp
+from pallas_sim.rigid.state import State
+from pallas_sim.rigid.system import System
+from pallas_sim.rigid.weights import inverse_weights
+
+Array = jax.Array
+PerEnv = Callable[[Any, System], Any]
+
+
+def _batches(system: System) -> list[tuple[int, ...]]:
+    """Each leaf's leading axes, which are none if the environments share it."""
+    ranks = [*map(len, system.topology.leaf_shapes), *[1] * len(system._weights or ())]
+    return [x.shape[: x.ndim - rank] for x, rank in zip(jax.tree.leaves(system), ranks, strict=True)]
+
+
+def run(function: PerEnv, items: Any, system: System) -> Any:
+    """Maps `function(item, system)` over the environments. `items` is a State, or starts with qpos."""
+    qpos = items.qpos if isinstance(items, State) else jax.tree.leaves(items)[0]
+    batch = qpos.shape[:-1]
+
+    def flatten(x: Array) -> Array:
+        return x.reshape(math.prod(batch), *x.shape[len(batch) :])
+
+    leaves, structure = jax.tree.flatten(system)
+    axes = [0 if own else None for own in _batches(system)]
+    leaves = [(x if axis is None else flatten(x)).astype(qpos.dtype) for x, axis in zip(leaves, axes)]
+    kernel = builtin_kernel(function, (0, jax.tree.unflatten(structure, axes)))
+    results = kernel(jax.tree.map(flatten, items), jax.tree.unflatten(structure, leaves))
+    return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)
+
+
+@jax.jit
+def weighed(system: System) -> System:
+    """The system with its derived constants: once for all, unless some leaf differs between environments."""
+    qpos0 = jnp.broadcast_to(system.qpos0.astype(float), (*max(_batches(system), key=len), system.nq))
+    return system.replace(_weights=run(inverse_weights, qpos0, system))
+
+
+def run_implicit(
+    function: PerEnv, twin: PerEnv, solved: Callable[[Any, Any], Any], items: Any, system: System
+) -> Any:
+    """`run`, with the derivative of `twin`, whose items are `solved(results, items)`."""
+
+    @jax.custom_jvp
+    def call(items: Any, system: System) -> Any:
+        return run(function, items, system)
+
+    def jvp(primals: tuple[Any, System], tangents: tuple[Any, System]) -> tuple[Any, Any]:
+        primals = _only_once(primals)
+        results = run(function, *primals)
+        _, slopes = sparse_jvp(lambda x, system: run(twin, solved(results, x), system), primals, tangents)
+        return results, slopes
+
+    call.defjvp(jvp, symbolic_zeros=True)
+    return call(items, system)
+
+
+@jax.custom_jvp
+def _only_once(values: Any) -> Any:
+    return values
+
+
+@_only_once.defjvp
+def _refuse(*_: Any) -> Any:
+    raise NotImplementedError(
+        "rigid.step, forward and solve_mass have first derivatives only; for curvature, use the Gauss-Newton "
+        "product of their Jacobians, or finite differences of the gradient"
+    )

@@ -1,0 +1,100 @@
+"""MuJoCo's `invweight0` constants: how easily each body and DoF accelerates in the default pose.
+
+Articulated-body inertias pass up the tree and inverse inertias down it, so the cost is linear in nv.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_sim.rigid.inertia import link_inertias
+from pallas_sim.rigid.kinematics import Poses, kinematics
+from pallas_sim.rigid.loops import Array, Index, add, get, get_all, loop, loop_down, over, put, put_all
+from pallas_sim.rigid.spatial import TINY, dot
+from pallas_sim.rigid.system import System, Weights
+
+# A symmetric 6 x 6 matrix is kept as its six rows, so that each is small enough to stay in registers.
+Rows = list[Array]
+
+
+def inverse_weights(qpos0: Array, system: System) -> Weights:
+    tree, poses = system.topology, kinematics(system, qpos0)
+    responses, diagonal = _responses(system, poses, _articulate(system, poses))
+
+    def weigh(body: Index, dof: Index, weights: Array) -> Array:
+        response = _rows(responses, dof + 1)
+        probes = jnp.concatenate([_skew(get(poses.origin, dof) - get(poses.xipos, body)), _eye(qpos0)], axis=1)
+        return put(weights, sum(dot(probe, _times(response, probe)) for probe in probes) / 3, body)
+
+    bodies = over(tree.moving_bodies, weigh, jnp.zeros(tree.nbody, qpos0.dtype))
+
+    def share(_: Index, address: Index, dof: Index, weights: Array) -> Array:
+        return put(weights, jnp.full(3, jnp.sum(get(weights, dof, size=3)) / 3), dof)
+
+    dofs = over(np.concatenate([tree.translations, tree.rotations]), share, diagonal)
+
+    def by_mass_alone(dof: Index, body: Index, weights: Weights) -> Weights:
+        inverse = 1 / jnp.maximum(get(system.body_mass, body), TINY)
+        return Weights(put(weights.body, inverse, body), put(weights.dof, inverse, dof))
+
+    owners = np.column_stack([np.arange(tree.nv, dtype=np.int32), tree.dof_bodyid])
+    return over(owners[tree.body_simple[tree.dof_bodyid] == 2], by_mass_alone, Weights(bodies, dofs))
+
+
+def _eye(like: Array) -> Array:
+    return jnp.eye(3, dtype=like.dtype)
+
+
+def _skew(vector: Array) -> Array:
+    (x, y, z), zero = vector, jnp.zeros((), vector.dtype)
+    return jnp.array([[zero, -z, y], [z, zero, -x], [-y, x, zero]])
+
+
+def _rows(matrices: Array, index: Index) -> Rows:
+    return [get(matrices, index, k) for k in range(6)]
+
+
+def _times(rows: Rows, vector: Array) -> Array:
+    return jnp.stack([dot(row, vector) for row in rows])
+
+
+def _spatial_matrix(inertia: Array) -> Rows:
+    xx, yy, zz, xy, xz, yz = inertia[:6]
+    turning, moment = jnp.array([[xx, xy, xz], [xy, yy, yz], [xz, yz, zz]]), _skew(inertia[6:9])
+    pairs = *zip(turning, moment), *zip(-moment, inertia[9] * _eye(inertia))
+    return [jnp.concatenate(pair) for pair in pairs]
+
+
+def _articulate(system: System, poses: Poses) -> tuple[Array, Array]:
+    """For each DoF with motion S and articulated inertia I: I S / d and 1 / d, where d is its own inertia."""
+    tree, links, dtype = system.topology, link_inertias(system, poses), poses.xpos.dtype
+    Carry = tuple[Array, tuple[Array, Array]]
+
+    def eliminate(dof: Index, carry: Carry) -> Carry:
+        passed, found = carry
+        rows = [a + b for a, b in zip(_rows(passed, dof + 1), _spatial_matrix(get(links, dof)))]
+        momentum = _times(rows, get(poses.motion, dof))
+        inverse = 1 / jnp.maximum(dot(momentum, get(poses.motion, dof)) + get(system.dof_armature, dof), TINY)
+        for k, (row, factor) in enumerate(zip(rows, momentum * inverse)):
+            passed = add(passed, row - factor * momentum, get(tree.dof_parentid, dof) + 1, k)
+        return passed, put_all(found, (momentum * inverse, inverse), dof)
+
+    empty = lax.empty((tree.nv, 6), dtype), lax.empty((tree.nv,), dtype)
+    return loop_down(tree.nv, eliminate, (jnp.zeros((tree.nv + 1, 6, 6), dtype), empty))[1]
+
+
+def _responses(system: System, poses: Poses, articulated: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The inverse inertia of the world and then of each link, and the diagonal of the inverse mass matrix."""
+    tree, dtype = system.topology, poses.xpos.dtype
+
+    def descend(dof: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        responses, diagonal = carry
+        (reaction, inverse), motion = get_all(articulated, dof), get(poses.motion, dof)
+        rows = _rows(responses, get(tree.dof_parentid, dof) + 1)
+        recoil = _times(rows, reaction)
+        own = inverse + dot(reaction, recoil)
+        for k, (row, along, back) in enumerate(zip(rows, motion, recoil)):
+            responses = put(responses, row + along * (own * motion - recoil) - back * motion, dof + 1, k)
+        return responses, put(diagonal, own, dof)
+
+    return loop(0, tree.nv, descend, (jnp.zeros((tree.nv + 1, 6, 6), dtype), lax.empty((tree.nv,), dtype)))
