@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from pallas_sim.kernels import compat
+from pallas_sim.kernels import collector, compat
 from pallas_sim.kernels.backends import Options
 from pallas_sim.kernels.compiler.pipeline import SUMMED, Signature
 from pallas_sim.kernels.compiler.rewrites import REWRITES
@@ -44,6 +44,7 @@ class _Linearised:
 
         return narrowed
 
+    @collector.paused()
     def launch(
         self, item: Any, suffix: str, extra: Sequence[tuple[Any, Any, Any]], outputs: Any, primals: Any
     ) -> Any:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
-from pallas_sim.kernels import arguments, backends, compat, layouts, primitive
+from pallas_sim.kernels import arguments, backends, collector, compat, layouts, primitive
 from pallas_sim.kernels.compiler.pipeline import Signature
 from pallas_sim.kernels.errors import Unsupported
 from pallas_sim.kernels.layouts import Packed, is_packed
@@ -131,6 +131,7 @@ class _Kernel:
         # `f` needs the value of a shared float or NumPy array, which vmap would have left as it is.
         return self._call(tree, arguments.gather(leaves, axes, names, concrete), donated)
 
+    @collector.paused()
     def _call(self, tree: Any, given: arguments.Arguments, donated: list[bool]) -> Any:
         results = _Results(self.out_layout, given.count)
 

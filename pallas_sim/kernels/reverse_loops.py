@@ -1,6 +1,6 @@
-"""Reverse mode for `while_loop` in an item function, which JAX lacks because the trip count has no bound.
+"""Reverse mode for the control flow of an item function. JAX has none for `while_loop`, which has no bound.
 
-The backward pass recomputes the carries, a tape's length at a time. Whatever of this the derivative does not
+A loop's backward pass recomputes the carries, a tape's length at a time. Whatever of this the derivative does not
 read is dead code: a loop that only counts and sums keeps no tape and is not run again.
 """
 
@@ -54,11 +54,7 @@ def _apply(equation: compat.Equation, args: list[Any]) -> Sequence[Any]:
     if name == "while":
         return _While(params)(*map(jnp.asarray, args))
     if name == "cond":
-        branches = [reversible(branch) for branch in params["branches"]]
-        if not _contains(equation, "while", "scan"):
-            # Recomputing a short branch is cheaper than a select for every value that its derivative needs.
-            branches = [jax.checkpoint(branch, prevent_cse=False) for branch in branches]
-        return lax.switch(args[0], branches, *args[1:])
+        return _switch(params["branches"], args[0], list(map(jnp.asarray, args[1:])))
     if name == "scan":
         params["jaxpr"] = jax.make_jaxpr(reversible(params["jaxpr"]))(*params["jaxpr"].in_avals)
         return compat.rebind(equation.primitive, params, args)
@@ -67,6 +63,36 @@ def _apply(equation: compat.Equation, args: list[Any]) -> Sequence[Any]:
 
 def _is_float(x: Any) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.inexact))
+
+
+def _switch(branches: Sequence[compat.Jaxpr], index: Array, operands: list[Array]) -> list[Array]:
+    """A branch whose derivative recomputes it. JAX's own would copy out what it needs, whole tables too."""
+
+    def plain(index: Array, operands: list[Array]) -> list[Array]:
+        return lax.switch(index, [functools.partial(compat.evaluate, branch) for branch in branches], *operands)
+
+    def backward(saved: tuple[Array, list[Array]], cotangents: list[Array]) -> tuple[None, list[Any]]:
+        index, operands = saved
+        outs = [k for k, aval in enumerate(branches[0].out_avals) if _is_float(aval)]
+        pulls = [functools.partial(_pull_back, branch, operands, outs) for branch in branches]
+        found = lax.switch(index, pulls, [cotangents[k] for k in outs])
+        return None, [found.get(k) for k in range(len(operands))]
+
+    run = jax.custom_vjp(plain)
+    run.defvjp(lambda *args: (plain(*args), args), backward)
+    return run(index, operands)
+
+
+def _pull_back(
+    jaxpr: compat.Jaxpr, args: Sequence[Array], outs: Sequence[int], cotangents: list[Array]
+) -> dict[int, Array]:
+    """The cotangent of each float argument, from those of the results `outs`."""
+
+    def narrowed(floats: dict[int, Array]) -> list[Array]:
+        results = _evaluate(jaxpr, *(floats.get(k, x) for k, x in enumerate(args)))
+        return [results[k] for k in outs]
+
+    return jax.vjp(narrowed, {k: x for k, x in enumerate(args) if _is_float(x)})[1](cotangents)[0]
 
 
 def _strides(body: compat.Jaxpr, consts: int) -> list[int | None]:
@@ -133,14 +159,7 @@ class _While:
                 else x
                 for k, (x, stride) in enumerate(zip(start, self.strides))
             ]
-
-            def trip(floats: dict[int, Array]) -> list[Array]:
-                after = _evaluate(self.body, *(floats.get(k, x) for k, x in enumerate(before)))
-                return [after[k] for k in carried]
-
-            (found,) = jax.vjp(trip, {k: before[k] for k in wanted})[1](
-                [sums[len(consts) + k] for k in carried]
-            )
+            found = _pull_back(self.body, before, carried, [sums[len(consts) + k] for k in carried])
             return tape, {k: sums[k] + x if k < len(consts) else x for k, x in found.items()}
 
         def step(back: Array, state: Any) -> Any:

@@ -7,7 +7,6 @@ it in some environment of the block reach a collider, and only contacts that exi
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -128,7 +127,7 @@ def touch_again(system: System, poses: Poses, found: Found, slot: Index) -> Touc
     geoms = get(pair_table(tree), pair)[:2]
     both = [Shape(*geom_frame(system, poses, geom), get(system.geom_size, geom)) for geom in geoms]
     kinds = np.repeat(np.arange(len(tree.pairs), dtype=np.int32), [len(pairs.table) for pairs in tree.pairs])
-    picks = [jax.checkpoint(functools.partial(pick, kind), prevent_cse=False) for kind, _ in tree.pairs]
+    picks = [functools.partial(pick, kind) for kind, _ in tree.pairs]
     return lax.switch(get(kinds, pair), picks, get(found.candidate, slot), *both)
 
 
