@@ -1,7 +1,7 @@
 """Reverse mode for the control flow of an item function. JAX has none for `while_loop`, which has no bound.
 
-A loop's backward pass recomputes the carries, a tape's length at a time. Whatever of this the derivative does not
-read is dead code: a loop that only counts and sums keeps no tape and is not run again.
+A loop's backward pass recomputes the carries, a tape's length at a time. What the derivative does not
+read of this is dead code: a loop that only counts and sums keeps no tape and is not run again.
 """
 
 import functools
@@ -69,7 +69,9 @@ def _switch(branches: Sequence[compat.Jaxpr], index: Array, operands: list[Array
     """A branch whose derivative recomputes it. JAX's own would copy out what it needs, whole tables too."""
 
     def plain(index: Array, operands: list[Array]) -> list[Array]:
-        return lax.switch(index, [functools.partial(compat.evaluate, branch) for branch in branches], *operands)
+        return lax.switch(
+            index, [functools.partial(compat.evaluate, branch) for branch in branches], *operands
+        )
 
     def backward(saved: tuple[Array, list[Array]], cotangents: list[Array]) -> tuple[None, list[Any]]:
         index, operands = saved

@@ -126,7 +126,9 @@ def _linearize(state: State, system: System) -> tuple[Array, Array]:
         moved, faster, pushed = jnp.split(change, [nv, 2 * nv], axis=-1)
         # Only the slope comes from `displace`, whose value may differ from qpos by a rounding.
         qpos = derivatives.with_tangent(state.qpos, run(displaced, (state.qpos, moved), system))
-        after = _one_step(state.replace(qpos=qpos, qvel=state.qvel + faster, ctrl=state.ctrl + pushed), system)
+        after = _one_step(
+            state.replace(qpos=qpos, qvel=state.qvel + faster, ctrl=state.ctrl + pushed), system
+        )
         moved = run(displacement, (lax.stop_gradient(after.qpos), after.qpos), system)
         return jnp.concatenate([moved, after.qvel], axis=-1)
 

@@ -127,9 +127,7 @@ def ball_limit_terms(
     axis, angle = unit(quat_log(unit(get(qpos, address, size=4))[0]))
     violation = jnp.max(get(system.jnt_range, joint)) - angle - get(system.jnt_margin, joint)
     soft = _limit_softness(system, joint, violation)
-    stiffness = jnp.where(
-        violation < 0, row_stiffness(soft.compliance, get(system._weights.dof, dof)) / 4, 0
-    )
+    stiffness = jnp.where(violation < 0, row_stiffness(soft.compliance, get(system._weights.dof, dof)) / 4, 0)
     return soft, stiffness, axis
 
 

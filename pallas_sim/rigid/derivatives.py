@@ -180,7 +180,9 @@ def mass_solve(item: tuple[Array, Array, Array], system: System) -> Array:
     poses = kinematics(system, qpos)
     links = inertia.link_inertias(system, poses)
     factor = inertia.factorize(tree, inertia.sparse_mass(*lax.stop_gradient((system, poses, links))))
-    return _root(x, b - mass_times(system, poses, links, x), functools.partial(inertia.back_solve, tree, factor))
+    return _root(
+        x, b - mass_times(system, poses, links, x), functools.partial(inertia.back_solve, tree, factor)
+    )
 
 
 def dense_mass(qpos: Array, system: System) -> Array:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_sim.rigid.loops import Array, Index, get, get_all, loop, over, put, put_all
+from pallas_sim.rigid.loops import Array, Index, choose, get, get_all, loop, over, put, put_all
 from pallas_sim.rigid.spatial import axis_angle, cross, quat_mul, quat_to_mat, rotate, unit
 from pallas_sim.rigid.system import HINGE, System
 
@@ -31,8 +31,7 @@ def kinematics(system: System, qpos: Array) -> Poses:
 
     def place(body: Index, base: Index, is_offset: Index, joint: Index, carry: Carry) -> Carry:
         bodies, centers, joints = carry
-        offset = get_all((system.body_pos, system.body_quat), body)
-        offset = tuple(jnp.where(is_offset != 0, *pair) for pair in zip(offset, _identity(dtype)))
+        offset = choose(is_offset != 0, get_all((system.body_pos, system.body_quat), body), _identity(dtype))
         pos, quat = _compose(_compose(get_all(bodies, base), offset), get_all(moves, joint))
         # One Newton step towards unit length stops rounding from building up along a chain.
         quat = quat * (1.5 - 0.5 * jnp.sum(quat**2))
@@ -46,7 +45,9 @@ def kinematics(system: System, qpos: Array) -> Poses:
     def direct(dof: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         joint, k, turns, in_world = get(tree.dof_axes, dof)
         (pos, quat), origin = get_all(joints, joint), get(xipos, get(tree.dof_rootbody, dof))
-        local = jnp.where(k < 0, get(system.jnt_axis, joint), (np.arange(3, dtype=np.int32) == k).astype(dtype))
+        local = jnp.where(
+            k < 0, get(system.jnt_axis, joint), (np.arange(3, dtype=np.int32) == k).astype(dtype)
+        )
         axis = jnp.where(in_world != 0, local, rotate(quat, local))
         arm = origin - pos - rotate(quat, get(system.jnt_pos, joint))
         motion = jnp.where(turns != 0, axis, 0), jnp.where(turns != 0, cross(axis, arm), axis)

@@ -66,7 +66,9 @@ class Topology:
 
     dof_parentid: Table
     dof_bodyid: Table
-    dof_axes: Table  # (nv, 4): the joint, which of x, y, z or else -1, whether it turns, whether in world axes
+    dof_axes: (
+        Table  # (nv, 4): the joint, which of x, y, z or else -1, whether it turns, whether in world axes
+    )
     dof_carrier: Table  # the last DoF that turns this one's axis without being part of its rotation, or -1
     dof_rootbody: Table  # the first body of the DoF's tree
     dof_depth: Table  # the number of ancestors

@@ -23,7 +23,9 @@ def inverse_weights(qpos0: Array, system: System) -> Weights:
 
     def weigh(body: Index, dof: Index, weights: Array) -> Array:
         response = _rows(responses, dof + 1)
-        probes = jnp.concatenate([_skew(get(poses.origin, dof) - get(poses.xipos, body)), _eye(qpos0)], axis=1)
+        probes = jnp.concatenate(
+            [_skew(get(poses.origin, dof) - get(poses.xipos, body)), _eye(qpos0)], axis=1
+        )
         return put(weights, sum(dot(probe, _times(response, probe)) for probe in probes) / 3, body)
 
     bodies = over(tree.moving_bodies, weigh, jnp.zeros(tree.nbody, qpos0.dtype))

@@ -13,6 +13,12 @@ from pallas_sim.rigid import data, dynamics, inertia, launch
 STATE = ("time", "qpos", "qvel", "ctrl", "qfrc_applied", "xfrc_applied", "qacc_warmstart")
 
 
+def converged(model):
+    """Both solvers run to the end, so that 1e-6 compares the problems and not where each one stops."""
+    model.opt.tolerance, model.opt.iterations = 1e-15, 200
+    return model
+
+
 def trajectory(model, count=24, every=8, push=0.0, seed=0):
     """Snapshots of a run from the first keyframe with fresh random controls, and forces, at every step."""
     rng, now, snapshots = np.random.default_rng(seed), mujoco.MjData(model), []

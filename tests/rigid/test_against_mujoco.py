@@ -7,20 +7,22 @@ import numpy as np
 import pytest
 
 from pallas_sim import rigid
+from pallas_sim.rigid.launch import weighed
 from pallas_sim.rigid.loading import read_model
-from tests.rigid.oracle import assert_close, assert_stages_match, assert_step_matches, state_of, trajectory
+from tests.rigid.oracle import (
+    assert_close,
+    assert_stages_match,
+    assert_step_matches,
+    converged,
+    state_of,
+    trajectory,
+)
 from tests.rigid.scenes import model_of, random_scene
 
 pytestmark = pytest.mark.usefixtures("x64")
 slow = pytest.mark.slow
 ALL_SHAPES = ("sphere", "capsule", "box")
 Row = mujoco.mjtConstraint
-
-
-def converged(model):
-    """Both solvers run to the end, so that 1e-6 compares the problems and not where each one stops."""
-    model.opt.tolerance, model.opt.iterations = 1e-15, 200
-    return model
 
 
 def assert_model_matches(model, rows=(Row.mjCNSTR_LIMIT_JOINT, Row.mjCNSTR_CONTACT_PYRAMIDAL), **options):
@@ -132,3 +134,18 @@ def test_whole_trajectories_with_the_models_own_solver_settings(real_input, name
         mujoco.mj_step(model, now)
         state = rigid.step(state.replace(ctrl=ctrl), system)
     np.testing.assert_allclose(state.qpos, now.qpos, atol=1e-5)  # the solvers' tolerance, grown for 0.5 s
+
+
+def test_derived_constants_follow_changed_parameters():
+    """With the bodies that MuJoCo treats apart: lone sliders, and one that only turns about its centre."""
+    ball = '<geom size="0.1"/>'
+    special = f'<body><joint type="slide" armature="2"/>{ball}</body><body><joint type="ball"/>{ball}</body>'
+    for model in (random_scene(0), model_of(special)):
+        system, rng = rigid.load(model), np.random.default_rng(0)
+        changes = {name: getattr(model, name) for name in ("body_mass", "body_inertia", "dof_armature")}
+        for values in changes.values():
+            values *= rng.uniform(0.9, 1.1, values.shape)
+        mujoco.mj_setConst(model, mujoco.MjData(model))
+        weights = weighed(system.replace(**changes))._weights
+        assert_close(weights.body, model.body_invweight0[:, 0], "body_invweight0", 1e-12)
+        assert_close(weights.dof, model.dof_invweight0, "dof_invweight0", 1e-12)
