@@ -72,6 +72,6 @@ $(VENV)/has-base $(VENV)/has-bench: $(VENV)/bin/uv
 $(DEV): $(DEV_VENV)/bin/uv
 $(VENV)/has-base $(VENV)/has-bench $(DEV): pyproject.toml
 	@echo "Installing $(PROJECT) into $(@D)"
-	@$(@D)/bin/uv pip install --quiet --system-certs --python $(@D) --editable '$(PROJECT)' '$(JAX)' || \
+	@$(@D)/bin/uv pip install --quiet --compile-bytecode --system-certs --python $(@D) --editable '$(PROJECT)' '$(JAX)' || \
 	    $(@D)/bin/python -m pip install --quiet --editable '$(PROJECT)' '$(JAX)'
 	@touch $@

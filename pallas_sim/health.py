@@ -35,6 +35,10 @@ class Monitored:
         """Problems other than overflow and non-finite values. Runs on the host."""
         return []
 
+    def _for_policy(self) -> Self:
+        """What a policy sees of the state."""
+        return self
+
     def _frame(self) -> Any:
         """What `rollout` records by default: the state without its working storage."""
         return self

@@ -57,10 +57,9 @@ def rollout(
                 f"{name} is {value!r} but must be a whole number, at least {least}, and static under jit"
             )
     sequence = None if callable(control) else _checked_sequence(control, steps)
-    policy = control if callable(control) else None
-    plan = _Plan(
-        _ByIdentity(step), _ByIdentity(policy), _ByIdentity(record), int(steps), int(every), truncate
-    )
+    policy, weights = _split_policy(control) if callable(control) else (None, None)
+    sequence = weights if policy else sequence
+    plan = _Plan(_ByIdentity(step), policy, _ByIdentity(record), int(steps), int(every), truncate)
     if compat.is_tracing():
         return _traced(plan, state, system, sequence)
     return _on_host(plan, state, system, sequence)
@@ -90,9 +89,34 @@ class _ByIdentity:
 
 
 @dataclasses.dataclass(frozen=True)
+class _Policy:
+    """A callable without its arrays. If it is a pytree, such as a network, new weights need no compile."""
+
+    tree: Any
+    others: tuple[_ByIdentity | None, ...]  # its leaves, with None for each array
+
+    def __call__(self, weights: list[Any], state: Any, t: Array) -> Any:
+        policy = self.tree.unflatten([x if leaf is None else leaf.f for leaf, x in zip(self.others, weights)])
+        state = jax.tree.map(
+            lambda x: x._for_policy() if health.is_monitored(x) else x, state, is_leaf=health.is_monitored
+        )
+        return policy(*(state, t)[: _arity(policy)])
+
+
+def _split_policy(policy: Any) -> tuple[_Policy, list[Any]]:
+    leaves, tree = compat.flatten(policy)
+    weights = [x if isinstance(x, jax.Array | np.ndarray) else None for x in leaves]
+    return _Policy(
+        tree, tuple(_ByIdentity(x) if w is None else None for x, w in zip(leaves, weights))
+    ), weights
+
+
+@dataclasses.dataclass(frozen=True)
 class _Plan:
+    """Its methods take a `sequence` of controls or, with a policy, the policy's weights in that place."""
+
     step: _ByIdentity
-    policy: _ByIdentity
+    policy: _Policy | None
     record: _ByIdentity
     steps: int
     every: int
@@ -111,7 +135,7 @@ class _Plan:
         inner: Any = getattr(step, "__wrapped__", step) if isinstance(step, jax.stages.Wrapped) else step
         if (
             id(getattr(inner, "_repeats", None)) == id(inner)
-            and not (self.policy.f or self.truncate)
+            and not (self.policy or self.truncate)
             and sequence is None
         ):
             return inner(state, system, count)
@@ -125,8 +149,8 @@ class _Plan:
         if self.truncate:
             cut = (t > 0) & (t % self.truncate == 0)
             state = jax.tree.map(lambda x: lax.select(cut, lax.stop_gradient(x), x), state)
-        if self.policy.f:
-            control = self.policy.f(*(state, t)[: _arity(self.policy.f)])
+        if self.policy:
+            control = self.policy(sequence, state, t)
         elif sequence is not None:
             control = jax.tree.map(lambda x: x[t], sequence)
         else:
@@ -143,7 +167,9 @@ class _Plan:
 
 def _arity(policy: Callable[..., Any]) -> int:
     parameters = inspect.signature(policy).parameters.values()
-    return max(1, sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters))
+    return max(
+        1, sum((p.default is p.empty or p.name == "t") and p.kind < p.VAR_POSITIONAL for p in parameters)
+    )
 
 
 def _traced(plan: _Plan, state: Any, system: Any, sequence: Any) -> tuple[Any, Any]:
@@ -202,6 +228,9 @@ def _grown(before: Any, after: Any) -> Any | None:
 def _on_host(plan: _Plan, state: Any, system: Any, sequence: Any) -> tuple[Any, Any]:
     if any(map(health.overflows, _monitored(state))):
         health.check(state)  # the damage was done before this run
+    if any(jax.typeof(x).weak_type for x in jax.tree.leaves(state)):  # as a loop would, before any frame
+        after = jax.eval_shape(functools.partial(plan.advance, count=1), state, system, sequence, np.int32(0))
+        state = jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), state, after)
     initial, count = state, plan.steps // plan.every
     form = jax.eval_shape(plan.frame, state)
     frames = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), form)

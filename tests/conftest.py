@@ -1,4 +1,7 @@
+import os
 import pathlib
+import shutil
+import tempfile
 
 import jax
 import pytest
@@ -7,6 +10,13 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 TESTS = pathlib.Path(__file__).resolve().parent
 DATA = TESTS.parents[1] / "shared" / "data"
+
+
+def pytest_configure(config):
+    """Each run starts with an empty cache, which its workers and their subprocesses share."""
+    if not hasattr(config, "workerinput"):
+        folder = os.environ["PALLAS_SIM_CACHE_DIR"] = tempfile.mkdtemp(prefix="pallas_sim_cache_")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def pytest_itemcollected(item):

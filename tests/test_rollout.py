@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import pallas_sim as ps
 from pallas_sim.pytree import Struct
@@ -82,3 +83,18 @@ def test_gradient_memory_grows_as_the_root_of_the_horizon():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         ps.rollout(push, CART, 1.0, **options)
+
+
+def test_a_policy_that_is_a_pytree_runs_with_its_present_weights():
+    policy = nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))
+
+    def push(x, _, u):
+        return x + u
+
+    for gain in (0.5, 0.0):
+        policy.kernel[...] = gain * jnp.eye(2)
+        np.testing.assert_allclose(ps.rollout(push, jnp.ones(2), None, 3, control=policy)[0], (1 + gain) ** 3)
+
+
+def test_frames_have_the_type_that_the_step_gives_a_python_number():
+    np.testing.assert_array_equal(ps.rollout(lambda x, _: x + 0.5, 0, None, 3)[1], [0.5, 1, 1.5])

@@ -80,6 +80,9 @@ class Function:
         self._item = jax.jit(self._on_item, static_argnums=0)
         self._bridge = foreign.Bridge(self._compiled)
 
+    def _cache_key(self) -> Any:
+        return self._program, self.manifest
+
     def __repr__(self) -> str:
         ins, outs = (
             ", ".join(p.name for p in side) for side in (self.manifest.inputs, self.manifest.outputs)
@@ -111,6 +114,7 @@ class Function:
         inputs, outputs = self.manifest.inputs, self.manifest.outputs
         count = ports.count_items(self.manifest, [None if x is None else x.shape for x in values])
         dtype = self._precision(values)
+        self._warn_of_lost_constants(dtype)
         items = 1 if count is None else count
         arrays = [
             None if x is None else ports.entering(port, x.astype(dtype), (items,) * port.batched)
@@ -132,7 +136,6 @@ class Function:
         return np.dtype(f"f{max(4, *sizes)}" if sizes else jnp.result_type(float))
 
     def _on_item(self, dtype: np.dtype, arrays: Sequence[Any]) -> list[jax.Array]:
-        self._warn_of_lost_constants(dtype)
         nonzeros = [
             x for port, array in zip(self.manifest.inputs, arrays) for x in ports.scalars(port, array)
         ]

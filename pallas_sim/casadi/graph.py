@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -110,6 +111,18 @@ class Program:
                 pending.append((node, True))
                 pending += [(arg, False) for arg in reversed(node.args) if arg not in seen]
         return Program(inputs, outputs, constants, steps)
+
+    def _cache_key(self) -> bytes:
+        return self._digest
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        nodes = [*self.inputs, *self.constants, *self.steps]
+        place = {node: k for k, node in enumerate(nodes)}
+        tables = {id(node.value): node.value for node in self.steps if node.op == "lookup"}
+        sums = {key: hashlib.sha256(table.tobytes()).digest() for key, table in tables.items()}
+        rows = [(x.op, sums.get(id(x.value), x.value), *map(place.get, x.args)) for x in nodes]
+        return hashlib.sha256(repr((rows, list(map(place.get, self.outputs)))).encode()).digest()
 
     def inline(self, args: Sequence[Node]) -> list[Node]:
         """The outputs as expressions of `args`."""

@@ -15,12 +15,12 @@ from typing import Any
 
 import jax
 
-from pallas_sim.cli import casadi, demo, run
+from pallas_sim.cli import cache, casadi, demo, run
 from pallas_sim.health import SimulationError
 
 __all__ = ["main"]
 
-_COMMANDS: dict[str, ModuleType] = {"casadi": casadi, "demo": demo, "run": run}
+_COMMANDS: dict[str, ModuleType] = {"cache": cache, "casadi": casadi, "demo": demo, "run": run}
 
 _USER_ERRORS = (ValueError, OSError, ImportError, NotImplementedError, SimulationError)
 

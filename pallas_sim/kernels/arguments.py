@@ -78,6 +78,15 @@ class Arguments:
             for aval, layout in zip(map(jax.typeof, self.arrays), self.layouts)
         ]
 
+    def without_arrays(self) -> "Arguments":
+        """Enough for `item_leaves`, with nothing that a trace does not depend on."""
+        owners = set(self.owners)
+        leaves = [
+            leaf.replace(data=[]) if is_packed(leaf) else None if k in owners else leaf
+            for k, leaf in enumerate(self.leaves)
+        ]
+        return dataclasses.replace(self, leaves=leaves, arrays=[], count=0)
+
     def item_leaves(self, items: Sequence[jax.Array]) -> list[Any]:
         """The leaves that the item function sees, given one value for each of `item_types`."""
         parts: list[list[jax.Array]] = [[] for _ in self.leaves]

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ _NATIVE = {"cpu": "cpu", "cuda": "triton", "rocm": "triton"}
 
 # Part of jit's cache key, so a function traced under one back end is traced again under another.
 _ambient = jax.make_user_context("auto")
+width = jax.make_user_context(1)  # the `Options.width` of the kernels that are called inside
 
 
 class FallbackWarning(UserWarning):
@@ -50,13 +51,12 @@ class Options:
     name: str  # of the kernel
     backend: str
     may_fall_back: bool = True
+    width: float = 1  # of a block on a CPU, in vector registers
 
 
 @collector.paused()
-def run(
-    options: Options, platform: str, compile_for: Callable[..., tuple[FlatKernel, list[Any]]]
-) -> list[Any] | None:
-    """Launches `compile_for(choose_lanes)` while lowering for a platform. None means: use XLA instead."""
+def run(options: Options, platform: str, launch_on: Callable[[str], list[Any]]) -> list[Any] | None:
+    """Calls `launch_on(backend)` while lowering for a platform. None means: use XLA instead."""
     native = _NATIVE.get(platform, "xla")
     chosen = native if options.backend == "auto" else options.backend
     if chosen not in (native, "interpret"):
@@ -70,17 +70,21 @@ def run(
         )
         return None
     try:
-        # Both are imported late: LLVM and Pallas load with the first kernel, not with the package.
-        if chosen == "cpu":
-            from pallas_sim.kernels import cpu
-
-            return cpu.launch(*compile_for(cpu.choose_lanes))
-        from pallas_sim.kernels import pallas
-
-        return pallas.launch(*compile_for(lambda *_: pallas.LANES), interpret=chosen == "interpret")
+        return launch_on(chosen)
     except Unsupported as error:
         refuse_or_warn(error, options, chosen)
     return None
+
+
+def launch(backend: str, kernel: FlatKernel, inputs: Sequence[Any]) -> list[Any]:
+    # Both are imported late: LLVM and Pallas load with the first kernel, not with the package.
+    if backend == "cpu":
+        from pallas_sim.kernels import cpu
+
+        return cpu.launch(kernel, inputs)
+    from pallas_sim.kernels import pallas
+
+    return pallas.launch(kernel, inputs, interpret=backend == "interpret")
 
 
 def refuse_or_warn(error: Unsupported, options: Options, chosen: str) -> None:

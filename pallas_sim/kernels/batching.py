@@ -10,6 +10,7 @@ from jax import lax
 from pallas_sim.kernels import compat, layouts
 from pallas_sim.kernels.backends import Options
 from pallas_sim.kernels.compiler.pipeline import SUMMED, Signature
+from pallas_sim.kernels.item import Item
 from pallas_sim.kernels.primitive import call, kernel_p
 
 
@@ -18,7 +19,7 @@ def _batched(
     args: Sequence[Any],
     dims: Sequence[int | None],
     *,
-    jaxpr: Any,
+    item: Item,
     signature: Signature,
     options: Options,
 ) -> tuple[list[Any], list[int]]:
@@ -37,7 +38,7 @@ def _batched(
 
     plain = tuple(SUMMED if how == SUMMED and count > 1 else "batch_first" for how in signature.outputs)
 
-    def item(member: jax.Array, *leaves: jax.Array) -> list[Any]:
+    def flat_item(member: jax.Array, *leaves: jax.Array) -> list[Any]:
         def own(x: jax.Array) -> jax.Array:
             return lax.dynamic_index_in_dim(x, member, keepdims=False, allow_negative_indices=False)
 
@@ -45,7 +46,7 @@ def _batched(
             total = jnp.zeros((size, *y.shape), y.dtype)
             return lax.dynamic_update_index_in_dim(total, y, member, 0, allow_negative_indices=False)
 
-        outs = compat.evaluate(jaxpr, *(own(x) if indirect else x for x, indirect in zip(leaves, looked_up)))
+        outs = item(*(own(x) if indirect else x for x, indirect in zip(leaves, looked_up)))
         return [placed(jnp.asarray(y)) if how == SUMMED else y for y, how in zip(outs, plain)]
 
     if size * count:
@@ -57,9 +58,11 @@ def _batched(
             jax.ShapeDtypeStruct(x.shape[1:] if how else x.shape, x.dtype) for x, how in zip(arrays, inputs)
         ]
         flat = Signature(size * count, tuple(inputs), plain, (False, *signature.donated))
-        results = call(jax.make_jaxpr(item)(*types), flat, options, arrays)
+        how = "vmap", types, looked_up, [size * (layout == SUMMED) for layout in plain]
+        derived = item.derive(options.name, how, lambda: (jax.make_jaxpr(flat_item)(*types), None))
+        results = call(derived, flat, options, arrays)
     else:
-        results = [jnp.zeros((0, *aval.shape), aval.dtype) for aval in jaxpr.out_avals]
+        results = [jnp.zeros((0, *aval.shape), aval.dtype) for aval in item.out_avals]
 
     def by_member(y: jax.Array, flat_layout: str, layout: str) -> jax.Array:
         if flat_layout == SUMMED and size:

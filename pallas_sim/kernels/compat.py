@@ -3,16 +3,19 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src import config, core, dispatch, effects, source_info_util
+from jax._src import config, core, dispatch, effects, source_info_util, tree_util
 from jax._src.interpreters import batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.state import indexing
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Primitive
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func
 
 # An open Jaxpr or a ClosedJaxpr: one class from JAX 0.11 on, two before.
 Jaxpr = Any
@@ -161,6 +164,77 @@ def lower_by_platform(primitive: Any, implementation: Callable[..., Sequence[Any
         rule = mlir.lower_fun(functools.partial(implementation, platform or "unknown"), multiple_results=True)
         with contextlib.suppress(NotImplementedError):  # a platform that this installation does not know
             mlir.register_lowering(primitive, rule, platform=platform)
+
+
+def described_settings() -> str:
+    return repr([x.axis_sizes if isinstance(x, core.AxisEnv) else x for x in trace_settings()])
+
+
+def settings_now() -> list[tuple[Any, Any]]:
+    return [(x, x.value) for x in config.config._value_holders.values() if isinstance(x, config.State)]
+
+
+@contextlib.contextmanager
+def with_settings(settings: list[tuple[Any, Any]]) -> Iterator[None]:
+    """Applies a result of `settings_now` in this thread."""
+    with contextlib.ExitStack() as stack:
+        for setting, value in settings:
+            if setting.value != value:
+                stack.callback(setting.set_local, setting.swap_local(value))
+        yield
+
+
+def described_devices() -> str:
+    client = jax.local_devices()[0].client
+    return repr((client.platform_version, [device.device_kind for device in jax.local_devices()]))
+
+
+def is_plain(aval: Any) -> bool:
+    """Whether shape, dtype and weakness are all there is to an array type."""
+    return bool(aval == ShapedArray(aval.shape, aval.dtype, aval.weak_type))
+
+
+def pytree_rules(kind: type) -> tuple[Any, ...]:
+    """The functions with which a class was registered as a pytree node, if it was."""
+    entry = tree_util._registry.get(kind)
+    return (entry.to_iter, entry.from_iter) if entry else ()
+
+
+def tree_of(node_data: Any, children: Sequence[Any]) -> Any:
+    return tree_util.PyTreeDef.from_node_data_and_children(tree_util.default_registry, node_data, children)
+
+
+def lower_module(f: Callable[..., Any], args: Sequence[Any], platform: str) -> tuple[bytes | None, list[Any]]:
+    """`f` as MLIR bytecode, and each result's shape and dtype. None if it leans on this process's state."""
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in map(jax.typeof, args)]
+    traced = jax.jit(f, keep_unused=True).trace(*types)
+    module: Any = traced.lower(lowering_platforms=(platform,)).compiler_ir()
+    targets = re.findall(r"stablehlo\.custom_call (\S+)\(", module.operation.get_asm(large_elements_limit=8))
+    main: Any = ir.SymbolTable(module.operation)["main"]
+    if any("triton" not in target for target in targets) or len(main.type.inputs) != len(args):
+        return None, []
+    return mlir.module_to_bytecode(module), [(x.shape, x.dtype.name) for x in traced.jaxpr.out_avals]
+
+
+def call_module(module: bytes, results: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+    """Calls a result of `lower_module`."""
+    avals = tuple(ShapedArray(tuple(shape), np.dtype(dtype)) for shape, dtype in results)
+    return list(_module_p.bind(*args, module=module, avals=avals))
+
+
+def _merged_call(ctx: Any, *args: Any, module: bytes, avals: Any) -> Any:
+    outer = ctx.module_context
+    inner = ir.Module.parse(module, outer.module.context)
+    main: Any = ir.SymbolTable(inner.operation)["main"]
+    results = main.type.results
+    name = mlir.merge_mlir_modules(outer.module, "kernel", inner, dst_symtab=outer.symbol_table)
+    return func.CallOp(results, ir.FlatSymbolRefAttr.get(name), list(args)).results
+
+
+_module_p = Primitive("pallas_sim_module")
+_module_p.multiple_results = True
+_module_p.def_abstract_eval(lambda *_, module, avals: avals)
+mlir.register_lowering(_module_p, _merged_call)
 
 
 def kernel_jaxpr(

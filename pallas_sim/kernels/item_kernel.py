@@ -10,9 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
-from pallas_sim.kernels import arguments, backends, collector, compat, layouts, primitive
+from pallas_sim.kernels import arguments, backends, compat, layouts, primitive
+from pallas_sim.kernels.cache import entries
+from pallas_sim.kernels.cache import scope as cache_scope
+from pallas_sim.kernels.cache.trust import Unkeyable
 from pallas_sim.kernels.compiler.pipeline import Signature
 from pallas_sim.kernels.errors import Unsupported
+from pallas_sim.kernels.item import Item
 from pallas_sim.kernels.layouts import Packed, is_packed
 
 
@@ -131,25 +135,54 @@ class _Kernel:
         # `f` needs the value of a shared float or NumPy array, which vmap would have left as it is.
         return self._call(tree, arguments.gather(leaves, axes, names, concrete), donated)
 
-    @collector.paused()
     def _call(self, tree: Any, given: arguments.Arguments, donated: list[bool]) -> Any:
-        results = _Results(self.out_layout, given.count)
-
-        def item(*values: jax.Array) -> list[jax.Array]:
-            args, kwargs = tree.unflatten(given.item_leaves(values))
-            return results.flatten(self.f(*args, **kwargs))
-
-        jaxpr, captured = compat.lift_constants(jax.make_jaxpr(item)(*given.item_types()))
+        options = backends.Options(
+            name_of(self.f), backends.requested(self.backend), self.may_fall_back, backends.width.value
+        )
+        packs = set(jax.tree.leaves(self.out_layout)) != {"batch_first"}
+        result = self.out_layout, given.count if packs else 0
+        item = _item(options, self.f, tree, given.without_arrays(), given.item_types(), result)
+        (template, out_layouts, captured), item.notes = item.notes, None
         inputs = (None,) * len(captured) + tuple(given.layouts)
         donations = (False,) * len(captured) + tuple(donated[owner] for owner in given.owners)
-        signature = Signature(given.count, inputs, tuple(results.layouts), donations)
-        options = backends.Options(name_of(self.f), backends.requested(self.backend), self.may_fall_back)
+        signature = Signature(given.count, inputs, tuple(out_layouts), donations)
         arrays = [*captured, *map(jnp.asarray, given.arrays)]
-        if options.backend != "xla" and (effect := compat.first_effect(jaxpr)):
+        if options.backend != "xla" and not item.key and (effect := compat.first_effect(item.jaxpr)):
             backends.refuse_or_warn(Unsupported(*effect), options, options.backend)
         elif options.backend != "xla":
-            return results.unflatten(primitive.call(jaxpr, signature, options, arrays))
-        return results.unflatten(primitive.with_vmap(*arrays, jaxpr=jaxpr, signature=signature))
+            return template.unflatten(primitive.call(item, signature, options, arrays))
+        return template.unflatten(primitive.with_vmap(*arrays, item=item, signature=signature))
+
+
+def _item(
+    options: backends.Options, f: Any, tree: Any, given: arguments.Arguments, types: Any, result: Any
+) -> Item:
+    """Its notes are the structure of the results, their layouts, and the arrays that `f` captured."""
+
+    def trace() -> tuple[compat.Jaxpr, Any]:
+        results = _Results(*result)
+
+        def flat(*values: jax.Array) -> list[jax.Array]:
+            args, kwargs = tree.unflatten(given.item_leaves(values))
+            return results.flatten(f(*args, **kwargs))
+
+        with backends.backend(ambient):
+            jaxpr, captured = compat.lift_constants(jax.make_jaxpr(flat)(*types))
+        return jaxpr, (results.template, results.layouts, captured)
+
+    ambient = backends.requested("auto")
+    try:
+        if options.backend == "xla":
+            raise Unkeyable("runs under XLA, which needs its trace")
+        with backends.width(1):  # which no trace depends on
+            settings, scope = cache_scope.settings(), cache_scope.Scope(f, (tree, given, result))
+    except Unkeyable as problem:
+        return Item(options.name, None, None, trace, f"it {problem}".__str__)
+    parts = dict(zip(("code or captured values", "static arguments"), scope.fingerprint.digests))
+    parts |= {"argument types": repr(types), "settings": settings, "library versions": entries.VERSIONS}
+    return Item(
+        options.name, entries.key_of(parts), scope, trace, lambda: entries.what_changed(options.name, parts)
+    )
 
 
 _NEEDS_VALUES = (
@@ -187,6 +220,3 @@ class _Results:
             part = Packed(leaves, layout, self.count, tree, items)
         self.layouts += ["batch_first" if layout == "records" else layout] * len(leaves)
         return part
-
-    def unflatten(self, arrays: Sequence[jax.Array]) -> Any:
-        return self.template.unflatten(arrays)

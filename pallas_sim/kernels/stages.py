@@ -37,6 +37,10 @@ def report(kernel: str, stage: str, render: Callable[[], object]) -> None:
         sink.append((kernel, stage, str(render())))
 
 
+def is_watched() -> bool:
+    return bool(os.environ.get("PALLAS_SIM_DUMP")) or _sink.get() is not None
+
+
 @contextlib.contextmanager
 def collected() -> Iterator[list[tuple[str, str, str]]]:
     """Gathers (kernel, stage, text) for every kernel that is lowered inside."""

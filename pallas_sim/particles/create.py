@@ -50,6 +50,7 @@ def make_system(
         search: "cells", "sap" (sweep and prune), "all_pairs" or "auto". All find the same neighbours.
         skin: the gap within which grains are listed as neighbours; by default 0.15 mean diameters.
     """
+    box_length = _numbers("box_length", box_length, float)
     if np.shape(box_length) not in ((2,), (3,)):
         raise ValueError(
             f"box_length has shape {np.shape(box_length)}; give one side for each of 2 or 3 axes"

@@ -47,7 +47,9 @@ _TRANSMISSIONS = (_scalar, _ball, _free)
 
 
 def _clamp(value: Array, limited: Array, bounds: Array) -> Array:
-    return jnp.where(limited != 0, jnp.clip(value, bounds[0], bounds[1]), value)
+    # On a bound the slope is that from within, where jnp.clip's would be half of it.
+    low, high = bounds
+    return jnp.where(limited != 0, jnp.where(value < low, low, jnp.where(value > high, high, value)), value)
 
 
 def _nearest_turn(system: System, actuator: Index, setpoint: Array, length: Array, moment: Array) -> Array:

@@ -14,7 +14,7 @@ from pallas_sim.rigid.data import Data, observe
 from pallas_sim.rigid.dynamics import mass_of
 from pallas_sim.rigid.integrators import Stepped, advance, difference, displace
 from pallas_sim.rigid.launch import run, run_implicit, weighed
-from pallas_sim.rigid.state import State, field_dtype, field_shapes
+from pallas_sim.rigid.state import State, field_dtype, field_shapes, is_sane
 from pallas_sim.rigid.system import System
 from pallas_sim.running import repeats
 
@@ -88,7 +88,7 @@ _counted_steps = jax.jit(_steps, static_argnums=2)  # a fixed count makes a scan
 @jax.jit
 def _forward(state: State, system: System) -> Data:
     def solved(data: Data, state: State) -> State:
-        return state.replace(qacc_warmstart=data.qacc)
+        return state.replace(qacc_warmstart=data.qacc, diverged=~is_sane(data.qacc))
 
     return run_implicit(observe, derivatives.observe, solved, state, weighed(system))
 

@@ -166,6 +166,7 @@ def _euler(state: State, system: System) -> integrators.Motion:
 
 
 def observe(state: State, system: System) -> data.Data:
+    state = _calmed(state, system)
     now = _settle(state, system)
     smooth, free = now.smooth, now.problem.qacc_smooth
     times = functools.partial(mass_times, system, smooth.poses, smooth.links)

@@ -11,10 +11,8 @@ from pallas_sim.rigid import damping
 from pallas_sim.rigid.dynamics import forward_dynamics
 from pallas_sim.rigid.loops import Array, Index, add, get, loop, over, put, when
 from pallas_sim.rigid.spatial import conjugate, cross, dot, quat_exp, quat_log, quat_mul, unit
-from pallas_sim.rigid.state import State
+from pallas_sim.rigid.state import State, is_sane
 from pallas_sim.rigid.system import System
-
-BLOWN_UP = 1e10  # MuJoCo's mjMAXVAL
 
 
 class Stepped(NamedTuple):
@@ -48,10 +46,7 @@ def advance(state: State, system: System) -> Stepped:
 
 def finish(state: State, system: System, motion: Motion) -> Stepped:
     qpos, qvel, qacc, ncon, most = motion
-    sane = jnp.all(jnp.abs(qpos) < BLOWN_UP) & jnp.all(
-        (jnp.abs(qvel) < BLOWN_UP) & (jnp.abs(qacc) < BLOWN_UP)
-    )
-    diverged = state.diverged | ~sane
+    diverged = state.diverged | ~(is_sane(qpos) & is_sane(qvel) & is_sane(qacc))
     # The contacts of an environment that blew up say nothing about the room that the others need.
     needed = jnp.where(diverged, state.contacts_needed, jnp.maximum(state.contacts_needed, most))
     return Stepped(state.time + system.opt.timestep, qpos, qvel, qacc, ncon, needed, diverged)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_sim.kernels import builtin_kernel
+from pallas_sim.kernels.first_order import first_order_only
 from pallas_sim.loops import sparse_jvp
 from pallas_sim.rigid.state import State
 from pallas_sim.rigid.system import System
@@ -15,6 +16,11 @@ from pallas_sim.rigid.weights import inverse_weights
 
 Array = jax.Array
 PerEnv = Callable[[Any, System], Any]
+
+_NO_SECOND_DERIVATIVES = (
+    "rigid.step, forward and solve_mass have first derivatives only; for curvature, use the Gauss-Newton "
+    "product of their Jacobians, or finite differences of the gradient"
+)
 
 
 def _batches(system: System) -> list[tuple[int, ...]]:
@@ -56,23 +62,10 @@ def run_implicit(
         return run(function, items, system)
 
     def jvp(primals: tuple[Any, System], tangents: tuple[Any, System]) -> tuple[Any, Any]:
-        primals = _only_once(primals)
+        primals = first_order_only(primals, _NO_SECOND_DERIVATIVES)
         results = run(function, *primals)
         _, slopes = sparse_jvp(lambda x, system: run(twin, solved(results, x), system), primals, tangents)
         return results, slopes
 
     call.defjvp(jvp, symbolic_zeros=True)
     return call(items, system)
-
-
-@jax.custom_jvp
-def _only_once(values: Any) -> Any:
-    return values
-
-
-@_only_once.defjvp
-def _refuse(*_: Any) -> Any:
-    raise NotImplementedError(
-        "rigid.step, forward and solve_mass have first derivatives only; for curvature, use the Gauss-Newton "
-        "product of their Jacobians, or finite differences of the gradient"
-    )

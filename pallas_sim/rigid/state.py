@@ -14,6 +14,11 @@ from pallas_sim.rigid.collision import default_capacity
 from pallas_sim.rigid.system import System
 
 Array = jax.Array
+BLOWN_UP = 1e10  # MuJoCo's mjMAXVAL
+
+
+def is_sane(vector: Array) -> Array:
+    return jnp.all(jnp.abs(vector) < BLOWN_UP, axis=-1)
 
 
 class Frame(Struct):
@@ -62,6 +67,18 @@ class State(Struct, Monitored):
             f"{which if diverged.ndim else 'the simulation'} blew up (see state.diverged); check the "
             "controls and forces, shorten system.opt.timestep, or start again with rigid.reset"
         ]
+
+    def _for_policy(self) -> Self:
+        """A healthy environment stands in for any that blew up, whose NaN would reach every weight."""
+        if jnp.ndim(self.qpos) != 2 or jnp.ndim(self.qvel) != 2:
+            return self
+        sick = ~(is_sane(self.qpos) & is_sane(self.qvel))
+
+        def healed(x: Array) -> Array:
+            return jnp.where(sick[:, None], jax.lax.stop_gradient(jnp.asarray(x)[jnp.argmin(sick)])[None], x)
+
+        names = [name for name in ("qpos", "qvel", "qacc_warmstart") if jnp.ndim(getattr(self, name)) == 2]
+        return self.replace(**{name: healed(getattr(self, name)) for name in names})
 
     def _frame(self) -> Frame:
         return Frame(self.time, self.qpos, self.qvel, self.act, self.ctrl, self.ncon, self.diverged)

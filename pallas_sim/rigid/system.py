@@ -96,6 +96,9 @@ class Topology:
         plain = [(v.shape, v.tobytes()) if isinstance(v, np.ndarray) else v for v in values]
         return hashlib.sha256(repr(plain).encode()).digest()
 
+    def _cache_key(self) -> bytes:
+        return self._digest
+
     def __hash__(self) -> int:
         return hash(self._digest)
 

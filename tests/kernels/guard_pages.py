@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_sim.kernels.cpu import machine
-from tests.kernels.processors import LAUNCH
+from tests.kernels.processors import LAUNCH, without_cache
 
 _GUARD = 2**26  # bytes on each side, which cost only addresses
 _POISON = 0x55
@@ -75,5 +75,6 @@ def behind_guard_pages():
     with (
         mock.patch.object(LAUNCH, "_target", lambda _, text: text),
         mock.patch.object(jax.ffi, "ffi_call", _call),
+        without_cache(),
     ):
         yield

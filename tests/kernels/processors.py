@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 from unittest import mock
 
 import jax
@@ -16,6 +17,10 @@ _PROCESSOR = jax.make_user_context("host")  # part of the key of JAX's caches
 LAUNCH = importlib.import_module(
     "pallas_sim.kernels.cpu.launch"
 )  # the package exports a function of this name
+
+
+def without_cache():
+    return mock.patch.dict(os.environ, PALLAS_SIM_CACHE_MB="0")
 
 
 def quick_jit(f):
@@ -47,5 +52,6 @@ def compiling_for(processor):
         mock.patch.object(machine, "host", lambda: processor),
         mock.patch.object(LAUNCH, "_target", target),
         _PROCESSOR(processor.triple),
+        without_cache(),
     ):
         yield objects

@@ -10,6 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 import pallas_sim as ps
+from pallas_sim.kernels import stages
 from tests.gpu_compile import lower_for_cuda
 from tests.kernels.cases import build
 from tests.kernels.test_against_vmap import assert_same
@@ -180,3 +181,34 @@ def test_a_hand_written_kernel_takes_a_custom_vjp():
 def test_a_gradient_lowers_for_a_gpu():
     loss, x = spring_loss(ps.kernel)
     assert "springs_vjp" in lower_for_cuda(jax.grad(loss), x)
+
+
+@jax.custom_vjp
+def clipped_slope(x):
+    return x
+
+
+clipped_slope.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -0.1, 0.1),))
+
+
+def test_work_on_whole_shared_arrays_is_differentiated_once_for_all_items():
+    @jax.jit
+    def scaled(x, j, r, k):
+        return clipped_slope(k) * x / r.max() + (2 * r)[j]
+
+    def loss(over, x, r, k):
+        return jnp.sin(over(scaled, (0, 0, None, None))(x, np.arange(300)[::-1], r, k)).sum()
+
+    args = *rng.normal(size=(2, 300)), 1.5
+    with stages.collected() as found:
+        result = jax.jit(jax.grad(loss, (1, 2, 3)), static_argnums=0)(ps.kernel, *args)
+    assert_close(result, jax.grad(loss, (1, 2, 3))(jax.vmap, *args))
+    programs = [text for name, stage, text in found if name.endswith("vjp") and stage == "allocate"]
+    assert programs and not any(" loop " in text for text in programs)
+
+
+def test_a_linear_kernel_can_be_transposed():
+    x, matrix = rng.normal(size=(5, 3)), rng.normal(size=(2, 3))
+    product = ps.kernel(lambda x, matrix: matrix @ x, (0, None))
+    (result,) = jax.linear_transpose(lambda x: product(x, matrix), x)(np.ones((5, 2)))
+    assert_close(result, np.ones((5, 2)) @ matrix)

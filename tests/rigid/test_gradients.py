@@ -187,12 +187,27 @@ def test_gradients_are_finite_at_singular_poses_and_beside_a_blow_up(scene):
     assert all(np.isfinite(x).all() and np.any(x != 0) for x in gradient)
 
 
-def test_second_derivatives_are_refused():
+def test_a_policys_gradient_survives_a_blow_up_and_is_whole_on_a_control_bound():
+    system = rigid.load("cartpole")
+    state = rigid.make_state(system, 2)
+    state = state.replace(qvel=state.qvel.at[1, 0].set(np.nan))
+
+    def speed(gain):
+        final, _ = ps.rollout(rigid.step, state, system, 1, control=lambda s: gain * (1 + s.qvel[:, :1]))
+        return final.qvel[0, 0]
+
+    # Within its range, which ends at 1, the control acts linearly.
+    expected = (speed(1.0) - speed(0.5)) / 0.5
+    np.testing.assert_allclose(jax.jit(jax.grad(speed))(1.0), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_second_derivatives_are_refused(steps):
     system = rigid.load("cartpole")
     state = rigid.make_state(system)
 
     def speed(qpos):
-        return rigid.solve_mass(state.replace(qpos=qpos), system, jnp.ones(2))[0]
+        return rigid.step(state.replace(qpos=qpos), system, steps).qvel[0]
 
     with pytest.raises(NotImplementedError, match=r"first derivatives only.*Gauss-Newton"):
-        jax.eval_shape(jax.jacfwd(jax.jacfwd(speed)), state.qpos)
+        jax.eval_shape(jax.hessian(speed), state.qpos)

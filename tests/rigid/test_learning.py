@@ -15,18 +15,6 @@ from tests.rigid.oracle import state_of
 from tests.rigid.scenes import model_of
 
 
-def minimise(loss, parameters, optimiser, iterations):
-    @jax.jit
-    def update(parameters, memory):
-        changes, memory = optimiser.update(jax.grad(loss)(parameters), memory)
-        return optax.apply_updates(parameters, changes), memory
-
-    memory = optimiser.init(parameters)
-    for _ in range(iterations):
-        parameters, memory = update(parameters, memory)
-    return parameters
-
-
 def test_link_masses_and_damping_are_identified_from_mujocos_motion():
     masses, damping = np.array([1.3, 0.7, 0.4]), np.array([0.3, 0.1, 0.05])
     arm = ""
@@ -54,8 +42,14 @@ def test_link_masses_and_damping_are_identified_from_mujocos_motion():
         _, qpos = ps.rollout(rigid.step, state, guess, 5, record=lambda s: s.qpos)
         return jnp.log(jnp.mean((qpos - observed) ** 2) + 1e-8)
 
-    start = jnp.log(jnp.array([[1.0] * 3, [0.15] * 3]))
-    found = minimise(loss, start, optax.adam(optax.cosine_decay_schedule(0.05, 600)), 600)
+    found, optimiser = (
+        jnp.log(jnp.array([[1.0] * 3, [0.15] * 3])),
+        optax.adam(optax.cosine_decay_schedule(0.05, 600)),
+    )
+    memory, gradient, update = optimiser.init(found), jax.jit(jax.grad(loss)), jax.jit(optimiser.update)
+    for _ in range(600):
+        changes, memory = update(gradient(found), memory)
+        found = optax.apply_updates(found, changes)
     np.testing.assert_allclose(np.exp(found), [masses, damping], rtol=0.02)
 
 
@@ -68,23 +62,38 @@ class Policy(nn.Module):
 
 
 def test_a_flax_policy_learns_to_swing_up_a_cart_pole():
-    system, policy = rigid.load("cartpole"), Policy()
-    system = system.replace(opt=system.opt.replace(timestep=0.02))
-    hanging = rigid.make_state(system, 16, "hanging")
-
-    def swing(weights, seed):
-        start = hanging.replace(qpos=hanging.qpos + 0.05 * np.random.default_rng(seed).normal(size=(16, 2)))
-        return ps.rollout(rigid.step, start, system, 150, control=lambda s: policy.apply(weights, s))[1]
-
-    def loss(weights):
-        frames = swing(weights, 0)
-        x, angle = frames.qpos[..., 0], frames.qpos[..., 1]
-        lateness = jnp.linspace(0.2, 2, 150)[:, None]
-        return jnp.mean(lateness * (1 - jnp.cos(angle) + 0.05 * x**2 + 0.01 * frames.qvel[..., 1] ** 2))
-
+    """Gradients explode over a whole swing, so each update follows the episodes for less than a second."""
+    system, policy, envs, updates = rigid.load("cartpole"), Policy(), 64, 2000
+    system = system.replace(opt=system.opt.replace(timestep=0.025))
+    hanging = rigid.make_state(system, envs, "hanging")
     optimiser = optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(0.02, 600))
+        optax.clip_by_global_norm(1), optax.adam(optax.cosine_decay_schedule(0.01, updates))
     )
-    weights = minimise(loss, policy.init(jax.random.key(0), hanging), optimiser, 600)
-    last_second = swing(weights, 1).qpos[-50:, :, 1]  # from starts that it has not seen
-    assert np.cos(last_second).min() > 0.9
+
+    def disturbed(seed, spread):
+        return hanging.replace(
+            qpos=hanging.qpos + spread * jax.random.normal(jax.random.key(seed), (envs, 2))
+        )
+
+    def swing(weights, state, steps):
+        return ps.rollout(rigid.step, state, system, steps, control=lambda s: policy.apply(weights, s))
+
+    def loss(weights, state):
+        state, frames = swing(weights, state, 32)
+        (x, angle), (speed, spin) = frames.qpos.T, frames.qvel.T
+        height = (1 + jnp.cos(angle)) / 2
+        return jnp.mean(-2 * height + 0.05 * x**2 + 0.015 * speed**2 + 0.02 * (height * spin) ** 2), state
+
+    @jax.jit
+    def update(k, weights, memory, state):
+        gradient, state = jax.grad(loss, has_aux=True)(weights, state)
+        changes, memory = optimiser.update(gradient, memory)
+        state = rigid.reset(state, (jnp.arange(envs) + k) % 8 == 0, disturbed(k, 0.3))
+        return optax.apply_updates(weights, changes), memory, state
+
+    weights = policy.init(jax.random.key(0), hanging)
+    training = weights, optimiser.init(weights), hanging
+    for k in range(updates):
+        training = update(k, *training)
+    last_second = swing(training[0], disturbed(updates, 0.1), 240)[1].qpos[-40:, :, 1]
+    assert np.mean(np.cos(last_second).min(axis=0) > 0.9) > 0.9

@@ -120,7 +120,9 @@ def _on_platform(platform: str, *args: Any, launch: Launch) -> list[Any]:
     args = tuple(x if x.size else jnp.zeros(1, x.dtype) for x in args)
     results = None
     if launch.options.backend != "xla":
-        results = backends.run(launch.options, platform, lambda _: (_flat(launch, platform), list(args)))
+        results = backends.run(
+            launch.options, platform, lambda on: backends.launch(on, _flat(launch, platform), args)
+        )
     if results is None:  # Pallas's interpreter is the XLA form of a block kernel
         from pallas_sim.kernels import pallas
 

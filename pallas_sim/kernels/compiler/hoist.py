@@ -10,8 +10,14 @@ from pallas_sim.kernels import compat
 from pallas_sim.kernels.compiler.graph import Node, Var
 
 _HEAVY = 64  # elements
+_HEAVY_CONSTANT = 512  # below this the kernel compiler is better off seeing the values
 _VIEWS = {"broadcast_in_dim", "reshape", "rev", "slice", "split", "squeeze", "transpose", "unstack"}
 _LOOKUPS = {"dynamic_slice", "gather"}
+
+
+def is_heavy(name: str, ins: list[int], outs: list[int]) -> bool:
+    """Whether an operation, with operands and results of these sizes, goes through a whole large array."""
+    return name not in _VIEWS and any(size > _HEAVY for size in (outs if name in _LOOKUPS else ins + outs))
 
 
 class Hoister:
@@ -19,14 +25,12 @@ class Hoister:
 
     def __init__(self, shared: Sequence[bool], supported: Callable[[Node], bool]) -> None:
         self._is_shared, self._supported = shared, supported
-        self._ins: list[Var] = []
         self._shared: set[Var] = set()  # computable from shared arguments and constants
         self._constant: set[Var] = set()  # computable from constants alone
         self._nodes: list[Node] = []
         self.hoisted: list[Var] = []
 
     def start(self, ins: list[Var]) -> None:
-        self._ins = ins
         self._shared.update(var for var, shared in zip(ins, self._is_shared) if shared)
 
     def claims(self, node: Node, depth: int) -> bool:
@@ -48,20 +52,20 @@ class Hoister:
             return depth == 0 and not constant and node.name != "cond"
         if not self._supported(node):
             return True
-        if constant or node.name in _VIEWS:
+        if node.name in _VIEWS or node.name in ("empty", "iota"):
             return False
-        return any(
-            var.size > _HEAVY for var in (node.outs if node.name in _LOOKUPS else node.ins + node.outs)
-        )
+        if constant:
+            return any(var.size > _HEAVY_CONSTANT for var in node.outs)
+        return is_heavy(node.name, [var.size for var in node.ins], [var.size for var in node.outs])
 
-    def evaluate(self, wanted: Sequence[Var], args: Sequence[Any]) -> list[Any]:
-        """The values of arguments, constants and hoisted variables, computed with ordinary JAX."""
+    def evaluate(self, wanted: Sequence[Var], shared: dict[Var, Any]) -> list[Any]:
+        """The values of hoisted variables, from those of the shared arguments, computed with ordinary JAX."""
         needed, nodes = set(wanted), []
         for node in reversed(self._nodes):
             if not needed.isdisjoint(node.outs):
                 needed.update(node.ins)
                 nodes.append(node)
-        env = dict(zip(self._ins, args))
+        env = dict(shared)
         for node in reversed(nodes):
             ins = [env.get(var, var.value) for var in node.ins]
             env.update(zip(node.outs, compat.rebind(node.primitive, node.params, ins)))

@@ -1,8 +1,10 @@
 """The passes, in order, from an item's jaxpr to a flat Pallas kernel."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -76,19 +78,33 @@ def finish(name: str, b: Builder, donated: Collection[ir.Buffer] = ()) -> Progra
     return Program(b.root, buffers, allocation, b.tables)
 
 
+class Form(NamedTuple):
+    """What a call needs to know of a compiled kernel. It holds for any item count, and is plain JSON."""
+
+    operands: Sequence[int]  # places among the arguments, then the hoisted values, then the tables
+    aliases: Sequence[tuple[int, int]]  # from an operand to an output; the sums' own come on top
+    outputs: Sequence[tuple[Sequence[int], str]]  # shape and dtype, for one item
+    lanes: int
+    widest: int  # the most elements that one item has in an argument or a result
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    form: Form
+    hoists: bool
+    hoisted: Callable[..., list[Any]]  # from the shared arguments
+    tables: list[np.ndarray]
+    complete: Callable[[FlatKernel], FlatKernel]  # gives a result of `instantiate` its body
+
+
 def compile_items(
     name: str,
     jaxpr: compat.Jaxpr,
     signature: Signature,
-    args: Sequence[Any],
     platform: str,
     choose_lanes: Callable[[ir.Region, set[ir.Value]], int],
-    parts: int = 1,
-) -> tuple[FlatKernel, list[Any]]:
-    """The kernel that runs `jaxpr` for every item, and the arrays to launch it on. No output may be empty.
-
-    A summed output leads with `parts` partial sums.
-    """
+) -> Compiled:
+    """The kernel that runs `jaxpr` for every item. No output may be empty."""
     stages.report(name, "trace", lambda: jaxpr)
     shared = [layout is None for layout in signature.inputs]
     hoister = Hoister(shared, lambda node: node.name in REWRITES or is_supported(node))
@@ -109,25 +125,28 @@ def compile_items(
         inputs[var] for var, donate in zip(graph.ins, signature.donated) if donate and inputs[var].layout
     ]
     program = finish(name, scalarise(graph, inputs, [x for x in outputs if x not in sums]), donated)
-    _check_sizes(name, program.buffers, signature.count)
+    for buffer in program.buffers:
+        _check_size(name, buffer.size * (128 if buffer.layout else 1))
 
     aliases = program.allocation.aliases
     operands = [buffer for buffer in dict.fromkeys([*program.buffers, *aliases]) if buffer.kind == "input"]
-    variables = [var for var, buffer in inputs.items() if buffer in operands]
-    arrays = dict(zip((inputs[var] for var in variables), hoister.evaluate(variables, args))) | program.tables
-    types = [
-        jax.ShapeDtypeStruct(
-            (parts, *var.shape) if how == SUMMED else layouts.stored_shape(var.shape, signature.count, how),
-            var.dtype,
-        )
-        for var, how in results
-    ]
-    for buffer in sums:  # a sum starts as an input of zeros
-        zeros = dataclasses.replace(buffer, kind="input")
-        operands.append(zeros)
-        arrays[zeros], aliases[zeros] = jnp.zeros_like(types[buffer.number]), buffer
+    hoisted = [var for var in hoister.hoisted if inputs[var] in operands]
+    tables = [buffer for buffer in operands if buffer in program.tables]
+    sources = [*(inputs[var] for var in (*graph.ins, *hoisted)), *tables]
     varying = find_varying(program.root)
     lanes = choose_lanes(program.root, varying)
+
+    form = Form(
+        list(map(sources.index, operands)),
+        [(operands.index(source), target.number) for source, target in aliases.items()],
+        [(var.shape, var.dtype.name) for var, _ in results],
+        lanes,
+        max((x.size for x in program.buffers if x.layout and x.kind != "scratch"), default=0),
+    )
+    operands += [dataclasses.replace(buffer, kind="input") for buffer in sums]
+
+    def evaluate(*values: Any) -> list[Any]:
+        return hoister.evaluate(hoisted, dict(zip(itertools.compress(graph.ins, shared), values)))
 
     def body(
         dialect: Dialect, program_id: Any, ins: Sequence[Memory], outs: Sequence[Memory], scratch: Any
@@ -137,36 +156,43 @@ def compile_items(
         block.part = jax.lax.div(program_id, ins[0].read(np.int32(1))) if sums else None
         vectorise(program.root, varying, dialect, block, memories)
 
-    # The item count is an operand, not a constant, so that another count can use the same machine code.
-    tile = layouts.TILE if "blocks" in signature.outputs else 1
-    programs = -(-(-(-signature.count // tile) * tile) // lanes)
-    kernel = FlatKernel(
-        name,
-        body,
-        programs,
-        outputs=types,
-        sums=[buffer.number for buffer in sums],
-        part=-(-programs // parts) if sums else 1,
-        scratch=program.scratch(lanes),
-        aliases={1 + operands.index(source): target.number for source, target in aliases.items()},
-        rows={1 + k: buffer.size for k, buffer in enumerate(operands + outputs) if is_paddable(buffer)},
-        lanes=lanes,
-    )
-    return kernel, [
-        np.array([signature.count, kernel.part], np.int32),
-        *(arrays[buffer] for buffer in operands),
+    rows = {1 + k: buffer.size for k, buffer in enumerate(operands + outputs) if is_paddable(buffer)}
+    complete = functools.partial(dataclasses.replace, body=body, scratch=program.scratch(lanes), rows=rows)
+    return Compiled(form, bool(hoisted), evaluate, [program.tables[x].ravel() for x in tables], complete)
+
+
+def instantiate(
+    name: str, form: Form, signature: Signature, arrays: Sequence[Any], parts: int
+) -> tuple[FlatKernel, list[Any]]:
+    """The kernel for one item count, without a body, and its inputs. A sum comes in `parts` parts."""
+    count, sums = signature.count, [k for k, how in enumerate(signature.outputs) if how == SUMMED]
+    _check_size(name, form.widest * (128 + count))
+    types = [
+        jax.ShapeDtypeStruct(
+            (parts, *shape) if how == SUMMED else layouts.stored_shape(tuple(shape), count, how), dtype
+        )
+        for (shape, dtype), how in zip(form.outputs, signature.outputs)
     ]
+    tile = layouts.TILE if "blocks" in signature.outputs else 1
+    programs = -(-(-(-count // tile) * tile) // form.lanes)
+    part = -(-programs // parts) if sums else 1
+    # The count is an operand, so that another can use the same machine code. A sum starts as zeros.
+    inputs = [np.array([count, part], np.int32), *(arrays[k] for k in form.operands)]
+    aliases = {1 + source: target for source, target in form.aliases}
+    aliases |= {len(inputs) + place: k for place, k in enumerate(sums)}
+    kernel = FlatKernel(
+        name, lambda *_: None, programs, types, aliases=aliases, lanes=form.lanes, sums=sums, part=part
+    )
+    return kernel, [*inputs, *(jnp.zeros_like(types[k]) for k in sums)]
 
 
 def _buffer(kind: str, number: int, var: graphs.Var, layout: str | None) -> ir.Buffer:
     return ir.Buffer(kind, number, var.dtype, var.size, layout)
 
 
-def _check_sizes(name: str, buffers: Sequence[ir.Buffer], count: int) -> None:
-    for buffer in buffers:
-        items = 1 if buffer.layout is None else 128 + (0 if buffer.kind == "scratch" else count)
-        if buffer.size * items > MAX_ELEMENTS:
-            raise ValueError(
-                f"the kernel {name} has an array of {buffer.size * items:,} elements with its padding, "
-                f"above the limit of {MAX_ELEMENTS:,}; split the items between several calls"
-            )
+def _check_size(name: str, elements: int) -> None:
+    if elements > MAX_ELEMENTS:
+        raise ValueError(
+            f"the kernel {name} has an array of {elements:,} elements with its padding, "
+            f"above the limit of {MAX_ELEMENTS:,}; split the items between several calls"
+        )

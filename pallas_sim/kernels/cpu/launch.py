@@ -7,17 +7,19 @@ import importlib.resources
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from pallas_sim.kernels import stages
+from pallas_sim.kernels.cache.entries import Entry, key_of
+from pallas_sim.kernels.cache.store import Absent
 from pallas_sim.kernels.compiler import ir
 from pallas_sim.kernels.compiler.graph import Graph
 from pallas_sim.kernels.compiler.inline import inline
 from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS
-from pallas_sim.kernels.cpu import machine, refs
+from pallas_sim.kernels.cpu import machine
 from pallas_sim.kernels.cpu.elementwise import one_element_at_a_time
 from pallas_sim.kernels.cpu.module import HANDLER, module_text, plan
 from pallas_sim.kernels.cpu.translate import is_lane_form
@@ -27,31 +29,56 @@ _WORK_PER_THREAD = 40_000  # instructions: less is done sooner than another thre
 _UNKNOWN_TRIPS = 16
 
 _lock = threading.Lock()
-_targets: dict[str, str] = {}  # the FFI target for each module's hash
+_targets: set[str] = set()
+_handlers: dict[str, int] = {}  # the address for each module's hash
 
 
-def choose_lanes(program: ir.Region, varying: set[ir.Value]) -> int:
-    """As many as fill one vector register with the widest floats that vary; more would spill."""
+class Code(NamedTuple):
+    target: str  # its name in XLA's FFI, which ends in the hash of its module
+    work: int
+
+
+def host() -> machine.Processor:
+    return machine.host()
+
+
+def choose_lanes(program: ir.Region, varying: set[ir.Value], width: float = 1) -> int:
+    """As many as fill `width` vector registers with the widest floats that vary."""
     wide = any(value.dtype == np.float64 for value in varying)
-    return max(4, machine.host().vector_bytes // (8 if wide else 4))
+    return max(1, int(width * max(4, host().vector_bytes // (8 if wide else 4))))
 
 
 def launch(kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
+    """For a kernel whose values may have any shape."""
+    graph = _graph(kernel, inputs)
+    if is_lane_form(graph):
+        return call(generate(kernel, inputs, graph), kernel, inputs)
+    kernel, inputs = one_element_at_a_time(kernel, inputs, graph)
+    return call(generate(kernel, inputs), kernel, inputs)
+
+
+def _graph(kernel: FlatKernel, inputs: Sequence[Any]) -> Graph:
+    from pallas_sim.kernels.cpu import refs  # it imports Pallas, which a warm start does without
+
     jaxpr = refs.trace(kernel, inputs)
-    graph = inline(jaxpr, "cpu")
-    if not is_lane_form(graph):
-        kernel, inputs = one_element_at_a_time(kernel, inputs, graph)
-        jaxpr = refs.trace(kernel, inputs)
-        graph = inline(jaxpr, "cpu")
     stages.report(kernel.name, "vectorise", lambda: jaxpr)
+    return inline(jaxpr, "cpu")
+
+
+def generate(kernel: FlatKernel, inputs: Sequence[Any], graph: Graph | None = None) -> Code:
+    graph = graph or _graph(kernel, inputs)
     text = module_text(kernel, graph, len(inputs))
     stages.report(kernel.name, "translate", lambda: text)
-    workers = 1 if kernel.sequential else kernel.programs * _work(graph) // _WORK_PER_THREAD
+    return Code(_target(kernel.name, text), _work(graph))
+
+
+def call(code: Code, kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
+    workers = 1 if kernel.sequential else kernel.programs * code.work // _WORK_PER_THREAD
     shapes = {source: kernel.outputs[target].shape for source, target in kernel.aliases.items()}
     inputs = [x.reshape(shapes.get(k, x.shape)) for k, x in enumerate(inputs)]
     aliases = {source + 1: target for source, target in kernel.aliases.items()}
-    call = jax.ffi.ffi_call(_target(kernel.name, text), list(kernel.outputs), input_output_aliases=aliases)
-    return list(call(plan(kernel, workers), *inputs))
+    run = jax.ffi.ffi_call(code.target, list(kernel.outputs), input_output_aliases=aliases)
+    return list(run(plan(kernel, workers), *inputs))
 
 
 def _work(graph: Graph) -> int:
@@ -64,18 +91,43 @@ def _work(graph: Graph) -> int:
     return total
 
 
+def loaded(name: str, code: Code) -> Code:
+    """Code that an earlier process generated. Raises `Absent` if the cache has lost it."""
+    _register(name, code.target, None)
+    return code
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(f"{host()}{text}".encode()).hexdigest()[:24]
+
+
 def _target(name: str, text: str) -> str:
-    digest = hashlib.sha256(text.encode()).hexdigest()[:24]
+    target = f"pallas_sim_{name}_{_digest(text)}"
+    _register(name, target, text)
+    return target
+
+
+def _register(name: str, target: str, text: str | None) -> None:
     with _lock:
-        if digest not in _targets:
+        if target not in _targets:
             _load_runtime()
-            code = machine.compile_object(text, machine.host(), functools.partial(stages.report, name))
-            handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(machine.load(code, HANDLER))
-            jax.ffi.register_ffi_target(
-                f"pallas_sim_{name}_{digest}", jax.ffi.pycapsule(handler), platform="cpu"
-            )
-            _targets[digest] = f"pallas_sim_{name}_{digest}"
-        return _targets[digest]
+            if (digest := target.rpartition("_")[2]) not in _handlers:
+                _handlers[digest] = machine.load(_machine_code(name, digest, text), HANDLER)
+            handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_handlers[digest])
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
+            _targets.add(target)
+
+
+def _machine_code(name: str, digest: str, text: str | None) -> bytes:
+    entry = Entry(name, "machine code", key_of("machine code", digest))
+    if (code := entry.load(lambda _, code: code)) is not None:
+        return code
+    if text is None:
+        raise Absent(f"for its machine code, {entry.why or 'the entry has been evicted'}")
+    report = functools.partial(stages.report, name) if name != "runtime" else lambda *_: None
+    code = machine.compile_object(text, host(), report)
+    entry.save([], code)
+    return code
 
 
 def runtime_text() -> str:
@@ -86,5 +138,6 @@ def runtime_text() -> str:
 
 @functools.cache
 def _load_runtime() -> None:
-    code = machine.compile_object(runtime_text(), machine.host(), lambda *_: None)
+    text = runtime_text()
+    code = _machine_code("runtime", _digest(text), text)
     machine.export("pallas_sim_launch", machine.load(code, "pallas_sim_launch"))

@@ -1,0 +1,28 @@
+"""Show the cache of compiled kernels, or clear it.
+
+PALLAS_SIM_CACHE_DIR moves the folder, and PALLAS_SIM_CACHE_MB sets its size; 0 keeps nothing.
+"""
+
+import argparse
+
+from pallas_sim.kernels.cache import store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "action",
+        nargs="?",
+        choices=("show", "clear"),
+        default="show",
+        help="clear removes every entry, and no other file (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    sizes = [status.st_size for _, status in store.files()]
+    contents = f"{len(sizes):,} entries, {sum(sizes) / 1e6:.1f} MB"
+    if args.action == "clear":
+        store.clear()
+        print(f"{store.folder()}: removed {contents}")
+    else:
+        print(f"{store.folder()}: {contents} of at most {store.limit() / 1e6:g} MB")

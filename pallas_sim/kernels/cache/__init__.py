@@ -1,0 +1,1 @@
+"""The disk cache, through which a later process skips tracing, vectorising and code generation."""
