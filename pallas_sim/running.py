@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -121,6 +122,12 @@ class _Plan:
     steps: int
     every: int
     truncate: int | None
+    form: str | None = None  # of a built-in step; a new choice has to reach what was compiled before
+
+    @property
+    def inner(self) -> Any:
+        step = self.step.f
+        return getattr(step, "__wrapped__", step) if isinstance(step, jax.stages.Wrapped) else step
 
     def frame(self, state: Any) -> Any:
         if self.record.f:
@@ -131,8 +138,7 @@ class _Plan:
 
     def advance(self, state: Any, system: Any, sequence: Any, start: Array, count: int) -> Any:
         """Runs `count` steps, of which the first is number `start`."""
-        step = self.step.f
-        inner: Any = getattr(step, "__wrapped__", step) if isinstance(step, jax.stages.Wrapped) else step
+        inner = self.inner
         if (
             id(getattr(inner, "_repeats", None)) == id(inner)
             and not (self.policy or self.truncate)
@@ -225,6 +231,15 @@ def _grown(before: Any, after: Any) -> Any | None:
     return jax.tree.map(grow, before, after, is_leaf=health.is_monitored)
 
 
+def _tuned(plan: _Plan, seconds_left: float, state: Any, system: Any) -> _Plan:
+    """The plan with the fastest form of a built-in step, if the run is long enough to look for that."""
+    step = plan.inner
+    is_built_in = hasattr(step, "_dispatcher") and step is getattr(step, "_repeats", None)
+    if is_built_in and step._dispatcher.tune_within(seconds_left, state, system):
+        return dataclasses.replace(plan, step=_ByIdentity(step), form=step._dispatcher.chosen(state, system))
+    return plan
+
+
 def _on_host(plan: _Plan, state: Any, system: Any, sequence: Any) -> tuple[Any, Any]:
     if any(map(health.overflows, _monitored(state))):
         health.check(state)  # the damage was done before this run
@@ -235,8 +250,9 @@ def _on_host(plan: _Plan, state: Any, system: Any, sequence: Any) -> tuple[Any, 
     form = jax.eval_shape(plan.frame, state)
     frames = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), form)
     length = max(-(-count // _STRETCHES), -(-64 // plan.every)) if _monitored(state) else count
-    done = 0
+    done, stretches = 0, 0
     while done < plan.steps:
+        began = time.perf_counter()
         first = done // plan.every
         end = min(first + length, count)
         if first < count:
@@ -244,7 +260,10 @@ def _on_host(plan: _Plan, state: Any, system: Any, sequence: Any) -> tuple[Any, 
         else:
             after = _tail(plan, state, system, sequence)
         if (roomier := _grown(state, after)) is None:
-            state, done = after, end * plan.every if first < count else plan.steps
+            state, done, stretches = after, end * plan.every if first < count else plan.steps, stretches + 1
+            # The first stretch includes the compile, so it is the second that tells how long the run is.
+            if stretches == 2:
+                plan = _tuned(plan, (time.perf_counter() - began) * (count - end) / length, state, system)
         elif jax.eval_shape(plan.frame, roomier) == form:
             state = roomier
         else:  # the frames hold the buffer itself, so all of them need its new size

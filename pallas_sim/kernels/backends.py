@@ -46,6 +46,10 @@ def requested(name: str) -> str:
     return _ambient.value if name == "auto" else name
 
 
+def is_on_cpu() -> bool:
+    return requested("auto") in ("auto", "cpu") and jax.default_backend() == "cpu"
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     name: str  # of the kernel

@@ -24,6 +24,7 @@ Equation = Any
 ShapedArray = core.ShapedArray
 flatten: Callable[..., tuple[list[Any], Any]] = jax.tree.flatten  # JAX's own annotation defeats mypy
 Slice = indexing.Slice
+outside_traces = core.eval_context
 trace_settings = config.trace_context  # every setting that can change what a function traces to
 
 _LARGEST_TABLE = 4096  # elements: a captured constant up to this size is visible to the kernel compiler

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_sim.loops import checkpointed_scan, differentiated_as
+from pallas_sim.loops import differentiated_as
 from pallas_sim.rigid import derivatives, inertia
 from pallas_sim.rigid.data import Data, observe
 from pallas_sim.rigid.dynamics import mass_of
-from pallas_sim.rigid.integrators import Stepped, advance, difference, displace
+from pallas_sim.rigid.integrators import difference, displace
 from pallas_sim.rigid.launch import run, run_implicit, weighed
 from pallas_sim.rigid.state import State, field_dtype, field_shapes, is_sane
+from pallas_sim.rigid.stepping import one_step, steps
 from pallas_sim.rigid.system import System
 from pallas_sim.running import repeats
 
@@ -22,13 +23,13 @@ Array = jax.Array
 
 
 @repeats
+@steps.serves
 def step(state: State, system: System, n: int | Array = 1) -> State:
     """Advances every environment by `n` time steps, with the controls and applied forces held."""
     is_whole = isinstance(n, int | np.integer | jax.Array) and jnp.issubdtype(jnp.result_type(n), jnp.integer)
     if not is_whole or jnp.ndim(n) or (not isinstance(n, jax.core.Tracer) and n < 0):
         raise ValueError(f"n is a number of steps, so it must be a whole number, 0 or more, but is {n!r}")
-    inputs = _checked(state, system)
-    stepped = _traced_steps(*inputs, n) if isinstance(n, jax.Array) else _counted_steps(*inputs, int(n))
+    stepped = steps.run(*_checked(state, system), n if isinstance(n, jax.Array) else int(n))
     return state.replace(**stepped._asdict())
 
 
@@ -57,32 +58,6 @@ def linearize(state: State, system: System) -> tuple[Array, Array]:
     A change of state is a displacement along each DoF, followed by a change of qvel.
     """
     return _linearize(*_checked(state, system))
-
-
-@jax.jit
-def _one_step(state: State, system: System) -> Stepped:
-    def solved(after: Stepped, state: State) -> State:
-        return state.replace(qacc_warmstart=after.qacc_warmstart, diverged=after.diverged)
-
-    return run_implicit(advance, derivatives.advance, solved, state, system)
-
-
-def _steps(state: State, system: System, n: Any) -> Stepped:
-    system = weighed(system)
-    if isinstance(n, int) and n == 1:
-        return _one_step(state, system)
-
-    def follow(now: Stepped) -> Stepped:
-        return _one_step(state.replace(**now._asdict()), system)
-
-    start = Stepped(*(getattr(state, name) for name in Stepped._fields))
-    if isinstance(n, int):
-        return checkpointed_scan(lambda now, _: (follow(now), None), start, n)[0]
-    return lax.fori_loop(0, n, lambda _, now: follow(now), start)
-
-
-_traced_steps = jax.jit(_steps)
-_counted_steps = jax.jit(_steps, static_argnums=2)  # a fixed count makes a scan, which reverse mode needs
 
 
 @jax.jit
@@ -126,9 +101,7 @@ def _linearize(state: State, system: System) -> tuple[Array, Array]:
         moved, faster, pushed = jnp.split(change, [nv, 2 * nv], axis=-1)
         # Only the slope comes from `displace`, whose value may differ from qpos by a rounding.
         qpos = derivatives.with_tangent(state.qpos, run(displaced, (state.qpos, moved), system))
-        after = _one_step(
-            state.replace(qpos=qpos, qvel=state.qvel + faster, ctrl=state.ctrl + pushed), system
-        )
+        after = one_step(state.replace(qpos=qpos, qvel=state.qvel + faster, ctrl=state.ctrl + pushed), system)
         moved = run(displacement, (lax.stop_gradient(after.qpos), after.qpos), system)
         return jnp.concatenate([moved, after.qvel], axis=-1)
 

@@ -15,7 +15,7 @@ from jax import lax
 
 from pallas_sim.rigid import constraints, damping, data, inertia, integrators
 from pallas_sim.rigid.collision import Found, collide, touch_again
-from pallas_sim.rigid.dynamics import Smooth, pose_problem, smooth_dynamics
+from pallas_sim.rigid.dynamics import Smooth, smooth_dynamics, with_inertia
 from pallas_sim.rigid.forces import joint_forces, mass_times
 from pallas_sim.rigid.kinematics import kinematics
 from pallas_sim.rigid.loops import Array, Index, add, choose, get, get_all, loop, loop_used, over, put
@@ -64,7 +64,7 @@ def _settle(state: State, system: System, is_solved: bool = True) -> _Settled:
     found = collide(held_system, held.poses, state.max_contacts)
     pyramids = constraints.pyramids(held_system, held.poses, found, held_state.qpos, held_state.qvel)
     rows = constraints.Constraints(*lax.stop_gradient(joints), pyramids)
-    problem = pose_problem(held_system, held, rows)
+    problem = with_inertia(held_system, held, found, rows).problem(held_system)
     qacc = held_state.qacc_warmstart if is_solved else solve(problem, held_state.qacc_warmstart).qacc
     residuals, inverse_hessian = curvature_at(problem, qacc)
 

@@ -54,17 +54,41 @@ def smooth_dynamics(state: State, system: System) -> Smooth:
     return Smooth(poses, links, bias, passive, damping, actuation, passive + actuation.qfrc + applied - bias)
 
 
-def pose_problem(system: System, smooth: Smooth, constraints: Constraints) -> Problem:
-    mass = inertia.sparse_mass(system, smooth.poses, smooth.links)
-    factor = inertia.factorize(system.topology, mass)
-    qacc_smooth = inertia.back_solve(system.topology, factor, smooth.qfrc)
-    return Problem(system, mass, factor, qacc_smooth, smooth.qfrc, constraints.kinds)
+class Posed(NamedTuple):
+    """All that comes before the constraint solve."""
+
+    smooth: Smooth
+    found: Found
+    constraints: Constraints
+    mass: Array
+    factor: inertia.Factor
+    qacc_smooth: Array
+
+    def problem(self, system: System) -> Problem:
+        return Problem(
+            system, self.mass, self.factor, self.qacc_smooth, self.smooth.qfrc, self.constraints.kinds
+        )
 
 
-def forward_dynamics(state: State, system: System) -> Dynamics:
+def pose(state: State, system: System) -> Posed:
     smooth = smooth_dynamics(state, system)
     found = collide(system, smooth.poses, state.max_contacts)
     constraints = make_constraints(system, smooth.poses, found, state.qpos, state.qvel)
-    problem = pose_problem(system, smooth, constraints)
-    solution = solve(problem, state.qacc_warmstart)
-    return Dynamics(smooth, problem.mass, problem.qacc_smooth, found, constraints, solution)
+    return with_inertia(system, smooth, found, constraints)
+
+
+def with_inertia(system: System, smooth: Smooth, found: Found, constraints: Constraints) -> Posed:
+    mass = inertia.sparse_mass(system, smooth.poses, smooth.links)
+    factor = inertia.factorize(system.topology, mass)
+    return Posed(
+        smooth, found, constraints, mass, factor, inertia.back_solve(system.topology, factor, smooth.qfrc)
+    )
+
+
+def constrain(state: State, system: System, posed: Posed) -> Dynamics:
+    solution = solve(posed.problem(system), state.qacc_warmstart)
+    return Dynamics(posed.smooth, posed.mass, posed.qacc_smooth, posed.found, posed.constraints, solution)
+
+
+def forward_dynamics(state: State, system: System) -> Dynamics:
+    return constrain(state, system, pose(state, system))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_sim.rigid import damping
-from pallas_sim.rigid.dynamics import forward_dynamics
+from pallas_sim.rigid.dynamics import Dynamics, forward_dynamics
 from pallas_sim.rigid.loops import Array, Index, add, get, loop, over, put, when
 from pallas_sim.rigid.spatial import conjugate, cross, dot, quat_exp, quat_log, quat_mul, unit
 from pallas_sim.rigid.state import State, is_sane
@@ -40,8 +40,9 @@ def advance(state: State, system: System) -> Stepped:
         dynamics = forward_dynamics(state, system)
         return dynamics.solution.qacc, dynamics.found.total
 
-    is_rk4 = system.opt.integrator == "rk4"
-    return finish(state, system, runge_kutta(state, system, rates) if is_rk4 else _euler(state, system))
+    if system.opt.integrator == "rk4":
+        return finish(state, system, runge_kutta(state, system, rates))
+    return finish(state, system, euler(state, system, forward_dynamics(state, system)))
 
 
 def finish(state: State, system: System, motion: Motion) -> Stepped:
@@ -86,8 +87,7 @@ def difference(system: System, start: Array, end: Array) -> Array:
     return over(tree.rotations, rotation, over(tree.translations, functools.partial(linear, 3), step))
 
 
-def _euler(state: State, system: System) -> Motion:
-    dynamics = forward_dynamics(state, system)
+def euler(state: State, system: System, dynamics: Dynamics) -> Motion:
     qacc = dynamics.solution.qacc
 
     def damped(_: Array) -> Array:

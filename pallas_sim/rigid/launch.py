@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pallas_sim.kernels import builtin_kernel
+from pallas_sim.kernels import builtin_kernel, compat
 from pallas_sim.kernels.first_order import first_order_only
 from pallas_sim.loops import sparse_jvp
 from pallas_sim.rigid.state import State
@@ -15,7 +15,15 @@ from pallas_sim.rigid.system import System
 from pallas_sim.rigid.weights import inverse_weights
 
 Array = jax.Array
-PerEnv = Callable[[Any, System], Any]
+PerEnv = Callable[..., Any]
+
+
+class Stages(NamedTuple):
+    """Functions of (item, system), each a kernel of its own. A later one also gets the last result."""
+
+    functions: tuple[PerEnv, ...]
+    layout: str  # of the results between them
+
 
 _NO_SECOND_DERIVATIVES = (
     "rigid.step, forward and solve_mass have first derivatives only; for curvature, use the Gauss-Newton "
@@ -29,7 +37,7 @@ def _batches(system: System) -> list[tuple[int, ...]]:
     return [x.shape[: x.ndim - rank] for x, rank in zip(jax.tree.leaves(system), ranks, strict=True)]
 
 
-def run(function: PerEnv, items: Any, system: System) -> Any:
+def run(function: PerEnv | Stages, items: Any, system: System) -> Any:
     """Maps `function(item, system)` over the environments. `items` is a State, or starts with qpos."""
     qpos = items.qpos if isinstance(items, State) else jax.tree.leaves(items)[0]
     batch = qpos.shape[:-1]
@@ -37,12 +45,21 @@ def run(function: PerEnv, items: Any, system: System) -> Any:
     def flatten(x: Array) -> Array:
         return x.reshape(math.prod(batch), *x.shape[len(batch) :])
 
-    leaves, structure = jax.tree.flatten(system)
+    leaves, structure = compat.flatten(system)
     axes = [0 if own else None for own in _batches(system)]
     leaves = [(x if axis is None else flatten(x)).astype(qpos.dtype) for x, axis in zip(leaves, axes)]
-    kernel = builtin_kernel(function, (0, jax.tree.unflatten(structure, axes)))
-    results = kernel(jax.tree.map(flatten, items), jax.tree.unflatten(structure, leaves))
-    return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)
+    args, in_axes = (
+        (jax.tree.map(flatten, items), structure.unflatten(leaves)),
+        (0, structure.unflatten(axes)),
+    )
+    functions, layout = function if isinstance(function, Stages) else ((function,), "")
+    passed: tuple[Any, ...] = ()
+    for left, stage in zip(range(len(functions))[::-1], functions):
+        kernel = builtin_kernel(
+            stage, in_axes + (0,) * len(passed), out_layout=layout if left else "batch_first"
+        )
+        passed = (kernel(*args, *passed),)
+    return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), passed[0])
 
 
 @jax.jit
@@ -53,7 +70,7 @@ def weighed(system: System) -> System:
 
 
 def run_implicit(
-    function: PerEnv, twin: PerEnv, solved: Callable[[Any, Any], Any], items: Any, system: System
+    function: PerEnv | Stages, twin: PerEnv, solved: Callable[[Any, Any], Any], items: Any, system: System
 ) -> Any:
     """`run`, with the derivative of `twin`, whose items are `solved(results, items)`."""
 

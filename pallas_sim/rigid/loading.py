@@ -7,7 +7,6 @@ import warnings
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pallas_sim.rigid.system import Options, System
@@ -81,7 +80,7 @@ def read_model(source: str | os.PathLike[str]) -> Model:
 
 def _leaf(value: Any) -> jax.Array:
     # The copy keeps later edits of the MjModel out of the System.
-    return jnp.asarray(np.array(value, jax.dtypes.canonicalize_dtype(float)))
+    return jax.device_put(np.array(value, jax.dtypes.canonicalize_dtype(float)))
 
 
 def _options(opt: Any, choices: dict[str, Any]) -> Options:

@@ -1,5 +1,6 @@
 """The state of one environment or of many, and how to make and reset it."""
 
+import functools
 import operator
 from collections.abc import Mapping
 from typing import Any, Self
@@ -118,15 +119,24 @@ def make_state(
         raise TypeError(f"make_state needs the result of rigid.load, not {type(system).__name__}")
     batch = () if n_envs is None else (positive_int("n_envs", n_envs),)
     room = default_capacity(system.topology) if max_contacts is None else max_contacts
-    given = {"qpos": system.qpos0} if keyframe is None else _keyframe(system, keyframe)
+    key = None if keyframe is None else _key_index(system, keyframe)
+    return _filled(system, batch, key, positive_int("max_contacts", room))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))  # one program compiles sooner than one for each field
+def _filled(system: System, batch: tuple[int, ...], key: int | None, room: int) -> State:
+    given = {"qpos": system.qpos0}
+    if key is not None:
+        given = {name: getattr(system, f"key_{name}")[..., key, :] for name in ("qpos", "qvel", "ctrl")}
+        given["time"] = system.key_time[..., key]
     fields = {
         name: jnp.full(batch + shape, given.get(name, 0), field_dtype(name, system.qpos0.dtype))
         for name, shape in field_shapes(system).items()
     }
-    return State(max_contacts=positive_int("max_contacts", room), **fields)
+    return State(max_contacts=room, **fields)
 
 
-def _keyframe(system: System, keyframe: str | int) -> dict[str, Array]:
+def _key_index(system: System, keyframe: str | int) -> int:
     names = system.topology.key_names
     if isinstance(keyframe, str):
         index = names.index(keyframe) if keyframe and keyframe in names else -1
@@ -135,8 +145,7 @@ def _keyframe(system: System, keyframe: str | int) -> dict[str, Array]:
     if not 0 <= index < len(names):
         known = ", ".join(f"{k} ({name!r})" if name else str(k) for k, name in enumerate(names))
         raise ValueError(f"there is no keyframe {keyframe!r}; the model has {known or 'none'}")
-    vectors = {name: getattr(system, f"key_{name}")[..., index, :] for name in ("qpos", "qvel", "ctrl")}
-    return {"time": system.key_time[..., index], **vectors}
+    return index
 
 
 def reset(state: State, mask: Any, initial: State) -> State:

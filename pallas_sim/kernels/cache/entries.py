@@ -47,7 +47,7 @@ def key_of(*parts: Any) -> str:
 
 class Lookup(NamedTuple):
     kernel: str
-    what: str  # "trace", "launch", "machine code" or "choice"
+    what: str  # "trace", "launch" or "machine code"
     hit: bool
     seconds: float  # to load the entry, or to make it; without the lookups inside
     why: str  # of a miss

@@ -43,7 +43,7 @@ def host() -> machine.Processor:
 
 
 def choose_lanes(program: ir.Region, varying: set[ir.Value], width: float = 1) -> int:
-    """As many as fill `width` vector registers with the widest floats that vary."""
+    """As many as fill `width` vector registers with the widest floats that vary, and at least one."""
     wide = any(value.dtype == np.float64 for value in varying)
     return max(1, int(width * max(4, host().vector_bytes // (8 if wide else 4))))
 

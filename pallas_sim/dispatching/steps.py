@@ -1,0 +1,67 @@
+"""The dispatch of a built-in step, whose rivals take seconds to compile: only a long run times them."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+from pallas_sim.dispatching.dispatcher import dispatch
+from pallas_sim.kernels import backends
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SHARE = 0.1  # of a run's remaining time
+_LEAST_BUDGET = 10  # seconds: enough to compile a few rivals
+
+
+class StepDispatcher(dispatch):
+    """Implementations take (state, system, n). `trial(implementation, state, system)` is what gets timed."""
+
+    def __init__(
+        self,
+        name: str,
+        implementations: Mapping[str, Any],
+        geometry: Callable[[Any, Any], dict[str, Any]],
+        trial: Callable[..., Any],
+    ) -> None:
+        super().__init__(implementations, name=name, tolerance=1e-2)
+        self._geometry_of, self._trial_of = geometry, trial
+
+    def serves(self, step: F) -> F:
+        """Lets `dispatch.tune` and `rollout` find this dispatcher from the public step."""
+        step._dispatcher = self  # type: ignore[attr-defined]
+        return step
+
+    def run(self, state: Any, system: Any, n: Any) -> Any:
+        return self._options[self.chosen(state, system)][0](state, system, n)
+
+    def chosen(self, state: Any, system: Any) -> str:
+        return self._choice((state, system), {}).chosen
+
+    def tune_within(self, seconds_left: float, state: Any, system: Any) -> bool:
+        """Times the implementations, unless that has been done or a run of this length would feel it."""
+        if _SHARE * seconds_left < _LEAST_BUDGET or self._choice((state, system), {}).source != "first":
+            return False
+        self._choice((state, system), {}, _SHARE * seconds_left)
+        return True
+
+    def _geometry(self, args: Any, kwargs: Any) -> Hashable:
+        return tuple(self._geometry_of(*args, **kwargs).items())
+
+    def _described(self, geometry: Any) -> str:
+        return ", ".join(f"{name} {value}" for name, value in geometry)
+
+    def _first_budget(self) -> None:
+        return None
+
+    def _trial(self, implementation: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(self._trial_of, implementation)
+
+
+def at_width(width: float, f: Callable[..., Any], applies: Callable[..., bool] = lambda *_: True) -> Any:
+    """An implementation that runs `f` with blocks of `width` vector registers. Only a CPU has that choice."""
+
+    def run(*args: Any) -> Any:
+        with backends.width(width):
+            return f(*args)
+
+    return run, lambda *args: backends.is_on_cpu() and applies(*args)
