@@ -12,6 +12,9 @@ from typing import Any
 
 import jax
 
+# Compile times are those of a first run, unless the caller asks for the cache.
+os.environ.setdefault("PALLAS_SIM_CACHE_MB", "0")
+
 
 class Seconds(float):
     """Returned by a contender that times itself, such as a program whose start-up should not count."""
