@@ -212,12 +212,14 @@ def mjx(args):
     for name in ROBOTS:
         results = {engine: in_fresh_process(first_steps, engine, name) for engine in ("MJX", "pallas_sim")}
         theirs, ours = results.values()
-        error = np.median(np.abs(np.subtract(ours["qpos"], theirs["qpos"])).max(axis=1))
-        # MJX's colliders and line search are not quite MuJoCo's, so it agrees less closely.
-        common.require_close("median difference in qpos after 11 steps", error, 0, 1e-2)
+        model = read_model(ROBOTS[name])
+        exact = mujoco_run(model, controls(model, MJX_ENVS, 11))()[:, -1, : model.nq]
+        errors = {key: float(np.median(np.abs(x["qpos"] - exact).max(axis=1))) for key, x in results.items()}
+        # MJX is not quite MuJoCo, so its distance from the C engine is shown and not required.
+        common.require_close("our median error of qpos after 11 steps", errors["pallas_sim"], 0, 1e-4)
         print(f"\n{name}, {MJX_ENVS} environments, float32")
-        rows = [[engine, result["cold"], result["rate"]] for engine, result in results.items()]
-        common.print_table(["", "Cold first step, s", "Steps/s"], rows)
+        rows = [[engine, x["cold"], x["rate"], errors[engine]] for engine, x in results.items()]
+        common.print_table(["", "Cold first step, s", "Steps/s", "qpos from MuJoCo C after 11 steps"], rows)
         if name == FIRST:
             common.target("Cold first step, as a share of MJX's", ours["cold"] / theirs["cold"], at_most=0.5)
 

@@ -35,8 +35,9 @@ def one_program_per_particle(r_ref, side_ref, _, force_ref):
         def _():
             for axis, x in enumerate(offset):
                 force = STIFFNESS * (lax.rsqrt(distance2) - 1) * x
-                triton.atomic_add(force_ref, (i, axis), force)
-                triton.atomic_add(force_ref, (j % count, axis), -force)
+                column = i * 0 + axis  # the interpreter's atomics cannot take a constant index
+                triton.atomic_add(force_ref, (i, column), force)
+                triton.atomic_add(force_ref, (j % count, column), -force)
 
         return j + 1
 

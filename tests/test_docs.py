@@ -10,6 +10,8 @@ ROOT = pathlib.Path(__file__).resolve().parents[1]
     ("page", "printed"),
     [
         ("docs/kernels.md", ""),
+        ("docs/cache.md", r"(?s).*: \d+ hits in .*"),
+        ("docs/dispatch.md", ""),
         ("docs/particles.md", r"\(20, 1000, 3\)\n"),
         ("docs/gradients.md", r"\[ 0\. +3\. 12\. 27\.\]\n"),
         pytest.param("README.md", r"-?0\.\d+\n", marks=pytest.mark.slow),
