@@ -118,7 +118,7 @@ def make_state(
         raise ValueError(f"capacity is {capacity!r} but must be a positive whole number")
     state = _started(grains, system, capacity or _CAPACITY[len(system.periodic)])
     ((_, _, room, needed),) = state._buffers()
-    if checks.known(needed) is None or needed <= room:
+    if checks.known(needed) is None or int(needed) <= room:
         return state
     if capacity:
         raise ValueError(
