@@ -27,7 +27,9 @@ def folder() -> pathlib.Path:
     if os.environ.get(FOLDER):
         return pathlib.Path(os.path.expanduser(os.environ[FOLDER]))
     usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return pathlib.Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "pallas_sim")
+    base = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual)
+    # A user with no home, as in some containers, must not get a folder named "~" wherever they run.
+    return pathlib.Path(base if os.path.isabs(base) else tempfile.gettempdir(), "pallas_sim")
 
 
 def limit() -> float:
