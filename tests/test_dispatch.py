@@ -61,8 +61,17 @@ def test_those_that_fail_or_disagree_are_dropped_with_a_warning():
         np.testing.assert_allclose(f(X), 2 * X, atol=1e-20)
     assert "RuntimeError: out of order" in str(caught[0].message)
     assert "disagrees with 'slow'" in str(caught[1].message)
-    with pytest.raises(RuntimeError, match="Every implementation failed"):
+    with pytest.raises(RuntimeError, match="out of order"):
         ps.dispatch(broken, broken)(X)
+
+
+def test_implementations_may_capture_traced_values_and_branch_on_python_floats():
+    assert jax.grad(lambda k: ps.dispatch(lambda x: x * k, lambda x: k * x)(2 * np.ones(())))(1.0) == 2
+    f = ps.dispatch(
+        {"branching": lambda x, k: slow(x) if k > 0 else x, "quick": lambda x, k: quick(x) if k > 0 else x}
+    )
+    np.testing.assert_array_equal(f(X, k=0.1), 2 * X)
+    assert choices(f)[-1].chosen == "quick"
 
 
 def test_conditions_examples_and_the_budget():

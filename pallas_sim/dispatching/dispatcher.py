@@ -6,6 +6,7 @@ import json
 import math
 import os
 import threading
+import types
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -66,13 +67,17 @@ class dispatch:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._options[self._choice(args, kwargs).chosen][0](*args, **kwargs)
 
+    def __get__(self, instance: Any, _: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
     @staticmethod
     @contextlib.contextmanager
     def pin(choices: str | Mapping[str, str] = _FIRST) -> Iterator[None]:
         """Inside, each function named uses the implementation named. By default all use their first."""
         text = choices if isinstance(choices, str) else ",".join(map("=".join, choices.items()))
         known = sorted({function.name for function in _everyone})
-        if unknown := set(_parsed(text)) - {"", *known}:
+        # A built-in step, with a dot in its name, may be pinned before its module is imported.
+        if unknown := {name for name in _parsed(text) if name and "." not in name} - set(known):
             raise ValueError(f"there is no dispatched function {min(unknown)!r} to pin; there are {known}")
         with _pins(f"{_pins.value},{text}"):
             yield
@@ -95,7 +100,7 @@ class dispatch:
 
     def _geometry(self, args: Any, kwargs: Any) -> Hashable:
         leaves, tree = compat.flatten((args, kwargs))
-        return tree, tuple(jax.typeof(x).str_short() if _is_data(x) else repr(x) for x in leaves)
+        return tree, tuple(map(_described, leaves))
 
     def _described(self, geometry: Any) -> str:
         return ", ".join(geometry[1])
@@ -148,6 +153,8 @@ class dispatch:
             runs = {name: self._timed_call(f, args, kwargs) for name, f in zip(fitting, functions)}
             found = dict(zip(("chosen", "seconds", "dropped"), race(runs, self._tolerance, budget)))
         choice = dataclasses.replace(first, source="timed", **found)  # type: ignore[arg-type]
+        if len(choice.dropped) == len(fitting):
+            return dataclasses.replace(choice, source=_FIRST)
         for name, why in choice.dropped.items():
             if not why.startswith("not tried"):
                 warnings.warn(
@@ -159,9 +166,9 @@ class dispatch:
     def _timed_call(self, f: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
         if self._example and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
             shapes = jax.tree.map(lambda x: _stand_in(x) if _is_data(x) else x, (args, kwargs))
-            args, kwargs = self._example(*shapes[0], **shapes[1]), {}
+            args, kwargs = self._example(*shapes[0], **shapes[1]), shapes[1]
         leaves, tree = compat.flatten((args, kwargs))
-        data = {k: jax.device_put(_stand_in(x, k)) for k, x in enumerate(leaves) if _is_data(x)}
+        data = {k: jax.device_put(_stand_in(x, k)) for k, x in enumerate(leaves) if hasattr(x, "dtype")}
 
         @jax.jit
         def call(data: dict[int, Any]) -> Any:
@@ -187,20 +194,23 @@ def _named(implementations: tuple[Any, ...]) -> dict[str, tuple[Callable[..., An
 
 
 def _parsed(pins: str) -> dict[str, str]:
-    """From "f=a,g=b". A lone "first" holds for every function that is not named."""
-    found = {
-        name.strip(): pin.strip()
-        for name, _, pin in (x.rpartition("=") for x in pins.split(","))
-        if pin.strip()
-    }
-    if found.get("", _FIRST) != _FIRST:
-        raise ValueError(f"cannot read the pin {found['']!r}; write function=implementation, or {_FIRST}")
+    """From "f=a,g=b". A lone "first" holds for every function that is not named after it."""
+    found: dict[str, str] = {}
+    for entry in filter(str.strip, pins.split(",")):
+        name, _, pin = map(str.strip, entry.rpartition("="))
+        if not name and pin != _FIRST:
+            raise ValueError(f"cannot read the pin {entry!r}; write function=implementation, or {_FIRST}")
+        found = (found if name else {}) | {name: pin}
     return found
 
 
 def _is_data(x: Any) -> bool:
     """As in `kernel`, Python's integers and booleans are static."""
     return isinstance(x, jax.Array | np.ndarray | np.generic | float | complex)
+
+
+def _described(leaf: Any) -> str:
+    return jax.typeof(leaf).str_short() if _is_data(leaf) else name_of(leaf) if callable(leaf) else repr(leaf)
 
 
 def _stand_in(x: Any, seed: int = 0) -> Any:
@@ -216,9 +226,10 @@ def _stand_in(x: Any, seed: int = 0) -> Any:
 def _digest(x: Any) -> str:
     try:
         return Fingerprint(x).digests[0]
-    except Unkeyable:  # an outdated choice is slower but not wrong, so a rough key will do
-        code = getattr(x, "__code__", None)
-        return repr((name_of(x), code.co_code, code.co_names) if code else name_of(x) if callable(x) else x)
+    except Unkeyable:  # its own code, without what that calls
+        if code := getattr(x, "__code__", None):
+            return Fingerprint(code).digests[0]
+        return name_of(x) if callable(x) else repr(x)
 
 
 def _machine() -> tuple[Any, ...]:

@@ -33,10 +33,12 @@ class Choice:
 def race(
     runs: Mapping[str, Callable[[], Any]], tolerance: float | None, budget: float
 ) -> tuple[str, dict[str, float], dict[str, str]]:
-    """The winner, the seconds of each, and why some were dropped. The first that runs is the reference."""
+    """The winner, the seconds of each, and why some were dropped. The first that runs is the reference.
+
+    If none runs, the first wins: it may work on the real arguments, or else raise its own error.
+    """
     samples: dict[str, list[float]] = {}
     dropped: dict[str, str] = {}
-    errors: list[Exception] = []
     reference, deadline = None, math.inf
     for name, run in runs.items():
         if time.perf_counter() > deadline:
@@ -46,7 +48,6 @@ def race(
             result = jax.block_until_ready(run())
         except Exception as error:
             dropped[name] = f"failed: {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            errors.append(error)
             continue
         if not samples:  # its compile is no cost of tuning: the caller would have paid for that anyway
             reference, deadline = result, time.perf_counter() + budget
@@ -55,8 +56,7 @@ def race(
             continue
         samples[name] = []
     if not samples:
-        errors[0].add_note("\n  ".join(["Every implementation failed.", *map(" ".join, dropped.items())]))
-        raise errors[0]
+        return next(iter(runs)), {}, dropped
     _take_turns({name: runs[name] for name in samples}, samples, deadline)
     seconds = {name: statistics.median(times) for name, times in samples.items() if times}
     return winner(samples), seconds, dropped

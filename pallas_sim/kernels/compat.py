@@ -24,6 +24,7 @@ Equation = Any
 ShapedArray = core.ShapedArray
 flatten: Callable[..., tuple[list[Any], Any]] = jax.tree.flatten  # JAX's own annotation defeats mypy
 Slice = indexing.Slice
+Jitted = type(jax.jit(abs))
 outside_traces = core.eval_context
 trace_settings = config.trace_context  # every setting that can change what a function traces to
 
@@ -193,6 +194,12 @@ def described_devices() -> str:
 def is_plain(aval: Any) -> bool:
     """Whether shape, dtype and weakness are all there is to an array type."""
     return bool(aval == ShapedArray(aval.shape, aval.dtype, aval.weak_type))
+
+
+def jitted_parts(f: Any) -> list[Any]:
+    """What decides a jitted function's results. `functools.wraps` may have replaced its `__wrapped__`."""
+    own = {name: x for name, x in vars(f).items() if not name.startswith(("__", "_jit_info"))}
+    return [own, f._fun, f._jit_info.static_argnums, f._jit_info.static_argnames]
 
 
 def pytree_rules(kind: type) -> tuple[Any, ...]:

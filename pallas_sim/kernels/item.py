@@ -34,7 +34,8 @@ class Item:
         if found is None:
             entry.why = entry.why or explain()
             found, is_sound = self._describe()
-            self.key = key if is_sound else None
+            if key and not is_sound:
+                self.key, entry.why = None, "it has side effects"
             del self._trace  # which may hold tracers
             try:
                 entry.save(codec.encode(found, known) if self.key else None)
@@ -52,6 +53,8 @@ class Item:
         else:
             with self._scope.restored() as is_sound:
                 jaxpr, notes = self._trace()
+                # A function that changes what it reads, such as a counter, has to run every time.
+                is_sound = is_sound and self._scope.is_unchanged()
         if not is_sound:
             self._traced = []  # not to be shared with an equal item
         self._traced[:] = [jaxpr]

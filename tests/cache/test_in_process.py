@@ -44,19 +44,37 @@ def reasons(run):
     return result, [x.why for x in info.lookups if not x.hit][::-1][: info.misses - before]
 
 
+class Slotted:
+    __slots__ = ("k",)
+
+
+def test_a_function_that_counts_its_calls_runs_every_time():
+    def twice():
+        counter = Slotted()
+        counter.k = 0
+
+        def counted(x):
+            counter.k += 1
+            return x * counter.k
+
+        return [ps.kernel(counted)(ONES)[0] for _ in range(2)]
+
+    assert twice() == twice() == [1, 2]
+
+
 def test_a_late_trace_sees_the_values_of_the_call():
     """The second time the calls hit, and their derivatives are traced after the loop has ended."""
-    holder, table = types.SimpleNamespace(), np.zeros(1, np.float32)
+    holder, slotted, table = types.SimpleNamespace(), Slotted(), np.zeros(1, np.float32)
 
     def product(x):
         for k in (2, 3):
-            holder.k = table[0] = k
-            x = ps.kernel(lambda x: x * k * holder.k * table[0])(x)  # noqa: B023
+            holder.k = slotted.k = table[0] = k
+            x = ps.kernel(lambda x: x * k * holder.k * slotted.k * table[0])(x)  # noqa: B023
         return x.sum()
 
-    assert jax.jit(product)(ONES) == 3 * 216
+    assert jax.jit(product)(ONES) == 3 * 1296
     forget()
-    np.testing.assert_array_equal(jax.grad(jax.jit(product))(ONES), 216)
+    np.testing.assert_array_equal(jax.grad(jax.jit(product))(ONES), 1296)
     assert holder.k == table[0] == 3
 
 
@@ -117,6 +135,7 @@ def test_values_that_compare_equal_but_act_otherwise_have_other_keys():
         "1",
     ]
     values += [{"a": 1, "b": 2}, {"b": 2, "a": 1}, (token, token), (token, object())]
+    values += [{0, 8}, set(map(int, "80"))]  # equal, but iterated in other orders
     assert len({Fingerprint(x).digests[0] for x in values}) == len(values)
 
 

@@ -21,7 +21,7 @@ class Spring:
 
 # Each case multiplies by k, by some route of its own, except for those that multiply by 7.
 SCRIPT = """{padding}
-import dataclasses, functools, json, os, sys, jax, jax.numpy as jnp, numpy as np, pallas_sim as ps
+import dataclasses, enum, functools, json, os, sys, jax, jax.numpy as jnp, numpy as np, pallas_sim as ps
 import helpers
 
 SCALE, TABLE, SETTINGS = {k}, np.array([1.0, {k}]), dict(gains=[1, {k}])
@@ -44,6 +44,15 @@ exec(compile("def cell(x): return x * {k}", "<cell {padding!r}>", "exec"), noteb
 def ruled(x): return x
 ruled.defjvp(lambda x, t: (x[0], t[0] * SCALE))
 
+@functools.wraps(helpers.same)
+@jax.jit
+def decorated(x): return x * SCALE
+
+class Material(enum.Enum):
+    STEEL = 0
+Material.STEEL.density = {k}
+gradient, large = jax.grad(lambda x: 3.5 * x * x), jnp.full(5000, 7.0)
+
 def imports(x):
     from helpers import LIMIT
     return x * LIMIT
@@ -59,6 +68,9 @@ cases = dict(
     partial=run(functools.partial(jnp.multiply, {k})), file=run(lambda x: x * np.load("scale.npy")),
     environment=run(lambda x: x * int(os.environ["SCALE"])),
     static=lambda: ps.kernel(lambda s: Scaled(s.x * s.k, 0))(Scaled(x, {k})).x,
+    decorated=run(lambda x: decorated(x)), member=run(lambda x: x * Material.STEEL.density),
+    same_gradient=run(gradient), same_table=run(lambda x: large[x.astype(int)]),
+    same_test=run(lambda x: x * 7 if "a" in {{"a", "b", "c", "d", "e"}} else x),
     same=run(lambda x: helpers.same(x)), same_slope=slope(lambda x: helpers.same(x) + 0),
     same_tree=lambda: ps.kernel(lambda s: dict(s=Scaled(s.x * s.k, 1)))(Scaled(x, 7))["s"].x,
     same_shared=lambda: ps.kernel(lambda x, t: x * t.max(), (0, None))(x, np.linspace(0, 7, 100)),

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import types
 from typing import Any
 
@@ -18,7 +19,19 @@ def content(code: types.CodeType) -> tuple[Any, ...]:
     """All but the file, the line numbers and the name of the enclosing scope."""
     names = code.co_name, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags & 0x2AF
-    return code.co_code, code.co_exceptiontable, repr((names, counts)), code.co_consts
+    return code.co_code, code.co_exceptiontable, repr((names, counts)), _constants(code)
+
+
+def _constants(code: types.CodeType) -> tuple[Any, ...]:
+    """A set that only serves `in` tests is sorted, since its order differs from process to process."""
+    if not any(isinstance(x, frozenset) for x in code.co_consts):
+        return code.co_consts
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    iterated = {id(this.argval) for this, following in pairs if following.opname != "CONTAINS_OP"}
+    return tuple(
+        sorted(map(repr, x)) if isinstance(x, frozenset) and id(x) not in iterated else x
+        for x in code.co_consts
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -30,7 +30,9 @@ def encode(x: Any, known: dict[str, Any]) -> Any:
     for digest, other in known.items():
         if other is x:
             return ["known", digest]
-    raise trust.Unkeyable(f"has a result that holds a {type(x).__name__} of its own making")
+    raise trust.Unkeyable(
+        f"makes or captures something that a later process cannot find ({type(x).__name__})"
+    )
 
 
 def decode(x: Any, known: dict[str, Any]) -> Any:

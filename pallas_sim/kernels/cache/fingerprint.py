@@ -7,7 +7,7 @@ import functools
 import hashlib
 import struct
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -31,7 +31,6 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset"),
     functools.cached_property: ("func",),
     slice: ("start", "stop", "step"),
-    type(jax.jit(abs)): ("__wrapped__",),
 }
 _BOOKKEEPING = {
     *("__annotations__", "__dataclass_params__", "__dict__", "__doc__", "__firstlineno__", "__hash__"),
@@ -48,13 +47,32 @@ _BOOKKEEPING = {
 MISSING = object()
 
 
+class Slots:
+    """An object's slots as a dictionary, by their descriptors."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+    def get(self, slot: Any, default: Any) -> Any:
+        try:
+            return slot.__get__(self.owner)
+        except AttributeError:
+            return default
+
+    def __setitem__(self, slot: Any, value: Any) -> None:
+        slot.__set__(self.owner, value)
+
+    def __delitem__(self, slot: Any) -> None:
+        slot.__delete__(self.owner)
+
+
 class Fingerprint:
     """A class can describe its instances itself, with a method `_cache_key`."""
 
     def __init__(self, *roots: Any) -> None:
-        self.known: dict[str, Any] = {}  # every function, class and instance met, by its digest
+        self.known: dict[str, Any] = {}  # every function, class, instance and JAX array met, by its digest
         self.mutable: list[Any] = []  # cells, containers, arrays and classes, whose contents may change
-        self.bound: list[tuple[dict[str, Any], str]] = []  # the variables of modules that are read
+        self.bound: list[tuple[Any, Any]] = []  # slots, and the variables of modules that are read
         self._seen: dict[int, tuple[Any, str]] = {}
         self._open: dict[int, int] = {}
         try:
@@ -78,7 +96,7 @@ class Fingerprint:
         self._open[id(x)] = len(self._open)
         digest = _digest([type(x).__name__, *map(self.of, self._parts(x))])
         del self._open[id(x)]
-        if type(x) is object or (hasattr(x, "__dict__") and not isinstance(x, jax.Array)):
+        if type(x) is object or hasattr(x, "__dict__") or isinstance(x, jax.Array):
             while digest in self.known:  # equal contents, but `is` can tell them apart
                 digest = _digest([digest])
             self.known[digest] = x
@@ -109,6 +127,8 @@ class Fingerprint:
             yield from name
         elif kind in _WRAPPERS:
             yield from (getattr(x, name) for name in _WRAPPERS[kind])
+        elif kind is compat.Jitted:
+            yield from compat.jitted_parts(x)
         elif kind is types.FunctionType:
             yield from self._function(x)
         elif kind is types.BuiltinFunctionType and not isinstance(x.__self__, types.ModuleType | None):
@@ -120,10 +140,8 @@ class Fingerprint:
 
     def _contents(self, x: Any) -> Iterator[Any]:
         self.mutable += [x] if isinstance(x, list | dict | set) else []
-        if isinstance(x, set | frozenset):
-            yield from sorted(map(self.of, x))
-        else:
-            yield from (part for pair in x.items() for part in pair) if hasattr(x, "keys") else x
+        # A set counts in its order of iteration, which decides the order of what is computed from it.
+        yield from (part for pair in x.items() for part in pair) if isinstance(x, Mapping) else x
 
     def _array(self, x: Any) -> Iterator[Any]:
         if isinstance(x, jax.core.Tracer):
@@ -131,7 +149,8 @@ class Fingerprint:
         if x.size > _MOST_ELEMENTS or x.dtype == object:
             raise Unkeyable(f"captures an array of {x.size:,} {x.dtype}; pass that as an argument instead")
         self.mutable += [x] if isinstance(x, np.ndarray) else []
-        data = np.asarray(jax.random.key_data(x) if compat.is_key(x.dtype) else x)
+        with compat.outside_traces():
+            data = np.asarray(jax.random.key_data(x) if compat.is_key(x.dtype) else x)
         yield repr((x.shape, x.dtype, getattr(x, "weak_type", None), hashlib.sha256(data.tobytes()).digest()))
 
     def _function(self, f: types.FunctionType) -> Iterator[Any]:
@@ -140,7 +159,9 @@ class Fingerprint:
         self.mutable += cells.values()
         enclosed = {name: cell_value(cell) for name, cell in cells.items()}
         if is_versioned(module := f.__globals__.get("__name__"), f.__code__.co_name):
-            yield from (module, *enclosed.values())
+            yield module
+            for x in enclosed.values():
+                yield x.__name__ if isinstance(x, types.ModuleType) and is_versioned(x.__name__, "") else x
             return
         yield from (x for x in enclosed.values() if not isinstance(x, types.ModuleType))
         for is_global, (name, *attributes) in bytecode.reads(f.__code__):
@@ -173,9 +194,11 @@ class Fingerprint:
         if hasattr(kind, "_cache_key"):
             yield x._cache_key()
         elif isinstance(x, enum.Enum):
-            yield from (x.name, x.value)
+            yield vars(x)
         elif isinstance(x, functools.partial):
             yield from (x.func, x.args, x.keywords, vars(x))
+        elif kind is collections.defaultdict:
+            yield from (x.default_factory, *self._contents(x))
         elif isinstance(x, tuple) or kind in (collections.OrderedDict, types.SimpleNamespace):
             yield from (getattr(x, "__dict__", None), *self._contents(x if hasattr(x, "__len__") else ()))
         else:
@@ -185,7 +208,8 @@ class Fingerprint:
             if is_compiled or kind.__basicsize__ != object.__basicsize__ + _POINTER * pointers:
                 name = getattr(x, "__name__", f"a {kind.__name__}")
                 raise Unkeyable(f"uses {name}, whose contents cannot be read from Python")
-            yield from (getattr(x, "__dict__", None), *(getattr(x, slot.__name__, MISSING) for slot in slots))
+            self.bound += [(Slots(x), slot) for slot in slots]
+            yield from (getattr(x, "__dict__", None), *(Slots(x).get(slot, MISSING) for slot in slots))
 
 
 def cell_value(cell: types.CellType) -> Any:

@@ -71,7 +71,7 @@ class Scope:
         with contextlib.ExitStack() as stack:
             stack.enter_context(compat.with_settings(self._settings))
             stack.enter_context(_context(self._epoch))
-            if not (unchanged := self._is_unchanged()):
+            if not (unchanged := self.is_unchanged()):
                 stack.enter_context(_lock)
                 for x, before in self._contents:
                     stack.callback(_fill, x, _contents(x))
@@ -79,9 +79,9 @@ class Scope:
                 for names, name, before in self._bindings:
                     stack.callback(_bind, names, name, names.get(name, MISSING))
                     _bind(names, name, before)
-            yield unchanged or self._is_unchanged()
+            yield unchanged or self.is_unchanged()
 
-    def _is_unchanged(self) -> bool:
+    def is_unchanged(self) -> bool:
         try:
             return Fingerprint(*self.roots).digests == self.fingerprint.digests
         except Unkeyable:
@@ -94,11 +94,11 @@ def _contents(x: Any) -> Any:
     return dict(vars(x)) if isinstance(x, type) else copy.copy(x)
 
 
-def _bind(names: dict[str, Any], name: str, value: Any) -> None:
-    if value is MISSING:
-        names.pop(name, None)
-    else:
+def _bind(names: Any, name: Any, value: Any) -> None:
+    if value is not MISSING:
         names[name] = value
+    elif names.get(name, MISSING) is not MISSING:
+        del names[name]
 
 
 def _fill(x: Any, contents: Any) -> None:
