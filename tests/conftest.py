@@ -16,6 +16,7 @@ def pytest_configure(config):
     """Each run starts with an empty cache, which its workers and their subprocesses share."""
     if not hasattr(config, "workerinput"):
         folder = os.environ["PALLAS_SIM_CACHE_DIR"] = tempfile.mkdtemp(prefix="pallas_sim_cache_")
+        os.environ.update(PALLAS_SIM_CACHE_MB="1024", PALLAS_SIM_PIN="")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 

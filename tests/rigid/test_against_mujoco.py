@@ -142,9 +142,12 @@ def test_derived_constants_follow_changed_parameters():
     special = f'<body><joint type="slide" armature="2"/>{ball}</body><body><joint type="ball"/>{ball}</body>'
     for model in (random_scene(0), model_of(special)):
         system, rng = rigid.load(model), np.random.default_rng(0)
-        changes = {name: getattr(model, name) for name in ("body_mass", "body_inertia", "dof_armature")}
-        for values in changes.values():
-            values *= rng.uniform(0.9, 1.1, values.shape)
+        changes = {}
+        for name in ("body_mass", "body_inertia", "dof_armature"):
+            values = getattr(model, name)
+            more = values * rng.uniform(-0.1, 0.1, values.shape)
+            values += more
+            changes[name] = getattr(system, name) + more
         mujoco.mj_setConst(model, mujoco.MjData(model))
         weights = weighed(system.replace(**changes))._weights
         assert_close(weights.body, model.body_invweight0[:, 0], "body_invweight0", 1e-12)

@@ -40,9 +40,9 @@ def test_a_urdf_loads(tmp_path):
 def test_later_edits_of_the_model_do_not_reach_the_system(x64):
     model = model_of(ARM)
     system = rigid.load(model)
-    model.body_mass[1] = model.body_parentid[1] = 7
+    model.body_mass[1] = model.dof_bodyid[0] = 7
     assert system.body_mass[1] != 7
-    assert system.topology.body_parentid[1] == 0
+    assert system.topology.dof_bodyid[0] == 1
 
 
 def test_every_unsupported_feature_is_listed_in_one_message():
