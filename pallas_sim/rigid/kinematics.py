@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from pallas_sim.rigid.loops import Array, Index, choose, get, get_all, loop, over, put, put_all
-from pallas_sim.rigid.spatial import axis_angle, cross, quat_mul, quat_to_mat, rotate, unit
+from pallas_sim.rigid.spatial import axis_angle, cross, quat_mul, quat_to_mat, renormalized, rotate, unit
 from pallas_sim.rigid.system import HINGE, System
 
 Pose = tuple[Array, Array]  # positions and quaternions
@@ -33,8 +33,7 @@ def kinematics(system: System, qpos: Array) -> Poses:
         bodies, centers, joints = carry
         offset = choose(is_offset != 0, get_all((system.body_pos, system.body_quat), body), _identity(dtype))
         pos, quat = _compose(_compose(get_all(bodies, base), offset), get_all(moves, joint))
-        # One Newton step towards unit length stops rounding from building up along a chain.
-        quat = quat * (1.5 - 0.5 * jnp.sum(quat**2))
+        quat = renormalized(quat)
         centers = put(centers, pos + rotate(quat, get(system.body_ipos, body)), body)
         return put_all(bodies, (pos, quat), body), centers, put_all(joints, (pos, quat), joint)
 
@@ -100,7 +99,7 @@ def geom_frame(system: System, poses: Poses, geom: Index) -> tuple[Array, Array]
     """A geom's position and orientation (3, 3) in the world."""
     body = get_all((poses.xpos, poses.xquat), get(system.topology.geom_bodyid, geom))
     pos, quat = _compose(body, get_all((system.geom_pos, system.geom_quat), geom))
-    return pos, quat_to_mat(quat)
+    return pos, quat_to_mat(renormalized(quat))
 
 
 def geom_frames(system: System, poses: Poses, geoms: np.ndarray) -> tuple[Array, Array]:

@@ -71,6 +71,11 @@ def quat_mul(a: Array, b: Array) -> Array:
     )
 
 
+def renormalized(quat: Array) -> Array:
+    """One Newton step towards unit length, so that neither rounding nor a gradient can change the length."""
+    return quat * (1.5 - 0.5 * dot(quat, quat))
+
+
 def conjugate(quat: Array) -> Array:
     return jnp.concatenate([quat[:1], -quat[1:]])
 

@@ -72,6 +72,7 @@ def test_every_input_and_parameter_of_a_step(x64, seed, option, shapes, backend)
         """MuJoCo recomputes the constants that follow from the masses."""
         changed, after = copy.copy(model), list(map(copy.copy, snapshots))
         changed.body_mass[:] *= scale
+        changed.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON  # its CG stops too early for differences
         mujoco.mj_setConst(changed, mujoco.MjData(changed))
         for now in after:
             mujoco.mj_step(changed, now)
@@ -113,7 +114,7 @@ ARM = (
 def test_the_other_calls(x64, call):
     model = converged(model_of(FLOOR + ARM))
     system = rigid.load(model)
-    state = state_of(system, trajectory(model, count=3, every=2))
+    state = state_of(system, trajectory(model, count=3, every=40))
     values = state.qpos, state.qvel, system.body_mass, system.body_pos
 
     def loss(values):
