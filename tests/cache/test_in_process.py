@@ -158,8 +158,8 @@ def test_a_harmed_entry_costs_only_time(folder, harm):
         elif b"ELF" in own[:64] or b"\xcf\xfa\xed\xfe" in own[:64]:  # object files of Linux and macOS
             path.unlink()
     forget()
-    LAUNCH._targets.clear()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LAUNCH, "_targets", set())
         patch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: None)  # XLA still has the first one
         result, why = reasons(run)
     np.testing.assert_array_equal(result, 5 + len(harm) + ord(harm[1]))
