@@ -6,11 +6,11 @@ A *program* is a module-level function, or a `functools.partial` of one, that re
         return particles.step, make_scene(n)
 
     def test_sweep_compiles():
-        single, double = compile_for_h100(partial(sweep, 100), Float64(partial(sweep, 100)))
+        single, double = compile_for_gpu(partial(sweep, 100), Float64(partial(sweep, 100)))
         assert single.spill_bytes == 0
 
-`compile_for_h100` goes all the way to machine code. It needs the gpu-compile extra and takes seconds to
-start, so give one call several programs. `lower_for_cuda` stops at Triton IR; it is quick and needs only JAX.
+`compile_for_gpu` goes all the way to machine code. It needs the gpu-compile extra and takes seconds to
+start, so give one call several programs. `lower_for_gpu` stops at the back end's IR and needs only JAX.
 """
 
 import dataclasses
@@ -22,20 +22,30 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
+from unittest import mock
 
 import jax
 import pytest
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding
 
-ROOT = pathlib.Path(__file__).resolve().parents[1]
-TRITON_CALL = "__gpu$xla.gpu.triton"
-NO_TRITON = "the program holds no Triton kernel: it fell back to XLA or to another back end"
+import pallas_sim as ps
 
-# An H100 SXM5, in the fields of XLA's GpuDeviceInfoProto.
-H100_NAME = "NVIDIA H100 80GB HBM3"
+ROOT = pathlib.Path(__file__).resolve().parents[1]
+CALLS = {"triton": "__gpu$xla.gpu.triton", "mosaic_gpu": "mosaic_gpu_v2"}
+TRITON_CALL = CALLS["triton"]
+NO_KERNEL = "the program holds no kernel for {}: it fell back to XLA or to another back end"
+
+# The name, and the most shared memory that a block may have, in KiB.
+TARGETS = {
+    "sm_80": ("NVIDIA A100-SXM4-80GB", 163),
+    "sm_90": ("NVIDIA H100 80GB HBM3", 227),
+    "sm_120": ("NVIDIA GeForce RTX 5090", 99),
+}
+# An H100 SXM5, in the fields of XLA's GpuDeviceInfoProto. The other targets borrow what changes no kernel.
 H100 = {
     "core_count": 132,
     "fpus_per_core": 128,
@@ -49,12 +59,9 @@ H100 = {
     "registers_per_block_limit": 2**16,
     "registers_per_core_limit": 2**16,
     "shared_memory_per_block": 48 * 2**10,
-    "shared_memory_per_block_optin": 227 * 2**10,
-    "shared_memory_per_core": 228 * 2**10,
     "l2_cache_size": 50 * 2**20,
     "device_memory_size": 79 * 2**30,
     "memory_bandwidth": 3352 * 10**9,
-    "cuda_compute_capability": "{ major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }",
 }
 
 
@@ -67,19 +74,21 @@ class Float64:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """What ptxas says of one Triton kernel, per thread."""
+    """What ptxas says of one kernel, per thread, and the shared memory of a block."""
 
     name: str
     registers: int
     spill_bytes: int
     stack_bytes: int
+    shared_bytes: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
-    """The Triton kernels of one program, at least one, and the worst of their counts."""
+    """The library's kernels in one program, at least one, and the worst of their counts."""
 
     kernels: tuple[Kernel, ...]
+    seconds: float
 
     @property
     def registers(self):
@@ -90,28 +99,30 @@ class Compiled:
         return max(kernel.spill_bytes for kernel in self.kernels)
 
 
-def lower_for_cuda(fn, *args):
-    """Lowers jit(fn) for an H100 in this process, asserts that it calls Triton, and returns its StableHLO."""
-    device = AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="cuda")
+def lower_for_gpu(fn, *args, backend="auto", platform="cuda"):
+    """Lowers jit(fn) for an H100 or an MI300, asserts that it calls the back end, and returns the text."""
+    kind = "NVIDIA H100" if platform == "cuda" else "gfx942"
+    device = AbstractDevice(device_kind=kind, num_cores=None, platform=platform)
     with (
         jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)),
         warnings.catch_warnings(),
+        ps.backend(backend),
     ):
         warnings.filterwarnings("ignore", ".*Triton.*deprecated", DeprecationWarning)
-        text = jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
-    assert TRITON_CALL in text, NO_TRITON
+        text = jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+    assert CALLS.get(backend, TRITON_CALL) in text, NO_KERNEL.format(backend)
     return text
 
 
-def compile_for_h100(*programs, timeout=600):
-    """One `Compiled` per program. Fails the test if a program does not compile or holds no Triton kernel.
+def compile_for_gpu(*programs, backend="triton", target="sm_90", timeout=600):
+    """One `Compiled` per program. Fails the test if a program does not compile or holds no such kernel.
 
     The work is done in a subprocess, because a bug in the GPU compiler aborts Python.
     """
     _require_plugin()
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
-        (folder / "request").write_bytes(pickle.dumps((programs, jax.config.jax_enable_x64)))
+        (folder / "request").write_bytes(pickle.dumps((programs, jax.config.jax_enable_x64, backend, target)))
         child = subprocess.run(
             [sys.executable, "-c", f"from tests.gpu_compile import _serve; _serve({name!r})"],
             cwd=ROOT,
@@ -122,7 +133,7 @@ def compile_for_h100(*programs, timeout=600):
         )
         results = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.result"))]
     if len(results) < len(programs):
-        problem = f"{programs[len(results)]} did not compile for an H100 (exit status {child.returncode})"
+        problem = f"{programs[len(results)]} did not compile for {target} (exit status {child.returncode})"
         pytest.fail(f"{problem}:\n{child.stderr[-8000:]}", pytrace=False)
     return results
 
@@ -149,44 +160,92 @@ def _serve(name):
     """The subprocess. It saves each result at once, so that the parent knows which program crashed."""
     folder = pathlib.Path(name)
     jax.config.update("jax_numpy_rank_promotion", "raise")
-    programs, x64 = pickle.loads((folder / "request").read_bytes())
-    fields = " ".join(f"{field}: {value}" for field, value in H100.items())
-    target = f'platform_name: "CUDA" device_description_str: "{H100_NAME}" gpu_device_info {{ {fields} }}'
-    devices = topologies.get_topology_desc("h100", "cuda", target_config=target, topology="1x1x1").devices
+    programs, x64, backend, target = pickle.loads((folder / "request").read_bytes())
+    mesh = Mesh(_devices(target), ("gpu",))
     for index, program in enumerate(programs):
         wide = isinstance(program, Float64)
         with jax.enable_x64(wide or x64):
             fn, args = program.program() if wide else program()
-            result = _compile(fn, args, Mesh(devices, ("gpu",)), folder / str(index))
+            with ps.backend(backend), _mosaic_targets(target):
+                result = _compile(fn, args, mesh, backend, folder / str(index))
         (folder / f"{index:06}.result").write_bytes(pickle.dumps(result))
 
 
-def _compile(fn, args, mesh, dump):
+def _capability(target):
+    return divmod(int(target.removeprefix("sm_")), 10)
+
+
+def _devices(target):
+    (name, shared), (major, minor) = TARGETS[target], _capability(target)
+    extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    info = H100 | {
+        "shared_memory_per_block_optin": shared * 2**10,
+        "shared_memory_per_core": (shared + 1) * 2**10,
+        "cuda_compute_capability": f"{{ major: {major} minor: {minor} {extension} }}",
+    }
+    fields = " ".join(f"{field}: {value}" for field, value in info.items())
+    config = f'platform_name: "CUDA" device_description_str: "{name}" gpu_device_info {{ {fields} }}'
+    return topologies.get_topology_desc(target, "cuda", target_config=config, topology="1x1x1").devices
+
+
+def _mosaic_targets(target):
+    """With no GPU to ask, Mosaic GPU assumes an H100."""
+    from jax.experimental.mosaic.gpu import core, utils
+
+    owner = utils if hasattr(utils, "_infer_arch") else core
+    return mock.patch.object(owner, "_infer_arch", lambda: _capability(target))
+
+
+def _compile(fn, args, mesh, backend, dump):
     def on_gpu(leaf):
         sharding = NamedSharding(mesh, jax.P())
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=leaf.weak_type, sharding=sharding)
 
     args = jax.tree.map(on_gpu, jax.eval_shape(lambda *leaves: leaves, *args))
+    (dump / "mosaic").mkdir(parents=True)
+    start, dumps = (
+        time.process_time(),
+        {"MOSAIC_GPU_DUMP_TO": str(dump / "mosaic"), "MOSAIC_GPU_DUMP_PTX": "1"},
+    )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        lowered = jax.jit(fn).lower(*args)
         # A wider pattern also dumps the IR after every Triton pass, which is slow for a large kernel.
-        options = {"xla_dump_to": str(dump), "xla_dump_emitter_re": "^(llvm|ptx)$"}
-        hlo = jax.jit(fn).lower(*args).compile(options).as_text()
-    calls = [line for line in hlo.splitlines() if f'custom_call_target="{TRITON_CALL}"' in line]
-    assert calls, NO_TRITON
-    names = {re.sub(r"\W", "_", re.findall(r'\bname = "([^"]*)"', line)[-1]) for line in calls}
-    kernels = [kernel for path in sorted(dump.glob("*.ptx")) for kernel in _assemble(path, names)]
-    assert kernels, f"XLA dumped no PTX for the Triton kernels {names}"
-    return Compiled(tuple(kernels))
+        with mock.patch.dict(os.environ, dumps):
+            hlo = lowered.compile({"xla_dump_to": str(dump), "xla_dump_emitter_re": "^(llvm|ptx)$"}).as_text()
+    seconds = time.process_time() - start
+    calls = [line for line in hlo.splitlines() if f'custom_call_target="{CALLS[backend]}"' in line]
+    assert calls, NO_KERNEL.format(backend)
+    if backend == "triton":
+        names = {re.sub(r"\W", "_", re.findall(r'\bname = "([^"]*)"', line)[-1]) for line in calls}
+        kernels = [kernel for path in sorted(dump.glob("*.ptx")) for kernel in _assemble(path, names)]
+    else:
+        kernels = [kernel for path in sorted(dump.glob("mosaic/*.ptx")) for kernel in _assemble(path, None)]
+    assert kernels, "no PTX was dumped for the kernels"
+    return Compiled(tuple(kernels), seconds)
 
 
 def _assemble(path, names):
-    """The kernels in a PTX file that have one of the `names`, to which XLA may add a number."""
+    """The kernels in a PTX file: all, or those with one of the `names`, to which XLA may add a number."""
     ptx = path.read_text().replace("\0", "")
-    entries = re.findall(r"\.entry\s+(\w+)", ptx)
-    entries = [entry for entry in entries if entry in names or re.sub(r"_{1,2}\d+$", "", entry) in names]
     path.write_text(ptx)
-    for entry in entries:
-        command = [_ptxas(), "--verbose", "--gpu-name=sm_90a", f"--entry={entry}", path, "-o", os.devnull]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        counts = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes stack frame")
-        yield Kernel(entry, *(max(map(int, re.findall(count, report))) for count in counts))
+    target = re.search(r"\.target (\w+)", ptx)[1]
+    for entry in re.findall(r"\.entry\s+(\w+)", ptx):
+        name = re.sub(r"(_mosaic_gpu_kernel|_{1,2}\d+)$", "", entry)
+        if names is None or entry in names or name in names:
+            command = [
+                _ptxas(),
+                "--verbose",
+                f"--gpu-name={target}",
+                f"--entry={entry}",
+                path,
+                "-o",
+                os.devnull,
+            ]
+            report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+            counts = (
+                r"Used (\d+) reg",
+                r"(\d+) bytes spill stores",
+                r"(\d+) bytes stack",
+                r"(\d+) bytes smem",
+            )
+            yield Kernel(name, *(max(map(int, re.findall(count, report)), default=0) for count in counts))

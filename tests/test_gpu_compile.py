@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from tests import gpu_compile
-from tests.gpu_compile import Float64, compile_for_h100, lower_for_cuda
+from tests.gpu_compile import Float64, compile_for_gpu, lower_for_gpu
 
 
 def call(body, x):
@@ -43,7 +43,7 @@ def abort():
 
 def test_counts_follow_the_live_values():
     held = partial(live_values, 32)
-    small, single, double, large = compile_for_h100(
+    small, single, double, large = compile_for_gpu(
         two_kernels, held, Float64(held), partial(live_values, 256)
     )
     assert [kernel.name[:5] for kernel in small.kernels] == ["scale", "scale"]  # and not XLA's own fusion
@@ -53,14 +53,14 @@ def test_counts_follow_the_live_values():
 
 
 def test_a_program_without_triton_fails():
-    with pytest.raises(pytest.fail.Exception, match=r"(?s)plain_xla.*holds no Triton kernel"):
-        compile_for_h100(two_kernels, plain_xla)
+    with pytest.raises(pytest.fail.Exception, match=r"(?s)plain_xla.*holds no kernel"):
+        compile_for_gpu(two_kernels, plain_xla)
 
 
 @pytest.mark.slow
 def test_a_crash_names_its_program():
     with pytest.raises(pytest.fail.Exception, match=r"abort.*exit status 3"):
-        compile_for_h100(two_kernels, abort, two_kernels)
+        compile_for_gpu(two_kernels, abort, two_kernels)
 
 
 @pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip), ("true", pytest.fail)])
@@ -69,13 +69,13 @@ def test_a_missing_compiler_skips_except_in_ci(monkeypatch, ci, outcome):
     monkeypatch.setattr(gpu_compile.sys, "platform", "linux")
     monkeypatch.setenv("CI", ci)
     with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="gpu-compile") as caught:
-        compile_for_h100(two_kernels)
+        compile_for_gpu(two_kernels)
     assert caught.type is outcome.Exception
 
 
 @pytest.mark.smoke
 def test_lowering_needs_no_plugin():
     fn, args = two_kernels()
-    assert lower_for_cuda(fn, *args).count(gpu_compile.TRITON_CALL) == 2
-    with pytest.raises(AssertionError, match="holds no Triton kernel"):
-        lower_for_cuda(jnp.sin, jnp.ones(128))
+    assert lower_for_gpu(fn, *args).count(gpu_compile.TRITON_CALL) == 2
+    with pytest.raises(AssertionError, match="holds no kernel"):
+        lower_for_gpu(jnp.sin, jnp.ones(128))

@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 
-from pallas_sim.kernels import collector
+from pallas_sim.kernels import collector, compat
 from pallas_sim.kernels.errors import Unsupported
-from pallas_sim.kernels.flat import FlatKernel
+from pallas_sim.kernels.flat import WARP, FlatKernel
 
 BACKENDS = ("auto", "cpu", "triton", "mosaic_gpu", "interpret", "xla")
-_NATIVE = {"cpu": "cpu", "cuda": "triton", "rocm": "triton"}
+_NATIVE = {"cpu": ("cpu",), "cuda": ("triton", "mosaic_gpu"), "rocm": ("triton",)}  # the preferred one first
 
 # Part of jit's cache key, so a function traced under one back end is traced again under another.
 _ambient = jax.make_user_context("auto")
@@ -27,10 +27,6 @@ class FallbackWarning(UserWarning):
 def check_backend(name: str) -> None:
     if name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}; choose one of {', '.join(map(repr, BACKENDS))}")
-    if name == "mosaic_gpu":
-        raise NotImplementedError(
-            "backend='mosaic_gpu' is not available yet; use 'triton' or 'auto' on a GPU"
-        )
 
 
 @contextlib.contextmanager
@@ -61,11 +57,17 @@ class Options:
 @collector.paused()
 def run(options: Options, platform: str, launch_on: Callable[[str], list[Any]]) -> list[Any] | None:
     """Calls `launch_on(backend)` while lowering for a platform. None means: use XLA instead."""
-    native = _NATIVE.get(platform, "xla")
+    usable = [name for name in _NATIVE.get(platform, ()) if name != "triton" or compat.has_triton()]
+    native = usable[0] if usable else "xla"
     chosen = native if options.backend == "auto" else options.backend
-    if chosen not in (native, "interpret"):
+    if chosen not in (native, *usable, "interpret"):
+        why = (
+            "with this version of JAX"
+            if chosen in _NATIVE.get(platform, ())
+            else f"on the platform {platform!r}"
+        )
         raise ValueError(
-            f"backend={chosen!r} cannot run on the platform {platform!r}; use 'auto', which here means "
+            f"backend={chosen!r} cannot run {why}; use 'auto', which here means "
             f"{native!r}, or 'interpret', which runs the GPU's kernel anywhere"
         )
     if chosen == "xla":
@@ -80,12 +82,21 @@ def run(options: Options, platform: str, launch_on: Callable[[str], list[Any]]) 
     return None
 
 
-def launch(backend: str, kernel: FlatKernel, inputs: Sequence[Any]) -> list[Any]:
-    # Both are imported late: LLVM and Pallas load with the first kernel, not with the package.
+def gpu_lanes(platform: str) -> int:
+    """One item for each thread of a warp, so that a thread only ever reads its own scratch memory."""
+    return 2 * WARP if platform == "rocm" else WARP
+
+
+def launch(backend: str, platform: str, kernel: FlatKernel, inputs: Sequence[Any]) -> list[Any]:
+    # All are imported late: LLVM and Pallas load with the first kernel, not with the package.
     if backend == "cpu":
         from pallas_sim.kernels import cpu
 
         return cpu.launch(kernel, inputs)
+    if backend == "mosaic_gpu":
+        from pallas_sim.kernels import mosaic
+
+        return mosaic.launch(kernel, inputs)
     from pallas_sim.kernels import pallas
 
     return pallas.launch(kernel, inputs, interpret=backend == "interpret")

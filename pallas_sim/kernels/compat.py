@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -219,7 +220,9 @@ def lower_module(f: Callable[..., Any], args: Sequence[Any], platform: str) -> t
     module: Any = traced.lower(lowering_platforms=(platform,)).compiler_ir()
     targets = re.findall(r"stablehlo\.custom_call (\S+)\(", module.operation.get_asm(large_elements_limit=8))
     main: Any = ir.SymbolTable(module.operation)["main"]
-    if any("triton" not in target for target in targets) or len(main.type.inputs) != len(args):
+    if not all(re.search("triton|mosaic_gpu", target) for target in targets) or len(main.type.inputs) != len(
+        args
+    ):
         return None, []
     return mlir.module_to_bytecode(module), [(x.shape, x.dtype.name) for x in traced.jaxpr.out_avals]
 
@@ -299,3 +302,44 @@ def triton() -> Any:
     from jax.experimental.pallas import triton
 
     return triton
+
+
+def has_triton() -> bool:
+    """JAX has deprecated it."""
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+
+
+def mosaic_kernel(
+    name: str, text: str, blocks: int, threads: int, read: Any, updated: Any, new: Any
+) -> list[jax.Array]:
+    """Runs the last function of an MLIR module in each thread, on pointers. Gives the new arrays first."""
+    from jax.experimental.mosaic import gpu
+
+    def body(context: Any, *refs: Any) -> None:
+        *declarations, function = (parsed := ir.Module.parse(text)).body.operations
+        block, here = function.regions[0].blocks[0], ir.InsertionPoint.current
+        for argument, ref in zip(block.arguments, refs):
+            argument.replace_all_uses_with(gpu.utils.memref_ptr(ref))
+        for operation in declarations:
+            context.module.body.append(operation)
+        for operation in list(block.operations)[:-1]:
+            here.block.append(operation)
+        del parsed
+
+    with mlir.make_ir_context() as context, ir.Location.unknown():
+        gpu.dialect.register_dialect(context)
+        read_types, updated_types = (
+            [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs] for xs in (read, updated)
+        )
+        sizes = (blocks, 1, 1), (threads, 1, 1)
+        run = gpu.as_gpu_kernel(
+            body,
+            *sizes,
+            read_types,
+            tuple(new),
+            (),
+            module_name=name,
+            kernel_name=name,
+            inout_shape=updated_types,
+        )
+    return list(run(*read, *updated))

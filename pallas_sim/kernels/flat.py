@@ -1,12 +1,14 @@
 """The one form that every back end takes: a Pallas kernel over flat refs, on a one-dimensional grid."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
 
 MAX_ELEMENTS = 2**31 - 1  # refs are indexed with int32
+WARP = 32  # threads that an NVIDIA GPU runs in step
 
 
 class Memory(Protocol):
@@ -38,6 +40,7 @@ class Dialect:
     """The few things that back ends spell differently."""
 
     any: Callable[[jax.Array], jax.Array]
+    pick: Callable[[jax.Array, Any], jax.Array]  # one lane of a vector, by a scalar index that is in range
     mask_dtype: Any  # of a mask that a loop carries
     substitutes: Mapping[str, Callable[..., jax.Array]]  # for elementwise operations, by name
     pads_rows: bool = False  # whether the arrays in `FlatKernel.rows` act as if they filled whole programs
@@ -54,9 +57,21 @@ class FlatKernel:
     scratch: Sequence[jax.ShapeDtypeStruct] = ()  # per program
     aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)  # from input to output
     sequential: bool = False  # the programs must run one after another after all
+    crosses_lanes: bool = False  # a hand-written kernel: any shapes, and lanes that share memory
     compiler_params: Any = None  # for Triton
     # Elements per item, by position among the inputs and outputs. Input 0 then holds the number of items.
     rows: Mapping[int, int] = dataclasses.field(default_factory=dict)
     lanes: int = 1  # items per program
     sums: Sequence[int] = ()  # the outputs that programs only `add` to
     part: int = 1  # programs: each run of so many adds to the same sums, in order where the back end can
+
+
+def scratch_outputs(kernel: FlatKernel) -> list[jax.ShapeDtypeStruct]:
+    """On a GPU, extra outputs hold the scratch memory of all programs."""
+    sizes = [kernel.programs * max(1, math.prod(x.shape)) for x in kernel.scratch]
+    if max(sizes, default=0) > MAX_ELEMENTS:
+        raise ValueError(
+            f"the kernel {kernel.name} needs {max(sizes):,} elements of scratch "
+            f"memory, above the limit of {MAX_ELEMENTS:,}; split the items between several calls"
+        )
+    return [jax.ShapeDtypeStruct((size,), x.dtype) for size, x in zip(sizes, kernel.scratch)]

@@ -77,13 +77,11 @@ class Launch:
         """The entry is the lowered call, for one number of items."""
 
         def run(*args: Any) -> list[Any]:
-            from pallas_sim.kernels import pallas
-
-            compiled = self._compile(lambda *_: pallas.LANES)
+            compiled = self._compile(lambda *_: backends.gpu_lanes(self.platform))
             shared = [x for x, layout in zip(args, self.signature.inputs) if layout is None]
             arrays = [*args, *compiled.hoisted(*shared), *compiled.tables]
             kernel, inputs = instantiate(self.options.name, compiled.form, self.signature, arrays, 1)
-            return backends.launch(backend, compiled.complete(kernel), inputs)
+            return backends.launch(backend, self.platform, compiled.complete(kernel), inputs)
 
         entry = self._entry(self.signature, compat.described_devices())
         if (

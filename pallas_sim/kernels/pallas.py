@@ -13,13 +13,23 @@ from jax.experimental import pallas as pl
 
 from pallas_sim.kernels import compat
 from pallas_sim.kernels.exact_sums import launch_with_exact_sums
-from pallas_sim.kernels.flat import MAX_ELEMENTS, Dialect, FlatKernel
+from pallas_sim.kernels.flat import Dialect, FlatKernel, scratch_outputs
 from pallas_sim.kernels.substitutes import SUBSTITUTES
 
-LANES = 128  # four warps with one item per thread, so that a thread only ever reads its own scratch memory
 
-# Triton has no `any`, and crashes on a loop whose condition reads a boolean carry directly.
-_DIALECT = Dialect(lambda mask: jnp.max(mask.astype(jnp.int32)) > 0, np.dtype(np.int32), SUBSTITUTES)
+def _any(mask: jax.Array) -> jax.Array:
+    """Triton has no `any`, and crashes on a loop whose condition reads a boolean carry directly."""
+    return jnp.max(mask.astype(jnp.int32)) > 0
+
+
+def _pick(x: jax.Array, lane: Any) -> jax.Array:
+    """Triton cannot index a value. A sum of integers keeps every bit, where one of floats would lose -0."""
+    bits = lax.bitcast_convert_type(x, f"i{x.dtype.itemsize}") if x.dtype.kind == "f" else x.astype(int)
+    own = lax.reduce_sum(jnp.where(lax.iota(jnp.int32, len(x)) == lane, bits, 0), (0,))
+    return lax.bitcast_convert_type(own, x.dtype) if x.dtype.kind == "f" else own.astype(x.dtype)
+
+
+_DIALECT = Dialect(_any, _pick, np.dtype(np.int32), SUBSTITUTES)
 
 
 class _Ref:
@@ -38,14 +48,18 @@ class _Ref:
 
     def read(self, index: Any, offset: int = 0, shape: tuple[int, ...] = (), mask: Any = None) -> jax.Array:
         at = self._at(index, offset, shape, mask)
-        return self.ref[at] if mask is None else compat.triton().load(self.ref.at[at], mask=mask)
+        if mask is None:
+            return self.ref[at]
+        if self.interpret:  # which clamps the indices of inactive elements
+            return jnp.where(mask, self.ref[at], self.ref.dtype.type(0))
+        return compat.triton().load(self.ref.at[at], mask=mask)
 
     def write(self, index: Any, offset: int, value: jax.Array, mask: Any = None, owned: bool = False) -> None:
         at = self._at(index, offset, np.shape(value), mask)
         if mask is None:
             self.ref[at] = jnp.asarray(value)
-        elif self.interpret and np.shape(at):
-            self.ref[self._dropping(at, mask)] = value
+        elif self.interpret:
+            self.ref[self._dropping(jnp.atleast_1d(at), mask)] = jnp.atleast_1d(value)
         else:
             compat.triton().store(self.ref.at[at], jnp.asarray(value), mask=mask)
 
@@ -70,11 +84,6 @@ def launch(kernel: FlatKernel, inputs: Sequence[Any], interpret: bool) -> list[j
 
 def _launch(kernel: FlatKernel, inputs: Sequence[Any], interpret: bool) -> list[jax.Array]:
     sizes = [math.prod(scratch.shape) for scratch in kernel.scratch]
-    if kernel.programs * max(sizes, default=0) > MAX_ELEMENTS:
-        raise ValueError(
-            f"the kernel {kernel.name} needs {kernel.programs * max(sizes):,} elements of scratch "
-            f"memory, above the limit of {MAX_ELEMENTS:,}; split the items between several calls"
-        )
     first, second = len(inputs), len(inputs) + len(kernel.outputs)
 
     def body(*refs: Any) -> None:
@@ -85,18 +94,19 @@ def _launch(kernel: FlatKernel, inputs: Sequence[Any], interpret: bool) -> list[
         ]
         kernel.body(_DIALECT, program_id, memories[:first], memories[first:], scratch)
 
-    # Triton has no scratch memory, so extra outputs stand in for it.
     shapes = [jax.ShapeDtypeStruct((math.prod(out.shape),), out.dtype) for out in kernel.outputs]
-    shapes += [
-        jax.ShapeDtypeStruct((kernel.programs * size,), x.dtype) for x, size in zip(kernel.scratch, sizes)
-    ]
+    # With one warp, a vote among the lanes needs no barrier, and a small batch spreads over more cores.
+    warps = 4 if kernel.crosses_lanes else 1
+    params = (
+        None if interpret else kernel.compiler_params or compat.triton().CompilerParams(warps, num_stages=1)
+    )
     results = pl.pallas_call(
         body,
-        out_shape=shapes,
+        out_shape=shapes + scratch_outputs(kernel),
         grid=(kernel.programs,),
         input_output_aliases=dict(kernel.aliases),
         interpret=interpret,
         name=kernel.name,
-        compiler_params=kernel.compiler_params or compat.triton().CompilerParams(num_warps=4, num_stages=1),
+        compiler_params=params,
     )(*(jnp.ravel(x) for x in inputs))
     return [result.reshape(out.shape) for result, out in zip(results, kernel.outputs)]

@@ -17,7 +17,7 @@ from pallas_sim import cli
 from pallas_sim.kernels.cache import store
 from pallas_sim.kernels.cache.fingerprint import Fingerprint
 from pallas_sim.kernels.cache.trust import Unkeyable
-from tests.gpu_compile import lower_for_cuda
+from tests.gpu_compile import lower_for_gpu
 from tests.kernels.processors import LAUNCH
 
 pytestmark = pytest.mark.smoke
@@ -209,7 +209,7 @@ def test_the_command_shows_and_clears_only_the_caches_own_files(folder, capsys):
 
 def test_a_gpu_kernel_is_lowered_once():
     def lower():
-        return lower_for_cuda(ps.kernel(lambda x: x * 13), ONES)
+        return lower_for_gpu(ps.kernel(lambda x: x * 13), ONES)
 
     cold = lower()
     forget()

@@ -10,7 +10,7 @@ import pallas_sim as ps
 from pallas_sim import particles
 from pallas_sim.casadi import examples
 from tests.casadi import reference, test_matrix_graphs, test_operations
-from tests.gpu_compile import Float64, compile_for_h100
+from tests.gpu_compile import Float64, compile_for_gpu
 
 THRUST = np.array([20.0, 5, -3, 0.1, 0.2, 0.5])
 START = np.array([0, 0, 5, 0.1, -0.2, 0.3, 0.2, 0, 0.1, 0.3, 0, -0.2])
@@ -80,7 +80,7 @@ def program(name):
 
 def test_the_examples_and_every_operation_compile_for_an_h100():
     programs = [functools.partial(program, name) for name in ("arm", "vehicle", "spline_slopes", "all")]
-    arm, vehicle, *_ = compile_for_h100(*programs, Float64(programs[-1]))
+    arm, vehicle, *_ = compile_for_gpu(*programs, Float64(programs[-1]))
     assert arm.spill_bytes == vehicle.spill_bytes == 0
 
 

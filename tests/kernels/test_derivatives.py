@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 
 import pallas_sim as ps
 from pallas_sim.kernels import stages
-from tests.gpu_compile import lower_for_cuda
+from tests.gpu_compile import lower_for_gpu
 from tests.kernels.cases import build
 from tests.kernels.test_against_vmap import assert_same
 
@@ -180,7 +180,7 @@ def test_a_hand_written_kernel_takes_a_custom_vjp():
 
 def test_a_gradient_lowers_for_a_gpu():
     loss, x = spring_loss(ps.kernel)
-    assert "springs_vjp" in lower_for_cuda(jax.grad(loss), x)
+    assert "springs_vjp" in lower_for_gpu(jax.grad(loss), x)
 
 
 @jax.custom_vjp

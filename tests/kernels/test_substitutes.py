@@ -11,7 +11,7 @@ from jax import lax
 import pallas_sim as ps
 from pallas_sim.kernels.compiler.scalar_ops import SCALAR_OPS
 from pallas_sim.kernels.compiler.scalarise import DTYPES
-from tests.gpu_compile import Float64, compile_for_h100
+from tests.gpu_compile import Float64, compile_for_gpu
 from tests.kernels import accuracy, library_cases
 
 _NOT_FOR_FLOATS = ("and", "or", "xor", "not", "population_count", "clz", "shift")
@@ -67,17 +67,17 @@ def _library_program(name):
 @pytest.mark.parametrize("dtype", sorted(dtype.name for dtype in DTYPES))
 def test_every_type_compiles_for_an_h100(dtype):
     programs = (functools.partial(_all_operations_program, [dtype], uniform) for uniform in (False, True))
-    compile_for_h100(*map(Float64, programs))
+    compile_for_gpu(*map(Float64, programs))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", library_cases.CASES)
 def test_every_rewrite_compiles_for_an_h100(name):
-    compile_for_h100(functools.partial(_library_program, name))
+    compile_for_gpu(functools.partial(_library_program, name))
 
 
 def test_every_operation_compiles_for_an_h100():
-    compile_for_h100(Float64(functools.partial(_all_operations_program, ["f4", "u8"])))
+    compile_for_gpu(Float64(functools.partial(_all_operations_program, ["f4", "u8"])))
 
 
 @pytest.mark.slow

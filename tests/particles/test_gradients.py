@@ -8,7 +8,7 @@ import pytest
 
 import pallas_sim as ps
 from pallas_sim import particles
-from tests.gpu_compile import compile_for_h100
+from tests.gpu_compile import compile_for_gpu
 
 HOOKE = particles.Hooke(kn=300.0, kt=100.0, gamma_n=2.0, gamma_t=1.0, friction=0.3)
 HERTZ = particles.Hertz(young=3e3, poisson=0.3, restitution=0.7, friction=0.3)
@@ -128,5 +128,5 @@ def gradient_program():
 
 @slow
 def test_the_gradient_compiles_for_an_h100():
-    (compiled,) = compile_for_h100(gradient_program)
+    (compiled,) = compile_for_gpu(gradient_program)
     assert any(kernel.name.startswith("accelerate_vjp") for kernel in compiled.kernels)

@@ -7,7 +7,7 @@ import pytest
 
 import pallas_sim as ps
 from pallas_sim import particles
-from tests.gpu_compile import Float64, compile_for_h100, lower_for_cuda
+from tests.gpu_compile import Float64, compile_for_gpu, lower_for_gpu
 from tests.particles.scenes import ROUGH, random_scene
 
 HERTZ = particles.Hertz(young=1e4, poisson=0.3, restitution=0.8, friction=0.3)
@@ -71,7 +71,7 @@ def test_a_batch_of_systems_equals_each_alone():
 @pytest.mark.smoke
 def test_the_step_lowers_for_a_gpu():
     step, scene = walled()
-    assert "pallas_sim_" not in lower_for_cuda(step, *scene).replace("pallas_sim_kernel", "")
+    assert "pallas_sim_" not in lower_for_gpu(step, *scene).replace("pallas_sim_kernel", "")
 
 
 def test_every_kernel_compiles_for_an_h100():
@@ -80,7 +80,7 @@ def test_every_kernel_compiles_for_an_h100():
         functools.partial(walled, "sap", HERTZ, 2),
         Float64(functools.partial(walled, "all_pairs")),
     )
-    for compiled in compile_for_h100(*programs):
+    for compiled in compile_for_gpu(*programs):
         assert len(compiled.kernels) >= 6 and compiled.spill_bytes == 0
 
 

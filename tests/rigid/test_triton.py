@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from pallas_sim import rigid
-from tests.gpu_compile import TRITON_CALL, Float64, compile_for_h100, lower_for_cuda
+from tests.gpu_compile import TRITON_CALL, Float64, compile_for_gpu, lower_for_gpu
 from tests.rigid.scenes import random_scene
 
 
@@ -33,16 +33,16 @@ def everything(integrator):
 
 def test_the_step_lowers_to_triton():
     call, args = program(rigid.step)
-    assert lower_for_cuda(call, *args).count(TRITON_CALL) == 2  # the derived constants, and the step
+    assert lower_for_gpu(call, *args).count(TRITON_CALL) == 2  # the derived constants, and the step
 
 
 def test_the_gradient_lowers_to_triton():
     call, args = gradient("cartpole")
-    assert "advance_vjp" in lower_for_cuda(call, *args)
+    assert "advance_vjp" in lower_for_gpu(call, *args)
 
 
 def test_the_mass_solve_compiles_for_an_h100():
-    (compiled,) = compile_for_h100(functools.partial(program, rigid.solve_mass))
+    (compiled,) = compile_for_gpu(functools.partial(program, rigid.solve_mass))
     assert [kernel.name for kernel in compiled.kernels] == ["mass_solve"]
 
 
@@ -50,7 +50,7 @@ def test_the_mass_solve_compiles_for_an_h100():
 @pytest.mark.parametrize(("integrator", "solver"), [("implicitfast", "newton"), ("RK4", "cg")])
 def test_every_feature_lowers_to_triton(x64, integrator, solver):
     call, args = program(rigid.step, everything(integrator), solver)
-    assert lower_for_cuda(call, *args).count(TRITON_CALL) == 2  # the derived constants, and the step
+    assert lower_for_gpu(call, *args).count(TRITON_CALL) == 2  # the derived constants, and the step
 
 
 @pytest.mark.slow
@@ -62,7 +62,7 @@ def test_the_other_kernels_compile_for_an_h100():
         functools.partial(program, rigid.forward, "cartpole"),
         Float64(functools.partial(program, rigid.mass_matrix, "cartpole")),
     ]
-    names = {kernel.name for one in compile_for_h100(*programs, timeout=3600) for kernel in one.kernels}
+    names = {kernel.name for one in compile_for_gpu(*programs, timeout=3600) for kernel in one.kernels}
     assert names >= {
         "inverse_weights",
         "advance",

@@ -109,7 +109,7 @@ def _flat(launch: Launch, platform: str) -> FlatKernel:
     sequential = _shares_results(launch, graph)
     name, params = launch.options.name, launch.compiler_params
     return FlatKernel(
-        name, body, math.prod(grid), outputs, launch.scratch, launch.aliases, sequential, params
+        name, body, math.prod(grid), outputs, launch.scratch, launch.aliases, sequential, True, params
     )
 
 
@@ -121,12 +121,10 @@ def _on_platform(platform: str, *args: Any, launch: Launch) -> list[Any]:
     results = None
     if launch.options.backend != "xla":
         results = backends.run(
-            launch.options, platform, lambda on: backends.launch(on, _flat(launch, platform), args)
+            launch.options, platform, lambda on: backends.launch(on, platform, _flat(launch, platform), args)
         )
     if results is None:  # Pallas's interpreter is the XLA form of a block kernel
-        from pallas_sim.kernels import pallas
-
-        results = pallas.launch(_flat(launch, platform), args, interpret=True)
+        results = backends.launch("interpret", platform, _flat(launch, platform), args)
     return results
 
 

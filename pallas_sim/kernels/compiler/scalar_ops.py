@@ -26,3 +26,7 @@ SCALAR_OPS = (
     *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
     *FUNCTIONS,
 )
+
+# Of a traced kernel: from a lane vector to a scalar, and between shapes with the same elements.
+REDUCTIONS = {f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or", "xor")}
+RESHAPES = {"broadcast_in_dim", "reshape", "squeeze"}

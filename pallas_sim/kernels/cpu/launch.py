@@ -12,21 +12,28 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pallas_sim.kernels import stages
+from pallas_sim.kernels import refs, stages
+from pallas_sim.kernels.blocks.elementwise import one_element_at_a_time
 from pallas_sim.kernels.cache.entries import Entry, key_of
 from pallas_sim.kernels.cache.store import Absent
 from pallas_sim.kernels.compiler import ir
 from pallas_sim.kernels.compiler.graph import Graph
-from pallas_sim.kernels.compiler.inline import inline
 from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS
 from pallas_sim.kernels.cpu import machine
-from pallas_sim.kernels.cpu.elementwise import one_element_at_a_time
 from pallas_sim.kernels.cpu.module import HANDLER, module_text, plan
 from pallas_sim.kernels.cpu.translate import is_lane_form
-from pallas_sim.kernels.flat import FlatKernel
+from pallas_sim.kernels.flat import Dialect, FlatKernel
+from pallas_sim.kernels.products import rounded_mul
 
 _WORK_PER_THREAD = 40_000  # instructions: less is done sooner than another thread wakes up
 _UNKNOWN_TRIPS = 16
+_DIALECT = Dialect(
+    lambda mask: jax.lax.reduce_or(mask, (0,)),
+    refs.pick,
+    np.dtype(bool),
+    {"rounded_mul": rounded_mul},
+    pads_rows=True,
+)
 
 _lock = threading.Lock()
 _targets: set[str] = set()
@@ -58,11 +65,7 @@ def launch(kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
 
 
 def _graph(kernel: FlatKernel, inputs: Sequence[Any]) -> Graph:
-    from pallas_sim.kernels.cpu import refs  # it imports Pallas, which a warm start does without
-
-    jaxpr = refs.trace(kernel, inputs)
-    stages.report(kernel.name, "vectorise", lambda: jaxpr)
-    return inline(jaxpr, "cpu")
+    return refs.graph_of(kernel, inputs, _DIALECT, "cpu")
 
 
 def generate(kernel: FlatKernel, inputs: Sequence[Any], graph: Graph | None = None) -> Code:

@@ -10,7 +10,7 @@ import numpy as np
 from pallas_sim.kernels import maths
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var, walk
 from pallas_sim.kernels.compiler.inline import inline
-from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS
+from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS, REDUCTIONS, RESHAPES
 from pallas_sim.kernels.compiler.scalarise import DTYPES
 from pallas_sim.kernels.cpu import machine, memory, rows
 from pallas_sim.kernels.cpu.instructions import INSTRUCTIONS, convert, reduce_lanes, through_libm
@@ -18,8 +18,6 @@ from pallas_sim.kernels.cpu.text import Function, Operand, Type, literal, vector
 
 MAX_LANES = 256
 _INT = Type(np.dtype(np.int32))
-_REDUCTIONS = {f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or", "xor")}
-_RESHAPES = {"broadcast_in_dim", "reshape", "squeeze"}
 
 
 def is_lane_form(graph: Graph) -> bool:
@@ -27,7 +25,7 @@ def is_lane_form(graph: Graph) -> bool:
 
     def fits(node: Node) -> bool:
         values = node.ins[node.name in ("read", "write") :] + node.outs
-        known = node.name in INSTRUCTIONS or node.name in FUNCTIONS or node.name in _REDUCTIONS | _RESHAPES
+        known = node.name in INSTRUCTIONS or node.name in FUNCTIONS or node.name in REDUCTIONS | RESHAPES
         if node.name in ("mul", "pow") and len({var.dtype for var in values}) > 1:
             return False
         small = all(
@@ -85,7 +83,7 @@ class Translator:
         if rule := getattr(self, f"op_{node.name}", None):
             return rule(node)
         lanes = type_of(node.outs[0]).lanes
-        if node.name in _REDUCTIONS and node.ins[0].shape and not lanes:
+        if node.name in REDUCTIONS and node.ins[0].shape and not lanes:
             return [reduce_lanes(self.f, node.name.removeprefix("reduce_"), self.get(node.ins[0]))]
         args = [self.f.spread(self.get(var), lanes) for var in node.ins]
         if node.name in maths.ROUTINES and node.outs[0].dtype.kind == "f":
@@ -114,6 +112,10 @@ class Translator:
 
     def op_empty(self, node: Node) -> list[Operand]:
         return [literal(0, type_of(node.outs[0]))]
+
+    def op_pick(self, node: Node) -> list[Operand]:
+        x, lane = map(self.get, node.ins)
+        return [self.f.emit(type_of(node.outs[0]), f"extractelement {x}, {lane}")]
 
     def op_convert_element_type(self, node: Node) -> list[Operand]:
         return [convert(self.f, self.get(node.ins[0]), node.outs[0].dtype)]

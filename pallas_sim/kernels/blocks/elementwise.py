@@ -1,4 +1,4 @@
-"""A hand-written kernel whose values have any shape, as loops over elements for LLVM to vectorise."""
+"""A hand-written kernel whose values have any shape, as loops over elements."""
 
 import dataclasses
 from collections.abc import Sequence
