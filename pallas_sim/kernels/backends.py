@@ -99,7 +99,7 @@ def launch(backend: str, platform: str, kernel: FlatKernel, inputs: Sequence[Any
         return mosaic.launch(kernel, inputs)
     from pallas_sim.kernels import pallas
 
-    return pallas.launch(kernel, inputs, interpret=backend == "interpret")
+    return pallas.launch(kernel, inputs, None if backend == "interpret" else platform)
 
 
 def refuse_or_warn(error: Unsupported, options: Options, chosen: str) -> None:

@@ -304,6 +304,28 @@ def triton() -> Any:
     return triton
 
 
+def triton_instruction() -> Callable[..., jax.Array]:
+    """A new primitive: PTX that is never dropped or reordered, on `&ref[index]` and more lane vectors."""
+    from jax._src.lib.triton import dialect
+    from jax._src.pallas import core as pallas_core
+    from jax._src.pallas.triton import lowering
+
+    def lower(ctx: Any, ref: Any, *operands: Any, text: str, constraints: str, dtype: Any) -> Any:
+        shape = ctx.avals_in[1].shape
+        addresses = lowering._add(lowering._bcast_to(ref, shape), operands[0])
+        result = ir.RankedTensorType.get(shape, lowering._dtype_to_ir_type(dtype))
+        options = {"constraints": constraints, "pure": False, "packed_element": 1}
+        return dialect.elementwise_inline_asm([result], text, **options, args=[addresses, *operands[1:]])
+
+    primitive = Primitive("instruction")
+    primitive.def_effectful_abstract_eval(
+        lambda ref, index, *_, dtype, **__: (ShapedArray(index.shape, dtype), {KEEP})
+    )
+    pallas_core.kernel_local_effects.add_type(_Keep)
+    lowering.register_lowering(primitive)(lower)
+    return primitive.bind
+
+
 def has_triton() -> bool:
     """JAX has deprecated it."""
     return importlib.util.find_spec("jax.experimental.pallas.triton") is not None

@@ -32,8 +32,8 @@ class _Survey:
 
     def add(self, index: Any, offset: int, value: Array) -> None:
         size, index = jnp.where(value == value, abs(value), np.inf), index + np.int32(offset)
-        self.peak.update("max", index, size, value != 0)
-        self.terms.update("add", index, jnp.ones(value.shape, _integer(value.dtype)), value != 0)
+        self.peak.combine("peak", index, size, value != 0)
+        self.terms.combine("add", index, jnp.ones(value.shape, _integer(value.dtype)), value != 0)
 
 
 @dataclasses.dataclass
@@ -50,7 +50,7 @@ class _Digits:
         for place in self.digits:
             rest = rest * radix
             digit = rest.astype(_integer(value.dtype))
-            place.update("add", index + np.int32(offset), digit, digit != 0)
+            place.combine("add", index + np.int32(offset), digit, digit != 0)
             rest = rest - digit.astype(value.dtype)
 
 

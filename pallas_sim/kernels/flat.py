@@ -34,6 +34,9 @@ class Memory(Protocol):
     def update(self, how: str, index: Any, value: jax.Array, mask: Any = None) -> jax.Array:
         """An atomic "add", "max" or "min", with an index of the value's shape. Returns the old contents."""
 
+    def combine(self, how: str, index: Any, value: jax.Array, mask: Any) -> None:
+        """A GPU's atomic "add" of integers, or "peak": the "max" of floats that are not negative."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:

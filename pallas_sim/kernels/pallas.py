@@ -77,21 +77,60 @@ class _Ref:
         self.ref[...] = getattr(before.at[self._dropping(at, mask)], how)(value, mode="drop")
         return before[at]
 
+    def combine(self, how: str, index: Any, value: jax.Array, mask: Any) -> None:
+        self.update("max" if how == "peak" else how, index, value, mask)
 
-def launch(kernel: FlatKernel, inputs: Sequence[Any], interpret: bool) -> list[jax.Array]:
-    return launch_with_exact_sums(functools.partial(_launch, interpret=interpret), kernel, inputs)
+
+class _WarpRef(_Ref):
+    """For an NVIDIA GPU, where each lane is a thread."""
+
+    def __init__(self, ref: Any, origin: Any, is_constant: bool) -> None:
+        from pallas_sim.kernels import ptx  # which needs Triton, as the interpreter does not
+
+        super().__init__(ref, False, origin)
+        self.ptx, self.is_constant = ptx, is_constant
+
+    def _start(self, index: Any) -> Any:
+        return index if self.origin is None else lax.add(index, self.origin)
+
+    def read(self, index: Any, offset: int = 0, shape: tuple[int, ...] = (), mask: Any = None) -> jax.Array:
+        if not self.ptx.takes(self.ref.dtype, shape):
+            return super().read(index, offset, shape, mask)
+        return self.ptx.load(self.ref, self._start(index), offset, shape, mask, self.is_constant)
+
+    def write(self, index: Any, offset: int, value: jax.Array, mask: Any = None, owned: bool = False) -> None:
+        if not self.ptx.takes(self.ref.dtype, np.shape(value)):
+            return super().write(index, offset, value, mask)
+        self.ptx.store(self.ref, self._start(index), offset, value, mask)
+
+    def combine(self, how: str, index: Any, value: jax.Array, mask: Any) -> None:
+        if not self.ptx.takes(self.ref.dtype, np.shape(value)):
+            return super().combine(how, index, value, mask)
+        self.ptx.combine(how, self.ref, self._start(index), value, mask)
 
 
-def _launch(kernel: FlatKernel, inputs: Sequence[Any], interpret: bool) -> list[jax.Array]:
+def launch(kernel: FlatKernel, inputs: Sequence[Any], platform: str | None) -> list[jax.Array]:
+    """Without a platform, in the interpreter."""
+    return launch_with_exact_sums(functools.partial(_launch, platform=platform), kernel, inputs)
+
+
+def _launch(kernel: FlatKernel, inputs: Sequence[Any], platform: str | None) -> list[jax.Array]:
     sizes = [math.prod(scratch.shape) for scratch in kernel.scratch]
     first, second = len(inputs), len(inputs) + len(kernel.outputs)
 
+    interpret = platform is None
+
+    def memory(ref: Any, origin: Any = None, is_constant: bool = False) -> _Ref:
+        if platform == "cuda" and not kernel.crosses_lanes:
+            return _WarpRef(ref, origin, is_constant)
+        return _Ref(ref, interpret, origin)
+
     def body(*refs: Any) -> None:
         program_id = pl.program_id(0)
-        memories = [_Ref(ref, interpret) for ref in refs[:second]]
-        scratch = [
-            _Ref(ref, interpret, program_id * np.int32(size)) for ref, size in zip(refs[second:], sizes)
+        memories = [
+            memory(ref, None, k < first and k not in kernel.aliases) for k, ref in enumerate(refs[:second])
         ]
+        scratch = [memory(ref, program_id * np.int32(size)) for ref, size in zip(refs[second:], sizes)]
         kernel.body(_DIALECT, program_id, memories[:first], memories[first:], scratch)
 
     shapes = [jax.ShapeDtypeStruct((math.prod(out.shape),), out.dtype) for out in kernel.outputs]

@@ -63,6 +63,11 @@ class _Ref:
         """On a CPU, atomic only in that a kernel with updates runs its programs one after another."""
         return update_p.bind(*self._operands(index, value, mask), offset=0, how=how)
 
+    def combine(self, how: str, index: Any, value: jax.Array, mask: Any) -> None:
+        if how == "peak":  # such floats compare as their bits do, and only integers have an instruction
+            how, value = "max", jax.lax.bitcast_convert_type(value, f"i{value.dtype.itemsize}")
+        self.update(how, index, value, mask)
+
 
 def graph_of(
     kernel: FlatKernel, inputs: Sequence[Any], dialect: Dialect, platform: str, shares_scratch: bool = False

@@ -13,7 +13,7 @@ _LONG = np.dtype(np.uint64)
 
 
 def shuffle(f: Body, how: str, x: Value, lane: Value) -> Value:
-    """The value in another thread: `lane` itself for "idx", or this one with those bits flipped for "bfly"."""
+    """The value in another thread: `lane` for "idx", or this one with those bits flipped for "bfly"."""
 
     def word(x: Value) -> Value:
         return f.intrinsic(
