@@ -18,6 +18,7 @@ _NATIVE = {"cpu": ("cpu",), "cuda": ("triton", "mosaic_gpu"), "rocm": ("triton",
 # Part of jit's cache key, so a function traced under one back end is traced again under another.
 _ambient = jax.make_user_context("auto")
 width = jax.make_user_context(1)  # the `Options.width` of the kernels that are called inside
+cooperates = jax.make_user_context(False)  # and their `Options.cooperates`
 
 
 class FallbackWarning(UserWarning):
@@ -52,6 +53,7 @@ class Options:
     backend: str
     may_fall_back: bool = True
     width: float = 1  # of a block on a CPU, in vector registers
+    cooperates: bool = False  # whether a warp takes over each item where `cooperative.together` allows it
 
 
 @collector.paused()

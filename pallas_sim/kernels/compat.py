@@ -314,7 +314,7 @@ def triton_instruction() -> Callable[..., jax.Array]:
         shape = ctx.avals_in[1].shape
         addresses = lowering._add(lowering._bcast_to(ref, shape), operands[0])
         result = ir.RankedTensorType.get(shape, lowering._dtype_to_ir_type(dtype))
-        options = {"constraints": constraints, "pure": False, "packed_element": 1}
+        options: Any = {"constraints": constraints, "pure": False, "packed_element": 1}
         return dialect.elementwise_inline_asm([result], text, **options, args=[addresses, *operands[1:]])
 
     primitive = Primitive("instruction")

@@ -136,8 +136,9 @@ class _Kernel:
         return self._call(tree, arguments.gather(leaves, axes, names, concrete), donated)
 
     def _call(self, tree: Any, given: arguments.Arguments, donated: list[bool]) -> Any:
+        form = backends.width.value, backends.cooperates.value
         options = backends.Options(
-            name_of(self.f), backends.requested(self.backend), self.may_fall_back, backends.width.value
+            name_of(self.f), backends.requested(self.backend), self.may_fall_back, *form
         )
         packs = set(jax.tree.leaves(self.out_layout)) != {"batch_first"}
         result = self.out_layout, given.count if packs else 0
@@ -174,7 +175,7 @@ def _item(
     try:
         if options.backend == "xla":
             raise Unkeyable("runs under XLA, which needs its trace")
-        with backends.width(1):  # which no trace depends on
+        with backends.width(1), backends.cooperates(False):  # which no trace depends on
             settings, scope = cache_scope.settings(), cache_scope.Scope(f, (tree, given, result))
     except Unkeyable as problem:
         return Item(options.name, None, None, trace, f"it {problem}".__str__)

@@ -13,6 +13,7 @@ from pallas_sim.kernels import backends, compat, layouts
 from pallas_sim.kernels.backends import Options
 from pallas_sim.kernels.compiler.pipeline import SUMMED, Signature
 from pallas_sim.kernels.compiler.rewrites import REWRITES
+from pallas_sim.kernels.cooperative.split import is_splittable, run_split
 from pallas_sim.kernels.item import Item
 from pallas_sim.kernels.launches import Launch
 
@@ -82,6 +83,8 @@ compat.register_dce(kernel_p, _without_unused)
 
 
 def _on_platform(platform: str, *args: Any, item: Item, signature: Signature, options: Options) -> list[Any]:
+    if options.cooperates and signature.count and SUMMED not in signature.outputs and is_splittable(item):
+        return run_split(call, platform, item, signature, options, args)
     avals = _abstract(item=item, signature=signature, options=options)
     filled = [signature.count * math.prod(aval.shape) > 0 for aval in avals]
     pruned, narrowed, used = _pruned(item, signature, filled)

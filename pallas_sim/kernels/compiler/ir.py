@@ -3,6 +3,8 @@
 Besides the elementwise operations there are
     program_id              the index of the block
     lowest_in_block value   the least over the active lanes
+    plus_lane, plus_lanes   a value plus the lane's number, and plus the number of lanes
+    from_lane value, lane   the value in one lane, active or not
     input                   an array; attr is its Buffer
     alloc                   an array of undefined contents
     load  array, index      the element at index + attr

@@ -16,6 +16,7 @@ def find_varying(program: Region) -> set[Value]:
             source, targets = (op.attr[0], op.results) if op.name == "read" else (op.attr[1], op.attr[:1])
             dependents.setdefault(source, []).extend(targets)
             pending += [source] if source.layout and not _may_be_uniform(source) else []
+        pending += op.results if op.name == "plus_lane" else []
         for value, results in _flows(op):
             dependents.setdefault(value, []).extend(results)
     for value, buffer in _writes(program, ()):
@@ -49,6 +50,8 @@ def _flows(op: Op) -> list[tuple[Value, list[Value]]]:
     """Pairs of a value and the values that vary if it does."""
     if op.name == "lowest_in_block":
         return []
+    if op.name == "from_lane":
+        return [(op.args[1], op.results)]
     if not op.regions:
         return [(arg, op.results) for arg in op.args]
     flows = [(op.args[0], op.results)]

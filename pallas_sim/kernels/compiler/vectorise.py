@@ -106,6 +106,15 @@ class _Vectoriser:
     def _lowest_in_block(self, op: Op, mask: Any, x: Any) -> list[Any]:
         return [jnp.min(jnp.where(mask, x, np.iinfo(x.dtype).max)) if x.shape else x]
 
+    def _plus_lane(self, op: Op, mask: Any, x: Any) -> list[Any]:
+        return [lax.add(x, self.block.lane)]
+
+    def _plus_lanes(self, op: Op, mask: Any, x: Any) -> list[Any]:
+        return [lax.add(x, np.int32(self.block.lanes))]
+
+    def _from_lane(self, op: Op, mask: Any, x: Any, lane: Any) -> list[Any]:
+        return [self.dialect.pick(x, lane) if x.shape else x]
+
     def _convert(self, op: Op, mask: Any, x: Any) -> list[Any]:
         dtype = op.results[0].dtype
         if dtype.kind == "b":

@@ -77,6 +77,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "bitcast_convert_type": _bitcast_rule,
     "convert_element_type": _elementwise(lambda b, node, value: b.convert(value, node.outs[0].dtype)),
     "lowest_in_block": _elementwise(lambda b, node, x: b.op(node.name, x) if x.region else x),
+    **dict.fromkeys(("plus_lane", "plus_lanes"), _elementwise(lambda b, node, x: b.op(node.name, x))),
+    "from_lane": _elementwise(lambda b, node, x, k: b.op(node.name, x, k, dtype=x.dtype) if x.region else x),
     "round": _elementwise(_round),
     "select_n": _elementwise(_select_n),
 }
