@@ -48,9 +48,22 @@ def is_monitored(node: Any) -> bool:
     return isinstance(node, Monitored)
 
 
+def _is_remote(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not x.is_fully_addressable
+
+
+def on_host(x: Any) -> np.ndarray:
+    """Also for an array that other hosts hold parts of; then all of them must ask."""
+    if not _is_remote(x):
+        return np.asarray(x)
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(x, tiled=True)
+
+
 def overflows(state: Monitored) -> list[tuple[Buffer, int]]:
     """Each buffer that dropped entries, with the room that it needed."""
-    peaks = [(buffer, int(np.max(np.asarray(buffer.needed), initial=0))) for buffer in state._buffers()]
+    peaks = [(buffer, int(np.max(on_host(buffer.needed), initial=0))) for buffer in state._buffers()]
     return [(buffer, needed) for buffer, needed in peaks if needed > buffer.capacity]
 
 
@@ -81,7 +94,11 @@ def _non_finite(state: Any) -> list[str]:
             continue
         if not jnp.issubdtype(getattr(leaf, "dtype", float), jnp.floating):
             continue
-        bad = ~np.isfinite(np.asarray(leaf))
+        if (
+            _is_remote(leaf) and jnp.isfinite(jnp.asarray(leaf)).all()
+        ):  # so that a healthy state is never gathered
+            continue
+        bad = ~np.isfinite(on_host(leaf))
         if bad.any():
             first = [int(i) for i in np.unravel_index(bad.argmax(), bad.shape)]
             problems.append(

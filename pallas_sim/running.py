@@ -194,6 +194,12 @@ def _tail(plan: _Plan, state: Any, system: Any, sequence: Any) -> Any:
     return plan.advance(state, system, sequence, jnp.int32(plan.steps - rest), rest)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _repeated_frame(plan: _Plan, state: Any) -> Any:
+    """Room for the frames, on the devices that will make them."""
+    return jax.tree.map(lambda x: lax.broadcast(x, (plan.steps // plan.every,)), plan.frame(state))
+
+
 def _monitored(state: Any) -> list[health.Monitored]:
     return list(filter(health.is_monitored, jax.tree.leaves(state, is_leaf=health.is_monitored)))
 
@@ -209,9 +215,13 @@ def _fill(plan: _Plan, frames: Any, state: Any, system: Any, sequence: Any, firs
     def stretch(carry: Any) -> Any:
         k, state, frames = carry
         state = plan.advance(state, system, sequence, k * plan.every, plan.every)
-        return k + 1, state, jax.tree.map(lambda rows, x: rows.at[k].set(x), frames, plan.frame(state))
+        return k + 1, state, jax.tree.map(lambda rows, x: _with_row(rows, x, k), frames, plan.frame(state))
 
     return lax.while_loop(going, stretch, (first, state, frames))[1:]
+
+
+def _with_row(rows: Array, x: Any, k: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(rows, jnp.asarray(x, rows.dtype), k, 0)
 
 
 def _grown(before: Any, after: Any) -> Any | None:
@@ -248,7 +258,10 @@ def _on_host(plan: _Plan, state: Any, system: Any, sequence: Any) -> tuple[Any, 
         state = jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), state, after)
     initial, count = state, plan.steps // plan.every
     form = jax.eval_shape(plan.frame, state)
-    frames = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), form)
+    if any(isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in jax.tree.leaves(state)):
+        frames = _repeated_frame(plan, state)
+    else:
+        frames = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), form)
     length = max(-(-count // _STRETCHES), -(-64 // plan.every)) if _monitored(state) else count
     done, stretches = 0, 0
     while done < plan.steps:

@@ -7,6 +7,7 @@ import jax
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_num_cpu_devices", 4)
 
 TESTS = pathlib.Path(__file__).resolve().parent
 DATA = TESTS.parents[1] / "shared" / "data"

@@ -233,6 +233,8 @@ def _digest(x: Any) -> str:
 
 
 def _machine() -> tuple[Any, ...]:
+    if jax.default_backend() != "cpu":
+        return (compat.described_devices(),)
     from pallas_sim.kernels import cpu
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

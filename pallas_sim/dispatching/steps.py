@@ -57,11 +57,35 @@ class StepDispatcher(dispatch):
         return functools.partial(self._trial_of, implementation)
 
 
-def at_width(width: float, f: Callable[..., Any], applies: Callable[..., bool] = lambda *_: True) -> Any:
-    """An implementation that runs `f` with blocks of `width` vector registers. Only a CPU has that choice."""
+Condition = Callable[..., bool]
 
+
+def _always(*_: Any) -> bool:
+    return True
+
+
+def _under(setting: Callable[[], Any], f: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
-        with backends.width(width):
+        with setting():
             return f(*args)
 
-    return run, lambda *args: backends.is_on_cpu() and applies(*args)
+    return run
+
+
+def at_width(width: float, f: Callable[..., Any], applies: Condition = _always) -> Any:
+    """An implementation that runs `f` with blocks of `width` vector registers. Only a CPU has that choice."""
+    return _under(lambda: backends.width(width), f), lambda *args: backends.is_on_cpu() and applies(*args)
+
+
+def for_gpu(name: str, f: Callable[..., Any], applies: Condition) -> dict[str, Any]:
+    """Implementations that run `f` on Mosaic GPU, with lanes that cooperate (called `name`), and both."""
+    together = _under(lambda: backends.cooperates(True), f)
+    mosaic = functools.partial(backends.backend, "mosaic_gpu")
+    return {
+        "mosaic_gpu": (_under(mosaic, f), lambda *_: backends.may_use_mosaic()),
+        name: (together, lambda *args: backends.has_warps() and applies(*args)),
+        f"{name}_mosaic_gpu": (
+            _under(mosaic, together),
+            lambda *args: backends.may_use_mosaic() and applies(*args),
+        ),
+    }

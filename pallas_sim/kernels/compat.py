@@ -126,7 +126,8 @@ def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     def explicit(values: list[Any], *args: Any) -> list[Any]:
         return evaluate(bare, *args, consts=[values.pop(0) if lift else x for x, lift in zip(consts, lifted)])
 
-    return (jax.make_jaxpr(explicit)(captured, *jaxpr.in_avals) if captured else jaxpr), captured
+    types = [_plain(jax.typeof(x)) for x in captured]
+    return (jax.make_jaxpr(explicit)(types, *jaxpr.in_avals) if captured else jaxpr), captured
 
 
 def is_key(dtype: Any) -> bool:
@@ -159,14 +160,77 @@ def erf_inv(x: jax.Array) -> jax.Array:
     return utils.erf_inv_lowering_helper(x)
 
 
-def lower_by_platform(primitive: Any, implementation: Callable[..., Sequence[Any]]) -> None:
-    """Lowers `primitive` by tracing `implementation(platform, *args, **params)`, and runs it compiled."""
+def lower_by_platform(
+    primitive: Any,
+    implementation: Callable[..., Sequence[Any]],
+    spread: Callable[..., Sequence[Any]] | None = None,
+) -> None:
+    """Lowers `primitive` by tracing `implementation(platform, *args, **params)`, and runs it compiled.
+
+    Where XLA will partition the program over devices, it traces `spread(*args, **params)` instead.
+    """
+
+    def rule(platform: str, ctx: Any, *args: Any, **params: Any) -> Any:
+        f = spread if spread and _is_partitioned(ctx) else functools.partial(implementation, platform)
+        with without_mesh():
+            ins, outs = ([_plain(aval) for aval in avals] for avals in (ctx.avals_in, ctx.avals_out))
+            return mlir.lower_fun(f, multiple_results=True)(
+                ctx.replace(avals_in=ins, avals_out=outs), *args, **params
+            )
+
     primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
     primitive.is_high = lambda *_, **__: False  # high-level primitives in its jaxpr are expanded by `expand`
+    if spread:
+        dispatch.prim_requires_devices_during_lowering.add(primitive)
     for platform in ("cpu", "cuda", "rocm", "tpu", None):
-        rule = mlir.lower_fun(functools.partial(implementation, platform or "unknown"), multiple_results=True)
         with contextlib.suppress(NotImplementedError):  # a platform that this installation does not know
-            mlir.register_lowering(primitive, rule, platform=platform)
+            mlir.register_lowering(
+                primitive, functools.partial(rule, platform or "unknown"), platform=platform
+            )
+
+
+def _is_partitioned(ctx: Any) -> bool:
+    context = ctx.module_context.axis_context
+    mesh = getattr(context, "abstract_mesh", None)
+    return mesh is not None and len(context.device_assignment or ()) > 1 and bool(mesh.auto_axes)
+
+
+def _plain(aval: Any) -> Any:
+    return ShapedArray(aval.shape, aval.dtype, aval.weak_type)
+
+
+@contextlib.contextmanager
+def under_mesh(mesh: Any) -> Iterator[None]:
+    """`jax.sharding.use_abstract_mesh`, for a mesh of any size."""
+    before = config.abstract_mesh_context_manager.swap_local(mesh)
+    try:
+        yield
+    finally:
+        config.abstract_mesh_context_manager.set_local(before)
+
+
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
+    """For what runs on one device. Which kind of device that is stays known."""
+    mesh = jax.sharding.get_abstract_mesh()
+    alone = jax.sharding.AbstractMesh((), (), abstract_device=mesh.abstract_device)
+    with contextlib.nullcontext() if mesh.empty else under_mesh(alone), config._check_vma(False):
+        yield
+
+
+def varying_alike(args: Sequence[Any]) -> list[Any]:
+    """Inside a `shard_map`: each argument as if it differed between all the devices that any of them does."""
+    axes = [jax.typeof(x).manual_axis_type.varying for x in args]
+    missing = [tuple(sorted(frozenset().union(*axes) - own)) for own in axes]
+    return [jax.lax.pcast(x, names, to="varying") if names else x for x, names in zip(args, missing)]
+
+
+def varying_as(args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    """The types of results that differ between devices as those of arguments from `varying_alike` do."""
+    if not args or not args[0].manual_axis_type.varying:
+        return list(results)
+    sharding = jax.NamedSharding(args[0].sharding.mesh, jax.P())
+    return [x.update(sharding=sharding, manual_axis_type=args[0].manual_axis_type) for x in results]
 
 
 def described_settings() -> str:
@@ -194,7 +258,7 @@ def described_devices() -> str:
 
 def is_plain(aval: Any) -> bool:
     """Whether shape, dtype and weakness are all there is to an array type."""
-    return bool(aval == ShapedArray(aval.shape, aval.dtype, aval.weak_type))
+    return bool(aval == _plain(aval))
 
 
 def jitted_parts(f: Any) -> list[Any]:
@@ -254,7 +318,8 @@ def kernel_jaxpr(
     """The jaxpr of a Pallas kernel that takes one ref for each of the shapes given."""
     from jax.experimental import pallas as pl
 
-    jaxpr = jax.make_jaxpr(pl.pallas_call(body, list(outputs), grid=grid, interpret=True))(*inputs)
+    with without_mesh():
+        jaxpr = jax.make_jaxpr(pl.pallas_call(body, list(outputs), grid=grid, interpret=True))(*inputs)
     while True:
         equation = opened(jaxpr)[0].eqns[-1]
         jaxpr = equation.params["jaxpr"]
@@ -329,6 +394,11 @@ def triton_instruction() -> Callable[..., jax.Array]:
 def has_triton() -> bool:
     """JAX has deprecated it."""
     return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+
+
+def has_mosaic_device() -> bool:
+    """NVIDIA's compute capabilities are numbers, and AMD's are names."""
+    return re.fullmatch(r"[\d.]+", getattr(jax.local_devices()[0], "compute_capability", "")) is not None
 
 
 def mosaic_kernel(

@@ -1,8 +1,11 @@
 """An item function as a jaxpr that is traced only if the disk cache lacks something made from it."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import jax
 
 from pallas_sim.kernels import collector, compat
 from pallas_sim.kernels.cache import codec
@@ -11,6 +14,14 @@ from pallas_sim.kernels.cache.scope import Scope
 from pallas_sim.kernels.cache.trust import Unkeyable
 
 Trace = Callable[[], tuple[compat.Jaxpr, Any]]  # a closed jaxpr, and what else its maker wants to remember
+
+
+@contextlib.contextmanager
+def _as_one_item() -> Iterator[None]:
+    """A kernel multiplies in full precision, never in TF32, and so must XLA where it takes over."""
+    chosen = getattr(jax.config, "jax_default_matmul_precision", None)
+    with compat.without_mesh(), jax.default_matmul_precision(chosen or "highest"):
+        yield
 
 
 class Item:
@@ -49,10 +60,12 @@ class Item:
     @collector.paused()
     def _describe(self) -> tuple[tuple[Any, ...], bool]:
         if self._scope is None:
-            (jaxpr, notes), is_sound = self._trace(), False
+            with _as_one_item():
+                (jaxpr, notes), is_sound = self._trace(), False
         else:
             with self._scope.restored() as is_sound:
-                jaxpr, notes = self._trace()
+                with _as_one_item():
+                    jaxpr, notes = self._trace()
                 # A function that changes what it reads, such as a counter, has to run every time.
                 is_sound = is_sound and self._scope.is_unchanged()
         if not is_sound:

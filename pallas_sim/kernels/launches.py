@@ -7,7 +7,6 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from pallas_sim.kernels import backends, compat
@@ -34,8 +33,8 @@ class Launch:
 
     def _entry(self, *parts: Any) -> Entry:
         try:
-            if self.item.key is None or not all(compat.is_plain(jax.typeof(x)) for x in self.args):
-                raise Unkeyable("is sharded" if self.item.key else "has no key")
+            if self.item.key is None:
+                raise Unkeyable("has no key")
             key = key_of(self.item.key, self.options, self.platform, scope.settings(), *parts)
         except Unkeyable as problem:
             return Entry(self.options.name, "launch", None, f"it {problem}")

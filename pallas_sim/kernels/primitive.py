@@ -1,6 +1,7 @@
 """The JAX primitive behind `kernel`. It keeps the item function until lowering knows the platform."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from pallas_sim.kernels import backends, compat, layouts
+from pallas_sim.kernels import backends, compat, layouts, sharding
 from pallas_sim.kernels.backends import Options
 from pallas_sim.kernels.compiler.pipeline import SUMMED, Signature
 from pallas_sim.kernels.compiler.rewrites import REWRITES
@@ -31,8 +32,15 @@ def call(item: Item, signature: Signature, options: Options, args: Sequence[Any]
         for k, layout in zip(item.passed, signature.outputs)
     ]
     item, signature, used = _pruned(item, signature, [x is None for x in unchanged])
-    results = iter(kernel_p.bind(*_kept(args, used), item=item, signature=signature, options=options))
+    bind, avals = functools.partial(_bind, item, signature, options), _results(item, signature)
+    results = iter(sharding.by_types(bind, signature.batch, _kept(args, used), avals))
     return [next(results) if x is None else x for x in unchanged]
+
+
+def _bind(item: Item, signature: Signature, options: Options, count: int, *args: Any) -> list[Any]:
+    return kernel_p.bind(
+        *args, item=item, signature=dataclasses.replace(signature, count=count), options=options
+    )
 
 
 def _kept(values: Sequence[Any], used: Sequence[bool]) -> tuple[Any, ...]:
@@ -60,6 +68,10 @@ REWRITES[kernel_p.name] = with_vmap  # a kernel called for one item of another
 
 @kernel_p.def_abstract_eval
 def _abstract(*args: Any, item: Item, signature: Signature, options: Options) -> list[Any]:
+    return compat.varying_as(args, _results(item, signature))
+
+
+def _results(item: Item, signature: Signature) -> list[Any]:
     return [
         compat.ShapedArray(
             aval.shape if layout == SUMMED else layouts.stored_shape(aval.shape, signature.count, layout),
@@ -85,7 +97,7 @@ compat.register_dce(kernel_p, _without_unused)
 def _on_platform(platform: str, *args: Any, item: Item, signature: Signature, options: Options) -> list[Any]:
     if options.cooperates and signature.count and SUMMED not in signature.outputs and is_splittable(item):
         return run_split(call, platform, item, signature, options, args)
-    avals = _abstract(item=item, signature=signature, options=options)
+    avals = _results(item, signature)
     filled = [signature.count * math.prod(aval.shape) > 0 for aval in avals]
     pruned, narrowed, used = _pruned(item, signature, filled)
     small = [
@@ -110,4 +122,9 @@ def _on_platform(platform: str, *args: Any, item: Item, signature: Signature, op
     ]
 
 
-compat.lower_by_platform(kernel_p, _on_platform)
+def _spread(*args: Any, item: Item, signature: Signature, options: Options) -> list[Any]:
+    bind = functools.partial(_bind, item, signature, options)
+    return sharding.by_callback(bind, signature.batch, args, _results(item, signature))
+
+
+compat.lower_by_platform(kernel_p, _on_platform, _spread)

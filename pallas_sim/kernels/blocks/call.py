@@ -71,7 +71,7 @@ def pallas_call(
         jaxpr = _trace(on_refs, *types, sizes)
         options = backends.Options(name or name_of(body), backends.requested(backend))
         launch = Launch(jaxpr, sizes, inputs, outputs, scratch_types, aliases, options, compiler_params)
-        return out_tree.unflatten(block_p.bind(*arrays, launch=launch))
+        return out_tree.unflatten(block_p.bind(*compat.varying_alike(arrays), launch=launch))
 
     return run
 

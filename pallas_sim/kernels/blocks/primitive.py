@@ -67,7 +67,11 @@ class Launch:
 
 block_p = Primitive("pallas_sim_pallas_call")
 block_p.multiple_results = True
-block_p.def_abstract_eval(lambda *_, launch: [compat.ShapedArray(x.shape, x.dtype) for x in launch.outputs])
+block_p.def_abstract_eval(
+    lambda *args, launch: compat.varying_as(
+        args, [compat.ShapedArray(x.shape, x.dtype) for x in launch.outputs]
+    )
+)
 
 
 def _shares_results(launch: Launch, graph: Graph) -> bool:

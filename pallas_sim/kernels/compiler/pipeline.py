@@ -26,8 +26,7 @@ from pallas_sim.kernels.compiler.sums import accumulate_into
 from pallas_sim.kernels.compiler.uniformity import find_varying
 from pallas_sim.kernels.compiler.vectorise import vectorise
 from pallas_sim.kernels.flat import MAX_ELEMENTS, Dialect, FlatKernel, Memory
-
-SUMMED = "summed"  # in place of an output's layout: the sum of all the items' results
+from pallas_sim.kernels.sharding import SUMMED, Batch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +37,10 @@ class Signature:
     inputs: tuple[str | None, ...]  # each one's layout, or None if it is shared
     outputs: tuple[str, ...]
     donated: tuple[bool, ...]
+
+    @property
+    def batch(self) -> Batch:
+        return Batch(self.count, self.inputs, self.outputs)
 
 
 @dataclasses.dataclass
