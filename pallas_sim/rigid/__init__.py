@@ -1,6 +1,7 @@
 """Batched articulated rigid bodies, with MuJoCo's model, names and conventions."""
 
-from pallas_sim.rigid.api import forward, linearize, mass_matrix, solve_mass, step
+from pallas_sim.rigid.api import forward, inverse, linearize, mass_matrix, solve_mass, step
+from pallas_sim.rigid.custom import add_force, set_actuator
 from pallas_sim.rigid.data import Data
 from pallas_sim.rigid.loading import load
 from pallas_sim.rigid.state import State, make_state, reset
@@ -10,12 +11,15 @@ __all__ = [
     "Data",
     "State",
     "System",
+    "add_force",
     "forward",
+    "inverse",
     "linearize",
     "load",
     "make_state",
     "mass_matrix",
     "reset",
+    "set_actuator",
     "solve_mass",
     "step",
 ]

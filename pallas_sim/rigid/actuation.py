@@ -1,49 +1,36 @@
-"""Affine actuators on joints: force = gain(length, velocity) ctrl + bias(length, velocity)."""
+"""Affine actuators: force = gain(length, velocity) input + bias(length, velocity).
 
-import functools
+The input is the control, or for an actuator with dynamics its activation, which the control drives.
+"""
+
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from pallas_sim.rigid.loops import Array, Index, add, get, over, put
-from pallas_sim.rigid.spatial import conjugate, dot, outer, quat_log, rotate, unit
+from pallas_sim.rigid.custom import custom_actuators
+from pallas_sim.rigid.kinematics import Poses
+from pallas_sim.rigid.loops import Array, Index, add, get, get_all, over, put, put_all
+from pallas_sim.rigid.spatial import TINY, outer, unit
+from pallas_sim.rigid.state import State
 from pallas_sim.rigid.system import System
+from pallas_sim.rigid.tables import FILTEREXACT, INTEGRATOR
+from pallas_sim.rigid.tendons import Tendons
+from pallas_sim.rigid.transmissions import add_actuator_forces, measure_actuators, over_joint_drives
 
-# Gives an actuator's length, and its moment on each DoF of its joint.
-Transmission = Callable[[System, Array, Index, Index], tuple[Array, Array]]
+Drive = tuple[Array, Array]  # forces, and dampings
 
 
 class Actuation(NamedTuple):
     force: Array  # (nu,)
     damping: Array  # (nu,) minus the force's slope in the actuator's velocity
     qfrc: Array  # (nv,)
-
-
-def _scalar(system: System, qpos: Array, actuator: Index, address: Index) -> tuple[Array, Array]:
-    gear = get(system.actuator_gear, actuator, 0)
-    return gear * get(qpos, address), gear[None]
-
-
-def _torque_axis(system: System, actuator: Index, quat: Array, gear: Array) -> Array:
-    in_parent = get(system.topology.actuator_inparent, actuator) != 0
-    return jnp.where(in_parent, rotate(conjugate(quat), gear), gear)
-
-
-def _ball(system: System, qpos: Array, actuator: Index, address: Index) -> tuple[Array, Array]:
-    quat = unit(get(qpos, address, size=4))[0]
-    axis = _torque_axis(system, actuator, quat, get(system.actuator_gear, actuator)[:3])
-    return dot(quat_log(quat), axis), axis
-
-
-def _free(system: System, qpos: Array, actuator: Index, address: Index) -> tuple[Array, Array]:
-    quat, gear = unit(get(qpos, address + 3, size=4))[0], get(system.actuator_gear, actuator)
-    return jnp.zeros((), qpos.dtype), jnp.concatenate(
-        [gear[:3], _torque_axis(system, actuator, quat, gear[3:])]
-    )
-
-
-_TRANSMISSIONS = (_scalar, _ball, _free)
+    length: Array  # (nu,)
+    velocity: Array  # (nu,)
+    act_dot: Array  # (na,)
+    moments: Any  # the entries of `topology.drives.pattern`
 
 
 def _clamp(value: Array, limited: Array, bounds: Array) -> Array:
@@ -52,71 +39,142 @@ def _clamp(value: Array, limited: Array, bounds: Array) -> Array:
     return jnp.where(limited != 0, jnp.where(value < low, low, jnp.where(value > high, high, value)), value)
 
 
-def _nearest_turn(system: System, actuator: Index, setpoint: Array, length: Array, moment: Array) -> Array:
-    """A position servo on a ball joint aims at the copy of its setpoint that is within half a turn."""
-    period = 2 * jnp.pi * unit(moment)[1]
+def _nearest_turn(system: System, actuator: Index, setpoint: Array, near: Array) -> Array:
+    """A position servo that turns freely aims at the copy of its setpoint that is within half a turn."""
+    servos = system.topology.circular_servos
+    if not len(servos):
+        return setpoint
+    kinds = np.zeros(system.nu, np.int32)
+    kinds[servos[:, 0]] = 1 + servos[:, 1]
+    kind, gear = get(kinds, actuator), get(system.actuator_gear, actuator)
+    period = 2 * jnp.pi * unit(jnp.where(kind == 1, gear[:3], gear[3:]))[1]
     is_servo = get(system.actuator_gainprm, actuator, 0) == -get(system.actuator_biasprm, actuator, 1)
-    wraps = (get(system.topology.actuator_wraps, actuator) != 0) & is_servo & (period > 0)
-    turns = jnp.floor((setpoint - length) / jnp.where(wraps, period, 1) + 0.5)
+    wraps = is_servo & (period > 0) & ((kind == 1) | ((kind == 2) & jnp.all(gear[:3] == 0)))
+    turns = jnp.floor((setpoint - near) / jnp.where(wraps, period, 1) + 0.5)
     return jnp.where(wraps, setpoint - period * turns, setpoint)
 
 
-def actuate(system: System, qpos: Array, qvel: Array, ctrl: Array, gravcomp: Array) -> Actuation:
-    """`gravcomp` is the part of gravity compensation that the actuators supply."""
+def _time_constant(system: System, actuator: Index) -> Array:
+    return jnp.maximum(get(system.actuator_dynprm, actuator, 0), TINY)
+
+
+def _stepped(system: System, actuator: Index, kind: Index, limited: Index, act: Array, rate: Array) -> Array:
+    dt, tau = system.opt.timestep, jnp.where(kind == FILTEREXACT, _time_constant(system, actuator), 1)
+    span = jnp.where(kind == FILTEREXACT, -tau * jnp.expm1(-dt / tau), dt)
+    return _clamp(act + span * rate, limited, get(system.actuator_actrange, actuator))
+
+
+def next_activation(system: System, act: Array, act_dot: Array, length: Array) -> Array:
     tree = system.topology
 
-    def drive(
-        transmit: Transmission, actuator: Index, address: Index, dof: Index, out: Actuation
-    ) -> Actuation:
-        length, moment = transmit(system, qpos, actuator, address)
-        velocity = dot(moment, get(qvel, dof, size=len(moment)))
-        command = _clamp(
-            get(ctrl, actuator),
-            get(tree.actuator_ctrllimited, actuator),
-            get(system.actuator_ctrlrange, actuator),
-        )
-        if transmit is _ball:
-            command = _nearest_turn(system, actuator, command, length, moment)
-        terms = get(system.actuator_gainprm, actuator) * command + get(system.actuator_biasprm, actuator)
-        limited, bounds = get(tree.actuator_forcelimited, actuator), get(system.actuator_forcerange, actuator)
-        force = _clamp(terms[0] + terms[1] * length + terms[2] * velocity, limited, bounds)
-        saturated = (limited != 0) & ((force <= bounds[0]) | (force >= bounds[1]))
-        damping = put(out.damping, jnp.where(saturated, 0, -terms[2]), actuator)
-        return Actuation(put(out.force, force, actuator), damping, add(out.qfrc, moment * force, dof))
+    def advance(actuator: Index, address: Index, kind: Index, limited: Index, _: Index, out: Array) -> Array:
+        rate = jnp.where(get(tree.actuator_on, actuator) != 0, get(act_dot, address), 0)
+        following = _stepped(system, actuator, kind, limited, get(act, address), rate)
+        return put(out, _nearest_turn(system, actuator, following, get(length, actuator)), address)
 
-    out = Actuation(jnp.zeros_like(ctrl), jnp.zeros_like(ctrl), gravcomp)
+    return over(tree.activations, advance, jnp.zeros_like(act)) if tree.enabled("actuation") else act
+
+
+def _inputs(state: State, system: System) -> tuple[Callable[[Index], Array], Array]:
+    """A function that gives each actuator's input, and the rates of the activations."""
+    tree = system.topology
+
+    def control(actuator: Index) -> Array:
+        return _clamp(*get_all((state.ctrl, tree.actuator_ctrllimited, system.actuator_ctrlrange), actuator))
+
+    def activate(
+        actuator: Index, address: Index, kind: Index, limited: Index, early: Index, out: tuple
+    ) -> tuple:
+        act, ctrl = get(state.act, address), control(actuator)
+        tau = jnp.where(kind == INTEGRATOR, 1, _time_constant(system, actuator))
+        rate = jnp.where(kind == INTEGRATOR, ctrl, (_nearest_turn(system, actuator, ctrl, act) - act) / tau)
+        used = jnp.where(early != 0, _stepped(system, actuator, kind, limited, act, rate), act)
+        return put(out[0], used, actuator), put(out[1], rate, address)
+
+    if not tree.na:
+        return control, state.act
+    controls = over(_each(system), lambda k, x: put(x, control(k), k), jnp.zeros_like(state.ctrl))
+    inputs, act_dot = over(tree.activations, activate, (controls, jnp.zeros_like(state.act)))
+    return lambda actuator: get(inputs, actuator), act_dot
+
+
+def _each(system: System) -> np.ndarray:
+    return np.flatnonzero(system.topology.actuator_on).astype(np.int32)
+
+
+def actuate(
+    state: State, system: System, poses: Poses, tendons: Tendons | None, gravcomp: Array
+) -> Actuation:
+    """`gravcomp` is the part of gravity compensation that the actuators supply."""
+    tree, zeros = system.topology, jnp.zeros_like(state.ctrl)
+    length, velocity, moments = measure_actuators(system, poses, tendons, state.qpos, state.qvel)
     if not tree.enabled("actuation"):
-        return out._replace(qfrc=jnp.zeros_like(qvel))
-    for table, transmit in zip(tree.actuators, _TRANSMISSIONS):
-        out = over(table, functools.partial(drive, transmit), out)
-    return _limit_joint_totals(system, out)
+        return Actuation(
+            zeros, zeros, jnp.zeros_like(gravcomp), length, zeros, jnp.zeros_like(state.act), moments
+        )
+    input_of, act_dot = _inputs(state, system)
+
+    def affine(actuator: Index, out: Drive) -> Drive:
+        command = _nearest_turn(system, actuator, input_of(actuator), get(length, actuator))
+        terms = get(system.actuator_gainprm, actuator) * command + get(system.actuator_biasprm, actuator)
+        force = terms[0] + terms[1] * get(length, actuator) + terms[2] * get(velocity, actuator)
+        return put_all(out, (force, -terms[2]), actuator)
+
+    def limit(actuator: Index, out: Drive) -> Drive:
+        limited, bounds = get(tree.actuator_forcelimited, actuator), get(system.actuator_forcerange, actuator)
+        force = _clamp(get(out[0], actuator), limited, bounds)
+        saturated = (limited != 0) & ((force <= bounds[0]) | (force >= bounds[1]))
+        return put_all(out, (force, jnp.where(saturated, 0, get(out[1], actuator))), actuator)
+
+    drive = over(_each(system), affine, (zeros, zeros))
+    drive = _limit_tendon_totals(system, custom_actuators(system, input_of, length, velocity, drive))
+    force, damping = over(_each(system)[tree.actuator_forcelimited[_each(system)] != 0], limit, drive)
+    qfrc = add_actuator_forces(system, state.qpos, moments, force, gravcomp)
+    qfrc, damping = _limit_joint_totals(system, qfrc, damping)
+    return Actuation(force, damping, qfrc, length, velocity, act_dot, moments)
 
 
-def _limit_joint_totals(system: System, out: Actuation) -> Actuation:
+def _limit_tendon_totals(system: System, drive: Drive) -> Drive:
+    """The actuators on a tendon are scaled down together."""
+    tables = system.topology.tendons
+    if tables is None:
+        return drive
+    zeros = jnp.zeros(tables.pattern.rows, drive[0].dtype)
+    totals = over(tables.clamped, lambda k, tendon, x: add(x, get(drive[0], k), tendon), zeros)
+
+    def scale(actuator: Index, tendon: Index, out: Drive) -> Drive:
+        total, (force, damping) = get(totals, tendon), get_all(out, actuator)
+        held = jnp.clip(total, *get(system.tendon_actfrcrange, tendon))
+        over_limit = (held != total) & (total != 0)
+        scaled = force * held / jnp.where(over_limit, total, 1), jnp.zeros_like(damping)
+        return put_all(
+            out, tuple(lax.select(over_limit, *x) for x in zip(scaled, (force, damping))), actuator
+        )
+
+    return over(tables.clamped, scale, drive)
+
+
+def _limit_joint_totals(system: System, qfrc: Array, damping: Array) -> tuple[Array, Array]:
     def limit(joint: Index, dof: Index, qfrc: Array) -> Array:
         return put(qfrc, jnp.clip(get(qfrc, dof), *get(system.jnt_actfrcrange, joint)), dof)
 
     def saturate(actuator: Index, joint: Index, dof: Index, damping: Array) -> Array:
-        total, (low, high) = get(out.qfrc, dof), get(system.jnt_actfrcrange, joint)
+        total, (low, high) = get(qfrc, dof), get(system.jnt_actfrcrange, joint)
         return put(damping, jnp.where((total <= low) | (total >= high), 0, get(damping, actuator)), actuator)
 
-    damping = over(system.topology.clamped_actuators, saturate, out.damping)
-    return Actuation(out.force, damping, over(system.topology.clamped_joints, limit, out.qfrc))
+    damping = over(system.topology.clamped_actuators, saturate, damping)
+    return over(system.topology.clamped_joints, limit, qfrc), damping
 
 
 def over_damping_blocks(
     system: System, qpos: Array, damping: Array, visit: Callable[[Index, Array, Array], Array], carry: Array
 ) -> Array:
-    """Runs `carry = visit(dof, block, carry)` with each actuator's `damping` as seen from its joint."""
-    tree = system.topology
+    """Runs `carry = visit(dof, block, carry)` with each joint actuator's `damping`, seen from its DoFs."""
 
-    def reflect(transmit: Transmission, actuator: Index, address: Index, dof: Index, carry: Array) -> Array:
-        moment = transmit(system, qpos, actuator, address)[1]
+    def reflect(actuator: Index, dof: Index, _: Array, moment: Array, carry: Array) -> Array:
         block = get(damping, actuator) * outer(moment, moment)
-        if transmit is _ball:  # where the mass matrix is diagonal, MuJoCo keeps only the diagonal of this too
-            block = jnp.where(get(tree.dof_simplenum, dof) > 0, jnp.diag(jnp.diag(block)), block)
+        if len(moment) == 3:  # where the mass matrix is diagonal, MuJoCo keeps only the diagonal of this too
+            block = jnp.where(get(system.topology.dof_simplenum, dof) > 0, jnp.diag(jnp.diag(block)), block)
         return visit(dof, block, carry)
 
-    for table, transmit in zip(tree.actuators, _TRANSMISSIONS):
-        carry = over(table, functools.partial(reflect, transmit), carry)
-    return carry
+    return over_joint_drives(system, qpos, reflect, carry)

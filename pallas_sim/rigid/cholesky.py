@@ -24,6 +24,16 @@ def _tile(matrix: Array, row: Index, column: Index) -> Array:
     return get(matrix, column, row * TILE, size=TILE)
 
 
+def zeros(n: int, dtype: jnp.dtype, tiles: Index) -> Array:
+    """Room for a matrix of n rows, of which the first `tiles` tiles are zero."""
+
+    def clear_panel(column: Index, matrix: Array) -> Array:
+        block = jnp.zeros((TILE, TILE), dtype)
+        return loop(0, column + 1, lambda row, matrix: put(matrix, block, column, row * TILE), matrix)
+
+    return loop(0, tiles, clear_panel, lax.empty((n // TILE, n, TILE), dtype))
+
+
 def from_sparse(tree: Topology, sparse: Array) -> Array:
     """A matrix in the mass matrix's layout, padded to whole tiles with the identity."""
 
@@ -33,18 +43,17 @@ def from_sparse(tree: Topology, sparse: Array) -> Array:
 
         return loop(0, get(tree.dof_depth, dof) + 1, spread, matrix)
 
-    def clear_panel(column: Index, matrix: Array) -> Array:
-        zeros = jnp.zeros((TILE, TILE), sparse.dtype)
-        return loop(0, column + 1, lambda row, matrix: put(matrix, zeros, column, row * TILE), matrix)
-
     n = tree.padded_nv
-    matrix = loop(0, n // TILE, clear_panel, lax.empty((n // TILE, n, TILE), sparse.dtype))
+    matrix = zeros(n, sparse.dtype, n // TILE)
     for k in range(tree.nv, n):
         matrix = put(matrix, 1, k // TILE, k, k % TILE)
     return loop(0, tree.nv, spread_row, matrix)
 
 
-def factorize(matrix: Array) -> Array:
+def factorize(matrix: Array, tiles: Index | None = None) -> Array:
+    """With `tiles`, only that leading part of the matrix counts."""
+    tiles = len(matrix) if tiles is None else tiles
+
     def remainder(factor: Array, row: Index, column: Index) -> Array:
         def subtract(k: Index, tile: Array) -> Array:
             return tile - outer(get(factor, row, k), get(factor, column, k))
@@ -59,9 +68,9 @@ def factorize(matrix: Array) -> Array:
             tile = remainder(factor, row, column)
             return put(factor, _solve_lower(_tile(factor, row, row), tile), column, row * TILE)
 
-        return loop(row + 1, len(matrix), beside, factor)
+        return loop(row + 1, tiles, beside, factor)
 
-    return loop(0, len(matrix), eliminate, lax.empty(matrix.shape, matrix.dtype))
+    return loop(0, tiles, eliminate, lax.empty(matrix.shape, matrix.dtype))
 
 
 def _factor_tile(tile: Array, original: Array) -> Array:
@@ -92,7 +101,9 @@ def _solve_upper(corner: Array, b: Array) -> Array:
     return jnp.stack(x)
 
 
-def solve(factor: Array, b: Array) -> Array:
+def solve(factor: Array, b: Array, tiles: Index | None = None) -> Array:
+    tiles = len(factor) if tiles is None else tiles
+
     def part(x: Array, tile: Index) -> Array:
         return get(x, tile * TILE, size=TILE)
 
@@ -101,9 +112,7 @@ def solve(factor: Array, b: Array) -> Array:
         return put(x, _solve_lower(_tile(factor, k, k), rest), k * TILE)
 
     def backwards(k: Index, x: Array) -> Array:
-        rest = loop(
-            k + 1, len(factor), lambda i, rest: rest - matvec(_tile(factor, k, i), part(x, i)), part(x, k)
-        )
+        rest = loop(k + 1, tiles, lambda i, rest: rest - matvec(_tile(factor, k, i), part(x, i)), part(x, k))
         return put(x, _solve_upper(_tile(factor, k, k), rest), k * TILE)
 
-    return loop_down(len(factor), backwards, loop(0, len(factor), forwards, b))
+    return loop_down(tiles, backwards, loop(0, tiles, forwards, b))

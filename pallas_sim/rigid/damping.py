@@ -1,20 +1,21 @@
 """The implicit part of Euler and implicitfast: the acceleration solves (M + dt D) qacc = force.
 
-D holds the joints' damping. Under implicitfast it also holds the actuators', and the gyroscopic terms of
-loose bodies, which are not symmetric.
+D holds the joints' damping. Under implicitfast it also holds that of actuators, tendons and fluid, and the
+gyroscopic terms of loose bodies, which are not symmetric.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
 
-from pallas_sim.rigid import inertia
+from pallas_sim.rigid import fluid, inertia, sparse
 from pallas_sim.rigid.actuation import over_damping_blocks
 from pallas_sim.rigid.dynamics import Smooth
 from pallas_sim.rigid.loops import Array, Index, add, get, loop, over, put
 from pallas_sim.rigid.spatial import cross, dot, inertia_times, matvec, quat_to_mat, unit
 from pallas_sim.rigid.state import State
 from pallas_sim.rigid.system import System
+from pallas_sim.rigid.tables import Pattern
 
 
 def is_implicit(system: System) -> bool:
@@ -33,6 +34,10 @@ def solver(state: State, system: System, smooth: Smooth, mass: Array) -> Callabl
     matrix = loop(0, tree.nv, lambda dof, m: add_block(dof, get(smooth.damping, dof, size=1)[None], m), mass)
     if fast:
         matrix = over_damping_blocks(system, state.qpos, smooth.actuation.damping, add_block, matrix)
+        for pattern, values, weights in _sparse_dampers(system, smooth):
+            matrix = sparse.add_coupling(pattern, values, dt * weights, matrix)
+        if smooth.drag is not None:
+            matrix = fluid.add_damping(system, smooth.poses, smooth.drag, matrix)
     factor = inertia.factorize(tree, matrix)
 
     def solve(force: Array, transposed: bool = False) -> Array:
@@ -59,7 +64,20 @@ def times(state: State, system: System, smooth: Smooth, x: Array) -> Array:
     if system.opt.integrator != "implicitfast":
         return product
     product = over_damping_blocks(system, state.qpos, smooth.actuation.damping, add_block, product)
+    for pattern, values, weights in _sparse_dampers(system, smooth):
+        product = sparse.add_coupled(pattern, values, weights, x, product)
+    if smooth.drag is not None:
+        product += fluid.damping_times(system, smooth.poses, smooth.drag, x)
     return over(system.topology.loose_bodies, spin, product)
+
+
+def _sparse_dampers(system: System, smooth: Smooth) -> Iterator[tuple[Pattern, Array, Array]]:
+    """The Jacobian and the damping of the tendons, and of the actuators that are not on joints."""
+    tree = system.topology
+    if tree.tendons is not None and smooth.tendons is not None:
+        yield tree.tendons.pattern, smooth.tendons.jacobian, smooth.tendon_damping
+    if tree.drives is not None:
+        yield tree.drives.pattern, smooth.actuation.moments, smooth.actuation.damping[tree.drives.actuators]
 
 
 def _free_block(matrix: Array, dof: Index) -> Array:

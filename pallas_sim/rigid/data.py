@@ -1,24 +1,21 @@
-"""What `forward` reports."""
-
-from collections.abc import Callable
+"""What `forward` and `inverse` report."""
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from pallas_sim.health import Buffer, Monitored
 from pallas_sim.pytree import Struct
-from pallas_sim.rigid.collision import Found, contact_frame, pair_table
-from pallas_sim.rigid.dynamics import Dynamics, Smooth, forward_dynamics
-from pallas_sim.rigid.kinematics import geom_frames
-from pallas_sim.rigid.loops import Array, Index, get, get_all, loop_used, put_all
-from pallas_sim.rigid.rows import pyramid_sum
-from pallas_sim.rigid.shapes import Touch
-from pallas_sim.rigid.softness import contact_surface
-from pallas_sim.rigid.solver import row_force
+from pallas_sim.rigid.collision import collide
+from pallas_sim.rigid.constraints import mechanism_rows
+from pallas_sim.rigid.dynamics import Dynamics, Smooth, forward_dynamics, smooth_dynamics
+from pallas_sim.rigid.forces import mass_times
+from pallas_sim.rigid.kinematics import geom_frames, site_frames
+from pallas_sim.rigid.loops import Array, Index, put_all
+from pallas_sim.rigid.reactions import Pressed, Reactions
+from pallas_sim.rigid.sensors import Readings, read_sensors
 from pallas_sim.rigid.state import State
 from pallas_sim.rigid.system import System
-
-ContactAt = Callable[[Index], tuple[Touch, Array]]  # a contact, and the forces on its pyramid's edges
 
 
 class Contacts(Struct):
@@ -29,6 +26,7 @@ class Contacts(Struct):
     pos: Array  # (max_contacts, 3) m
     frame: Array  # (max_contacts, 3, 3) rows: the normal, from the first geom to the second, and two tangents
     force: Array  # (max_contacts, 3) N, on the second geom, in that frame
+    torque: Array  # (max_contacts, 3) N m, likewise; zero unless condim is 4 or 6
 
 
 class Data(Struct, Monitored):
@@ -40,13 +38,19 @@ class Data(Struct, Monitored):
     xipos: Array  # (nbody, 3)
     geom_xpos: Array  # (ngeom, 3)
     geom_xmat: Array  # (ngeom, 3, 3)
+    site_xpos: Array  # (nsite, 3)
+    site_xmat: Array  # (nsite, 3, 3)
+    subtree_com: Array  # (nbody, 3)
+    ten_length: Array  # (ntendon,)
+    actuator_length: Array  # (nu,)
+    act_dot: Array  # (na,)
     qfrc_bias: Array  # (nv,)
     qfrc_passive: Array  # (nv,)
     qfrc_actuator: Array  # (nv,)
     qfrc_constraint: Array  # (nv,)
     qacc_smooth: Array  # (nv,)
     actuator_force: Array  # (nu,)
-    sensordata: Array  # (0,) sensors are not evaluated
+    sensordata: Array  # (nsensordata,)
     ncon: Array  # () int32; above max_contacts, contacts were dropped
     contact: Contacts
     solver_niter: Array  # () int32
@@ -56,55 +60,64 @@ class Data(Struct, Monitored):
 
 
 def observe(state: State, system: System) -> Data:
-    return report(system, forward_dynamics(state, system))
+    return report(state, system, forward_dynamics(state, system))
 
 
-def report(system: System, dynamics: Dynamics) -> Data:
-    found, rows, solution = dynamics.found, dynamics.constraints.contacts, dynamics.solution
-
-    def contact(k: Index) -> tuple[Touch, Array]:
-        assert rows is not None
-        slot = k + len(system.topology.ball_limits)
-        return get_all(found.touch, k), row_force(rows, slot, get(solution.residuals[-1], slot))[0]
-
-    solved = solution.qacc, dynamics.qacc_smooth, solution.qfrc_constraint
-    return assemble(system, dynamics.smooth, solved, found, contact).replace(solver_niter=solution.iterations)
+def report(state: State, system: System, dynamics: Dynamics) -> Data:
+    smooth, solution = dynamics.smooth, dynamics.solution
+    constraints = dynamics.found, dynamics.constraints, solution.residuals
+    reactions = Reactions(system, smooth.poses, state.qvel, solution.qacc, *constraints, False)
+    data = assemble(state, smooth, reactions, dynamics.qacc_smooth, solution.qfrc_constraint)
+    return data.replace(solver_niter=solution.iterations)
 
 
-def assemble(
-    system: System, smooth: Smooth, solved: tuple[Array, Array, Array], found: Found, contact: ContactAt
-) -> Data:
-    poses, (qacc, qacc_smooth, qfrc_constraint) = smooth.poses, solved
+def assemble(state: State, smooth: Smooth, reactions: Reactions, qacc_smooth: Array, qfrc: Array) -> Data:
+    system, poses = reactions.system, smooth.poses
     geom_xpos, geom_xmat = geom_frames(system, poses, np.arange(system.topology.ngeom))
+    (site_xpos, site_xmat), readings = site_frames(system, poses), Readings(state, smooth, reactions)
     return Data(
-        qacc=qacc,
+        qacc=reactions.qacc,
         xpos=poses.xpos,
         xquat=poses.xquat,
         xipos=poses.xipos,
         geom_xpos=geom_xpos,
         geom_xmat=geom_xmat,
+        site_xpos=site_xpos,
+        site_xmat=site_xmat,
+        subtree_com=readings.subtree_com,
+        ten_length=jnp.zeros(0, qfrc.dtype) if smooth.tendons is None else smooth.tendons.length,
+        actuator_length=smooth.actuation.length,
+        act_dot=smooth.actuation.act_dot,
         qfrc_bias=smooth.qfrc_bias,
         qfrc_passive=smooth.qfrc_passive,
         qfrc_actuator=smooth.actuation.qfrc,
-        qfrc_constraint=qfrc_constraint,
+        qfrc_constraint=qfrc,
         qacc_smooth=qacc_smooth,
         actuator_force=smooth.actuation.force,
-        sensordata=jnp.zeros(0, qacc.dtype),
-        ncon=found.total,
-        contact=_contacts(system, found, contact),
+        sensordata=read_sensors(readings),
+        ncon=reactions.found.total,
+        contact=_contacts(reactions),
         solver_niter=jnp.int32(0),
     )
 
 
-def _contacts(system: System, found: Found, contact: ContactAt) -> Contacts:
-    tree, room, dtype = system.topology, len(found.pair), found.touch.dist.dtype
-    zeros = (jnp.zeros((room, *shape), dtype) for shape in ((), (3,), (3, 3), (3,)))
-    contacts = Contacts(jnp.full((room, 2), -1, jnp.int32), *zeros)
+def _contacts(reactions: Reactions) -> Contacts:
+    room, dtype = len(reactions.found.pair), reactions.qacc.dtype
+    zeros = (jnp.zeros((room, *shape), dtype) for shape in ((), (3,), (3, 3), (3,), (3,)))
 
-    def fill(k: Index, contacts: Contacts) -> Contacts:
-        (touch, edges), (a, b, explicit) = contact(k), get(pair_table(tree), get(found.pair, k))
-        force = pyramid_sum(edges) * contact_surface(system, a, b, explicit)[0].scale
-        row = Contacts(jnp.stack([a, b]), touch.dist, touch.pos, contact_frame(touch), force)
+    def fill(k: Index, pressed: Pressed, contacts: Contacts) -> Contacts:
+        touch, contact, force, torque = pressed
+        row = Contacts(jnp.stack(contact.geoms), touch.dist, touch.pos, contact.frame, force, torque)
         return put_all(contacts, row, k)
 
-    return loop_used(found.kept, room, fill, contacts) if tree.pairs else contacts
+    return reactions.over_contacts(fill, Contacts(jnp.full((room, 2), -1, jnp.int32), *zeros))
+
+
+def inverse_dynamics(state: State, system: System) -> Array:
+    """The force that causes the acceleration in `qacc_warmstart`, or NaN if some contacts found no room."""
+    smooth, qacc = smooth_dynamics(state, system), state.qacc_warmstart
+    rows = mechanism_rows(state, system, smooth.poses, smooth.tendons, system.nv)
+    found = collide(*lax.stop_gradient((system, smooth.poses)), state.max_contacts)
+    reactions = Reactions(system, smooth.poses, state.qvel, qacc, found, rows, None, True)
+    needed = mass_times(system, smooth.poses, smooth.links, qacc) + smooth.qfrc_bias
+    return jnp.where(found.total > found.kept, jnp.nan, needed - reactions.added_to(smooth.qfrc_passive))

@@ -22,7 +22,7 @@ from pallas_sim.rigid.spatial import (
 from pallas_sim.rigid.system import System
 
 
-def _gravity(system: System) -> Array:
+def gravity_of(system: System) -> Array:
     return system.opt.gravity if system.topology.enabled("gravity") else jnp.zeros_like(system.opt.gravity)
 
 
@@ -65,13 +65,13 @@ def bias_forces(system: System, poses: Poses, links: Array, qvel: Array) -> Arra
             wrenches, wrench, dof
         )
 
-    world = jnp.zeros(6, dtype), jnp.concatenate([jnp.zeros(3, dtype), -_gravity(system)])
+    world = jnp.zeros(6, dtype), jnp.concatenate([jnp.zeros(3, dtype), -gravity_of(system)])
     motions = put_all((lax.empty((tree.nv + 1, 6), dtype), lax.empty((tree.nv + 1, 6), dtype)), world, 0)
     _, wrenches = loop(0, tree.nv, descend, (motions, lax.empty((tree.nv, 6), dtype)))
     return joint_forces(system, poses, wrenches)
 
 
-def _body_forces(system: System, poses: Poses, load: Callable[[Index], Array]) -> Array:
+def body_forces(system: System, poses: Poses, load: Callable[[Index], Array]) -> Array:
     """The generalised force of `load(body)`: a force and a torque at each centre of mass."""
 
     def apply(body: Index, dof: Index, wrenches: Array) -> Array:
@@ -84,20 +84,19 @@ def _body_forces(system: System, poses: Poses, load: Callable[[Index], Array]) -
 
 
 def applied_forces(system: System, poses: Poses, xfrc_applied: Array) -> Array:
-    return _body_forces(system, poses, lambda body: get(xfrc_applied, body))
+    return body_forces(system, poses, lambda body: get(xfrc_applied, body))
 
 
 def gravity_compensation(system: System, poses: Poses) -> Array:
     tree = system.topology
-    # MuJoCo turns all passive forces off when both springs and dampers are.
-    if not (tree.enabled("spring") or tree.enabled("damper")):
+    if not tree.has_passive_forces:
         return jnp.zeros(tree.nv, poses.xpos.dtype)
 
     def lift(body: Index) -> Array:
-        force = -_gravity(system) * (get(system.body_mass, body) * get(system.body_gravcomp, body))
+        force = -gravity_of(system) * (get(system.body_mass, body) * get(system.body_gravcomp, body))
         return jnp.concatenate([force, jnp.zeros_like(force)])
 
-    return _body_forces(system, poses, lift)
+    return body_forces(system, poses, lift)
 
 
 def spring_forces(system: System, qpos: Array) -> Array:
@@ -127,10 +126,10 @@ def spring_forces(system: System, qpos: Array) -> Array:
     return over(tree.rotations, rotation, over(tree.translations, translation, qfrc))
 
 
-def damper_forces(system: System, qvel: Array) -> tuple[Array, Array]:
-    """The force on each DoF, and the damping there: minus the force's slope in the velocity."""
+def damper_forces(system: System, linear: Array, poly: Array, velocity: Array) -> tuple[Array, Array]:
+    """The force on each DoF or tendon, and the damping there: minus the force's slope in the velocity."""
     if not system.topology.enabled("damper"):
-        return jnp.zeros_like(qvel), jnp.zeros_like(qvel)
-    speed, (quadratic, cubic) = jnp.abs(qvel), system.dof_dampingpoly.T
-    force = -qvel * (system.dof_damping + speed * (quadratic + speed * cubic))
-    return force, system.dof_damping + speed * (2 * quadratic + 3 * speed * cubic)
+        return jnp.zeros_like(velocity), jnp.zeros_like(velocity)
+    speed, (quadratic, cubic) = jnp.abs(velocity), poly.T
+    force = -velocity * (linear + speed * (quadratic + speed * cubic))
+    return force, linear + speed * (2 * quadratic + 3 * speed * cubic)

@@ -13,17 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_sim.rigid.kinematics import Poses
+from pallas_sim.rigid.kinematics import Poses, inertial_axes
 from pallas_sim.rigid.loops import Array, Index, add, get, loop, loop_down, over, put
-from pallas_sim.rigid.spatial import (
-    TINY,
-    body_inertia,
-    dot,
-    inertia_times,
-    quat_mul,
-    quat_to_mat,
-    renormalized,
-)
+from pallas_sim.rigid.spatial import TINY, body_inertia, dot, inertia_times
 from pallas_sim.rigid.system import TILE, System, Topology
 
 
@@ -36,7 +28,7 @@ def link_inertias(system: System, poses: Poses) -> Array:
     """(nv, 10): for each DoF, the inertia of the bodies for which it is the last DoF."""
 
     def weigh(body: Index, dof: Index, inertias: Array) -> Array:
-        axes = quat_to_mat(quat_mul(get(poses.xquat, body), renormalized(get(system.body_iquat, body))))
+        axes = inertial_axes(system, poses, body)
         center = get(poses.xipos, body) - get(poses.origin, dof)
         inertia = body_inertia(get(system.body_mass, body), get(system.body_inertia, body), axes, center)
         return add(inertias, inertia, dof)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_sim.rigid import damping
+from pallas_sim.rigid.actuation import Actuation, next_activation
 from pallas_sim.rigid.dynamics import Dynamics, forward_dynamics
 from pallas_sim.rigid.loops import Array, Index, add, get, loop, over, put, when
 from pallas_sim.rigid.spatial import conjugate, cross, dot, quat_exp, quat_log, quat_mul, unit
@@ -21,6 +22,7 @@ class Stepped(NamedTuple):
     time: Array
     qpos: Array
     qvel: Array
+    act: Array
     qacc_warmstart: Array
     ncon: Array
     contacts_needed: Array
@@ -30,15 +32,19 @@ class Stepped(NamedTuple):
 class Motion(NamedTuple):
     qpos: Array
     qvel: Array
+    act: Array
     qacc: Array  # the solver's last result
     ncon: Array
     most: Array  # contacts in any stage
 
 
+Rates = tuple[Array, Actuation, Array]  # qacc, what the actuators do, and the number of contacts
+
+
 def advance(state: State, system: System) -> Stepped:
-    def rates(state: State) -> tuple[Array, Array]:
+    def rates(state: State) -> Rates:
         dynamics = forward_dynamics(state, system)
-        return dynamics.solution.qacc, dynamics.found.total
+        return dynamics.solution.qacc, dynamics.smooth.actuation, dynamics.found.total
 
     if system.opt.integrator == "rk4":
         return finish(state, system, runge_kutta(state, system, rates))
@@ -46,11 +52,13 @@ def advance(state: State, system: System) -> Stepped:
 
 
 def finish(state: State, system: System, motion: Motion) -> Stepped:
-    qpos, qvel, qacc, ncon, most = motion
+    qpos, qvel, act, qacc, ncon, most = motion
     diverged = state.diverged | ~(is_sane(qpos) & is_sane(qvel) & is_sane(qacc))
+    if len(act):
+        diverged |= ~is_sane(act)
     # The contacts of an environment that blew up say nothing about the room that the others need.
     needed = jnp.where(diverged, state.contacts_needed, jnp.maximum(state.contacts_needed, most))
-    return Stepped(state.time + system.opt.timestep, qpos, qvel, qacc, ncon, needed, diverged)
+    return Stepped(state.time + system.opt.timestep, qpos, qvel, act, qacc, ncon, needed, diverged)
 
 
 def displace(system: System, qpos: Array, step: Array) -> Array:
@@ -98,13 +106,16 @@ def euler(state: State, system: System, dynamics: Dynamics) -> Motion:
     elif damping.is_implicit(system):
         qacc = when(jnp.any(system.dof_damping != 0) | jnp.any(system.dof_dampingpoly != 0), damped, qacc)
     ncon = dynamics.found.total
-    return Motion(*accelerate(state, system, qacc), dynamics.solution.qacc, ncon, ncon)
+    return Motion(
+        *accelerate(state, system, qacc, dynamics.smooth.actuation), dynamics.solution.qacc, ncon, ncon
+    )
 
 
-def accelerate(state: State, system: System, qacc: Array) -> tuple[Array, Array]:
+def accelerate(state: State, system: System, qacc: Array, actuation: Actuation) -> tuple[Array, Array, Array]:
     """Semi-implicit Euler: the new position follows from the new velocity."""
     qvel = state.qvel + system.opt.timestep * qacc
-    return displace(system, state.qpos, system.opt.timestep * qvel), qvel
+    act = next_activation(system, state.act, actuation.act_dot, actuation.length)
+    return displace(system, state.qpos, system.opt.timestep * qvel), qvel, act
 
 
 def _rotation_rates(system: System, step: Array, qvel: Array) -> Array:
@@ -123,29 +134,37 @@ def _rotation_rates(system: System, step: Array, qvel: Array) -> Array:
     return over(system.topology.rotations, correct, qvel)
 
 
-class _Stage(NamedTuple):
+class _Slope(NamedTuple):
     rate: Array
     qacc: Array
-    mean_rate: Array
-    mean_qacc: Array
+    act_dot: Array
+
+
+class _Stage(NamedTuple):
+    last: _Slope
+    mean: _Slope
+    length: Array  # of the actuators, in the first stage
     ncon: Array
     most: Array
 
 
-def runge_kutta(state: State, system: System, rates: Callable[[State], tuple[Array, Array]]) -> Motion:
-    """The classical method, as a loop, so that `rates`, which gives qacc and ncon, is compiled once."""
+def runge_kutta(state: State, system: System, rates: Callable[[State], Rates]) -> Motion:
+    """The classical method, as a loop, so that `rates` is compiled once."""
     dt = system.opt.timestep
     tableau = np.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]], state.qpos.dtype)
 
-    def stage(k: Index, last: _Stage) -> _Stage:
+    def stage(k: Index, before: _Stage) -> _Stage:
         ahead, weight = get(tableau, k)
-        step, qvel = ahead * dt * last.rate, state.qvel + ahead * dt * last.qacc
-        qacc, ncon = rates(state.replace(qpos=displace(system, state.qpos, step), qvel=qvel))
-        rate = _rotation_rates(system, step, qvel)
-        means = last.mean_rate + weight * rate, last.mean_qacc + weight * qacc
-        return _Stage(rate, qacc, *means, ncon, jnp.maximum(last.most, ncon))
+        step, faster, stronger = (ahead * dt * x for x in before.last)
+        moved = state.replace(qpos=displace(system, state.qpos, step), qvel=state.qvel + faster)
+        qacc, actuation, ncon = rates(moved.replace(act=state.act + stronger, time=state.time + ahead * dt))
+        slope = _Slope(_rotation_rates(system, step, moved.qvel), qacc, actuation.act_dot)
+        mean = _Slope(*(total + weight * x for total, x in zip(before.mean, slope)))
+        length = jnp.where(k == 0, actuation.length, before.length)
+        return _Stage(slope, mean, length, ncon, jnp.maximum(before.most, ncon))
 
-    zeros = jnp.zeros_like(state.qvel)
-    end = loop(0, 4, stage, _Stage(zeros, zeros, zeros, zeros, jnp.int32(0), jnp.int32(0)))
-    qpos = displace(system, state.qpos, dt * end.mean_rate)
-    return Motion(qpos, state.qvel + dt * end.mean_qacc, end.qacc, end.ncon, end.most)
+    zeros = _Slope(*map(jnp.zeros_like, (state.qvel, state.qvel, state.act)))
+    end = loop(0, 4, stage, _Stage(zeros, zeros, jnp.zeros_like(state.ctrl), jnp.int32(0), jnp.int32(0)))
+    qpos, qvel = displace(system, state.qpos, dt * end.mean.rate), state.qvel + dt * end.mean.qacc
+    act = next_activation(system, state.act, end.mean.act_dot, end.length)
+    return Motion(qpos, qvel, act, end.last.qacc, end.ncon, end.most)

@@ -8,7 +8,8 @@ from jax import lax
 
 from pallas_sim.rigid.loops import Array, Index, choose, get, get_all, loop, over, put, put_all
 from pallas_sim.rigid.spatial import axis_angle, cross, quat_mul, quat_to_mat, renormalized, rotate, unit
-from pallas_sim.rigid.system import HINGE, System
+from pallas_sim.rigid.system import System
+from pallas_sim.rigid.tables import HINGE
 
 Pose = tuple[Array, Array]  # positions and quaternions
 
@@ -23,15 +24,15 @@ class Poses(NamedTuple):
     motion: Array  # (nv, 6) the motion that a unit velocity of each DoF causes
 
 
-def kinematics(system: System, qpos: Array) -> Poses:
+def kinematics(system: System, qpos: Array, mocap: Pose | None = None) -> Poses:
     """No loop here has a branch or a varying length, so that reverse mode can follow it on any back end."""
     tree, dtype = system.topology, qpos.dtype
-    moves = _joint_moves(system, qpos)
+    moves, offsets = _joint_moves(system, qpos), _body_offsets(system, mocap)
     Carry = tuple[Pose, Array, Pose]
 
     def place(body: Index, base: Index, is_offset: Index, joint: Index, carry: Carry) -> Carry:
         bodies, centers, joints = carry
-        offset = choose(is_offset != 0, get_all((system.body_pos, system.body_quat), body), _identity(dtype))
+        offset = choose(is_offset != 0, get_all(offsets, body), _identity(dtype))
         pos, quat = _compose(_compose(get_all(bodies, base), offset), get_all(moves, joint))
         quat = renormalized(quat)
         centers = put(centers, pos + rotate(quat, get(system.body_ipos, body)), body)
@@ -54,6 +55,17 @@ def kinematics(system: System, qpos: Array) -> Poses:
 
     empty = lax.empty((tree.nv, 3), dtype), lax.empty((tree.nv, 6), dtype)
     return Poses(xpos, xquat, xipos, *loop(0, tree.nv, direct, empty))
+
+
+def _body_offsets(system: System, mocap: Pose | None) -> Pose:
+    """Each body's pose in its parent. Without `mocap`, such bodies stay where the model puts them."""
+    if mocap is None:
+        return system.body_pos, system.body_quat
+
+    def place(body: Index, k: Index, offsets: Pose) -> Pose:
+        return put_all(offsets, (get(mocap[0], k), unit(get(mocap[1], k))[0]), body)
+
+    return over(system.topology.mocap_bodies, place, (system.body_pos, system.body_quat))
 
 
 def _identity(dtype: np.dtype) -> Pose:
@@ -95,11 +107,37 @@ def _joint_moves(system: System, qpos: Array) -> Pose:
     return over(tree.translations, translation, over(tree.rotations, rotation, moves))
 
 
+def attached(poses: Poses, body: Index, local: Pose) -> Pose:
+    """The pose in the world of a frame that is fixed to a body."""
+    pos, quat = _compose(get_all((poses.xpos, poses.xquat), body), local)
+    return pos, renormalized(quat)
+
+
+def inertial_axes(system: System, poses: Poses, body: Index) -> Array:
+    return quat_to_mat(quat_mul(get(poses.xquat, body), renormalized(get(system.body_iquat, body))))
+
+
+def site_pose(system: System, poses: Poses, site: Index) -> Pose:
+    local = get_all((system.site_pos, system.site_quat), site)
+    return attached(poses, get(system.topology.site_bodyid, site), local)
+
+
+def site_frames(system: System, poses: Poses) -> tuple[Array, Array]:
+    count, dtype = len(system.site_pos), poses.xpos.dtype
+
+    def place(site: Index, out: tuple[Array, Array]) -> tuple[Array, Array]:
+        pos, quat = site_pose(system, poses, site)
+        return put_all(out, (pos, quat_to_mat(quat)), site)
+
+    empty = lax.empty((count, 3), dtype), lax.empty((count, 3, 3), dtype)
+    return over(np.arange(count, dtype=np.int32), place, empty)
+
+
 def geom_frame(system: System, poses: Poses, geom: Index) -> tuple[Array, Array]:
     """A geom's position and orientation (3, 3) in the world."""
-    body = get_all((poses.xpos, poses.xquat), get(system.topology.geom_bodyid, geom))
-    pos, quat = _compose(body, get_all((system.geom_pos, system.geom_quat), geom))
-    return pos, quat_to_mat(renormalized(quat))
+    local = get_all((system.geom_pos, system.geom_quat), geom)
+    pos, quat = attached(poses, get(system.topology.geom_bodyid, geom), local)
+    return pos, quat_to_mat(quat)
 
 
 def geom_frames(system: System, poses: Poses, geoms: np.ndarray) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from pallas_sim.kernels.first_order import first_order_only
 from pallas_sim.loops import sparse_jvp
 from pallas_sim.rigid.state import State
 from pallas_sim.rigid.system import System
-from pallas_sim.rigid.weights import inverse_weights
+from pallas_sim.rigid.weights import inverse_weights, with_actuator_shares
 
 Array = jax.Array
 PerEnv = Callable[..., Any]
@@ -33,7 +33,7 @@ _NO_SECOND_DERIVATIVES = (
 
 def _batches(system: System) -> list[tuple[int, ...]]:
     """Each leaf's leading axes, which are none if the environments share it."""
-    ranks = [*map(len, system.topology.leaf_shapes), *[1] * len(system._weights or ())]
+    ranks = [*map(len, system.topology.leaf_shapes), *[1] * len(jax.tree.leaves(system._weights))]
     return [x.shape[: x.ndim - rank] for x, rank in zip(jax.tree.leaves(system), ranks, strict=True)]
 
 
@@ -65,6 +65,7 @@ def run(function: PerEnv | Stages, items: Any, system: System) -> Any:
 @jax.jit
 def weighed(system: System) -> System:
     """The system with its derived constants: once for all, unless some leaf differs between environments."""
+    system = with_actuator_shares(system)
     qpos0 = jnp.broadcast_to(system.qpos0.astype(float), (*max(_batches(system), key=len), system.nq))
     return system.replace(_weights=run(inverse_weights, qpos0, system))
 

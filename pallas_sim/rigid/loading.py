@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from pallas_sim.rigid.building.common import Model, enum_name, flag_names
 from pallas_sim.rigid.system import Options, System
-from pallas_sim.rigid.topology import Model, build_topology, flag_names
 
 MODELS = pathlib.Path(__file__).parent / "models"
 
@@ -22,7 +22,8 @@ def load(source: str | os.PathLike[str] | Model) -> System:
     are not simulated. Precision follows `jax_enable_x64`.
     """
     mujoco = _import_mujoco()
-    from pallas_sim.rigid.unsupported import enum_name, unsupported_features
+    from pallas_sim.rigid.building.topology import build_topology
+    from pallas_sim.rigid.building.unsupported import unsupported_features
 
     model = source if isinstance(source, mujoco.MjModel) else read_model(source)
     disabled = flag_names(model.opt.disableflags, mujoco.mjtDisableBit)
@@ -36,6 +37,7 @@ def load(source: str | os.PathLike[str] | Model) -> System:
     choices = {
         "integrator": enum_name(mujoco.mjtIntegrator, model.opt.integrator),
         "solver": enum_name(mujoco.mjtSolver, model.opt.solver),
+        "cone": enum_name(mujoco.mjtCone, model.opt.cone),
         "fricmix": enum_name(mujoco.mjtFricMix, model.opt.fricmix),
         "solmix": enum_name(mujoco.mjtSolMix, model.opt.solmix),
     }
@@ -46,9 +48,15 @@ def load(source: str | os.PathLike[str] | Model) -> System:
         choices["solver"] = "newton"
     override = "override" in flag_names(model.opt.enableflags, mujoco.mjtEnableBit)
     topology = build_topology(model, disabled, override)
-    system = System(opt=_options(model.opt, choices), topology=topology, **_leaves(model))
+    fluid = _optional(model.opt, ("density", "viscosity", "wind"), deciding=2)
+    shares = _optional(model, ("actuator_armature", "actuator_damping", "actuator_dampingpoly"), deciding=3)
+    options = _options(model.opt, choices | fluid)
+    system = jax.device_put(System(opt=options, params={}, topology=topology, **_leaves(model), **shares))
     shapes = tuple(leaf.shape for leaf in jax.tree.leaves(system))
-    return system.replace(topology=dataclasses.replace(topology, leaf_shapes=shapes))
+    optional = tuple(name for name, leaf in (fluid | shares).items() if leaf is not None)
+    return system.replace(
+        topology=dataclasses.replace(topology, leaf_shapes=shapes, optional_leaves=optional)
+    )
 
 
 def _import_mujoco() -> Any:
@@ -78,18 +86,24 @@ def read_model(source: str | os.PathLike[str]) -> Model:
         raise ValueError(f"{path} is not a valid MJCF or URDF model: {str(error).strip()}") from None
 
 
-def _leaf(value: Any) -> jax.Array:
+def _leaf(value: Any) -> Any:
     # The copy keeps later edits of the MjModel out of the System.
-    return jax.device_put(np.array(value, jax.dtypes.canonicalize_dtype(float)))
+    return np.array(value, jax.dtypes.canonicalize_dtype(float))
+
+
+def _optional(source: Any, names: tuple[str, ...], deciding: int) -> dict[str, Any]:
+    """Leaves that are all None, and so cost nothing, if the first `deciding` of them are zero."""
+    is_used = any(np.any(getattr(source, name)) for name in names[:deciding])
+    return {name: _leaf(getattr(source, name)) if is_used else None for name in names}
 
 
 def _options(opt: Any, choices: dict[str, Any]) -> Options:
-    names = ("timestep", "gravity", "impratio", "tolerance", "o_margin", "o_solref", "o_solimp")
+    names = ("timestep", "gravity", "impratio", "tolerance", "magnetic", "o_margin", "o_solref", "o_solimp")
     numbers: dict[str, Any] = {name: _leaf(getattr(opt, name)) for name in names}
-    return Options(o_friction=_leaf(opt.o_friction[:2]), iterations=int(opt.iterations), **numbers, **choices)
+    return Options(o_friction=_leaf(opt.o_friction), iterations=int(opt.iterations), **numbers, **choices)
 
 
-def _leaves(model: Model) -> dict[str, jax.Array]:
+def _leaves(model: Model) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(System) if field.type is jax.Array]
     values = {name: np.array(getattr(model, name)) for name in names}
     # Every supported actuator is affine once the terms that its type ignores are zero.
@@ -98,9 +112,5 @@ def _leaves(model: Model) -> dict[str, jax.Array]:
         affine_gain | [[True, False, False]], model.actuator_gainprm[:, :3], 0
     )
     values["actuator_biasprm"] = np.where(affine_bias, model.actuator_biasprm[:, :3], 0)
-    reflected = (model.dof_jntid[:, None] == model.actuator_trnid[None, :, 0]) * model.actuator_gear[
-        :, 0
-    ] ** 2
-    for name in ("armature", "damping", "dampingpoly"):
-        values[f"dof_{name}"] += reflected @ getattr(model, f"actuator_{name}")
+    values["actuator_dynprm"] = model.actuator_dynprm[:, :1]
     return {name: _leaf(value) for name, value in values.items()}

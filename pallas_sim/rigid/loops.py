@@ -70,7 +70,7 @@ def loop_used(used: Index, slots: int, body: Callable[[Index, T], T], carry: T) 
     return loop(0, used, body, carry) if isinstance(used, int) else ragged_loop(used, slots, body, carry)
 
 
-def loop_down(count: int, body: Callable[[Index, T], T], carry: T) -> T:
+def loop_down(count: Index, body: Callable[[Index, T], T], carry: T) -> T:
     return loop(0, count, lambda i, carry: body(count - 1 - i, carry), carry)
 
 
@@ -82,6 +82,11 @@ def over(table: np.ndarray, body: Callable[..., T], carry: T) -> T:
     return loop(0, len(rows), lambda i, carry: body(*get(rows, i), carry), carry)
 
 
+def numbered(table: np.ndarray) -> np.ndarray:
+    """The table with each row's number in front."""
+    return np.column_stack([np.arange(len(table), dtype=np.int32), table])
+
+
 def when(condition: Array, update: Callable[[T], T], carry: T) -> T:
     """A conditional update, which costs nothing if no environment of the block needs it."""
     return lax.cond(condition, update, lambda carry: carry, carry)
@@ -89,3 +94,12 @@ def when(condition: Array, update: Callable[[T], T], carry: T) -> T:
 
 def choose(condition: Array, a: T, b: T) -> T:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
+
+
+@jax.custom_jvp
+def with_tangent(value: Any, like: Any) -> Any:
+    """`value`, with the derivative of `like`."""
+    return value
+
+
+with_tangent.defjvp(lambda primals, tangents: (primals[0], tangents[1]))

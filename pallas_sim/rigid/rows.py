@@ -1,59 +1,50 @@
 """The kinds of constraint row, as the solver sees them.
 
-Rows come in slots, of which the first `used` are in use. A row with Jacobian J has the residual
-r = J qacc - aref and exerts the force -stiffness r, held within its bounds. A new kind of constraint is a new
-class with the methods of `Rows`.
+Rows come in slots, of which the first `used` are in use. A new kind of constraint is a new subclass of
+`Rows`, with its own way to store the Jacobian.
 """
 
-from typing import Any, NamedTuple, Protocol
+import functools
+import operator
+from typing import Any
 
 import jax.numpy as jnp
 
+from pallas_sim.pytree import Struct
 from pallas_sim.rigid import cholesky
-from pallas_sim.rigid.loops import Array, Index, add, get, loop, put, when
-from pallas_sim.rigid.spatial import matvec, vecmat
+from pallas_sim.rigid.loops import Array, Index, add, get, get_all, loop, put, when
+from pallas_sim.rigid.spatial import dot
 from pallas_sim.rigid.system import TILE
 
 
-class Rows(Protocol):
-    @property
-    def used(self) -> Index: ...  # () int32, the number of slots in use
+class Rows(Struct):
+    used: Index  # () int32
+    aref: Array  # (slots, rows per slot)
+    laws: Any  # a Law, whose fields lead with (slots,)
 
-    @property
-    def aref(self) -> Array: ...  # (slots, rows per slot)
-
-    @property
-    def stiffness(self) -> Array: ...  # (slots,)
-
-    def limit(self, slot: Index, force: Array) -> tuple[Array, Array]:
-        """The forces within their bounds, and which were within them already: only those have a slope."""
+    def law(self, slot: Index) -> Any:
+        return get_all(self.laws, slot)
 
     def times(self, slot: Index, x: Array) -> Array:
         """J x."""
+        raise NotImplementedError
 
     def add_force(self, slot: Index, force: Array, qfrc: Array) -> Array:
         """qfrc + J^T force."""
+        raise NotImplementedError
 
-    def add_curvature(self, slot: Index, weight: Array, hessian: Array) -> Array:
-        """hessian + J^T diag(weight) J."""
+    def add_curvature(self, slot: Index, weights: Array, hessian: Array) -> Array:
+        """hessian + J^T H J, for the law's Hessian H with these weights."""
+        raise NotImplementedError
 
 
-class JointRows(NamedTuple):
+class JointRows(Rows):
     """Rows that each act on a single DoF: friction loss, and the limits of hinges and slides."""
 
-    used: Index
-    aref: Array  # (slots, 1)
-    stiffness: Array
-    bounds: Array  # (slots, 2)
     dof: Array | None  # (slots,) int32; None if slot k acts on DoF k, which needs no gathers
 
     def _dof(self, slot: Index) -> Index:
         return slot if self.dof is None else get(self.dof, slot)
-
-    def limit(self, slot: Index, force: Array) -> tuple[Array, Array]:
-        low, high = get(self.bounds, slot)
-        held = jnp.where(force >= high, high, jnp.where(force <= low, low, force))
-        return held, (force > low) & (force < high)
 
     def times(self, slot: Index, x: Array) -> Array:
         return get(x, self._dof(slot), size=1)
@@ -61,60 +52,71 @@ class JointRows(NamedTuple):
     def add_force(self, slot: Index, force: Array, qfrc: Array) -> Array:
         return add(qfrc, force, self._dof(slot))
 
-    def add_curvature(self, slot: Index, weight: Array, hessian: Array) -> Array:
-        return cholesky.add_entry(hessian, weight[0], self._dof(slot), self._dof(slot))
+    def add_curvature(self, slot: Index, weights: Array, hessian: Array) -> Array:
+        return cholesky.add_entry(hessian, weights[0], self._dof(slot), self._dof(slot))
 
 
-def pushing(force: Array) -> Array:
-    return jnp.where(force <= 0, 0, force)
+class SparseRows(Rows):
+    """Rows with a few entries each: equalities, tendons' limits and friction, and ball joints' limits."""
+
+    spans: Array  # (slots, 2) int32, of the entries
+    dofs: Array  # (entries,) int32
+    values: Array  # (entries,)
+
+    def _over(self, slot: Index, visit: Any, carry: Array) -> Array:
+        start, stop = get(self.spans, slot)
+        return loop(
+            0, stop - start, lambda k, c: visit(*get_all((self.dofs, self.values), start + k), c), carry
+        )
+
+    def times(self, slot: Index, x: Array) -> Array:
+        return self._over(slot, lambda dof, value, s: s + value * get(x, dof, size=1), jnp.zeros(1, x.dtype))
+
+    def add_force(self, slot: Index, force: Array, qfrc: Array) -> Array:
+        return self._over(slot, lambda dof, value, qfrc: add(qfrc, value * force, dof), qfrc)
+
+    def add_curvature(self, slot: Index, weights: Array, hessian: Array) -> Array:
+        def add_row(row: Index, first: Array, hessian: Array) -> Array:
+            def add_entry(column: Index, second: Array, hessian: Array) -> Array:
+                entry = weights[0] * first * second
+                return when(row <= column, lambda h: cholesky.add_entry(h, entry, row, column), hessian)
+
+            return self._over(slot, add_entry, hessian)
+
+        return self._over(slot, add_row, hessian)
 
 
-def pyramid_edges(vector: Array) -> Array:
-    normal, first, second = vector
-    return jnp.stack([normal + first, normal - first, normal + second, normal - second])
+class ContactRows(Rows):
+    """Contacts, each with a Jacobian along its axes: the normal, two tangents, and up to three turns."""
 
-
-def pyramid_sum(edges: Array) -> Array:
-    """The transpose of `pyramid_edges`."""
-    a, b, c, d = edges
-    return jnp.stack([a + b + c + d, a - b, c - d])
-
-
-class PyramidRows(NamedTuple):
-    """The four edges of each contact's friction pyramid, stored as a normal and two scaled tangents.
-
-    Without friction the tangents are zero, and four equal edges share the stiffness of the single row.
-    """
-
-    used: Array
-    aref: Array  # (slots, 4)
-    stiffness: Array
-    jacobian: Array  # (slots, padded nv, 3); the tangent columns include the friction coefficients
+    jacobian: Array  # (slots, padded nv, axes); the axes are scaled by the friction coefficients
     touches: Array  # (slots, tiles) int32: whether that tile of the Jacobian has any DoF in play
+    tiles: Array | None = None  # () int32, how many are in use if not all
 
-    def _tile(self, slot: Index, tile: Index) -> Array:
-        return get(self.jacobian, slot, tile * TILE, size=TILE)
+    def _count(self) -> Index:
+        return self.touches.shape[1] if self.tiles is None else self.tiles
 
-    def limit(self, slot: Index, force: Array) -> tuple[Array, Array]:
-        return pushing(force), force > 0
+    def _tile(self, slot: Index, tile: Index) -> list[Array]:
+        return [get(self.jacobian, slot, tile * TILE + k) for k in range(TILE)]
 
     def times(self, slot: Index, x: Array) -> Array:
         def accumulate(tile: Index, total: Array) -> Array:
-            return total + vecmat(get(x, tile * TILE, size=TILE), self._tile(slot, tile))
+            return total + _combine(self._tile(slot, tile), list(get(x, tile * TILE, size=TILE)))
 
-        return pyramid_edges(loop(0, len(x) // TILE, accumulate, jnp.zeros(3, x.dtype)))
+        return self.laws.spread(
+            loop(0, self._count(), accumulate, jnp.zeros(self.jacobian.shape[2], x.dtype))
+        )
 
     def add_force(self, slot: Index, force: Array, qfrc: Array) -> Array:
-        total = pyramid_sum(force)
+        total = self.laws.collect(force)
 
         def accumulate(tile: Index, qfrc: Array) -> Array:
-            return add(qfrc, matvec(self._tile(slot, tile), total), tile * TILE)
+            return add(qfrc, jnp.stack([dot(row, total) for row in self._tile(slot, tile)]), tile * TILE)
 
-        return loop(0, len(qfrc) // TILE, accumulate, qfrc)
+        return loop(0, self._count(), accumulate, qfrc)
 
-    def add_curvature(self, slot: Index, weight: Array, hessian: Array) -> Array:
-        total, skew_1, skew_2 = pyramid_sum(weight)
-        along_1, along_2 = weight[0] + weight[1], weight[2] + weight[3]
+    def add_curvature(self, slot: Index, weights: Array, hessian: Array) -> Array:
+        matrix = self.laws.hessian(weights)
 
         def in_play(stop: Index, update: Any, hessian: Array) -> Array:
             def visit(tile: Index, hessian: Array) -> Array:
@@ -123,20 +125,19 @@ class PyramidRows(NamedTuple):
             return loop(0, stop, visit, hessian)
 
         def add_column(column: Index, hessian: Array) -> Array:
-            n, t1, t2 = self._tile(slot, column).T
-            weighted = (
-                total * n + skew_1 * t1 + skew_2 * t2,
-                skew_1 * n + along_1 * t1,
-                skew_2 * n + along_2 * t2,
-            )
+            axes = list(jnp.stack(self._tile(slot, column), axis=1))
+            weighted = [_combine(axes, row) for row in matrix]
 
             def add_tile(row: Index, hessian: Array) -> Array:
-                for k in range(TILE):
-                    a, b, c = get(self.jacobian, slot, row * TILE + k)
-                    entries = get(hessian, column, row * TILE + k) + a * weighted[0] + b * weighted[1]
-                    hessian = put(hessian, entries + c * weighted[2], column, row * TILE + k)
+                for k, entries in enumerate(self._tile(slot, row)):
+                    total = _combine([get(hessian, column, row * TILE + k), *weighted], [1, *entries])
+                    hessian = put(hessian, total, column, row * TILE + k)
                 return hessian
 
             return in_play(column + 1, add_tile, hessian)
 
-        return in_play(len(hessian), add_column, hessian)
+        return in_play(self._count(), add_column, hessian)
+
+
+def _combine(vectors: list[Array], factors: list[Any]) -> Array:
+    return functools.reduce(operator.add, [f * v for v, f in zip(vectors, factors) if f is not None])

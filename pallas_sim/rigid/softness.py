@@ -24,22 +24,17 @@ class Softness(NamedTuple):
 
 class Surface(NamedTuple):
     condim: Array
-    friction: Array  # (2,) along the two tangents
+    friction: Array  # along the two tangents and then about the three axes, as far as the model needs
     solref: Array
     solimp: Array
 
-    @property
-    def scale(self) -> Array:
-        """(3,): the lengths of the normal and the two tangents that span the friction pyramid."""
-        return jnp.concatenate(
-            [jnp.ones(1, self.friction.dtype), jnp.where(self.condim == 1, 0, self.friction)]
-        )
 
-
-def softness(system: System, solref: Array, solimp: Array, violation: Array) -> Softness:
-    """`violation` is the distance less the margin."""
+def softness(
+    system: System, solref: Array, solimp: Array, violation: Array, size: Array | None = None
+) -> Softness:
+    """`violation` is the distance less the margin. Rows that share an impedance take it from `size`."""
     start, end = jnp.clip(solimp[:2], MIN_IMPEDANCE, MAX_IMPEDANCE)
-    impedance = start + (end - start) * _ramp(jnp.abs(violation), *solimp[2:])
+    impedance = start + (end - start) * _ramp(jnp.abs(violation) if size is None else size, *solimp[2:])
 
     # A solref of mixed signs means nothing, and MuJoCo replaces it with the default.
     first, second = jnp.where((solref[0] > 0) == (solref[1] > 0), solref, jnp.array([0.02, 1], solref.dtype))
@@ -73,7 +68,8 @@ def contact_surface(system: System, a: Index, b: Index, explicit: Index) -> tupl
     tree, opt = system.topology, system.opt
 
     def of_geom(geom: Index) -> Surface:
-        friction = jnp.full(2, get(system.geom_friction, geom, 0))
+        slide, spin, roll = get(system.geom_friction, geom)
+        friction = jnp.stack([slide, slide, spin, roll, roll][: tree.condim - 1])
         return Surface(
             get(tree.geom_condim, geom),
             friction,
@@ -85,10 +81,15 @@ def contact_surface(system: System, a: Index, b: Index, explicit: Index) -> tupl
     lead = get(tree.geom_priority, a) - get(tree.geom_priority, b)
     surface = choose(lead == 0, _mix(opt, first, second), choose(lead > 0, first, second))
     if len(tree.pair_dim):
-        given = (tree.pair_dim, system.pair_friction[:, :2], system.pair_solref, system.pair_solimp)
+        given = (
+            tree.pair_dim,
+            system.pair_friction[:, : tree.condim - 1],
+            system.pair_solref,
+            system.pair_solimp,
+        )
         surface = choose(explicit >= 0, Surface(*(get(x, jnp.maximum(explicit, 0)) for x in given)), surface)
     if tree.override:
-        surface = Surface(surface.condim, opt.o_friction, opt.o_solref, opt.o_solimp)
+        surface = Surface(surface.condim, opt.o_friction[: tree.condim - 1], opt.o_solref, opt.o_solimp)
     surface = surface._replace(friction=jnp.maximum(surface.friction, MIN_FRICTION))
     return surface, pair_margin(system, a, b, explicit, "margin")
 

@@ -40,15 +40,22 @@ class State(Struct, Monitored):
     time: Array  # () s
     qpos: Array  # (nq,)
     qvel: Array  # (nv,)
-    act: Array  # (0,) actuators have no state of their own
+    act: Array  # (na,) the activations of actuators with dynamics
     ctrl: Array  # (nu,) held until it is replaced, as are the applied forces
     qfrc_applied: Array  # (nv,)
     xfrc_applied: Array  # (nbody, 6) force then torque, in world axes, at each centre of mass
+    mocap_pos: Array  # (nmocap, 3)
+    mocap_quat: Array  # (nmocap, 4)
+    eq_active: Array  # (neq,) bool
     qacc_warmstart: Array  # (nv,) where the solver starts
     ncon: Array  # () int32, the contacts in the last step
     contacts_needed: Array  # () int32, the most in any step; above max_contacts, some were dropped
     diverged: Array  # () bool, set for good once a value is NaN or beyond 1e10
     max_contacts: int = static()
+
+    @property
+    def _mocap(self) -> tuple[Array, Array]:
+        return self.mocap_pos, self.mocap_quat
 
     def _buffers(self) -> list[Buffer]:
         return [Buffer("contacts per environment", "max_contacts", self.max_contacts, self.contacts_needed)]
@@ -78,7 +85,9 @@ class State(Struct, Monitored):
         def healed(x: Array) -> Array:
             return jnp.where(sick[:, None], jax.lax.stop_gradient(jnp.asarray(x)[jnp.argmin(sick)])[None], x)
 
-        names = [name for name in ("qpos", "qvel", "qacc_warmstart") if jnp.ndim(getattr(self, name)) == 2]
+        names = [
+            name for name in ("qpos", "qvel", "act", "qacc_warmstart") if jnp.ndim(getattr(self, name)) == 2
+        ]
         return self.replace(**{name: healed(getattr(self, name)) for name in names})
 
     def _frame(self) -> Frame:
@@ -87,14 +96,17 @@ class State(Struct, Monitored):
 
 def field_shapes(system: System) -> dict[str, tuple[int, ...]]:
     """The shape of each field for one environment."""
-    nv = (system.nv,)
-    vectors = {"qpos": (system.nq,), "qvel": nv, "act": (0,), "ctrl": (system.nu,), "qacc_warmstart": nv}
+    tree, nv, nmocap = system.topology, (system.nv,), len(system.topology.mocap_bodies)
+    vectors = {"qpos": (tree.nq,), "qvel": nv, "act": (tree.na,), "ctrl": (tree.nu,), "qacc_warmstart": nv}
+    given = {"mocap_pos": (nmocap, 3), "mocap_quat": (nmocap, 4), "eq_active": tree.eq_active0.shape}
     scalars = dict.fromkeys(("time", "ncon", "contacts_needed", "diverged"), ())
-    return {**vectors, "qfrc_applied": nv, "xfrc_applied": (system.nbody, 6), **scalars}
+    return {**vectors, **given, "qfrc_applied": nv, "xfrc_applied": (system.nbody, 6), **scalars}
 
 
 def field_dtype(name: str, real: Any) -> Any:
-    return {"ncon": jnp.int32, "contacts_needed": jnp.int32, "diverged": jnp.bool}.get(name, real)
+    if name in ("diverged", "eq_active"):
+        return jnp.bool
+    return jnp.int32 if name in ("ncon", "contacts_needed") else real
 
 
 def positive_int(name: str, value: Any) -> int:
@@ -125,10 +137,16 @@ def make_state(
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))  # one program compiles sooner than one for each field
 def _filled(system: System, batch: tuple[int, ...], key: int | None, room: int) -> State:
-    given = {"qpos": system.qpos0}
+    bodies = system.topology.mocap_bodies[:, 0]
+    given: dict[str, Any] = {"qpos": system.qpos0, "eq_active": system.topology.eq_active0 != 0}
+    given |= {"mocap_pos": system.body_pos[..., bodies, :], "mocap_quat": system.body_quat[..., bodies, :]}
     if key is not None:
-        given = {name: getattr(system, f"key_{name}")[..., key, :] for name in ("qpos", "qvel", "ctrl")}
+        given |= {
+            name: getattr(system, f"key_{name}")[..., key, :] for name in ("qpos", "qvel", "act", "ctrl")
+        }
         given["time"] = system.key_time[..., key]
+        for name, flat, size in (("mocap_pos", system.key_mpos, 3), ("mocap_quat", system.key_mquat, 4)):
+            given[name] = flat[..., key, :].reshape(*flat.shape[:-2], len(bodies), size)
     fields = {
         name: jnp.full(batch + shape, given.get(name, 0), field_dtype(name, system.qpos0.dtype))
         for name, shape in field_shapes(system).items()

@@ -1,4 +1,4 @@
-"""MuJoCo's `invweight0` constants: how easily each body and DoF accelerates in the default pose.
+"""The constants that MuJoCo's `mj_setConst` derives: chiefly, how easily each part accelerates at qpos0.
 
 Articulated-body inertias pass up the tree and inverse inertias down it, so the cost is linear in nv.
 """
@@ -7,11 +7,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_sim.rigid import sparse
 from pallas_sim.rigid.inertia import link_inertias
 from pallas_sim.rigid.kinematics import Poses, kinematics
-from pallas_sim.rigid.loops import Array, Index, add, get, get_all, loop, loop_down, over, put, put_all
-from pallas_sim.rigid.spatial import TINY, dot
+from pallas_sim.rigid.loops import (
+    Array,
+    Index,
+    add,
+    choose,
+    get,
+    get_all,
+    loop,
+    loop_down,
+    over,
+    put,
+    put_all,
+)
+from pallas_sim.rigid.spatial import TINY, conjugate, dot, quat_mul, rotate, unit
 from pallas_sim.rigid.system import System, Weights
+from pallas_sim.rigid.tendons import measure_tendons
 
 # A symmetric 6 x 6 matrix is kept as its six rows, so that each is small enough to stay in registers.
 Rows = list[Array]
@@ -20,6 +34,9 @@ Rows = list[Array]
 def inverse_weights(qpos0: Array, system: System) -> Weights:
     tree, poses = system.topology, kinematics(system, qpos0)
     responses, diagonal = _responses(system, poses, _articulate(system, poses))
+
+    def weigh_turning(body: Index, dof: Index, weights: Array) -> Array:
+        return put(weights, sum(get(responses, dof + 1, k, k) for k in range(3)) / 3, body)
 
     def weigh(body: Index, dof: Index, weights: Array) -> Array:
         response = _rows(responses, dof + 1)
@@ -40,7 +57,72 @@ def inverse_weights(qpos0: Array, system: System) -> Weights:
         return Weights(put(weights.body, inverse, body), put(weights.dof, inverse, dof))
 
     owners = np.column_stack([np.arange(tree.nv, dtype=np.int32), tree.dof_bodyid])
-    return over(owners[tree.body_simple[tree.dof_bodyid] == 2], by_mass_alone, Weights(bodies, dofs))
+    weights = over(owners[tree.body_simple[tree.dof_bodyid] == 2], by_mass_alone, Weights(bodies, dofs))
+    if tree.lines is not None and len(tree.lines.welds):
+        weights = weights._replace(turning=over(tree.moving_bodies, weigh_turning, jnp.zeros_like(bodies)))
+    if len(system.eq_data):
+        weights = weights._replace(eq_data=_equality_data(system, poses).reshape(-1))
+    return _with_tendons(system, poses, qpos0, weights)
+
+
+def _equality_data(system: System, poses: Poses) -> Array:
+    """An equality between bodies holds at qpos0, unless a weld was given its relative pose."""
+
+    def complete(eq: Index, is_weld: Index, a: Index, b: Index, data: Array) -> Array:
+        row = get(system.eq_data, eq)
+        owner, other = choose(is_weld != 0, (b, a), (a, b))
+        anchor = get(poses.xpos, owner) + rotate(get(poses.xquat, owner), row[:3])
+        seen = rotate(conjugate(get(poses.xquat, other)), anchor - get(poses.xpos, other))
+        derived = jnp.concatenate([seen, quat_mul(conjugate(get(poses.xquat, a)), get(poses.xquat, b))])
+        given = jnp.concatenate([row[3:6], unit(row[6:10])[0]])
+        return put(data, jnp.where((is_weld != 0) & (row[11] == 0), given, derived), eq, 3)
+
+    return over(system.topology.eq_anchors, complete, system.eq_data)
+
+
+def _with_tendons(system: System, poses: Poses, qpos0: Array, weights: Weights) -> Weights:
+    """A tendon's weight is J M^-1 J^T. The articulated bodies give that as a sum of squares."""
+    tree, zeros = system.topology, jnp.zeros(system.nv, qpos0.dtype)
+    tendons = measure_tendons(system, poses, qpos0, zeros)
+    if tendons is None or tree.tendons is None:
+        return weights
+    pattern, articulated = tree.tendons.pattern, _articulate(system, poses)
+
+    def weigh(tendon: Index, found: Array) -> Array:
+        pull = put(jnp.zeros_like(tendons.length), 1, tendon)
+        qfrc = sparse.add_forces(pattern, tendons.jacobian, pull, zeros)
+
+        def pass_up(dof: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            (reaction, inverse), (total, passed) = get_all(articulated, dof), carry
+            wrench = get(passed, dof + 1)
+            left = get(qfrc, dof) - dot(get(poses.motion, dof), wrench)
+            return total + inverse * left**2, add(
+                passed, wrench + reaction * left, get(tree.dof_parentid, dof) + 1
+            )
+
+        start = jnp.zeros((), qpos0.dtype), jnp.zeros((tree.nv + 1, 6), qpos0.dtype)
+        return put(found, loop_down(tree.nv, pass_up, start)[0], tendon)
+
+    found = loop(0, pattern.rows, weigh, jnp.zeros_like(tendons.length))
+    return weights._replace(tendon=found, tendon_length=tendons.length)
+
+
+def with_actuator_shares(system: System) -> System:
+    """Adds the actuators' armature and damping, seen through their gears, to what they drive."""
+    if system.actuator_armature is None:
+        return system
+    changes = {}
+    for field in ("dof_armature", "dof_damping", "dof_dampingpoly", "tendon_damping", "tendon_dampingpoly"):
+        target, _, name = field.partition("_")
+        actuators, driven = system.topology.reflections[target].T
+        own, share = getattr(system, field), getattr(system, f"actuator_{name}")
+        if name != "dampingpoly":
+            own, share = own[..., None], share[..., None]
+        added = jnp.multiply(*jnp.broadcast_arrays(system.actuator_gear[..., :1] ** 2, share))
+        own = jnp.broadcast_to(own, jnp.broadcast_shapes(own.shape[:-2], added.shape[:-2]) + own.shape[-2:])
+        total = own.at[..., driven, :].add(added[..., actuators, :])
+        changes[field] = total if name == "dampingpoly" else total[..., 0]
+    return system.replace(**changes)
 
 
 def _eye(like: Array) -> Array:

@@ -49,7 +49,7 @@ def assert_close(found, expected, name, rtol=1e-6):
 
 def _stages(state, system):
     found = dynamics.forward_dynamics(state, system)
-    return data.report(system, found), inertia.to_dense(system.topology, found.mass), found.constraints
+    return data.report(state, system, found), inertia.to_dense(system.topology, found.mass), found.constraints
 
 
 stages = jax.jit(lambda state, system: launch.run(_stages, state, launch.weighed(system)))
@@ -58,19 +58,26 @@ stages = jax.jit(lambda state, system: launch.run(_stages, state, launch.weighed
 def dense_rows(constraints, nv):
     """Rows of (Jacobian, aref, D, force bound) as MuJoCo would list them, in some order."""
     rows = []
-    friction, limits, contacts = constraints
+    friction, limits, lines, contacts = constraints
     for k in range(friction.used if friction else 0):
-        if friction.bounds[k, 1] > 0:
-            rows.append([*np.eye(nv)[k], friction.aref[k, 0], friction.stiffness[k], friction.bounds[k, 1]])
+        if (loss := friction.laws.bounds[k, 1]) > 0:
+            rows.append([*np.eye(nv)[k], friction.aref[k, 0], friction.laws.stiffness[k], loss])
     for k in range(limits.used if limits else 0):
-        side = 1 if limits.bounds[k, 0] == 0 else -1
-        rows.append([*side * np.eye(nv)[limits.dof[k]], side * limits.aref[k, 0], limits.stiffness[k], 0])
+        side = 1 if limits.laws.bounds[k, 0] == 0 else -1
+        rows.append(
+            [*side * np.eye(nv)[limits.dof[k]], side * limits.aref[k, 0], limits.laws.stiffness[k], 0]
+        )
+    for k, span in enumerate(lines.rows.spans if lines else ()):
+        sparse, jacobian = lines.rows, np.zeros(nv)
+        jacobian[sparse.dofs[slice(*span)]], most = sparse.values[slice(*span)], sparse.laws.bounds[k, 1]
+        if sparse.laws.stiffness[k] and most:
+            rows.append([*jacobian, sparse.aref[k, 0], sparse.laws.stiffness[k], most * (most < 1e30)])
     for k in range(contacts.used if contacts else 0):
-        normal, first, second = contacts.jacobian[k, :nv].T
-        edges = [normal + first, normal - first, normal + second, normal - second]
-        edges = edges if first.any() or second.any() else edges[:1]
-        if stiffness := contacts.stiffness[k] * 4 / len(edges):
-            rows += [[*edge, aref, stiffness, 0] for edge, aref in zip(edges, contacts.aref[k])]
+        normal, *others = contacts.jacobian[k, :nv].T
+        edges = [normal + side * other for other in others for side in (1, -1)]
+        stiffness = np.broadcast_to(contacts.laws.stiffness[k], len(edges))
+        stiffness = stiffness if np.any(others) else 4 * stiffness[:1]
+        rows += [[*edge, aref, d, 0] for edge, aref, d in zip(edges, contacts.aref[k], stiffness) if d]
     return np.reshape(rows, (-1, nv + 3))
 
 

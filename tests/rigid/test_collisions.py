@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pallas_sim import rigid
-from pallas_sim.rigid.collision import COLLIDERS
+from pallas_sim.rigid.collision.pairs import COLLIDERS
 from tests.rigid.oracle import assert_contacts_match
 from tests.rigid.scenes import FLOOR, model_of
 

@@ -46,30 +46,21 @@ def test_later_edits_of_the_model_do_not_reach_the_system(x64):
 
 
 def test_every_unsupported_feature_is_listed_in_one_message():
-    bodies = """
-        <body name="puppet" mocap="true"><geom size="0.1"/></body>
-        <body><freejoint/><geom name="drum" type="cylinder" size="0.1 0.1"/>
-            <geom name="rock" type="mesh" mesh="wedge" condim="6" adhesion="1"/>
-            <geom name="belt" size="0.1" surfacevel="1 0 0 0 0 0"/></body>"""
+    bodies = """<body><freejoint/><geom name="rock" size="0.1" adhesion="1"/><site name="end"/>
+        <geom name="belt" size="0.1" surfacevel="1 0 0 0 0 0" fluidshape="ellipsoid"/></body>"""
     extra = """
-        <equality><joint name="lock" joint1="pivot"/></equality>
-        <actuator><general name="lag" joint="pivot" dyntype="filter"/><motor name="jet" site="tip"/>
-            <motor name="late" joint="pivot" delay="0.01" nsample="4"/></actuator>"""
-    option = """<option integrator="implicit" cone="elliptic" viscosity="1" noslip_iterations="2">
+        <tendon><spatial name="loop"><site site="tip"/><geom geom="rock"/><site site="end"/></spatial>
+        </tendon>
+        <actuator><muscle name="biceps" joint="pivot" lengthrange="0 1"/>
+            <motor name="late" joint="pivot" delay="0.01" nsample="4"/></actuator>
+        <sensor><user name="odd" dim="1"/></sensor>"""
+    option = """<option integrator="implicit" viscosity="1" noslip_iterations="2">
         <flag sleep="enable"/></option>"""
     with pytest.raises(NotImplementedError) as caught:
-        rigid.load(model_of(FLOOR + ARM + bodies, MESH + TENDON.format('stiffness="1"') + extra, option))
+        rigid.load(model_of(FLOOR + ARM + bodies, TENDON.format('armature="1"') + extra, option))
     lines = str(caught.value).splitlines()
-    expected = {
-        "implicit": "",
-        "noslip": "",
-        "fluid": "",
-        "sleep": "",
-        "elliptic": "floor",
-        "mocap": "puppet",
-    }
-    expected |= {"cylinder": "drum", "mesh": "rock", "condim": "rock", "adhesion": "rock", "surface": "belt"}
-    expected |= {"equality": "lock", "tendons": "cable", "filter": "lag", "site": "jet", "delay": "late"}
+    expected = {"implicit": "", "noslip": "", "sleep": "", "fluid": "belt", "adhesion": "rock", "user": "odd"}
+    expected |= {"surface": "belt", "armature": "cable", "wrap": "loop", "muscle": "biceps", "delay": "late"}
     for feature, element in expected.items():
         assert any(feature in line and element in line for line in lines), feature
 

@@ -11,27 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_sim.rigid import box_box, boxes, broad_phase, shapes
+from pallas_sim.rigid.collision import broad_phase
+from pallas_sim.rigid.collision.pairs import COLLIDERS, pair_margin, pair_table
+from pallas_sim.rigid.collision.shapes import Shape, Touch
 from pallas_sim.rigid.kinematics import Poses, geom_frame, geom_frames
 from pallas_sim.rigid.loops import Array, Index, choose, get, put_all, when
-from pallas_sim.rigid.shapes import Shape, Touch
-from pallas_sim.rigid.spatial import TINY, cross, dot, unit
-from pallas_sim.rigid.system import BOX, CAPSULE, PLANE, SPHERE, System, Table, Topology
-
-# For each pair of shapes: the collider, and the most contacts that it can make.
-COLLIDERS = {
-    (PLANE, SPHERE): (shapes.plane_sphere, 1),
-    (PLANE, CAPSULE): (shapes.plane_capsule, 2),
-    (PLANE, BOX): (boxes.plane_box, 4),
-    (SPHERE, SPHERE): (shapes.sphere_sphere, 1),
-    (SPHERE, CAPSULE): (shapes.sphere_capsule, 1),
-    (SPHERE, BOX): (boxes.sphere_box, 1),
-    (CAPSULE, CAPSULE): (shapes.capsule_capsule, 2),
-    (CAPSULE, BOX): (boxes.capsule_box, 2),
-    (BOX, BOX): (box_box.box_box, 8),
-}
-# Contacts per moving geom in a dense pile, with some to spare.
-_USUAL_CONTACTS = {PLANE: 0, SPHERE: 5, CAPSULE: 3, BOX: 12}
+from pallas_sim.rigid.spatial import dot
+from pallas_sim.rigid.system import System
+from pallas_sim.rigid.tables import PLANE, Table
 
 
 class Found(NamedTuple):
@@ -45,28 +32,6 @@ class Found(NamedTuple):
     @property
     def kept(self) -> Array:
         return jnp.minimum(self.total, len(self.pair))
-
-
-def pair_table(tree: Topology) -> np.ndarray:
-    return np.concatenate([np.zeros((0, 3), np.int32), *(pairs.table for pairs in tree.pairs)])
-
-
-def default_capacity(tree: Topology) -> int:
-    possible = sum(len(pairs.table) * COLLIDERS[pairs.shapes][1] for pairs in tree.pairs)
-    geoms = np.unique(pair_table(tree)[:, :2])
-    moving = geoms[tree.body_lastdof[tree.geom_bodyid[geoms]] >= 0]
-    return max(1, min(possible, max(32, sum(_USUAL_CONTACTS[shape] for shape in tree.geom_type[moving]))))
-
-
-def pair_margin(system: System, a: Index, b: Index, explicit: Index, name: str) -> Array:
-    """The "margin" or the "gap" of a pair."""
-    if system.topology.override and name == "margin":
-        return system.opt.o_margin
-    of_geoms, of_pairs = getattr(system, f"geom_{name}"), getattr(system, f"pair_{name}")
-    summed = get(of_geoms, a) + get(of_geoms, b)
-    return (
-        jnp.where(explicit >= 0, get(of_pairs, jnp.maximum(explicit, 0)), summed) if len(of_pairs) else summed
-    )
 
 
 def collide(system: System, poses: Poses, capacity: int) -> Found:
@@ -129,17 +94,3 @@ def touch_again(system: System, poses: Poses, found: Found, slot: Index) -> Touc
     kinds = np.repeat(np.arange(len(tree.pairs), dtype=np.int32), [len(pairs.table) for pairs in tree.pairs])
     picks = [functools.partial(pick, kind) for kind, _ in tree.pairs]
     return lax.switch(get(kinds, pair), picks, get(found.candidate, slot), *both)
-
-
-def contact_frame(touch: Touch) -> Array:
-    """(3, 3): the normal and the two friction directions, chosen as MuJoCo does."""
-    normal, (x, y, z) = touch.normal, jnp.eye(3, dtype=touch.normal.dtype)
-    hint = jnp.where(jnp.abs(normal[1]) < 0.5, y, z)
-    if touch.tangent is not None:
-        hint = jnp.where(dot(touch.tangent, touch.tangent) < 0.25, hint, touch.tangent)
-    second = cross(normal, hint)
-    for fallback in (x, y):  # for a capsule that stands on end
-        upright = dot(second, second) < max(TINY**2, (8 * float(jnp.finfo(normal.dtype).eps)) ** 2)
-        second = jnp.where(upright, cross(normal, fallback), second)
-    first = unit(cross(second, normal))[0]
-    return jnp.stack([normal, first, cross(normal, first)])

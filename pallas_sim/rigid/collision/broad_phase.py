@@ -14,7 +14,8 @@ from jax import lax
 
 from pallas_sim.rigid.loops import Array, Index, get, loop, over, put, when
 from pallas_sim.rigid.spatial import dot
-from pallas_sim.rigid.system import BOX, CAPSULE, PLANE, System, Table, Topology
+from pallas_sim.rigid.system import System, Topology
+from pallas_sim.rigid.tables import BOX, CAPSULE, PLANE, Table
 
 T = TypeVar("T")
 _SHORTEST_RUN = 4  # below this, the test of the run costs about what it saves

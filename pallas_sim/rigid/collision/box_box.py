@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_sim.rigid.boxes import largest, next_axis, to_world
+from pallas_sim.rigid.collision.boxes import largest, next_axis, to_world
+from pallas_sim.rigid.collision.shapes import Segments, Shape, Touch
 from pallas_sim.rigid.loops import Array, choose
-from pallas_sim.rigid.shapes import Segments, Shape, Touch
 from pallas_sim.rigid.spatial import TINY, cross, dot, matvec, sign, unit, vecmat
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_sim.rigid.collision.shapes import FAR, Segments, Shape, Touch, plane_ball
 from pallas_sim.rigid.loops import Array, Index, choose, get, loop
-from pallas_sim.rigid.shapes import FAR, Segments, Shape, Touch, plane_ball
 from pallas_sim.rigid.spatial import TINY, cross, dot, matvec, sign, unit, vecmat
 
 
