@@ -1,21 +1,55 @@
-"""Granular matter: spheres in 3D and discs in 2D, with rotation, friction and plane walls."""
+"""Granular matter: spheres in 3D and discs in 2D, with rotation, friction, cohesion and walls."""
 
 from pallas_sim.io.lammps_data import read
+from pallas_sim.particles.contact_list import contacts, coordination
 from pallas_sim.particles.create import make_state, make_system
-from pallas_sim.particles.laws import Contact, Hertz, Hooke, Law
+from pallas_sim.particles.fire import minimize
+from pallas_sim.particles.laws import DMT, JKR, WCA, Contact, Hertz, Hooke, Law, LennardJones
+from pallas_sim.particles.measure import box, energies, packing_fraction, profile, stress, wall_loads
+from pallas_sim.particles.packings import lattice, random_packing, sample_radii
+from pallas_sim.particles.population import bond, insert, remove
 from pallas_sim.particles.stepping import step
-from pallas_sim.particles.types import Plane, State, System
+from pallas_sim.particles.timestep import suggest_dt
+from pallas_sim.particles.types import BodyForce, Bond, Langevin, State, System
+from pallas_sim.particles.walls.shapes import Box, Cone, Cylinder, Mesh, Plane
 
 __all__ = [
+    "DMT",
+    "JKR",
+    "WCA",
+    "BodyForce",
+    "Bond",
+    "Box",
+    "Cone",
     "Contact",
+    "Cylinder",
     "Hertz",
     "Hooke",
+    "Langevin",
     "Law",
+    "LennardJones",
+    "Mesh",
     "Plane",
     "State",
     "System",
+    "bond",
+    "box",
+    "contacts",
+    "coordination",
+    "energies",
+    "insert",
+    "lattice",
     "make_state",
     "make_system",
+    "minimize",
+    "packing_fraction",
+    "profile",
+    "random_packing",
     "read",
+    "remove",
+    "sample_radii",
     "step",
+    "stress",
+    "suggest_dt",
+    "wall_loads",
 ]

@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from pallas_sim.kernels import builtin_kernel
 from pallas_sim.kernels.sorting import sort_into_bins
-from pallas_sim.particles.forces import row
 from pallas_sim.particles.types import System
+from pallas_sim.particles.vectors import row
 from pallas_sim.pytree import Struct
 
 _CELLS_PER_GRAIN = 4
@@ -80,18 +80,22 @@ def _key(r: Array, cells: Cells) -> Array:
 _keys = builtin_kernel(_key, (0, None))
 
 
-def prepare(r: Array, reach: Array, system: System) -> tuple[Array, Array, Cells]:
-    """The grains in the order of their cells, its inverse, and the table."""
-    entries, periodic = _CELLS_PER_GRAIN * len(r) + 64, np.array(system.periodic)
+def laid_out(spread: Any, reach: Array, entries: int, system: System) -> Cells:
+    """Cells no narrower than `reach`, for grains that are `spread` so far along each open axis."""
+    periodic = np.array(system.periodic)
     extent = (
-        system.box_length
-        if periodic.all()
-        else jnp.where(periodic, system.box_length, jnp.ptp(r, 0) + 2 * reach)
+        system.box_length if periodic.all() else jnp.where(periodic, system.box_length, spread + 2 * reach)
     )
     wanted = jnp.clip(jnp.nan_to_num(jnp.floor(extent / reach), nan=entries), 1, entries)
     shape = _fitted(wanted, entries)
     # Along a periodic axis the table must fit into the box a whole number of times.
     width = jnp.where(periodic, extent / (shape * jnp.maximum(jnp.floor(extent / reach / shape), 1)), reach)
-    cells = Cells(system.box_anchor, width, shape.astype(jnp.int32))
+    return Cells(system.box_anchor, width, shape.astype(jnp.int32))
+
+
+def prepare(r: Array, reach: Array, system: System) -> tuple[Array, Array, Cells]:
+    """The grains in the order of their cells, its inverse, and the table."""
+    entries = _CELLS_PER_GRAIN * len(r) + 64
+    cells = laid_out(jnp.ptp(r, 0), reach, entries, system)
     order, rank, starts = sort_into_bins(_keys(r, cells), entries)
     return order, rank, cells.replace(starts=starts)

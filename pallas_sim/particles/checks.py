@@ -3,7 +3,19 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+POSITIVE = (lambda x: x > 0, "positive")
+NOT_NEGATIVE = (lambda x: x >= 0, "zero or more")
+
+
+def numbers(name: str, value: Any, dtype: Any) -> jax.Array:
+    try:
+        with np.errstate(over="ignore"):
+            return jnp.asarray(value, dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
 
 
 def known(value: Any) -> np.ndarray | None:
@@ -28,6 +40,25 @@ def require(name: str, value: Any, accept: Any = None, rule: str = "") -> None:
         raise ValueError(f"{_first(name, values, bad)}; every value must be finite in {values.dtype}")
     if accept and (bad := ~accept(values)).any():
         raise ValueError(f"{_first(name, values, bad)} but must be {rule}")
+
+
+def require_direction(name: str, value: Any, where: str) -> None:
+    if value is not None and (values := known(value)) is not None and not values.any():
+        raise ValueError(f"{name} is zero; it must point {where}")
+
+
+def require_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not (isinstance(value, int | np.integer) and value >= least):
+        raise ValueError(f"{name} is {value!r} but must be a whole number, at least {least}")
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def on_host(what: str, *trees: Any) -> None:
+    if is_traced(*trees):
+        raise TypeError(f"{what} reads values on the host; call it outside jit, grad and vmap")
 
 
 def not_positive(name: str, value: Any) -> str | None:

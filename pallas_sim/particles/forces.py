@@ -1,5 +1,7 @@
-"""The accelerations of one grain. Each grain sums its own contacts, so there are no atomics."""
+"""The contacts of one grain. Each grain sums its own, so there are no atomics."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,12 +10,15 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim.kernels.lanes import ragged_loop
-from pallas_sim.particles.geometry import moment, rij, spin_cross
-from pallas_sim.particles.laws import Contact
+from pallas_sim.particles import geometry
+from pallas_sim.particles.laws import Contact, Response, history_size, respond
 from pallas_sim.particles.types import Links, System
+from pallas_sim.particles.vectors import INERTIA, moment, row, spin_cross, with_row
+from pallas_sim.particles.walls import meshes
+from pallas_sim.particles.walls.tables import Parts, Walls, tabulated
 from pallas_sim.pytree import Struct
 
-_INERTIA = {2: 1 / 2, 3: 2 / 5}  # of a disc and a sphere, over m R^2
+FREE, ABSENT = -1, -2  # the groups of a grain in no clump, and of an empty row
 
 
 class Grain(Struct):
@@ -22,8 +27,19 @@ class Grain(Struct):
     r: Array
     rad: Array
     v: Array
-    inverse_mass: Array  # 0 if frozen
+    inverse_mass: Array  # 0 if frozen; the clump's, for a grain in one
     omega: Array
+    extent: Array | None = None  # how far the law reaches from the centre, if beyond the radius
+    material: Array | None = None
+    group: Array | None = None  # its clump, FREE or ABSENT
+
+    @property
+    def reach(self) -> Array:
+        return self.rad if self.extent is None else self.extent
+
+    @property
+    def inverse_inertia(self) -> Array:
+        return self.inverse_mass / (INERTIA[len(self.r)] * self.rad * self.rad)
 
 
 class Rates(Struct):
@@ -31,125 +47,186 @@ class Rates(Struct):
     alpha: Array
 
 
-def row(tree: Any, j: Array) -> Any:
-    """Item j of every leaf, for a j that is never negative."""
-    return jax.tree.map(
-        lambda x: lax.dynamic_index_in_dim(x, j, keepdims=False, allow_negative_indices=False), tree
-    )
+class Tally:
+    """What to make of a grain's contacts. This one sums their accelerations."""
+
+    def __init__(self, own: Grain, system: System) -> None:
+        self.own, self.system = own, system
+
+    def nothing(self) -> Any:
+        """The effect of no contact."""
+        return jnp.zeros_like(self.own.v), jnp.zeros_like(self.own.omega)
+
+    def effect(self, contact: Contact, response: Response, partner: Array, is_wall: bool) -> Any:
+        """Of a contact with the grain in a slot, or with a wall."""
+        # Dividing each term by the inertia, not the sum, spares the gradient a second pass over the contacts.
+        own, inverse_inertia = self.own, self.own.inverse_inertia
+        alpha = (contact.overlap / 2 - own.rad) * inverse_inertia * moment(contact.normal, response.force)
+        if response.torque is not None:
+            alpha += inverse_inertia * response.torque
+        return response.force * own.inverse_mass, alpha
+
+    def add(self, total: Any, effect: Any) -> Any:
+        return jax.tree.map(jnp.add, total, effect)
 
 
-def with_row(x: Array, k: Array, value: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(x, value, k, 0, allow_negative_indices=False)
+def history_length(system: System) -> int | None:
+    return history_size(system.law, len(system.periodic), system.dt.dtype)
 
 
-def has_history(system: System) -> bool:
-    """Whether the law keeps a history. Raises if it does not return what a law must."""
-    scalar = jax.ShapeDtypeStruct((), system.dt.dtype)
-    vector = jax.ShapeDtypeStruct((len(system.periodic),), scalar.dtype)
-    contact = jax.tree.unflatten(_CONTACT, [vector, scalar, scalar, vector, scalar, scalar, vector, scalar])
-    result = jax.eval_shape(lambda law, contact: law(contact), system.law, contact)
-    parts = result if isinstance(result, tuple) and len(result) == 2 else (result,)
-    if any(getattr(part, "shape", None) != vector.shape for part in parts):
-        raise ValueError(
-            f"the law returns {jax.tree.map(jnp.shape, result)} but must return a force of shape "
-            f"{vector.shape}, such as `magnitude * contact.normal`, or that and a history of the same shape"
-        )
-    return len(parts) == 2
-
-
-_CONTACT = jax.tree.structure(Contact(*[0] * 8))  # type: ignore[arg-type]
-
-
-def _respond(
-    own: Grain, other: Grain, normal: Array, overlap: Array, rad: Array, history: Any, system: System
-) -> Any:
-    """The acceleration, angular acceleration and new history that one contact gives."""
-    velocity = own.v - other.v
+def _contact(own: Grain, other: Grain, velocity: Array, touch: Any, history: Any, system: System) -> Contact:
+    normal, overlap, distance, rad = touch
     normal_speed = velocity @ normal
     slip = (
         velocity - normal_speed * normal - spin_cross(own.rad * own.omega + other.rad * other.omega, normal)
     )
     mobility = own.inverse_mass + other.inverse_mass
     mobility = jnp.where(mobility > 0, mobility, 1)  # plain XLA also visits the list's unused entries
-    remembered = jnp.zeros_like(normal) if history is None else history
-    result = system.law(
-        Contact(normal, overlap, normal_speed, slip, rad, 1 / mobility, remembered, system.dt)
-    )
-    force, history = jax.tree.map(
-        lambda x: x.astype(normal.dtype), (result, None) if history is None else result
-    )
-    # Dividing each term by the inertia, not the sum, spares the gradient a second pass over the contacts.
-    leverage = (overlap / 2 - own.rad) * (own.inverse_mass / (_INERTIA[len(normal)] * own.rad * own.rad))
-    return force * own.inverse_mass, leverage * moment(normal, force), history
+    history = jnp.zeros_like(normal) if history is None else history
+    materials = (jnp.int32(0) if x.material is None else x.material for x in (own, other))
+    motion = normal, overlap, normal_speed, slip, rad, 1 / mobility, history, system.dt
+    return Contact(*motion, distance, own.omega - other.omega, *materials)
 
 
-def _if_touching(touching: Array, respond: Any, own: Grain, history: Any) -> Any:
-    return lax.cond(touching, respond, lambda: jax.tree.map(jnp.zeros_like, (own.v, own.omega, history)))
+def _if_touching(
+    touching: Array, contact: Callable[[], Contact], history: Any, tally: Tally, *who: Any
+) -> Any:
+    """The effect of one contact, and its new history."""
+
+    def touch() -> Any:
+        response = respond(tally.system.law, found := contact())
+        return tally.effect(found, response, *who), response.history
+
+    return lax.cond(touching, touch, lambda: (tally.nothing(), jax.tree.map(jnp.zeros_like, history)))
 
 
-def _pair(slot: Array, own: Grain, j: Array, history: Any, grains: Grain, system: System) -> Any:
-    other = row(grains, j)
-    offset, reach = rij(own.r, other.r, system), own.rad + other.rad
+def _pair(slot: Array, j: Array, history: Any, grains: Grain, tally: Tally) -> Any:
+    own, other, system = tally.own, row(grains, j), tally.system
+    offset, reach = geometry.rij(own.r, other.r, system), own.reach + other.reach
     distance2 = offset @ offset
 
-    def respond() -> Any:
-        apart = distance2 > np.finfo(offset.dtype).tiny ** 0.8
+    def contact() -> Contact:
+        apart, radii = distance2 > np.finfo(offset.dtype).tiny ** 0.8, own.rad + other.rad
         distance = jnp.sqrt(jnp.where(apart, distance2, 1))
         # Grains with one centre have no normal. They are pushed apart along x, in opposite directions.
         first = jnp.where(apart, offset[0], jnp.where(slot < j, -1, 1))
-        normal = offset.at[0].set(first) * (1 / distance)
-        overlap = jnp.maximum(reach - jnp.where(apart, distance, 0), reach * np.finfo(offset.dtype).eps / 4)
-        return _respond(own, other, normal, overlap, own.rad * other.rad / reach, history, system)
+        normal, distance = offset.at[0].set(first) * (1 / distance), jnp.where(apart, distance, 0)
+        touch = normal, _overlap(own, radii, distance), distance, own.rad * other.rad / radii
+        return _contact(own, other, geometry.vij(own, other, offset, system), touch, history, system)
 
-    return _if_touching(distance2 < reach * reach, respond, own, history)
-
-
-def _wall(own: Grain, point: Array, normal: Array, history: Any, system: System) -> Any:
-    overlap = own.rad - (own.r - point) @ normal
-    at_rest = jax.tree.map(jnp.zeros_like, own)
-    touching = (overlap > 0) & (own.inverse_mass > 0)
-    return _if_touching(
-        touching, lambda: _respond(own, at_rest, normal, overlap, own.rad, history, system), own, history
-    )
+    return _if_touching(distance2 < reach * reach, contact, history, tally, j, False)
 
 
-def _summed(count: Any, bound: int, contact: Any, load: Any, histories: Any, reversible: bool) -> Any:
-    """Adds the accelerations of `contact(k, history)` for each k to `load`, and updates the histories."""
+def _overlap(own: Grain, touching: Array, distance: Array) -> Array:
+    if own.extent is not None:
+        return touching - distance
+    return jnp.maximum(touching - distance, touching * np.finfo(distance.dtype).eps / 4)
+
+
+def _wall(normal: Array, distance: Array, wall: Array, history: Any, walls: Walls, tally: Tally) -> Any:
+    own = tally.own
+
+    def contact() -> Contact:
+        other = Grain(*(jnp.zeros_like(x) for x in (own.r, own.rad, own.v, own.rad, own.omega)))
+        other = other.replace(material=row(walls.material, wall))
+        if walls.velocity is not None:
+            pivot, velocity, omega = row((walls.pivot, walls.velocity, walls.omega), wall)
+            other = other.replace(
+                v=velocity + spin_cross(omega, own.r - own.rad * normal - pivot), omega=omega
+            )
+        touch = normal, _overlap(own, own.rad, distance), distance, own.rad
+        return _contact(own, other, own.v - other.v, touch, history, tally.system)
+
+    return _if_touching((distance < own.reach) & (own.inverse_mass > 0), contact, history, tally, wall, True)
+
+
+def _summed(
+    count: Any, bound: int, contact: Any, carry: Any, tally: Tally, reversible: bool, first: int = 0
+) -> Any:
+    """Adds the effect of each `contact(k, history)` to a total, and updates histories from `first` on."""
+    histories = carry[1]
 
     def add(k: Array, carry: Any) -> Any:
-        (a, alpha), updated = carry
-        more_a, more_alpha, history = contact(k, row(histories if reversible else updated, k))
-        updated = jax.tree.map(lambda x, y: with_row(x, k, y), updated, history)
-        return (a + more_a, alpha + more_alpha), updated
+        (total, updated), place = carry, k + first if first else k
+        effect, history = contact(k, row(histories if reversible else updated, place))
+        return tally.add(total, effect), with_row(updated, place, history)
 
     if reversible:
-        return ragged_loop(count, bound, add, (load, histories))
-    return lax.fori_loop(np.int32(0), count, add, (load, histories))
+        return ragged_loop(count, bound, add, carry)
+    return lax.fori_loop(np.int32(0), count, add, carry)
 
 
-def accelerate(
-    slot: Array, own: Grain, links: Links, grains: Grain, system: System, reversible: bool
-) -> tuple[Rates, Links]:
-    """One grain's accelerations, with its contacts' histories advanced by `system.dt`.
+def _part(parts: Parts, walls: Walls, tally: Tally, k: Array, history: Any) -> Any:
+    return _wall(*parts.nearest(k, tally.own.r), row(parts.wall, k), history, walls, tally)
+
+
+def _faces(total: Any, links: meshes.FaceLinks, walls: Walls, tally: Tally) -> tuple[Any, meshes.FaceLinks]:
+    own, faces = tally.own, walls.faces
+    assert faces is not None
+
+    def near() -> Any:
+        index, count = meshes.touched(faces, links, own.r, own.rad, own.reach)
+
+        def add(k: Array, carry: Any) -> Any:
+            face = row(index, k)
+            normal, distance, _ = meshes.nearest(faces, face, own.r, own.rad)
+            earlier = meshes.remembered(links, normal)
+            effect, history = _wall(normal, distance, row(faces.wall, face), earlier, walls, tally)
+            return tally.add(carry[0], effect), with_row(carry[1], k, (lax.stop_gradient(normal), history))
+
+        summed, (normal, history) = ragged_loop(
+            count, len(index), add, (total, (links.normal, links.history))
+        )
+        return summed, count, normal, history
+
+    total, held, normal, history = lax.cond(
+        links.count > 0, near, lambda: (total, jnp.int32(0), links.normal, links.history)
+    )
+    return total, links.replace(held=held, normal=normal, history=history)
+
+
+def over_pairs(total: Any, slot: Array, links: Links, grains: Grain, tally: Tally, reversible: bool) -> Any:
+    """Adds a grain's contacts with others to `total`, and advances their histories by `system.dt`.
 
     Histories are updated in place, unless `reversible`: reverse mode would tape them all per contact.
     """
 
     def pair(k: Array, history: Any) -> Any:
-        return _pair(slot, own, row(links.index, k), history, grains, system)
+        return _pair(slot, row(links.index, k), history, grains, tally)
 
-    load = jnp.zeros_like(own.v), jnp.zeros_like(own.omega)
-    load, history = _summed(links.count, len(links.index), pair, load, links.history, reversible)
-    wall_history = links.wall_history
-    if system.walls:
-        points = jnp.stack([wall.point for wall in system.walls])
-        normals = jnp.stack([wall.normal / jnp.linalg.norm(wall.normal) for wall in system.walls])
+    total, history = _summed(links.count, len(links.index), pair, (total, links.history), tally, reversible)
+    return total, links.replace(history=history)
 
-        def wall(k: Array, history: Any) -> Any:
-            return _wall(own, row(points, k), row(normals, k), history, system)
 
-        count = np.int32(len(points))
-        load, wall_history = _summed(count, len(points), wall, load, wall_history, reversible)
-    a, alpha = load
-    a += jnp.where(own.inverse_mass > 0, system.gravity, 0)
-    return Rates(a, alpha), links.replace(history=history, wall_history=wall_history)
+def over_walls(total: Any, links: Links, tally: Tally, reversible: bool) -> Any:
+    """As `over_pairs`, for its contacts with walls."""
+    if not (walls := tabulated(tally.system.walls)):
+        return total, links
+    carry, first, faces = (total, links.wall_history), 0, links.faces
+    for parts in walls.parts:
+        count, contact = len(parts.wall), functools.partial(_part, parts, walls, tally)
+        carry, first = (
+            _summed(np.int32(count), count, contact, carry, tally, reversible, first),
+            first + count,
+        )
+    total, wall_history = carry
+    if faces is not None:
+        total, faces = _faces(total, faces, walls, tally)
+    return total, links.replace(wall_history=wall_history, faces=faces)
+
+
+def accelerate(
+    slot: Array, own: Grain, links: Links, grains: Grain, system: System, reversible: bool
+) -> tuple[Rates, Links]:
+    """One grain's accelerations from its contacts and gravity, and its links with their new histories."""
+    tally = Tally(own, system)
+    total, links = over_pairs(tally.nothing(), slot, links, grains, tally, reversible)
+    (a, alpha), links = over_walls(total, links, tally, reversible)
+    return Rates(a + jnp.where(own.inverse_mass > 0, system.gravity, 0), alpha), links
+
+
+def accelerate_large(slot: Array, links: Links, grains: Grain, system: System, reversible: bool) -> Any:
+    """What the long list of a large grain adds to its accelerations."""
+    tally = Tally(row(grains, slot), system)
+    total, links = over_pairs(tally.nothing(), slot, links, grains, tally, reversible)
+    return Rates(*total), links

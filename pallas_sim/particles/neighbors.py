@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,12 @@ from jax import Array, lax
 
 from pallas_sim.kernels import Packed, builtin_kernel, pack, unpack
 from pallas_sim.kernels.lanes import ragged_loop
-from pallas_sim.particles import cells, geometry, sweep
-from pallas_sim.particles.forces import Grain, row, with_row
-from pallas_sim.particles.types import Anchor, Links, Neighbors, System
+from pallas_sim.particles import cells, geometry, levels, sweep
+from pallas_sim.particles.forces import ABSENT, Grain, history_length
+from pallas_sim.particles.types import Anchor, Frame, Large, Links, Neighbors, System
+from pallas_sim.particles.vectors import row, with_row
+from pallas_sim.particles.walls import meshes
+from pallas_sim.particles.walls.tables import tabulated
 from pallas_sim.pytree import Struct, static
 
 SKIN = 0.15  # of the mean diameter, unless the system sets one
@@ -41,46 +44,118 @@ class _Ball(Struct):
 
     r: Array
     signed_rad: Array  # negative if frozen
+    group: Array | None = None
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def empty(r: Array, capacity: int, walls: int, history: bool) -> Neighbors:
-    """A list that the first step will build."""
-    (count, dim), slots = r.shape, jnp.arange(len(r), dtype=jnp.int32)
-    histories = (jnp.zeros((count, size, dim), r.dtype) if history else None for size in (capacity, walls))
-    links = Links(jnp.zeros_like(slots), jnp.zeros((count, capacity), jnp.int32), *histories)
-    anchors = Anchor(jnp.zeros_like(r), jnp.zeros(count, r.dtype), jnp.zeros(count, r.dtype))
-    period, skin = jnp.zeros(dim, r.dtype), jnp.asarray(-1, r.dtype)
-    return Neighbors(slots, slots, pack(links, "blocks"), pack(anchors, "blocks"), period, skin, jnp.int32(0))
+class Room(NamedTuple):
+    """The static sizes of a list."""
+
+    capacity: int
+    large_capacity: int = 0
+    face_capacity: int = 0
+    levels: int = 1
 
 
-def has_strayed(grain: Grain, anchor: Anchor, skin: Array, system: System) -> Array:
-    """Whether a grain may now touch one that is not on its list."""
-    moved = geometry.rij(grain.r, anchor.r, system)
-    allowed = skin / 2 - jnp.abs(grain.rad - anchor.rad)
-    return (
-        (allowed < 0)
-        | (moved @ moved > allowed * allowed)
-        | ((grain.inverse_mass == 0) != (anchor.frozen > 0))
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def empty(r: Array, system: System, sizes: Room, grouped: bool, large: Array | None = None) -> Neighbors:
+    """A list that the first step will build. `large` has the rows whose lists are kept apart."""
+    (count, dim), slots, zero = r.shape, jnp.arange(len(r), dtype=jnp.int32), jnp.zeros((), r.dtype)
+    walls, length = tabulated(system.walls), history_length(system)
+
+    def blank(count: int, capacity: int) -> tuple[Array, Array, Any]:
+        history = None if length is None else jnp.zeros((count, capacity, length), r.dtype)
+        return jnp.zeros(count, jnp.int32), jnp.zeros((count, capacity), jnp.int32), history
+
+    links = Links(*blank(count, sizes.capacity), blank(count, walls.part_count if walls else 0)[2])
+    listed, apart = None, None
+    if walls and walls.faces:
+        none, index, history = blank(count, sizes.face_capacity)
+        faces = meshes.FaceLinks(none, index, none, jnp.zeros((*index.shape, dim), r.dtype), history)
+        links, listed = links.replace(faces=faces), meshes.unlisted(walls.faces)
+    if large is not None:
+        place = jnp.full(count, -1, jnp.int32).at[large].set(slots[: len(large)])
+        long = Links(*blank(len(large), sizes.large_capacity), None)
+        apart = Large(large, place, pack(long, "blocks"), jnp.int32(0))
+    anchors = Anchor(jnp.zeros_like(r), *jnp.zeros((2, count), r.dtype), 0 * slots if grouped else None)  # type: ignore[call-arg]
+    packed, origin = (pack(links, "blocks"), pack(anchors, "blocks")), jnp.zeros(dim, r.dtype)
+    frame = Frame(origin, zero, zero)
+    return Neighbors(
+        slots, slots, *packed, origin, zero - 1, jnp.int32(0), frame, listed, apart, sizes.levels
     )
+
+
+class Deformation(Struct):
+    """How the box has carried grains along since the list was built."""
+
+    center: Array  # (d,) then
+    scale: Array  # (d,)
+    slope: Array  # ()
+    spent: Array  # () of the skin, by bringing grains closer
+
+    def carried(self, r: Array, system: System) -> Array:
+        r = (r - self.center) * self.scale
+        return geometry.center(system) + r.at[0].add(self.slope * r[1])
+
+
+def deformation(known: Neighbors, system: System) -> Deformation | None:
+    if not geometry.deforms(system):
+        return None
+    assert known.frame is not None
+    scale = jnp.where(known.period > 0, system.box_length / jnp.where(known.period > 0, known.period, 1), 1)
+    slid = 0 * known.skin if system.tilt is None else system.tilt - known.frame.tilt
+    slope = (slid - jnp.round(slid)) * system.box_length[0] / system.box_length[1]
+    closing = jnp.maximum(1 - scale.min(), 0) + jnp.abs(slope) * scale.max()
+    spent = closing * (2 * known.frame.largest + jnp.abs(known.skin))
+    return lax.stop_gradient(Deformation(known.frame.center, scale, slope, spent))
+
+
+def has_strayed(
+    grain: Grain, anchor: Anchor, skin: Array, system: System, since: Deformation | None = None
+) -> Array:
+    """Whether a grain may now touch one that is not on its list."""
+    expected, allowed = anchor.r, skin / 2 - jnp.abs(grain.reach - anchor.rad)
+    strayed = (grain.inverse_mass == 0) != (anchor.frozen > 0)
+    if since is not None:
+        if system.walls and system.walls.faces:  # which the box does not carry
+            strayed |= (grain.r - anchor.r) @ (grain.r - anchor.r) > allowed * allowed
+        expected, allowed = since.carried(anchor.r, system), allowed - since.spent / 2
+    moved = geometry.rij(grain.r, expected, system)
+    too_far = moved @ moved > allowed * allowed
+    if grain.group is not None:
+        strayed, too_far = strayed | (grain.group != anchor.group), too_far & (grain.group != ABSENT)
+    return strayed | too_far | (allowed < 0)
 
 
 def _reordered(source: Array, grains: Grain) -> tuple[Grain, _Ball, Anchor]:
     grain = row(grains, source)
     frozen = grain.inverse_mass == 0
-    ball = _Ball(grain.r, jnp.where(frozen, -grain.rad, grain.rad))
-    return grain, ball, Anchor(grain.r, grain.rad, frozen.astype(grain.rad.dtype))
+    ball = _Ball(grain.r, jnp.where(frozen, -grain.reach, grain.reach), grain.group)
+    return grain, ball, Anchor(grain.r, grain.reach, frozen.astype(grain.rad.dtype), grain.group)
 
 
-def _search(
-    capacity: int, slot: Array, own: _Ball, balls: _Ball, search: Any, largest: Array, system: System
-) -> Any:
+class _Scene(Struct):
+    """What the search of every grain shares."""
+
+    balls: Any
+    search: Any
+    largest: Array
+    system: System
+    rank: Array  # the new slot for each old one
+    tree: meshes.Tree | None
+
+
+def _widening(system: System) -> Any:
+    """By how much a distance along x can grow in upright coordinates."""
+    return 1 if system.tilt is None else jnp.sqrt(1 + geometry.slope(system) ** 2)
+
+
+def _search(capacity: int, slot: Array, own: _Ball, idle: Any, scene: _Scene) -> Any:
     """The slots of a grain's neighbours, and their number, which may exceed the capacity."""
-    assert system.skin is not None
+    system = scene.system
     margin = jnp.abs(own.signed_rad) + system.skin
 
     def consider(j: Array, eligible: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        (index, count), other = found, row(balls, j)
+        (index, count), other = found, row(scene.balls, j)
         offset, reach = geometry.rij(own.r, other.r, system), margin + jnp.abs(other.signed_rad)
         near = (
             eligible
@@ -88,19 +163,25 @@ def _search(
             & (j != slot)
             & ((own.signed_rad > 0) | (other.signed_rad > 0))
         )
+        if own.group is not None:
+            near &= (other.group != ABSENT) & ((own.group < 0) | (own.group != other.group))
         return lax.cond(near, lambda: (with_row(index, count, j), count + 1), lambda: found)
 
-    return search.visit(
-        slot, own.r, margin + largest, consider, (jnp.zeros(capacity, jnp.int32), np.int32(0))
-    )
+    def visit() -> Any:
+        reach = (margin + scene.largest) * _widening(system)
+        return scene.search.visit(slot, geometry.upright(own.r, system), reach, consider, none)
+
+    none = jnp.zeros(capacity, jnp.int32), np.int32(0)
+    if own.group is not None:
+        idle = (own.group == ABSENT) | (False if idle is None else idle)
+    return visit() if idle is None else lax.cond(idle, lambda: none, visit)
 
 
-def _relinked(source: Array, index: Array, count: Array, old: Links, rank: Array) -> Links:
-    """The links of the grain that was in slot `source`. A neighbour that it had then keeps its history."""
+def _relinked(own: Links, index: Array, count: Array, rank: Array) -> Links:
+    """A grain's new links. A neighbour that it had before keeps its history."""
     count = jnp.minimum(count, len(index))
-    if old.history is None:
-        return Links(count, index, None, None)
-    own = row(old, source)
+    if own.history is None:
+        return own.replace(count=count, index=index)
 
     def carry_over(m: Array, history: Array) -> Array:
         neighbor, remembered = row(rank, row(own.index, m)), row(own.history, m)
@@ -111,17 +192,51 @@ def _relinked(source: Array, index: Array, count: Array, old: Links, rank: Array
         return ragged_loop(count, len(index), place, history)
 
     history = ragged_loop(own.count, len(index), carry_over, jnp.zeros_like(own.history))
-    return Links(count, index, history, own.wall_history)
+    return own.replace(count=count, index=index, history=history)
 
 
-def _linked(capacity: int, slot: Array, source: Array, own: _Ball, shared: Any) -> tuple[Links, Array]:
-    balls, search, largest, system, old, rank = shared
-    index, count = _search(capacity, slot, own, balls, search, largest, system)
-    return _relinked(source, index, count, old, rank), count
+def _near_faces(own: _Ball, capacity: int, scene: _Scene) -> tuple[Array, Array]:
+    system = scene.system
+    assert scene.tree is not None and system.skin is not None
+    place, period = own.r - system.box_anchor, geometry.period(system)
+    jump = jnp.where(place < system.skin, period, jnp.where(place > period - system.skin, -period, 0))
+    reach = jnp.where(own.signed_rad > 0, own.signed_rad + system.skin, 0)
+    return meshes.search(scene.tree, own.r, reach, jump, system.periodic, capacity)
+
+
+def _linked(slot: Array, source: Array, own: _Ball, is_large: Any, old: Links, scene: _Scene) -> Any:
+    """The links of the grain that was in slot `source`, and the room that its pairs and its faces need."""
+    links = row(old, source)
+    index, count = _search(len(links.index), slot, own, is_large, scene)
+    links = _relinked(links, index, count, scene.rank)
+    if links.faces is None:
+        return links, (count, None)
+    index, faces = _near_faces(own, len(links.faces.index), scene)
+    return links.replace(faces=links.faces.replace(count=jnp.minimum(faces, len(index)), index=index)), (
+        count,
+        faces,
+    )
+
+
+def _linked_large(slot: Array, links: Links, scene: _Scene) -> tuple[Links, Array]:
+    index, count = _search(len(links.index), slot, row(scene.balls, slot), None, scene)
+    return _relinked(links, index, count, scene.rank), count
 
 
 _reorder = builtin_kernel(_reordered, (0, None), out_layout=("records", "records", "blocks"))
-_link = builtin_kernel(_linked, (None, 0, 0, 0, None), out_layout=("blocks", "batch_first"))
+_link = builtin_kernel(_linked, (0, 0, 0, 0, None, None), out_layout=("blocks", "batch_first"))
+_link_large = builtin_kernel(_linked_large, (0, 0, None), out_layout=("blocks", "batch_first"))
+
+
+def _sorted(plain: Grain, sizes: int, system: System) -> tuple[Array, Array, Any]:
+    name = system.search if system.search != "auto" else "cells" if len(plain.r) > _FEW else "all_pairs"
+    r, widening = geometry.upright(plain.r, system), _widening(system)
+    if name == "cells" and (sizes > 1 or plain.group is not None):
+        present = jnp.ones(len(r), bool) if plain.group is None else plain.group != ABSENT
+        return levels.prepare(r, plain.reach, present, sizes, widening, system)
+    if name == "cells" and system.tilt is not None:
+        widening = jnp.ones_like(r[0]).at[0].set(widening)
+    return SEARCHES[name](r, (2 * plain.reach.max() + system.skin) * widening, system)
 
 
 @jax.jit
@@ -129,16 +244,25 @@ def rebuild(grains: Packed, old: Neighbors, system: System) -> tuple[Packed, Nei
     """The grains in new slots, and their list."""
     plain = lax.stop_gradient(unpack(grains))
     skin = lax.stop_gradient(2 * SKIN * plain.rad.mean() if system.skin is None else system.skin)
-    system, largest = lax.stop_gradient(system.replace(skin=skin)), plain.rad.max()
-    name = system.search if system.search != "auto" else "cells" if grains.count > _FEW else "all_pairs"
-    source, rank, search = SEARCHES[name](plain.r, 2 * largest + skin, system)
+    system, largest = lax.stop_gradient(system.replace(skin=skin)), plain.reach.max()
+    source, rank, search = _sorted(plain, old.levels, system)
     grains, *fixed = _reorder(source, grains)
     balls, anchors = lax.stop_gradient(fixed)
+    order, slot, large, listed = old.order[source], rank[old.slot], old.large, old.faces
+    tree = meshes.tree(system.walls.faces, listed.order) if listed else None
+    scene = _Scene(balls, search, largest, system, rank, tree)
     slots = jnp.arange(grains.count, dtype=jnp.int32)
-    links, counts = _link(
-        old.capacity, slots, source, balls, (balls, search, largest, system, old.links, rank)
+    links, (counts, faces) = _link(slots, source, balls, large and large.place[order] >= 0, old.links, scene)
+    if large:
+        long, lengths = _link_large(slot[large.rows], large.links, scene)
+        large = large.replace(links=long, needed=jnp.maximum(large.needed, lengths.max()))
+    if listed:
+        mesh, needed = system.walls.faces, jnp.maximum(listed.needed, faces.max())
+        listed = listed.replace(vertices=mesh.vertices, corners=mesh.corners, needed=needed)
+    frame = old.frame and Frame(
+        geometry.center(system), 0 * skin if system.tilt is None else system.tilt, largest
     )
-    needed = jnp.maximum(old.needed, counts.max())
+    needed, period = jnp.maximum(old.needed, counts.max()), geometry.period(system)
     return grains, Neighbors(
-        old.order[source], rank[old.slot], links, anchors, geometry.period(system), skin, needed
+        order, slot, links, anchors, period, skin, needed, frame, listed, large, old.levels
     )

@@ -1,0 +1,137 @@
+"""What every law is given and returns, and how the built-in ones mix their materials."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from pallas_sim.particles.vectors import root, spin_shape
+from pallas_sim.pytree import Struct, static
+
+
+class Contact(Struct):
+    """One grain's view of something that it touches. The other grain sees every vector negated."""
+
+    normal: Array  # (d,) unit vector from the other body towards this grain
+    overlap: Array  # () positive, unless the law reaches across gaps
+    normal_speed: Array  # () relative velocity along the normal; negative while approaching
+    slip: Array  # (d,) relative velocity of the two surfaces, in the tangent plane
+    rad: Array  # () reduced radius, Ri Rj / (Ri + Rj); the grain's own against a wall
+    mass: Array  # () reduced mass; the grain's own against a wall or a frozen grain
+    history: Array  # what the law last returned for this contact; zero at first touch
+    dt: Array  # () time since then; zero where forces are evaluated without advancing
+    distance: Any = None  # () between the centres, or from the centre to a wall
+    spin: Any = None  # this grain's angular velocity less the other body's
+    material: Any = 0  # () this grain's
+    other_material: Any = 0
+
+
+class Response(NamedTuple):
+    force: Array
+    history: Any = None
+    torque: Any = None  # in addition to the moment of the force
+
+
+class Law(Struct):
+    """`force(contact, params)` as a law. It returns the force, (force, history) or (force, history, torque).
+
+    With `reach`, it acts wherever the distance is less than so many times that of touching.
+    """
+
+    force: Callable[[Contact, Any], Any] = static()
+    params: Any = None
+    reach: ArrayLike | None = None
+
+    def __call__(self, contact: Contact) -> Any:
+        return self.force(contact, self.params)
+
+
+class BuiltIn(Struct):
+    """Each parameter is one number, one per material, or a symmetric table with one per pair of materials."""
+
+    def replace(self, **changes: Any) -> Self:
+        """Python numbers become arrays, as in `make_system`, so that a new value compiles nothing."""
+        return super().replace(**{name: _parameter(name, value) for name, value in changes.items()})
+
+    def __call__(self, contact: Contact) -> Any:
+        return self._between(contact.material, contact.other_material)._respond(contact)
+
+    def _respond(self, contact: Contact) -> Any:
+        raise NotImplementedError
+
+    def _energy(self, contact: Contact) -> Array:
+        """Stored in the contact, for one pair of materials."""
+        raise NotImplementedError
+
+    def _extent(self, rad: Array) -> Array | None:
+        """Grains interact within the sum of their extents. None stands for their radii."""
+        return None
+
+    def _undamped(self) -> Self:
+        return self
+
+    def _mixed(self) -> Self:
+        """With a table for every parameter that differs between materials."""
+        return jax.tree.map(lambda x: _geometric_means(x) if np.ndim(x) == 1 else x, self._as_arrays())
+
+    def _between(self, one: Any, other: Any) -> Self:
+        return jax.tree.map(lambda x: x[one, other] if x.ndim else x, self._mixed())
+
+    def _as_arrays(self) -> Self:
+        given = {name: x for name, x in vars(self).items() if not isinstance(x, Array)}
+        return self.replace(**given)
+
+
+def _parameter(name: str, value: Any) -> Any:
+    try:
+        return None if value is None else jnp.asarray(value, float)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"law.{name} is {value!r} but must be a number, one per material, or a square table of them"
+        ) from None
+
+
+def _geometric_means(x: Array) -> Array:
+    return jnp.where(np.eye(len(x), dtype=bool), x[:, None], root(x)[:, None] * root(x)[None])
+
+
+def extent(law: Any, rad: Array) -> Array | None:
+    if isinstance(law, BuiltIn):
+        return law._extent(rad)
+    return rad * jnp.maximum(law.reach, 1) if isinstance(law, Law) and law.reach is not None else None
+
+
+def respond(law: Any, contact: Contact) -> Response:
+    result = law(contact)
+    parts = result if isinstance(result, tuple) else (result,)
+    return jax.tree.map(lambda x: x.astype(contact.normal.dtype), Response(*parts))
+
+
+def history_size(law: Any, dim: int, dtype: Any) -> int | None:
+    """The length of the law's history, if it keeps one. Raises if it does not return what a law must."""
+    shapes = {"normal": (dim,), "slip": (dim,), "history": (dim,), "spin": spin_shape(dim)}
+    fields = {
+        field.name: jax.ShapeDtypeStruct(
+            shapes.get(field.name, ()), np.int32 if "material" in field.name else dtype
+        )
+        for field in dataclasses.fields(Contact)  # type: ignore[arg-type]
+    }
+    result = jax.eval_shape(lambda law, contact: law(contact), law, Contact(**fields))  # type: ignore[arg-type]
+    parts = list(result) if isinstance(result, tuple) else [result]
+    force, history, torque = (getattr(x, "shape", x) for x in [*parts, None, None, None][:3])
+    if (
+        len(parts) > 3
+        or force != (dim,)
+        or torque not in (None, spin_shape(dim))
+        or not (history is None or (np.shape(history) == (1,) and isinstance(history[0], int)))
+    ):
+        raise ValueError(
+            f"the law returns {jax.tree.map(jnp.shape, result)} but must return a force of shape {(dim,)}, "
+            "such as `magnitude * contact.normal`; a vector as its history and a torque may follow"
+        )
+    return None if history is None else history[0]

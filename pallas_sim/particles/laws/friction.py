@@ -1,0 +1,91 @@
+"""Sliding, rolling and twisting. Each is a spring and a dashpot with a cap, and its stretch is history."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_sim.particles.laws.base import Contact, Response
+
+
+class Surface(NamedTuple):
+    """What a normal law tells friction about one contact."""
+
+    push: Array  # the normal force
+    load: Array  # what the coefficients of friction multiply
+    stiffness: Any  # tangential
+    sliding_damping: Any
+    turning_damping: Any  # per unit of speed at the reduced radius
+
+
+def _sizes(law: Any, dim: int) -> list[int]:
+    """Of the sliding, rolling and twisting parts of the history."""
+    rolls, twists = law.rolling_friction is not None, law.twisting_friction is not None and dim == 3
+    return [dim, (3 if dim == 3 else 1) * rolls, int(twists)]
+
+
+def _stretches(law: Any, contact: Contact) -> list[Array]:
+    sizes = _sizes(law, len(contact.normal))
+    # A history that is too short comes from the call that asks how long it is.
+    history = jnp.pad(contact.history, (0, max(0, sum(sizes) - len(contact.history))))
+    return [history[end - size : end] for size, end in zip(sizes, np.cumsum(sizes))]
+
+
+def without_friction(law: Any, contact: Contact, push: Array) -> Response:
+    sizes = _sizes(law, len(contact.normal))
+    torque = jnp.zeros_like(contact.spin) if sum(sizes[1:]) else None
+    return Response(push * contact.normal, jnp.zeros(sum(sizes), push.dtype), torque)
+
+
+def with_friction(law: Any, contact: Contact, surface: Surface) -> Response:
+    normal, (slid, rolled, twisted) = contact.normal, _stretches(law, contact)
+    stretch = turned(slid, normal) + contact.slip * contact.dt
+    drag = surface.sliding_damping * contact.slip
+    shear, slid = _capped(stretch, surface.stiffness, drag, law.friction * surface.load)
+    force = surface.push * normal + shear
+    if not len(rolled) + len(twisted):
+        return Response(force, slid)
+
+    def resist(stretch: Array, speed: Array, friction: Array) -> tuple[Array, Array]:
+        drag = surface.turning_damping * speed
+        return _capped(stretch + speed * contact.dt, surface.stiffness, drag, friction * surface.load)
+
+    # Turning is measured at the reduced radius, so that it can share the spring of sliding.
+    speed = contact.rad * contact.spin
+    if len(normal) == 2:
+        resistance, rolled = resist(rolled, speed[None], law.rolling_friction)
+        return Response(force, jnp.concatenate([slid, rolled]), contact.rad * resistance[0])
+    twisting, resistance = speed @ normal, jnp.zeros_like(normal)
+    if len(rolled):
+        resistance, rolled = resist(turned(rolled, normal), speed - twisting * normal, law.rolling_friction)
+    if len(twisted):
+        about_normal, twisted = resist(twisted, twisting[None], law.twisting_friction)
+        resistance += about_normal[0] * normal
+    history = jnp.concatenate([part for part in (slid, rolled, twisted) if len(part)])
+    return Response(force, history, contact.rad * resistance)
+
+
+def spring_energy(law: Any, contact: Contact, stiffness: Any) -> Array:
+    stretch = contact.history[: sum(_sizes(law, len(contact.normal)))]
+    return stiffness * (stretch @ stretch) / 2
+
+
+def _capped(stretch: Array, stiffness: Any, drag: Array, limit: Array) -> tuple[Array, Array]:
+    """The force of a spring and a dashpot, no longer than `limit`, and the stretch that gives it."""
+    trial = -(stiffness * stretch + drag)
+    trial2 = trial @ trial
+    sliding = trial2 > jnp.maximum(limit * limit, np.finfo(trial2.dtype).tiny ** 0.8)
+    # Singular operations get safe inputs: masking only their results would leave NaN gradients.
+    force = trial * jnp.where(sliding, limit / jnp.sqrt(jnp.where(sliding, trial2, 1)), 1)
+    compliance = jnp.where(stiffness > 0, 1 / jnp.where(stiffness > 0, stiffness, 1), 0)
+    return force, jnp.where(sliding, -(force + drag) * compliance, stretch)
+
+
+def turned(vector: Array, normal: Array) -> Array:
+    """`vector` brought into the plane of `normal`, with its length kept."""
+    along = vector @ normal
+    flat = vector - along * normal
+    flat2 = flat @ flat
+    usable = flat2 > np.finfo(flat2.dtype).tiny ** 0.49  # the derivative divides by its square
+    return flat * jnp.sqrt(1 + jnp.where(usable, along * along, 0) / jnp.where(usable, flat2, 1))
