@@ -5,6 +5,8 @@ from typing import Any, Self, dataclass_transform
 
 import jax
 
+from pallas_sim.summary import summary
+
 
 def static(**options: Any) -> Any:
     """A field that is part of the tree's structure, so that changing it recompiles."""
@@ -16,7 +18,10 @@ class Struct:
     """Subclasses become frozen, registered dataclasses."""
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, repr=False)(cls))
+
+    def __repr__(self) -> str:
+        return summary(self)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""

@@ -37,9 +37,12 @@ class StepDispatcher(dispatch):
     def chosen(self, state: Any, system: Any) -> str:
         return self._choice((state, system), {}).chosen
 
+    def would_tune(self, seconds_left: float, state: Any, system: Any) -> bool:
+        return _SHARE * seconds_left >= _LEAST_BUDGET and self._choice((state, system), {}).source == "first"
+
     def tune_within(self, seconds_left: float, state: Any, system: Any) -> bool:
         """Times the implementations, unless that has been done or a run of this length would feel it."""
-        if _SHARE * seconds_left < _LEAST_BUDGET or self._choice((state, system), {}).source != "first":
+        if not self.would_tune(seconds_left, state, system):
             return False
         self._choice((state, system), {}, _SHARE * seconds_left)
         return True

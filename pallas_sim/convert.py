@@ -1,0 +1,38 @@
+"""A state's arrays as NumPy's or PyTorch's, in the same memory."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_sim.health import on_host
+from pallas_sim.kernels import compat
+
+
+def to_numpy(tree: Any) -> Any:
+    """`tree` with read-only NumPy arrays. They share its memory if that is on one CPU device."""
+    return jax.tree.map(lambda x: on_host(_plain(x)) if isinstance(x, jax.Array) else x, tree)
+
+
+def to_torch(tree: Any) -> Any:
+    """`tree` with PyTorch tensors that share its memory, on any device. Clone one before writing to it."""
+    try:
+        import torch
+    except ImportError as error:
+        raise ImportError("ps.to_torch needs PyTorch; install it with: pip install torch") from error
+
+    def tensor(x: Any) -> Any:
+        if isinstance(x, np.ndarray):
+            return torch.as_tensor(x if x.flags.writeable else x.copy())
+        if not isinstance(x, jax.Array):
+            return x
+        x = _plain(x)
+        return torch.from_dlpack(x if len(x.sharding.device_set) == 1 else jax.device_put(on_host(x)))
+
+    return jax.tree.map(tensor, tree)
+
+
+def _plain(x: jax.Array) -> jax.Array:
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError("only results can be converted; do it outside jit, grad and vmap")
+    return jax.random.key_data(x) if compat.is_key(x.dtype) else x

@@ -1,0 +1,95 @@
+"""`rollout` checks its arguments, and runs either as part of a traced program or from the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_sim.files import Path, as_path
+from pallas_sim.kernels import compat
+from pallas_sim.loops import checkpointed_scan
+from pallas_sim.running import host
+from pallas_sim.running.outputs import InFolder, InMemory, Output, Streamed
+from pallas_sim.running.plan import ByIdentity, Plan, split_policy
+
+_MOST_STEPS = 2**31 - 1
+
+
+def rollout(
+    step: Callable[..., Any],
+    state: Any,
+    system: Any,
+    steps: int,
+    every: int = 1,
+    *,
+    control: Any = None,
+    record: Callable[[Any], Any] | None = None,
+    truncate: int | None = None,
+    progress: bool | None = None,
+    output: Path | None = None,
+    resume: bool = False,
+    on_frame: Callable[[Any], Any] | None = None,
+) -> tuple[Any, Any]:
+    """Applies `step(state, system)` `steps` times. Returns the final state and `steps // every` frames.
+
+    Outside jit, a buffer that overflows is enlarged and that stretch of the run is repeated, and Ctrl-C
+    raises `Interrupted` with the results so far. Inside, call `check` on the result. The memory of a gradient
+    grows as the square root of `steps`.
+
+    Args:
+        every: steps from one frame to the next. The first frame is the state after `every` steps.
+        control: arrays that lead with `steps`, or a policy, `control(state)` or `control(state, t)`.
+            Its value at each step becomes `state.ctrl` or, for a state without one, `step`'s third argument.
+        record: what a frame holds, as a function of the state; by default all but its working storage.
+        truncate: stops gradients from flowing back through the state after each so many steps.
+        progress: whether to show a bar; by default after two seconds, in a terminal or a notebook.
+        output: a folder for the frames, which then stay on the disk, and for a checkpoint every minute.
+        resume: goes on from the checkpoint in `output`, if there is one, until `steps` are done in all.
+        on_frame: is called with each frame, as NumPy arrays. Without `output`, no frames are then kept.
+    """
+    steps, every = _count("steps", steps, 0), _count("every", every, 1)
+    truncate = None if truncate is None else _count("truncate", truncate, 1)
+    policy, sequence = split_policy(control) if callable(control) else (None, _sequence(control, steps))
+    plan = Plan(ByIdentity(step), policy, ByIdentity(record), every, truncate)
+    if resume and output is None:
+        raise ValueError("resume=True needs output=, the folder that holds the run")
+    if compat.is_tracing():
+        if output is not None or on_frame is not None:
+            raise TypeError("output= and on_frame= work on the host; call this rollout outside jit and grad")
+        return _traced(plan, steps, state, system, sequence)
+    sink: Output = InMemory() if on_frame is None else Streamed(on_frame)
+    if output is not None:
+        sink = InFolder(on_frame, as_path(output), resume)
+    return host.Run(plan, steps, system, sequence, sink).finish(state, progress)
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    if not (isinstance(value, int | np.integer) and least <= value <= _MOST_STEPS):
+        raise ValueError(
+            f"{name} is {value!r} but must be a whole number from {least} to 2**31 - 1, and static under jit"
+        )
+    return int(value)
+
+
+def _sequence(control: Any, steps: int) -> Any:
+    for path, leaf in jax.tree.leaves_with_path(control):
+        if np.shape(leaf)[:1] != (steps,):
+            name = f"control{jax.tree_util.keystr(path)}"
+            raise ValueError(
+                f"{name} has shape {np.shape(leaf)} but must be an array that leads with {steps} steps"
+            )
+    return jax.tree.map(jnp.asarray, control)
+
+
+def _traced(plan: Plan, steps: int, state: Any, system: Any, sequence: Any) -> tuple[Any, Any]:
+    def stretch(state: Any, k: Array) -> tuple[Any, Any]:
+        state = plan.advance(state, system, sequence, k * plan.every, plan.every)
+        return state, plan.frame(state)
+
+    state, frames = checkpointed_scan(stretch, state, steps // plan.every)
+    if rest := steps % plan.every:
+        state = plan.advance(state, system, sequence, jnp.int32(steps - rest), rest)
+    return state, frames

@@ -1,0 +1,170 @@
+"""A rollout outside jit: stretches of a fraction of a second, between which the host looks at the state."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_sim import health
+from pallas_sim.hosts import agreed
+from pallas_sim.running.outputs import Output
+from pallas_sim.running.plan import ByIdentity, Plan
+from pallas_sim.running.watching import Interrupted, Progress, deferred_interrupt
+
+_SECONDS = 0.4  # that a stretch should take
+_SHORTEST = 16  # steps in a stretch: a call of the granular step costs a few steps more, to sort its grains
+_GROWTH = 32  # from one stretch to the next, at most
+
+
+class Run:
+    def __init__(self, plan: Plan, steps: int, system: Any, sequence: Any, output: Output) -> None:
+        self.plan, self.steps, self.system, self.sequence, self.output = plan, steps, system, sequence, output
+
+    def finish(self, state: Any, progress: bool | None) -> tuple[Any, Any]:
+        if any(map(health.overflows, _monitored(state))):
+            health.check(state)  # the damage was done before this run
+        self._begin(self._strongly_typed(state))
+        with deferred_interrupt() as asked, contextlib.closing(Progress(self.steps, progress)) as bar:
+            while self.done < self.steps and not asked.is_set():
+                self._stretch()
+                bar.show(self.done)
+            self.output.reached(self.state, self.done, is_last=True)
+            frames = self.output.frames(self.buffer, self.done // self.plan.every)
+        if asked.is_set():
+            message = f"The rollout stopped after {self.done:,} of {self.steps:,} steps. {self.output.hint}"
+            raise Interrupted(message, self.state, frames, self.done)
+        return self.state, frames
+
+    def _strongly_typed(self, state: Any) -> Any:
+        """As a loop would make it, before any frame."""
+        if not any(jax.typeof(x).weak_type for x in jax.tree.leaves(state)):
+            return state
+        one_step = functools.partial(self.plan.advance, count=1)
+        after = jax.eval_shape(one_step, state, self.system, self.sequence, np.int32(0))
+        return jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), state, after)
+
+    def _begin(self, state: Any) -> None:
+        self.state, self.done = self.output.start(state, self.system, self.steps, self.plan.every)
+        self.initial, self.length = self.state, _SHORTEST
+        self.form = jax.eval_shape(self.plan.frame, self.state)
+        self.rows = self.output.rows(self.form, self.steps // self.plan.every)
+        leaves = jax.tree.leaves(self.state)
+        if any(isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in leaves):
+            self.buffer = _repeated_frame(self.plan, self.rows, self.state)
+        else:
+            self.buffer = jax.tree.map(lambda x: jnp.zeros((self.rows, *x.shape), x.dtype), self.form)
+        self.output.take(self.buffer, *[self.done // self.plan.every] * 2)
+
+    def _stretch(self) -> None:
+        every = self.plan.every
+        stop = min(self.done + self.length, self.steps)
+        if not self.output.keeps_buffer:
+            stop = min(stop, (self.done // every + self.rows) * every)
+        after, seconds = self._attempt(stop)
+        if (roomier := _grown(self.state, after)) is not None:
+            self._make_room(roomier, after)
+        elif self.done or not self._tune(stop, seconds):
+            self.output.take(self.buffer, self.done // every, stop // every)
+            fitting = int((stop - self.done) * min(_SECONDS / seconds, _GROWTH))
+            self.state, self.done, self.length = after, stop, max(fitting, _SHORTEST)
+            self.output.reached(after, stop, is_last=False)
+
+    def _attempt(self, stop: int) -> tuple[Any, float]:
+        """The state at step `stop` or at an overflow before it, and the seconds that this took."""
+        began, kept = time.perf_counter(), self.output.keeps_buffer
+        span = np.array([self.done, stop, 0 if kept else self.done // self.plan.every], np.int32)
+        has_tail = kept and self.steps % self.plan.every > 0
+        after, self.buffer = _fill(
+            self.plan, has_tail, self.buffer, self.state, self.system, self.sequence, span
+        )
+        jax.block_until_ready(after)
+        return after, agreed(time.perf_counter() - began + 1e-9)
+
+    def _make_room(self, roomier: Any, overflowed: Any) -> None:
+        if jax.eval_shape(self.plan.frame, roomier) == self.form:
+            self.state, self.length = roomier, max(self.length // 4, _SHORTEST)
+        elif self.output.keeps_buffer:  # the frames hold what overflowed, so all of them need its new size
+            self._begin(_grown(self.initial, overflowed))
+        else:
+            raise ValueError("a buffer must grow, but streamed frames hold it; leave it out of `record`")
+
+    def _tune(self, stop: int, seconds: float) -> bool:
+        """Takes the fastest form of a built-in step, if the run is long enough to look for that.
+
+        Forms may round differently, so the choice comes before the first step is kept, and never on resuming.
+        """
+        step, args = self.plan.inner, (self.state, self.system)
+        forms: Any = getattr(step, "_dispatcher", None)
+        if self.plan.form or not forms or getattr(step, "_repeats", None) is not step:
+            return False
+        if stop == self.steps or not forms.would_tune(seconds * self.steps / stop, *args):
+            return False
+        whole, overhead = self._attempt(stop)[1], self._attempt(0)[1]  # the first attempt had to compile
+        if not forms.tune_within(max(whole - overhead, whole / 10) * self.steps / stop, *args):
+            return False
+        self.plan = dataclasses.replace(self.plan, step=ByIdentity(step), form=forms.chosen(*args))
+        return True
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _repeated_frame(plan: Plan, rows: int, state: Any) -> Any:
+    """Room for the frames, on the devices that will make them."""
+    return jax.tree.map(lambda x: lax.broadcast(x, (rows,)), plan.frame(state))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _fill(
+    plan: Plan, has_tail: bool, buffer: Any, state: Any, system: Any, sequence: Any, span: Array
+) -> Any:
+    """Steps from `start` to `stop`, or to an overflow. The buffer's first row is for frame number `first`."""
+    start, stop, first = span
+
+    def going(carry: Any) -> Array:
+        fits = [(b.needed <= b.capacity).all() for node in _monitored(carry[1]) for b in node._buffers()]
+        return functools.reduce(jnp.logical_and, fits, carry[0] < stop)
+
+    def to_next_frame(carry: Any) -> Any:
+        t, state, buffer = carry
+        count = 1 if plan.every == 1 else jnp.minimum(stop - t, plan.every - t % plan.every)
+        state = plan.advance(state, system, sequence, t, count)
+        put = functools.partial(_with_row, t // plan.every - first, has_tail)
+        return t + count, state, jax.tree.map(put, buffer, plan.frame(state))
+
+    return lax.while_loop(going, to_next_frame, (start, state, buffer))[1:]
+
+
+def _with_row(k: Array, has_tail: bool, rows: Array, x: Any) -> Array:
+    """A row that is written early is written again in time. The steps after the last frame have no row."""
+    if not len(rows):
+        return rows
+    row = jnp.asarray(x, rows.dtype)
+    if has_tail:
+        row = lax.select(k < len(rows), row, lax.dynamic_index_in_dim(rows, k, keepdims=False))
+    return lax.dynamic_update_index_in_dim(rows, row, k, 0)
+
+
+def _monitored(state: Any) -> list[health.Monitored]:
+    return list(filter(health.is_monitored, jax.tree.leaves(state, is_leaf=health.is_monitored)))
+
+
+def _grown(before: Any, after: Any) -> Any | None:
+    """`before` with the room that `after` lacked, or None if it lacked none."""
+    if not any(map(health.overflows, _monitored(after))):
+        return None
+
+    def grow(old: Any, new: Any) -> Any:
+        # Once entries are dropped the physics is wrong, and so may be the count: grow by steps.
+        found = health.overflows(new) if health.is_monitored(new) else []
+        return (
+            old._with_room({b.option: min(needed, 8 * b.capacity + 8) for b, needed in found})
+            if found
+            else old
+        )
+
+    return jax.tree.map(grow, before, after, is_leaf=health.is_monitored)

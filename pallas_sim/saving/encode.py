@@ -1,0 +1,132 @@
+"""Takes a pytree apart into JSON, arrays, and the user's own classes and functions, which no file holds."""
+
+import collections
+import dataclasses
+import math
+import re
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import Partial, PyTreeDef
+
+from pallas_sim.kernels import compat
+from pallas_sim.saving import names
+
+
+class Slot(int):
+    """Stands for the leaf of this number in a saved PyTreeDef."""
+
+
+class Encoded:
+    """A node of `structure` is a JSON scalar, or an object whose "is" gives its kind."""
+
+    def __init__(self, tree: Any) -> None:
+        self.arrays: dict[str, Any] = {}
+        self.foreign: dict[str, list[Any]] = collections.defaultdict(list)  # by name, in the order met
+        self._taken: set[str] = set()
+        self.structure = self._node(tree, "")
+
+    def _node(self, x: Any, path: str) -> Any:
+        if isinstance(x, jax.core.Tracer):
+            raise TypeError("ps.save writes values on the host; call it on a result, outside jit and grad")
+        if x is None or type(x) in (bool, int, str) or (type(x) is float and math.isfinite(x)):
+            return x
+        if isinstance(x, jax.Array | np.ndarray | np.generic):
+            return self._array(x, path)
+        return self._value(x, path) or self._container(x, path) or self._other(x, path)
+
+    def _value(self, x: Any, path: str) -> dict[str, Any] | None:
+        if type(x) in (float, complex):
+            return {"is": type(x).__name__, "text": repr(x)}
+        if type(x) is bytes:
+            return {"is": "bytes", "text": x.hex()}
+        if isinstance(x, Slot):
+            return {"is": "slot", "number": int(x)}
+        if isinstance(x, np.dtype):
+            return {"is": "dtype", "name": x.name}
+        if isinstance(x, Mesh | AbstractMesh):
+            return _mesh(x)
+        if isinstance(x, PyTreeDef):
+            return {"is": "treedef", "tree": self._node(x.unflatten(map(Slot, range(x.num_leaves))), path)}
+        return None
+
+    def _container(self, x: Any, path: str) -> dict[str, Any] | None:
+        if type(x) in (tuple, list):
+            return {"is": type(x).__name__, "items": [self._node(y, f"{path}.{k}") for k, y in enumerate(x)]}
+        if type(x) is dict:
+            # JAX sorts the keys, so the order in which foreign things are met must not depend on the dict's.
+            pairs = dict.fromkeys(x) | {
+                key: [self._node(key, path), self._node(x[key], f"{path}.{key}")]
+                for key in sorted(x, key=str)
+            }
+            return {"is": "dict", "items": list(pairs.values())}
+        if type(x) is Partial:
+            return {"is": "partial", "parts": self._node((x.func, x.args, x.keywords), path)}
+        if names.is_record(type(x)):
+            fields = {n: self._node(getattr(x, n), f"{path}.{n}") for n in names.field_names(type(x))}
+            return {"is": "record", "type": self._named(type(x)), "fields": fields}
+        return None
+
+    def _other(self, x: Any, path: str) -> dict[str, Any]:
+        if jax.tree_util.all_leaves([x]):
+            return self._named(x)
+        # A pytree such as a flax module: its arrays are saved, and `like` brings the rest.
+        keyed, shell = jax.tree.flatten_with_path(x)
+        keys = [jax.tree_util.keystr(key, simple=True, separator=".") for key, _ in keyed]
+        leaves = [[key, self._node(leaf, f"{path}.{key}")] for key, (_, leaf) in zip(keys, keyed)]
+        return {"is": "pytree", "type": self._foreign(type(x).__name__, Shell(shell, keys)), "leaves": leaves}
+
+    def _named(self, thing: Any) -> dict[str, Any]:
+        if name := names.own_name(thing):
+            return {"is": "own", "name": name}
+        return self._foreign(names.foreign_name(thing), thing)
+
+    def _foreign(self, name: str, thing: Any) -> dict[str, Any]:
+        met = self.foreign[name]
+        number = next((k for k, other in enumerate(met) if other is thing), len(met))
+        met[number : number + 1] = [thing]
+        return {"is": "foreign", "name": name, "number": number}
+
+    def _array(self, x: Any, path: str) -> dict[str, Any]:
+        kind = "jax" if isinstance(x, jax.Array) else "numpy" if isinstance(x, np.ndarray) else "scalar"
+        node: dict[str, Any] = {"is": kind, "name": self._free_name(path)}
+        if kind == "jax" and isinstance(x.sharding, NamedSharding) and len(x.sharding.device_set) > 1:
+            node |= {"mesh": _mesh(x.sharding.mesh), "spec": _spec(x.sharding.spec)}
+        if kind == "jax" and jax.typeof(x).weak_type:
+            node["weak"] = True
+        if compat.is_key(x.dtype):
+            node["key"], x = str(jax.random.key_impl(x)), jax.random.key_data(x)
+        elif x.dtype.hasobject:
+            raise TypeError(f"tree{path} is an array of Python objects, which only pickle could save")
+        elif x.dtype.isbuiltin == 2:  # such as bfloat16, which .npy knows only as so many bytes
+            node["dtype"] = x.dtype.name
+        self.arrays[node["name"]] = x
+        return node
+
+    def _free_name(self, path: str) -> str:
+        """Safe as a file's name, on systems that ignore case too."""
+        name = re.sub(r"[^A-Za-z0-9_.-]", "_", path)[-120:].strip(".") or "array"
+        while name.lower() in self._taken:
+            name += f"_{len(self._taken)}"
+        self._taken.add(name.lower())
+        return name
+
+
+@dataclasses.dataclass(frozen=True)
+class Shell:
+    """A foreign pytree without its leaves."""
+
+    tree: PyTreeDef
+    keys: list[str]
+
+
+def _mesh(mesh: Mesh | AbstractMesh) -> dict[str, Any]:
+    axes = zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types)
+    devices = [device.id for device in mesh.devices.flat] if isinstance(mesh, Mesh) else []
+    return {"is": "mesh", "axes": [[name, size, kind.name] for name, size, kind in axes], "devices": devices}
+
+
+def _spec(spec: PartitionSpec) -> list[Any]:
+    return [list(axes) if isinstance(axes, tuple) else axes for axes in spec]

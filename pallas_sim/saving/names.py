@@ -1,0 +1,55 @@
+"""The names by which files know this package's types, such as "particles.State".
+
+A name holds no module, so a type may move within its package. A file can only pick from what is listed here:
+it never chooses what is imported.
+"""
+
+import dataclasses
+import importlib
+import sys
+from collections.abc import Collection
+from typing import Any
+
+_PACKAGES = ("kernels", "learning", "particles", "rigid")
+_FUNCTIONS = ("particles._without_params",)  # the only ones of ours that a static field may hold
+
+# Files outlive names. Whoever renames a saved type or field adds a row here.
+FORMER_TYPES: dict[str, str] = {}  # {"particles.Old": "particles.New"}
+FORMER_FIELDS: dict[tuple[str, str], str | None] = {}  # {(type, old field): new field, or None to drop it}
+
+
+def own_name(thing: Any) -> str | None:
+    """Of a class or a function, or None if it is not one that this package saves."""
+    root, package, *_ = f"{getattr(thing, '__module__', '')}.".split(".")
+    name = f"{package}.{getattr(thing, '__qualname__', '<')}"
+    if root != "pallas_sim" or package not in _PACKAGES or "<" in name:
+        return None
+    return name if is_record(thing) or name in _FUNCTIONS else None
+
+
+def foreign_name(thing: Any) -> str:
+    """Without the module, which is `__main__` in one program and something else in the next."""
+    return str(getattr(thing, "__name__", type(thing).__name__))
+
+
+def is_record(kind: Any) -> bool:
+    if not isinstance(kind, type):
+        return False
+    return dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+
+
+def field_names(kind: type) -> list[str]:
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind) if field.init]
+    return list(kind._fields)  # type: ignore[attr-defined]
+
+
+def find(name: str, fields: Collection[str] = ()) -> Any | None:
+    """The type or function of that name. Between two types of one name, the fields decide."""
+    package, _, short = name.partition(".")
+    if package not in _PACKAGES:
+        return None
+    prefix = importlib.import_module(f"pallas_sim.{package}").__name__
+    found: list[Any] = [vars(module).get(short) for key, module in list(sys.modules.items()) if key.startswith(prefix)]
+    found = [thing for thing in found if own_name(thing) == name]
+    return min(found, key=lambda x: len(set(fields) ^ set(field_names(x) if fields else ())), default=None)
