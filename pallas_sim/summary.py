@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-_WIDTH, _LINES = 100, 8
+_WIDTH, _LINES = 100, 6
 _FEW = 4  # so many numbers or items are shown one by one
 _NESTED = 90  # characters: a longer part shows only its type
 

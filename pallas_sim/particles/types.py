@@ -265,6 +265,13 @@ class State(Struct, Monitored):
             changes.setdefault("stale", jnp.ones_like(self.stale))
         return super().replace(**changes)
 
+    def _headline(self) -> str:
+        *frames, count, dim = self.r.shape
+        if frames:
+            return f"{' x '.join(map(str, frames))} frames or worlds of {count:,} grains in {dim}D"
+        present = count if self.active is None else int(np.sum(self.active))
+        return f"{present:,} grains in {dim}D at {float(self.time):g} s"
+
     def _buffers(self) -> list[Buffer]:
         if (known := self.neighbors) is None:
             return []

@@ -4,6 +4,7 @@ from pallas_sim.rigid.api import forward, inverse, linearize, mass_matrix, solve
 from pallas_sim.rigid.custom import add_force, set_actuator
 from pallas_sim.rigid.data import Data
 from pallas_sim.rigid.loading import load
+from pallas_sim.rigid.mjdata import from_mujoco, to_mujoco
 from pallas_sim.rigid.state import State, make_state, reset
 from pallas_sim.rigid.system import System
 
@@ -13,6 +14,7 @@ __all__ = [
     "System",
     "add_force",
     "forward",
+    "from_mujoco",
     "inverse",
     "linearize",
     "load",
@@ -22,4 +24,5 @@ __all__ = [
     "set_actuator",
     "solve_mass",
     "step",
+    "to_mujoco",
 ]

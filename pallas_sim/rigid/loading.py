@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from pallas_sim.rigid.appearance import appearance_of
 from pallas_sim.rigid.building.common import Model, enum_name, flag_names
 from pallas_sim.rigid.system import Options, System
 
@@ -54,6 +55,7 @@ def load(source: str | os.PathLike[str] | Model) -> System:
     system = jax.device_put(System(opt=options, params={}, topology=topology, **_leaves(model), **shares))
     shapes = tuple(leaf.shape for leaf in jax.tree.leaves(system))
     optional = tuple(name for name, leaf in (fluid | shares).items() if leaf is not None)
+    system = system.replace(_appearance=appearance_of(model))
     return system.replace(
         topology=dataclasses.replace(topology, leaf_shapes=shapes, optional_leaves=optional)
     )

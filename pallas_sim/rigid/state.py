@@ -57,6 +57,10 @@ class State(Struct, Monitored):
     def _mocap(self) -> tuple[Array, Array]:
         return self.mocap_pos, self.mocap_quat
 
+    def _headline(self) -> str:
+        batch = " x ".join(f"{size:,}" for size in self.qpos.shape[:-1])
+        return f"{batch} environments" if batch else f"one environment at {float(self.time):g} s"
+
     def _buffers(self) -> list[Buffer]:
         return [Buffer("contacts per environment", "max_contacts", self.max_contacts, self.contacts_needed)]
 

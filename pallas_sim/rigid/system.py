@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from pallas_sim.pytree import Struct, static
+from pallas_sim.rigid.appearance import Appearance
 from pallas_sim.rigid.tables import DriveTables, Hulls, LineTables, Pairs, SensorTables, Table, TendonTables
 
 Array = jax.Array
@@ -299,6 +300,7 @@ class System(Struct):
     params: dict[str, Any]  # of the user's forces and actuators, by name
     topology: Topology = static()
     _custom: tuple[Custom, ...] = static(default=())
+    _appearance: Appearance | None = static(default=None)
     # Weights, inside a call. They are derived there, so that they follow the other leaves.
     _weights: Any = None
 
@@ -317,6 +319,10 @@ class System(Struct):
     @property
     def nbody(self) -> int:
         return self.topology.nbody
+
+    def _headline(self) -> str:
+        sizes = f"{self.nbody - 1} bodies, {self.nv} DoFs, {self.nu} actuators, {self.topology.ngeom} geoms"
+        return f"{sizes}; {self.opt.integrator} at {float(self.opt.timestep):g} s"
 
     def names(self, kind: str) -> tuple[str, ...]:
         """The names of all elements of a kind, such as "joint", in order. One without a name has ""."""

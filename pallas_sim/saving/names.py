@@ -50,6 +50,8 @@ def find(name: str, fields: Collection[str] = ()) -> Any | None:
     if package not in _PACKAGES:
         return None
     prefix = importlib.import_module(f"pallas_sim.{package}").__name__
-    found: list[Any] = [vars(module).get(short) for key, module in list(sys.modules.items()) if key.startswith(prefix)]
+    found: list[Any] = [
+        vars(module).get(short) for key, module in list(sys.modules.items()) if key.startswith(prefix)
+    ]
     found = [thing for thing in found if own_name(thing) == name]
     return min(found, key=lambda x: len(set(fields) ^ set(field_names(x) if fields else ())), default=None)
