@@ -1,5 +1,8 @@
 """Fast simulation in JAX, on Pallas kernels that run on CPUs and GPUs."""
 
+import importlib
+import typing
+
 from pallas_sim import casadi as casadi
 from pallas_sim.casadi import from_casadi
 from pallas_sim.convert import to_numpy, to_torch
@@ -8,6 +11,9 @@ from pallas_sim.health import SimulationError, check
 from pallas_sim.kernels import backend, cache_info, kernel, pack, pallas_call, unpack
 from pallas_sim.running import Interrupted, rollout
 from pallas_sim.saving import load, save
+
+if typing.TYPE_CHECKING:
+    from pallas_sim.view import show
 
 __all__ = [
     "Interrupted",
@@ -23,7 +29,21 @@ __all__ = [
     "pallas_call",
     "rollout",
     "save",
+    "show",
     "to_numpy",
     "to_torch",
     "unpack",
 ]
+
+
+def __getattr__(name: str) -> typing.Any:
+    """These load at their first use, so that importing the package stays quick."""
+    if name == "show":
+        return importlib.import_module("pallas_sim.view").show
+    if name in ("learning", "particles", "rigid"):
+        return importlib.import_module(f"pallas_sim.{name}")
+    raise AttributeError(f"module 'pallas_sim' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "casadi", "learning", "particles", "rigid"]

@@ -16,6 +16,9 @@ from tqdm import tqdm
 import pallas_sim as ps
 from pallas_sim import particles
 from pallas_sim.cli import options
+from pallas_sim.view import meshes
+from pallas_sim.view.colors import RAMP
+from pallas_sim.view.scene import STILL, Part, Scene, Spheres
 from pallas_sim.view.sheet import draw_sheet
 
 _GRAVITY = 9.81  # m/s^2
@@ -27,7 +30,6 @@ _CHANNEL = np.array([1.9, 0.3, 1.0])
 _STRETCHES = 50  # of the run, between updates of the progress bar
 _SHOWN = (0, 14, 24, _STRETCHES)  # the stretches after which a panel is drawn
 
-_LAYERS = np.array([[38, 84, 110], [42, 157, 143], [240, 228, 200], [238, 186, 80], [226, 98, 66]]) / 255
 _FLOOR = np.array([0.68, 0.68, 0.7])
 
 
@@ -75,8 +77,17 @@ def run(args: argparse.Namespace) -> None:
     print(f"{args.grains:,} grains on a floor of {scene.frozen.sum():,} fixed ones, on the {device}")
     views = _simulate(scene, stretch)
     title = f"A column of {args.grains:,} grains collapses"
-    draw_sheet(views, scene.rad, scene.colours, scene.box, title).save(args.output)
+    _draw(views, scene, title).save(args.output)
     print(f"Wrote {args.output}")
+
+
+def _draw(views: dict[str, np.ndarray], scene: _Scene, title: str) -> Any:
+    bounds = np.array([np.zeros(3), scene.box])
+    channel = Part(meshes.inside_out(meshes.box(bounds)), STILL, (0.93, 0.92, 0.9, 1), backdrop=True)
+    spheres = Spheres(
+        np.stack([*views.values()]), scene.rad[None], np.arange(len(scene.rad))[None], scene.colours
+    )
+    return draw_sheet(Scene(list(views), bounds, (-64, 19), (channel,), spheres, title=title))
 
 
 def _make_scene(grains: int) -> _Scene:
@@ -90,8 +101,8 @@ def _make_scene(grains: int) -> _Scene:
     # Each grain moves off its site as far as it can without touching a neighbour.
     r += rng.uniform(-1, 1, r.shape) * (_DIAMETER / 2 - rad[:, None]) / np.sqrt(3)
     frozen = np.arange(len(r)) >= grains
-    layer = (r[:, 2] / box[2] * 2 * len(_LAYERS)).astype(int) % len(_LAYERS)
-    colours = np.where(frozen[:, None], _FLOOR, _LAYERS[layer]) * rng.uniform(0.9, 1, (len(r), 1))
+    layer = (r[:, 2] / box[2] * 2 * len(RAMP)).astype(int) % len(RAMP)
+    colours = np.where(frozen[:, None], _FLOOR, RAMP[layer]) * rng.uniform(0.9, 1, (len(r), 1))
 
     # The column's weight squeezes a grain by 1%, and the briefest collision takes ten steps.
     stiffness = 100 * _mass(_DIAMETER / 2) * _GRAVITY * box[2] / _DIAMETER**2

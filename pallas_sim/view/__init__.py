@@ -1,1 +1,5 @@
-"""Pictures of simulations. These modules take NumPy arrays and know no physics."""
+"""Pictures of simulations. `grains` and `robots` make a `Scene`; `page` and `picture` draw one."""
+
+from pallas_sim.view.api import View, show
+
+__all__ = ["View", "show"]

@@ -20,10 +20,8 @@ def test_grains_start_apart_and_inside_the_walls(grains):
 
 def test_a_small_column_collapses_and_is_drawn(tmp_path, capsys, monkeypatch):
     drawn = {}
-    draw = demo.draw_sheet
-    monkeypatch.setattr(
-        demo, "draw_sheet", lambda views, *rest: draw(drawn.setdefault("views", views), *rest)
-    )
+    draw = demo._draw
+    monkeypatch.setattr(demo, "_draw", lambda views, *rest: draw(drawn.setdefault("views", views), *rest))
     assert cli.main(["demo", "-n", "300", "-o", str(tmp_path / "pile.png")]) == 0
 
     out, err = capsys.readouterr()

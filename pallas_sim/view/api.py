@@ -1,0 +1,119 @@
+"""`show`, and the View that it returns."""
+
+import dataclasses
+import html
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_sim import particles, rigid
+from pallas_sim.files import Path, as_path, replacing
+from pallas_sim.view import grains, robots
+from pallas_sim.view.page import page
+from pallas_sim.view.picture import write_gif, write_png
+from pallas_sim.view.scene import Scene, thinned
+
+_BYTES, _FRAMES = 60 * 10**6, 2000  # of frames in a page, at most
+_SUFFIXES = (".html", ".png", ".gif")
+
+
+class View:
+    """As the last value of a notebook's cell, it shows in 3D."""
+
+    def __init__(self, scene: Scene, size: tuple[int, int], path: Path | None) -> None:
+        self._scene, self._size, self._path = scene, size, path
+
+    def save(self, path: Path) -> None:
+        """Writes a page that works offline (.html), the last frame (.png) or an animation (.gif)."""
+        suffix = _suffix(path)
+        with replacing(path) as file:
+            if suffix == ".html":
+                file.write(page(self._scene).encode())
+            else:
+                (write_png if suffix == ".png" else write_gif)(file, self._scene, self._size)
+
+    def _repr_html_(self) -> str | None:
+        if self._path is not None:
+            return None
+        style = f"width: 100%; max-width: {self._size[0]}px; height: {self._size[1]}px; border: 0"
+        text = html.escape(page(self._scene))
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{text}"></iframe>'
+
+    def __repr__(self) -> str:
+        count = len(self._scene.captions)
+        end = f"written to {self._path}" if self._path else "to show in a notebook, or to .save('view.html')"
+        return f"View of {count} frame{'s' * (count != 1)}, {end}"
+
+
+def show(
+    state: Any,
+    system: Any = None,
+    path: Path | None = None,
+    *,
+    color: Any = None,
+    cmap: Any = None,
+    limits: tuple[float, float] | None = None,
+    envs: int | Sequence[int] | None = None,
+    angles: tuple[float, float] | None = None,
+    size: tuple[int, int] = (720, 480),
+    title: str = "",
+) -> View:
+    """Shows a state or a rollout's frames in a notebook, or writes them to an .html, .png or .gif `path`.
+
+    Args:
+        color: for grains: "speed", "x", "y", "z", a field's name, an array with a number for each grain, or a
+            function from a state to that. A vector counts by its length.
+        cmap, limits: a Matplotlib colour map, and the values at its two ends.
+        envs: for a batch of robots: how many to show, 16 by default, or which.
+        angles: the camera's azimuth and elevation, in degrees.
+        size: the width and height in pixels.
+    """
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, system))):
+        raise TypeError("ps.show draws results; call it outside jit, grad and vmap")
+    if np.shape(size) != (2,) or not all(isinstance(x, int | np.integer) and 16 <= x <= 4096 for x in size):
+        raise ValueError(f"size is {size!r} but must be a width and a height, from 16 to 4096 pixels")
+    suffix = None if path is None else _suffix(path)
+    scene = _scene(state, system, _chooser(suffix), envs, color, cmap, limits)
+    view = View(dataclasses.replace(scene, title=str(title), angles=angles or scene.angles), size, path)
+    if path is not None:
+        view.save(path)
+    return view
+
+
+def _suffix(path: Path) -> str:
+    if (suffix := as_path(path).suffix.lower()) not in _SUFFIXES:
+        raise ValueError(f"{path} must end in {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}")
+    return suffix
+
+
+def _chooser(suffix: str | None) -> Any:
+    def choose(count: int, bytes_each: int) -> np.ndarray:
+        if not count:
+            raise ValueError("there are no frames to show; a rollout makes steps // every of them")
+        chosen = thinned(count, min(_BYTES // max(bytes_each, 1), _FRAMES))
+        if len(chosen) < count and suffix in (None, ".html"):
+            warnings.warn(f"a page has room for {len(chosen)} of these {count} frames", stacklevel=5)
+        return chosen
+
+    return choose
+
+
+def _scene(state: Any, system: Any, choose: Any, envs: Any, *coloring: Any) -> Scene:
+    if isinstance(system, rigid.System):
+        if any(option is not None for option in coloring):
+            raise TypeError("color, cmap and limits are for grains; a robot has its model's colours")
+        return robots.scene(state, system, envs, choose)
+    if hasattr(state, "qpos"):
+        raise TypeError("a robot's shapes are in its system; call ps.show(state, system)")
+    if not isinstance(system, particles.System | None):
+        raise TypeError(f"system is a {type(system).__name__}; call ps.show(state, system, path)")
+    if grains.field(state, "r") is None or grains.field(state, "rad") is None:
+        raise TypeError(
+            f"expected a state, frames, or a dict with r and rad, but found a {type(state).__name__}"
+        )
+    if envs is not None:
+        raise TypeError("envs is for a batch of robots")
+    return grains.scene(grains.Frames(state, choose), system, *coloring)

@@ -1,0 +1,140 @@
+"""A granular state, or frames of one, as a Scene."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_sim.convert import to_numpy
+from pallas_sim.health import on_host
+from pallas_sim.view import colors, walls
+from pallas_sim.view.scene import Part, Scene, Spheres, captions
+
+
+class Frames:
+    """Reads the chosen frames of any object or dict with `r` and `rad`. A single state is one frame."""
+
+    def __init__(self, source: Any, choose: Callable[[int, int], np.ndarray]) -> None:
+        self.source, shape = source, np.shape(field(source, "r"))
+        if len(shape) not in (2, 3) or shape[-1] not in (2, 3):
+            raise ValueError(
+                f"r has shape {shape} but must be (grains, 2 or 3), or frames of that; of a batch, pick one "
+                "world with jax.tree.map(lambda x: x[:, 0], frames)"
+            )
+        self.lead, (self.grains, self.dim) = shape[:-2], shape[-2:]
+        self.chosen = choose(shape[0] if self.lead else 1, 8 * self.grains)
+
+    def pick(self, x: Any) -> np.ndarray:
+        """Of an array that has the frames' axis if there are frames."""
+        return on_host(x)[self.chosen] if self.lead else on_host(x)[None]
+
+    def per_grain(self, x: Any, what: str) -> np.ndarray:
+        """(frames or 1, grains), from a number or a vector for each grain."""
+        shape, rank = np.shape(x), len(self.lead)
+        if shape[: rank + 1] == (*self.lead, self.grains) and len(shape) <= rank + 2:
+            values = self.pick(x)
+        elif shape[:1] == (self.grains,) and len(shape) <= 2:
+            values = on_host(x)[None]
+        else:
+            raise ValueError(f"{what} has shape {shape} but needs a value for each of {self.grains} grains")
+        return (np.linalg.norm(values, axis=2) if values.ndim == 3 else values).astype(np.float32)
+
+
+def field(source: Any, name: str) -> Any:
+    return source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
+
+
+def scene(frames: Frames, system: Any, color: Any, cmap: Any, limits: Any) -> Scene:
+    r = frames.pick(field(frames.source, "r")).astype(np.float32)
+    shown = np.isfinite(r).all(2)
+    if (active := field(frames.source, "active")) is not None:
+        shown &= frames.per_grain(active, "active") > 0
+    rad = np.where(shown, frames.per_grain(field(frames.source, "rad"), "rad"), 0)
+    label, values = _coloring(frames, color, r)
+    shade, legend = colors.shades(np.broadcast_to(values, shown.shape), shown, label, limits)
+
+    system = to_numpy(system)
+    bounds, axes = _bounds(r, rad, system), _axes(system, frames.dim)
+    r = walls.in_3d(np.where(shown[..., None], r, bounds.mean(0).astype(np.float32))) @ axes.T
+    parts = [p._replace(poses=axes @ p.poses) for p in _walls(frames, system, bounds) if len(p.mesh.faces)]
+    time = field(frames.source, "time")
+    return Scene(
+        captions=captions(None if time is None else np.ravel(on_host(time)), frames.chosen),
+        bounds=np.sort(walls.in_3d(bounds) @ axes.T, axis=0),
+        angles=(-90, 0) if frames.dim == 2 else (-64, 22),
+        parts=tuple(parts),
+        spheres=Spheres(r, _once(rad), _once(shade), colors.palette(cmap)),
+        legend=legend,
+    )
+
+
+def _once(x: np.ndarray) -> np.ndarray:
+    return x[:1] if (x == x[:1]).all() else x
+
+
+def _coloring(frames: Frames, color: Any, r: np.ndarray) -> tuple[str, np.ndarray]:
+    source, coordinates = frames.source, tuple("xyz"[: frames.dim])
+    if color is None:
+        is_moving = field(source, "v") is not None and frames.pick(field(source, "v")).any()
+        color = "speed" if is_moving else coordinates[-1]
+    if callable(color):
+        one_by_one = (color(jax.tree.map(lambda x, k=k: x[k], source)) for k in frames.chosen)
+        values = np.stack([on_host(x) for x in (one_by_one if frames.lead else [color(source)])])
+        label, alone = getattr(color, "__name__", "").replace("<lambda>", ""), Frames({"r": r}, _all)
+        return label, alone.per_grain(values, "the result of color")
+    if not isinstance(color, str):
+        return "", frames.per_grain(color, "color")
+    if color in coordinates:
+        return color, r[..., coordinates.index(color)]
+    if (values := field(source, "v" if color == "speed" else color)) is None:
+        given = source if isinstance(source, Mapping) else vars(source)
+        leading = (*frames.lead, frames.grains)
+        fields = [name for name, x in given.items() if getattr(x, "shape", ())[: len(leading)] == leading]
+        raise ValueError(f"color is {color!r}; choose one of {', '.join(['speed', *coordinates, *fields])}")
+    return color, frames.per_grain(values, color)
+
+
+def _all(count: int, _: int) -> np.ndarray:
+    return np.arange(count)
+
+
+def _bounds(r: np.ndarray, rad: np.ndarray, system: Any) -> np.ndarray:
+    """The grains and the walls near them. Grains that fly far out of the box are let go."""
+    shown, reach = rad > 0, rad.max(initial=0)
+    held = _box_around(r[shown], reach)
+    if system is None:
+        return np.array([[0] * r.shape[2], [1] * r.shape[2]], float) if held is None else held
+    box = np.array([system.box_anchor, system.box_anchor + system.box_length], float)
+    room = _box_around(np.concatenate([box, r[0][shown[0]]]), reach + 0.25 * system.box_length)
+    assert room is not None
+    held = box if held is None else np.clip(held, *room)
+    held = np.where(system.periodic, _box_around(np.concatenate([box, held]), 0), held)  # type: ignore[arg-type]
+    near = [np.clip(walls.extent(wall, held), *room) for wall in system.walls]
+    return _box_around(np.concatenate([held, *near]), 1e-3 * np.ptp(held, axis=0).max())  # type: ignore[return-value]
+
+
+def _box_around(points: np.ndarray, pad: Any) -> np.ndarray | None:
+    return np.array([points.min(0) - pad, points.max(0) + pad], float) if len(points) else None
+
+
+def _axes(system: Any, dim: int) -> np.ndarray:
+    """The rotation that makes z point up: against gravity, or along y in 2D."""
+    if dim == 2:
+        return np.array([[1, 0, 0], [0, 0, -1], [0, 1, 0]], np.float32)
+    up = 2 if system is None or not system.gravity.any() else 2 - int(np.argmax(np.abs(system.gravity[::-1])))
+    return np.roll(np.eye(3, dtype=np.float32), 2 - up, axis=0)
+
+
+def _walls(frames: Frames, system: Any, bounds: np.ndarray) -> list[Part]:
+    if system is None:
+        return []
+    width, clock = 0.006 * np.ptp(bounds, axis=0).max(), field(frames.source, "clock")
+    parts = []
+    for k, wall in enumerate(system.walls):
+        moved = clock and [frames.pick(x)[:, k] for x in (clock.moved.shift, clock.moved.turn)]
+        parts += walls.parts(wall, f"walls[{k}]: {type(wall).__name__}", bounds, width, moved)
+    if any(system.periodic) and system.strain_rate is None:
+        box = np.array([system.box_anchor, system.box_anchor + system.box_length])
+        parts.append(walls.outline(np.where(system.periodic, box, bounds), width))
+    return parts
