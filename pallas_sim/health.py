@@ -48,6 +48,10 @@ def is_monitored(node: Any) -> bool:
     return isinstance(node, Monitored)
 
 
+def monitored(tree: Any) -> list[Monitored]:
+    return list(filter(is_monitored, jax.tree.leaves(tree, is_leaf=is_monitored)))
+
+
 def _is_remote(x: Any) -> bool:
     return isinstance(x, jax.Array) and not x.is_fully_addressable
 
@@ -67,12 +71,26 @@ def overflows(state: Monitored) -> list[tuple[Buffer, int]]:
     return [(buffer, needed) for buffer, needed in peaks if needed > buffer.capacity]
 
 
+def grown(before: Any, after: Any) -> Any | None:
+    """`before` with the room that `after` lacked, or None if it lacked none."""
+    if not any(map(overflows, monitored(after))):
+        return None
+
+    def grow(old: Any, new: Any) -> Any:
+        # Once entries are dropped the physics is wrong, and so may be the count: grow by steps.
+        found = overflows(new) if is_monitored(new) else []
+        room = {buffer.option: min(needed, 8 * buffer.capacity + 8) for buffer, needed in found}
+        return old._with_room(room) if room else old
+
+    return jax.tree.map(grow, before, after, is_leaf=is_monitored)
+
+
 def check(state: Any) -> None:
     """Raises SimulationError if a buffer of `state`, any pytree, overflowed or a value is not finite."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
         raise TypeError("ps.check reads values on the host; call it on a result, outside jit, scan and vmap")
     problems = []
-    for node in filter(is_monitored, jax.tree.leaves(state, is_leaf=is_monitored)):
+    for node in monitored(state):
         problems += [_overflow_message(*overflow) for overflow in overflows(node)] + node._faults()
     problems += _non_finite(state)[:3]
     if problems:

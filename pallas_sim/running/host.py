@@ -27,7 +27,7 @@ class Run:
         self.plan, self.steps, self.system, self.sequence, self.output = plan, steps, system, sequence, output
 
     def finish(self, state: Any, progress: bool | None) -> tuple[Any, Any]:
-        if any(map(health.overflows, _monitored(state))):
+        if any(map(health.overflows, health.monitored(state))):
             health.check(state)  # the damage was done before this run
         self._begin(self._strongly_typed(state))
         with deferred_interrupt() as asked, contextlib.closing(Progress(self.steps, progress)) as bar:
@@ -67,7 +67,7 @@ class Run:
         if not self.output.keeps_buffer:
             stop = min(stop, (self.done // every + self.rows) * every)
         after, seconds = self._attempt(stop)
-        if (roomier := _grown(self.state, after)) is not None:
+        if (roomier := health.grown(self.state, after)) is not None:
             self._make_room(roomier, after)
         elif self.done or not self._tune(stop, seconds):
             self.output.take(self.buffer, self.done // every, stop // every)
@@ -90,7 +90,7 @@ class Run:
         if jax.eval_shape(self.plan.frame, roomier) == self.form:
             self.state, self.length = roomier, max(self.length // 4, _SHORTEST)
         elif self.output.keeps_buffer:  # the frames hold what overflowed, so all of them need its new size
-            self._begin(_grown(self.initial, overflowed))
+            self._begin(health.grown(self.initial, overflowed))
         else:
             raise ValueError("a buffer must grow, but streamed frames hold it; leave it out of `record`")
 
@@ -126,7 +126,9 @@ def _fill(
     start, stop, first = span
 
     def going(carry: Any) -> Array:
-        fits = [(b.needed <= b.capacity).all() for node in _monitored(carry[1]) for b in node._buffers()]
+        fits = [
+            (b.needed <= b.capacity).all() for node in health.monitored(carry[1]) for b in node._buffers()
+        ]
         return functools.reduce(jnp.logical_and, fits, carry[0] < stop)
 
     def to_next_frame(carry: Any) -> Any:
@@ -147,24 +149,3 @@ def _with_row(k: Array, has_tail: bool, rows: Array, x: Any) -> Array:
     if has_tail:
         row = lax.select(k < len(rows), row, lax.dynamic_index_in_dim(rows, k, keepdims=False))
     return lax.dynamic_update_index_in_dim(rows, row, k, 0)
-
-
-def _monitored(state: Any) -> list[health.Monitored]:
-    return list(filter(health.is_monitored, jax.tree.leaves(state, is_leaf=health.is_monitored)))
-
-
-def _grown(before: Any, after: Any) -> Any | None:
-    """`before` with the room that `after` lacked, or None if it lacked none."""
-    if not any(map(health.overflows, _monitored(after))):
-        return None
-
-    def grow(old: Any, new: Any) -> Any:
-        # Once entries are dropped the physics is wrong, and so may be the count: grow by steps.
-        found = health.overflows(new) if health.is_monitored(new) else []
-        return (
-            old._with_room({b.option: min(needed, 8 * b.capacity + 8) for b, needed in found})
-            if found
-            else old
-        )
-
-    return jax.tree.map(grow, before, after, is_leaf=health.is_monitored)

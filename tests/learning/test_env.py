@@ -1,0 +1,123 @@
+import dataclasses
+import sys
+import warnings
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env, data_equivalence
+from gymnasium.vector import SyncVectorEnv
+
+import pallas_sim as ps
+from pallas_sim import learning, rigid
+
+# A point on a line, which is done at 2.
+LINE = learning.Env(
+    start=lambda key: 0.0,
+    advance=lambda x, action: x + action[0],
+    observe=lambda x: {"x": x[None]},
+    reward=lambda before, action, after: after - before,
+    terminated=lambda x: x >= 2,
+    action_size=1,
+    max_steps=3,
+)
+ACTIONS = np.array([[5.0], [0.5]], np.float32)
+
+
+@pytest.fixture(scope="module")
+def cartpole():
+    system = rigid.load("cartpole")
+    upright = rigid.make_state(system)
+    return learning.Env(
+        start=lambda key: upright.replace(qpos=0.1 * jax.random.normal(key, (2,))),
+        advance=lambda state, action: rigid.step(state.replace(ctrl=action), system),
+        observe=lambda state: jnp.concatenate([state.qpos, state.qvel]),
+        reward=lambda before, action, state: jnp.cos(state.qpos[1]),
+        terminated=lambda state: jnp.abs(state.qpos[1]) > 0.5,
+        action_size=1,
+    )
+
+
+def test_episodes_restart_inside_jit():
+    def step(episodes, _):
+        return (after := LINE.step(episodes, ACTIONS)), after
+
+    _, seen = jax.jit(lambda key: jax.lax.scan(step, LINE.reset(key, 2), length=4))(jax.random.key(0))
+    assert seen.obs["x"][..., 0].T.tolist() == [[1, 0, 1, 0], [0.5, 1, 0, 0.5]]
+    assert seen.final_obs["x"][..., 0].T.tolist() == [[1, 2, 1, 2], [0.5, 1, 1.5, 0.5]]
+    assert seen.terminated.T.tolist() == [[0, 1, 0, 1], [0, 0, 0, 0]]
+    assert seen.truncated.T.tolist() == [[0, 0, 0, 0], [0, 0, 1, 0]]
+    assert seen.reward.T.tolist() == [[1] * 4, [0.5] * 4]
+
+
+def test_every_episode_has_a_start_of_its_own():
+    env = dataclasses.replace(LINE, start=jax.random.uniform, max_steps=1)
+    episodes, starts = env.reset(jax.random.key(0), 2), []
+    for _ in range(3):
+        starts += episodes.state.tolist()
+        episodes = env.step(episodes, ACTIONS)
+    assert len(set(starts)) == 6
+
+
+def test_rewards_have_gradients():
+    episodes = LINE.reset(jax.random.key(0), 2)
+    assert jax.grad(lambda a: LINE.step(episodes, a).reward.sum())(ACTIONS).tolist() == [[0], [1]]
+
+
+def test_a_blow_up_ends_its_episode_and_an_overflow_is_remembered(cartpole):
+    episodes = cartpole.reset(jax.random.key(0), 3)
+    state = episodes.state
+    state = state.replace(qvel=state.qvel.at[1].set(np.nan), contacts_needed=state.contacts_needed + 999)
+    after = cartpole.step(episodes.replace(state=state), np.zeros((3, 1)))
+    assert after.terminated.tolist() == [False, True, False] and after.reward[1] == 0
+    assert all(np.isfinite(x).all() for x in (after.obs, after.final_obs, after.state.qvel))
+    assert after.state.contacts_needed.tolist() == [999] * 3
+    with pytest.raises(ps.SimulationError, match="overflow"):
+        ps.check(after)
+
+
+def test_mistakes_are_named():
+    episodes = LINE.reset(jax.random.key(0), 2)
+    with pytest.raises(ValueError, match=r"action has shape \(2,\)"):
+        LINE.step(episodes, np.ones(2))
+    with pytest.raises(ValueError, match=r"reward returns shape \(1,\)"):
+        dataclasses.replace(LINE, reward=lambda before, action, after: action).step(episodes, ACTIONS)
+    with pytest.raises(ValueError, match="n_envs is 0"):
+        LINE.reset(jax.random.key(0), 0)
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        learning.to_gymnasium(LINE, 2).step(ACTIONS)
+
+
+def test_gymnasiums_checks_pass_without_a_warning(cartpole):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for env in (LINE, cartpole):
+            check_env(learning.to_gymnasium(env), skip_render_check=True)
+
+
+@pytest.mark.parametrize("mode", gymnasium.vector.AutoresetMode)
+def test_the_vector_behaves_as_gymnasiums_own(mode):
+    ours = learning.to_gymnasium(LINE, 2, autoreset_mode=mode)
+    theirs = SyncVectorEnv([lambda: learning.to_gymnasium(LINE)] * 2, autoreset_mode=mode)
+    assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
+    assert data_equivalence(ours.reset(seed=1), theirs.reset(seed=1), exact=True)
+    for _ in range(9):
+        result = ours.step(ACTIONS)
+        assert data_equivalence(result, theirs.step(ACTIONS), exact=True)
+        if mode.name == "DISABLED" and (ended := result[2] | result[3]).any():
+            assert data_equivalence(*(env.reset(options={"reset_mask": ended}) for env in (ours, theirs)))
+
+
+def test_gymnasiums_wrappers_take_the_vector():
+    envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(learning.to_gymnasium(LINE, 2))
+    envs.reset(seed=[1, 2])
+    infos = [envs.step(ACTIONS)[4] for _ in range(3)]
+    assert infos[1]["episode"]["r"][0] == 2 and infos[2]["episode"]["r"][1] == 1.5
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gymnasium", None)
+    with pytest.raises(ImportError, match=r"pip install 'pallas-sim\[gymnasium\]'"):
+        learning.to_gymnasium(LINE)
