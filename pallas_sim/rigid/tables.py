@@ -8,6 +8,7 @@ Table = np.ndarray
 
 FREE, BALL, SLIDE, HINGE = range(4)  # mjtJoint
 PLANE, HFIELD, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH = range(8)  # mjtGeom
+TUBE_VERTEX, CUBE_VERTEX, PRISM_VERTEX = 1, 3, 11  # the first of each in Hulls.vertices
 INTEGRATOR, FILTER, FILTEREXACT = 1, 2, 3  # mjtDyn
 
 
@@ -69,21 +70,21 @@ class LineTables(NamedTuple):
 
 
 class Hulls(NamedTuple):
-    """Convex polyhedra, scaled to fit the cube from -1 to 1. A geom's size stretches its hull."""
+    """Convex forms, scaled to fit the cube from -1 to 1. A geom's size stretches its form."""
 
-    geom_hull: Table  # (ngeom,) the first of the geom's vertices
-    geom_guide: Table  # (ngeom,) for a mesh, the first of its cells in `guide`
-    geom_radius: Table  # (ngeom, 4) floats: a mesh's size and bounding radius as loaded
-    vertices: Table  # (n, 3) floats
+    geom_guide: Table  # (ngeom, 2): a mesh's address in `guide`, and the cells along a side of its cube map
+    geom_loaded: Table  # (ngeom, 4) floats: a mesh's size and bounding radius as loaded
     guide: Table  # for each cell of a cube map of directions, the vertex that reaches furthest that way
+    vertices: Table  # (n, 3) floats: those of a ball, a tube, a cube and a prism, and then the meshes'
     neighbor_spans: Table  # (vertices, 2) of `neighbors`
-    neighbors: Table
+    neighbors: Table  # (n, 4) floats: where a vertex is, and its number
     corner_spans: Table  # (vertices, 2) of `corners`
-    corners: Table  # (n, 4): a face at the vertex, and the other three of its largest quadrilateral, or -1
-    corner_edges: Table  # (n,) the vertex that follows along that face
+    corners: Table  # (n, 3): a face at the vertex, and the vertices before and after it on that face
+    corner_quads: Table  # (n, 3): the other vertices of a large quadrilateral on that face, or -1
+    face_normals: Table  # (faces, 3) floats, of any length
     face_spans: Table  # (faces, 2) of `outlines`
-    face_normals: Table  # (faces, 3) floats
-    outlines: Table  # vertices, anticlockwise as seen from outside
+    outlines: Table  # (n, 3) floats, anticlockwise as seen from outside
+    widest_face: int  # the most points that an outline has
 
 
 class Scenery(NamedTuple):

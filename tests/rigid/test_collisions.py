@@ -51,7 +51,9 @@ def test_random_poses(seed):
     rng = np.random.default_rng(seed)
     pos = rng.uniform([-0.13, -0.13, 0], [0.13, 0.13, 0.2], (COUNT, len(GEOMS), 3))
     contacts = compare(np.concatenate([pos, rng.normal(size=(COUNT, len(GEOMS), 4))], axis=2))
-    assert {tuple(MODEL.geom_type[pair]) for found in contacts for pair in found} == set(COLLIDERS)
+    assert {tuple(MODEL.geom_type[pair]) for found in contacts for pair in found} == {
+        kind for kind in COLLIDERS if set(kind) <= set(MODEL.geom_type)
+    }
 
 
 ALIGNED = {

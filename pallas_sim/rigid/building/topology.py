@@ -7,6 +7,7 @@ import numpy as np
 
 from pallas_sim.rigid.building import patterns
 from pallas_sim.rigid.building.common import Model, last_dofs, spans_of
+from pallas_sim.rigid.building.hulls import build_hulls
 from pallas_sim.rigid.building.sensors import sensor_tables
 from pallas_sim.rigid.system import TILE, Topology
 from pallas_sim.rigid.tables import BALL, FREE, HFIELD, HINGE, PLANE, SLIDE, Pairs, Table, table
@@ -85,7 +86,8 @@ def _contact_tables(model: Model, disabled: tuple[str, ...]) -> dict[str, Any]:
         k = model.geom_dataid[geom]
         grids[geom] = k, model.hfield_adr[k], model.hfield_nrow[k], model.hfield_ncol[k]
     condim = np.concatenate([model.geom_condim[heard], model.pair_dim[explicit]]).max(initial=3)
-    return {"pairs": pairs, "condim": int(condim), "hulls": None, "geom_grid": table(grids)}
+    hulls = build_hulls(model, np.unique(rows[:, :2]))
+    return {"pairs": pairs, "condim": int(condim), "hulls": hulls, "geom_grid": table(grids)}
 
 
 def _segments(model: Model) -> Table:

@@ -9,7 +9,6 @@ import numpy as np
 from pallas_sim.rigid.building import patterns, sensors
 from pallas_sim.rigid.building.common import Model, enum_name, flag_names
 from pallas_sim.rigid.building.topology import geom_pairs
-from pallas_sim.rigid.collision.pairs import COLLIDERS
 from pallas_sim.rigid.system import CHOICES
 from pallas_sim.rigid.tables import BOX, MESH
 
@@ -117,9 +116,7 @@ def _actuators(model: Model) -> Iterator[Finding]:
 def _contacts(model: Model, disabled: tuple[str, ...]) -> Iterator[Finding]:
     rows = np.concatenate([np.zeros((0, 3), int), *(pairs.table for pairs in geom_pairs(model, disabled))])
     geoms = np.unique(rows[:, :2])
-    for shape in set(model.geom_type[geoms].tolist()) - {shape for pair in COLLIDERS for shape in pair}:
-        feature = f"collisions with {enum_name(mujoco.mjtGeom, shape)} geoms"
-        yield feature, Obj.mjOBJ_GEOM, geoms[model.geom_type[geoms] == shape]
+    yield "collisions with sdf geoms", Obj.mjOBJ_GEOM, geoms[model.geom_type[geoms] > MESH]
     yield "surface velocity on geoms", Obj.mjOBJ_GEOM, geoms[model.geom_surfacevel[geoms].any(axis=1)]
     yield "adhesion on geoms", Obj.mjOBJ_GEOM, geoms[model.geom_adhesion[geoms] != 0]
 

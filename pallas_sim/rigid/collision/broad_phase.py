@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_sim.rigid.collision.shapes import Shape
 from pallas_sim.rigid.loops import Array, Index, get, loop, over, put, when
-from pallas_sim.rigid.spatial import dot
+from pallas_sim.rigid.spatial import dot, matvec, vecmat
 from pallas_sim.rigid.system import System, Topology
-from pallas_sim.rigid.tables import BOX, CAPSULE, PLANE, Table
+from pallas_sim.rigid.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, HFIELD, MESH, PLANE, SPHERE, Table
 
 T = TypeVar("T")
 _SHORTEST_RUN = 4  # below this, the test of the run costs about what it saves
@@ -32,7 +33,38 @@ def bounding_radii(system: System) -> Array:
     shape, size = system.topology.geom_type, system.geom_size
     corner = jnp.sqrt(jnp.sum(jnp.where((shape == BOX)[:, None], size, 1) ** 2, axis=1))
     round_shape = size[:, 0] + jnp.where(shape == CAPSULE, size[:, 1], 0)
-    return jnp.where(shape == PLANE, 0, jnp.where(shape == BOX, corner, round_shape))
+    radii = jnp.where(shape == PLANE, 0, jnp.where(shape == BOX, corner, round_shape))
+    if (hulls := system.topology.hulls) is None:
+        return radii
+    loaded = hulls.geom_loaded.astype(size.dtype)
+    for kind, radius in (
+        (ELLIPSOID, jnp.max(size, axis=1)),
+        (CYLINDER, jnp.hypot(size[:, 0], size[:, 1])),
+        (MESH, loaded[:, 3] * jnp.max(size / loaded[:, :3], axis=1)),
+        (HFIELD, jnp.sqrt(jnp.sum(bounding_boxes(system) ** 2, axis=1))),
+    ):
+        radii = jnp.where(shape == kind, radius, radii)
+    return radii
+
+
+def bounding_boxes(system: System) -> Array:
+    """(ngeom, 3): the half-widths of a box about each geom's centre, along its own axes."""
+    shape, (x, y, z) = system.topology.geom_type, system.geom_size.T
+    is_tube = np.isin(shape, (CAPSULE, CYLINDER))
+    length = jnp.where(shape == CAPSULE, x + y, jnp.where(is_tube, y, jnp.where(shape == SPHERE, x, z)))
+    halves = jnp.stack([x, jnp.where(is_tube | (shape == SPHERE), x, y), length], axis=1)
+    if not len(system.hfield_size):
+        return halves
+    x, y, top, base = system.hfield_size[system.topology.geom_grid[:, 0]].T
+    return jnp.where((shape == HFIELD)[:, None], jnp.stack([x, y, jnp.maximum(top, base)], axis=1), halves)
+
+
+def box_clearance(a: Shape, b: Shape) -> Array:
+    """No more than the distance between two boxes: the widest gap along a face's normal."""
+    cosines, offset = jnp.abs(jnp.stack([vecmat(axis, b.mat) for axis in a.mat.T])), b.pos - a.pos
+    of_a = jnp.abs(vecmat(offset, a.mat)) - a.size - matvec(cosines, b.size)
+    of_b = jnp.abs(vecmat(offset, b.mat)) - b.size - vecmat(a.size, cosines)
+    return jnp.maximum(jnp.max(of_a), jnp.max(of_b))
 
 
 def _memberships(tree: Topology) -> Table:
@@ -72,7 +104,7 @@ def make_bounds(system: System, xpos: Array, plans: list[Plan]) -> Bounds:
     tree = system.topology
     margin = system.opt.o_margin / 2 if tree.override else system.geom_margin
     radii = bounding_radii(system) + margin + system.geom_gap
-    used = np.setdiff1d(np.concatenate([plan.runs[:, 3] for plan in plans]), -1)
+    used = np.setdiff1d(np.concatenate([[-1], *(plan.runs[:, 3] for plan in plans)]), -1)
     member = _memberships(tree)
     members = [np.flatnonzero((member == cluster).any(axis=1)) for cluster in used]
     starts = np.cumsum([0, *map(len, members)])

@@ -1,0 +1,1 @@
+"""The general collider of convex geoms and height fields."""

@@ -1,0 +1,126 @@
+"""A height field as prisms, one under each triangle, and what to do about the walls between them."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_sim.rigid.collision.boxes import largest
+from pallas_sim.rigid.collision.convex.solids import Corner, Nearest, Placement, Solid, support
+from pallas_sim.rigid.collision.shapes import Shape, Touch
+from pallas_sim.rigid.collision.terrain import Terrain
+from pallas_sim.rigid.loops import Array, Index, choose, get, loop, when
+from pallas_sim.rigid.spatial import cross, dot, matvec, unit, vecmat
+from pallas_sim.rigid.tables import PRISM_VERTEX
+
+_RING = np.array([[1, 0], [1, 1], [0, 1], [-1, 0], [-1, -1], [0, -1]], np.int32)  # the neighbours of a node
+_LEAN = 1e-3  # angles and fractions of a cell below this count as none
+_LEVEL = 4.5e-3  # a valley that bends by less is level ground, as in MuJoCo
+AS_FOUND, ONTO_TOP, SPARE = range(3)
+
+
+class Footprint(NamedTuple):
+    """The cells under a geom."""
+
+    first: Array  # (2,) int32
+    cells: Array  # (2,) int32, along x and y; zero if the geom is clear of the field
+    bottom: Array  # () the geom's lowest height
+
+    def part(self, terrain: Terrain, k: Index) -> Array:
+        width = jnp.maximum(self.cells[0], 1)
+        row = (k >> 1) // width
+        return terrain.part(self.first + jnp.stack([(k >> 1) - row * width, row]), k & 1)
+
+
+def footprint(terrain: Terrain, field: Shape, solid: Solid, margin: Array) -> Footprint:
+    center = vecmat(solid.place.origin - field.pos, field.mat)
+    half = jnp.stack([jnp.sum(jnp.abs(vecmat(axis, solid.place.axes))) for axis in field.mat.T])
+    low, high = center - half - solid.radius - margin, center + half + solid.radius + margin
+    over = jnp.all(low <= terrain.size[:3]) & jnp.all(high >= -jnp.append(terrain.size[:2], terrain.size[3]))
+    first = terrain.cell_at(low)
+    return Footprint(first, jnp.where(over, terrain.cell_at(high) - first + 1, 0), low[2])
+
+
+def prism(terrain: Terrain, field: Shape, triangle: Array) -> Placement:
+    """It reaches from the triangle down to the base, or somewhat below where the triangle slopes."""
+    p, q, r = (
+        matvec(field.mat, x) for x in (triangle[0], triangle[1] - triangle[0], triangle[2] - triangle[0])
+    )
+    up = field.axis * (jnp.max(triangle[:, 2]) + terrain.size[3])
+    duals = jnp.stack([cross(r, up), cross(up, q), cross(q, r)], axis=1)
+    return Placement(field.pos + p, jnp.stack([q, r, up], axis=1), duals / dot(q, duals[:, 0]))
+
+
+def top_normal(place: Placement) -> Array:
+    return unit(place.duals[:, 2])[0]
+
+
+def onto_top(place: Placement, touch: Touch) -> Touch:
+    """The contact of the same point of the geom with the plane of the prism's top."""
+    point, up = touch.pos + touch.normal * touch.dist / 2, top_normal(place)
+    dist = dot(point - place.origin, up)
+    return touch._replace(dist=dist, pos=point - up * dist / 2, normal=up)
+
+
+class Seam(NamedTuple):
+    """What becomes of the nearest points of a prism and a geom."""
+
+    lone: Nearest  # for a single contact
+    role: Array  # () int32, of that contact
+    flat: Nearest  # from which to look for faces and edges that lie flat
+
+
+def no_seam(nearest: Nearest) -> Seam:
+    return Seam(nearest, jnp.int32(AS_FOUND), nearest)
+
+
+def at_seam(terrain: Terrain, field: Shape, part: Index, a: Solid, b: Solid, nearest: Nearest) -> Seam:
+    """A normal that points into the ground beside the prism gives way to that of the prism's top."""
+    up = top_normal(a.place)
+    rise, bend = _steepest_neighbor(terrain, field, part, a.place, nearest)
+    is_hidden = (rise > _LEAN) & (dot(nearest.normal, up) < 1 - _LEAN**2)
+
+    def redirect(_: Seam) -> Seam:
+        lowest, vertex = support(b, -up)
+        gap = dot(lowest - a.place.origin, up)
+        weights = _weights(a.place, lowest - gap * up)
+        is_over = jnp.min(weights) >= -_LEAN
+        corners = []
+        for k, old in enumerate(nearest.corners):
+            on_a = a.vertex(PRISM_VERTEX + k)
+            vertices = [jnp.int32(PRISM_VERTEX + k), jnp.where(is_over, vertex, old.vertices[1])]
+            corners.append(Corner(on_a - lowest, on_a, jnp.stack(vertices)))
+        on_top = Nearest(gap, up, (corners[0], corners[1], corners[2]), weights)
+        # The next prism has the contact if the ground goes on level, or if the point is under that one.
+        is_spare = (bend > -_LEAN / 100) & (bend < _LEVEL) & (dot(nearest.normal, up) > _LEAN)
+        point = nearest.on_a + (nearest.gap - b.radius) * nearest.normal
+        is_spare |= jnp.min(_weights(a.place, point - up * dot(point - a.place.origin, up))) < -_LEAN / 10
+        role = jnp.where(is_over, AS_FOUND, jnp.where(is_spare, SPARE, jnp.int32(ONTO_TOP)))
+        return Seam(choose(is_over, on_top, nearest), role, on_top)
+
+    return when(is_hidden, redirect, no_seam(nearest))
+
+
+def _weights(place: Placement, point: Array) -> Array:
+    """Of the corners of the prism's top, straight above or below a point."""
+    x, y, _ = place.coordinates(point)
+    return jnp.stack([1 - x - y, x, y])
+
+
+def _steepest_neighbor(
+    terrain: Terrain, field: Shape, part: Index, place: Placement, nearest: Nearest
+) -> tuple[Array, Array]:
+    """Of the nodes around a contact: the most that one rises along the normal, and its rise over the top."""
+    weights, nodes = _weights(place, nearest.on_a), terrain.nodes(part)
+    hub = jnp.sum(nodes * largest(weights).astype(jnp.int32)[:, None], axis=0, dtype=jnp.int32)
+
+    def try_neighbor(k: Index, worst: tuple[Array, Array]) -> tuple[Array, Array]:
+        node = hub + get(_RING, k)
+        dx, dy = (node[None] - nodes).T
+        beside = (jnp.abs(dx) <= 1) & (jnp.abs(dy) <= 1) & (dx * dy >= 0)
+        counts = jnp.all(beside | (weights < _LEAN)) & jnp.all((node >= 0) & (node <= terrain.cells))
+        way = unit(field.pos + matvec(field.mat, terrain.vertex(node)) - nearest.on_a)[0]
+        rise = dot(way, nearest.normal)
+        return choose(counts & (rise > worst[0]), (rise, dot(way, top_normal(place))), worst)
+
+    return loop(0, len(_RING), try_neighbor, (jnp.zeros_like(nearest.gap),) * 2)

@@ -1,0 +1,136 @@
+"""Where two flat convex outlines overlap, and the four corners that stand for that.
+
+A point is x and y in the plane of the base outline, and a height above it.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_sim.rigid.collision.shapes import FAR
+from pallas_sim.rigid.loops import Array, Index, choose, get, loop, put_all, when
+
+# Only a clear gain counts. Symmetric faces have several best corners, and swapping them would shake a stack.
+_CLEAR = 1e-3
+
+
+class Outline(NamedTuple):
+    """Anticlockwise, with the first point again at the end. Two points are a lone edge."""
+
+    size: Array
+    points: Array  # (room + 1, 3)
+
+    def edge(self, k: Index) -> tuple[Array, Array]:
+        return get(self.points, k), get(self.points, k + 1)
+
+    def inside(self, k: Index, point: Array, slack: Array) -> Array:
+        """Positive if the point is on the inner side of an edge, or within about `slack` of it."""
+        start, end = self.edge(k)
+        side = end[:2] - start[:2]
+        return _turn(side, point[:2] - start[:2]) + slack * jnp.sum(jnp.abs(side))
+
+
+class Overlap(NamedTuple):
+    size: Array
+    points: Array  # (room, 3), on the upper outline
+    # (room, 2) int32: the edges of the base and of the upper outline that cross there. A corner of one
+    # outline has -1 for the other.
+    edges: Array
+
+
+def _turn(a: Array, b: Array) -> Array:
+    return a[0] * b[1] - a[1] * b[0]
+
+
+def overlap(base: Outline, upper: Outline, slope: Array, highest: Array, slack: Array) -> Overlap:
+    """The corners no higher than `highest`. The upper outline rises by `slope` (2,) along x and y."""
+    room, none, is_edge = 2 * len(base.points), jnp.int32(-1), upper.size == 2
+
+    def add(found: Overlap, exists: Array, point: Array, of_base: Index, of_upper: Index) -> Overlap:
+        # What does not count is replaced by the next point.
+        rows = put_all((found.points, found.edges), (point, jnp.stack([of_base, of_upper])), found.size)
+        return Overlap(jnp.minimum(found.size + (exists & (point[2] <= highest)), room - 1), *rows)
+
+    def try_edge(k: Index, found: Overlap) -> Overlap:
+        start, end = upper.edge(k)
+        (enter, through), (leave, out) = _clipped(base, start, end, slack)
+        side, exists = end - start, enter < leave
+        found = add(found, exists, start + enter * side, through, k)
+        is_new = (leave - enter) * jnp.sum(jnp.abs(side)) > 4 * slack
+        return add(found, exists & is_new & (is_edge | (out >= 0)), start + leave * side, out, k)
+
+    def try_corner(k: Index, found: Overlap) -> Overlap:
+        corner, anchor = get(base.points, k), get(upper.points, 0)
+        inside = loop(0, upper.size, lambda j, all: all & (upper.inside(j, corner, -slack / 2) > 0), ~is_edge)
+        height = anchor[2] + jnp.sum(slope * (corner[:2] - anchor[:2]))
+        return add(found, inside, jnp.append(corner[:2], height), k, none)
+
+    found = Overlap(jnp.int32(0), lax.empty((room, 3), slope.dtype), lax.empty((room, 2), jnp.int32))
+    found = loop(0, jnp.where(is_edge, 1, upper.size), try_edge, found)
+    return loop(0, jnp.where(is_edge, 0, base.size), try_corner, found)
+
+
+Limit = tuple[Array, Array]  # a fraction of a segment, and the edge that cuts it there or else -1
+
+
+def _clipped(base: Outline, start: Array, end: Array, slack: Array) -> tuple[Limit, Limit]:
+    """Where a segment enters and leaves. The slack keeps rounding from cutting edges that coincide."""
+
+    def cut(k: Index, limits: tuple[Limit, Limit]) -> tuple[Limit, Limit]:
+        (enter, leave), before, after = limits, base.inside(k, start, slack), base.inside(k, end, slack)
+        crosses = (before < 0) != (after < 0)
+        at = jnp.where(crosses, before / jnp.where(crosses, before - after, 1), 2)
+        enter = choose((before < 0) & (at > enter[0]), (at, k), enter)
+        return enter, choose((after < 0) & (at < leave[0]), (at, k), leave)
+
+    whole = (jnp.zeros((), start.dtype), jnp.int32(-1)), (jnp.ones((), start.dtype), jnp.int32(-1))
+    return loop(0, base.size, cut, whole)
+
+
+class _Diagonal(NamedTuple):
+    ends: Array  # (2,) int32
+    span: Array  # (2,)
+
+
+def _widest_across(found: Overlap, span: Array) -> _Diagonal:
+    Extreme = tuple[Array, Array, Array]
+
+    def widen(k: Index, extremes: tuple[Extreme, Extreme]) -> tuple[Extreme, Extreme]:
+        (low, high), point = extremes, get(found.points, k)[:2]
+        this = _turn(span, point), k, point
+        return choose(this[0] < low[0] - clear, this, low), choose(this[0] > high[0] + clear, this, high)
+
+    far, clear = jnp.asarray(FAR, span.dtype), _CLEAR * jnp.sum(span**2)
+    low, high = loop(0, found.size, widen, ((far, jnp.int32(0), span), (-far, jnp.int32(0), span)))
+    return _Diagonal(jnp.stack([low[1], high[1]]), high[2] - low[2])
+
+
+def four_corners(found: Overlap) -> Array:
+    """(4,) int32: the corners of a largest quadrilateral. A corner that it lacks or repeats is -1.
+
+    Each diagonal is made the widest across the other in turn, from a few starts.
+    """
+    Best = tuple[Array, Array]
+
+    def turn(_: Index, pair: tuple[_Diagonal, _Diagonal]) -> tuple[_Diagonal, _Diagonal]:
+        other = _widest_across(found, pair[1].span)
+        return choose(other.ends[0] != other.ends[1], (pair[1], other), pair)  # a sliver has no clear width
+
+    def from_start(k: Index, best: Best) -> Best:
+        opposite = lax.rem(k + (found.size >> 1), found.size)
+        start = _Diagonal(jnp.stack([k, opposite]), (get(found.points, opposite) - get(found.points, k))[:2])
+        pair = loop(0, 4, turn, (start, start))
+        area = jnp.abs(_turn(pair[0].span, pair[1].span))
+        return choose(
+            area > best[0] * (1 + _CLEAR), (area, jnp.concatenate([pair[0].ends, pair[1].ends])), best
+        )
+
+    def largest(corners: Array) -> Array:
+        best = -jnp.ones((), found.points.dtype), corners
+        a, b, c, d = loop(0, jnp.minimum(found.size, 6), from_start, best)[1]
+        fresh = jnp.stack([jnp.bool(True), b != a, (c != a) & (c != b), (d != a) & (d != b) & (d != c)])
+        return jnp.where(fresh, jnp.stack([a, b, c, d]), -1)
+
+    first = jnp.arange(4, dtype=jnp.int32)
+    return when(found.size > 4, largest, jnp.where(first < found.size, first, -1))
