@@ -1,1 +1,1 @@
-"""File formats. These modules deal in NumPy arrays and know no physics."""
+"""File formats, which deal in NumPy arrays and know no physics; and on top of `particles`, scene files."""

@@ -1,19 +1,16 @@
-"""Reads LAMMPS data files of atom_style sphere. docs/files.md describes the format."""
+"""LAMMPS data files of atom_style sphere. docs/files.md describes the format."""
 
-import dataclasses
 import difflib
 import math
-import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from pallas_sim.io.table import BadLine, Line, Table, quote, read_table
-from pallas_sim.io.text import open_text
-
-MAX_ATOMS = 2**31 - 1  # particles are indexed with int32
+from pallas_sim.io.columns import rows
+from pallas_sim.io.records import MAX_ATOMS, ParticleData, by_id, sphere_mass
+from pallas_sim.io.table import BadLine, Line, Table, content, quote, read_table
 
 _ATOM_COLUMNS = ("id", "type", "diameter", "density", "x", "y", "z")
 _IMAGE_COLUMNS = ("x image flag", "y image flag", "z image flag")
@@ -40,32 +37,26 @@ _OTHER_STYLE_CURE = (
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class ParticleData:
-    """The particles of a file, in the file's units. Rows are in order of ascending ID."""
-
-    r: np.ndarray  # (n, 3) float64, as written: neither wrapped into the box nor unwrapped by image flags
-    v: np.ndarray  # (n, 3) float64; zero without a Velocities section
-    omega: np.ndarray  # (n, 3) float64, radians per unit time; zero without a Velocities section
-    rad: np.ndarray  # (n,) float64, half the file's diameter
-    mass: np.ndarray  # (n,) float64, density times the sphere's volume
-    kind: np.ndarray  # (n,) int64, the atom type, from 1
-    ID: np.ndarray  # (n,) int64
-    box_anchor: np.ndarray  # (3,) float64, the box's lower corner
-    box_length: np.ndarray  # (3,) float64
+def parse(lines: Iterable[str], name: str) -> ParticleData:
+    return _Parser(lines, name).parse()
 
 
-def read(path: str | os.PathLike[str]) -> ParticleData:
-    """Reads a LAMMPS data file of atom_style sphere, plain or compressed.
-
-    Raises ValueError, naming the line and the cure, for a file that is damaged or of another kind.
-    """
-    with open_text(path) as file:
-        try:
-            return _Parser(file, str(path)).parse()
-        except BadLine as error:
-            where = f"{path}, line {error.number}" if error.number else path
-            raise ValueError(f"{where}: {error}") from None
+def text(data: ParticleData, first: bool) -> Iterator[str]:
+    if data.rad is None or data.mass is None or data.kind.min(initial=1) < 1:
+        raise ValueError("a LAMMPS data file needs each grain's radius, its mass and a kind of at least 1")
+    yield f"Grains for atom_style sphere\n\n{len(data.r)} atoms\n{data.kind.max(initial=1)} atom types\n\n"
+    lower, upper = data.box_anchor, data.box_anchor + data.box_length
+    if data.periodic and len(data.r):  # LAMMPS loses what lies beyond an open side
+        low, high, margin = data.r.min(0), data.r.max(0), data.rad.max()
+        lower = np.where((low >= lower) | data.periodic, lower, low - margin)
+        upper = np.where((high < upper) | data.periodic, upper, high + margin)
+    yield from rows([lower, upper, np.array(_BOUNDS)])
+    if len(data.r):
+        diameter = (2 * data.rad).astype(str).astype(float)  # as it will be read
+        yield "\nAtoms # sphere\n\n"
+        yield from rows([data.ID, data.kind, diameter, data.mass / sphere_mass(diameter, 1), *data.r.T])
+        yield "\nVelocities\n\n"
+        yield from rows([data.ID, *data.v.T, *data.omega.T])
 
 
 class _Parser:
@@ -73,7 +64,7 @@ class _Parser:
 
     def __init__(self, file: Iterable[str], name: str) -> None:
         self.name = name
-        self.lines = _content(file)
+        self.lines = content(file)
         self.title: Line | None = None  # of the section that comes next
         self.header: dict[str, tuple[int, list[float]]] = {}  # keyword: line number, values
         self.labels: dict[str, float] = {}  # type label: type
@@ -103,8 +94,6 @@ class _Parser:
 
     def _read_header(self) -> None:
         for position, (number, text) in enumerate(self.lines):
-            if text.startswith("ITEM:"):
-                raise BadLine(number, "this is a dump file; save a data file with LAMMPS's write_data")
             if position > 0 and _is_known_section(_words(text)):
                 self.title = number, text
                 break
@@ -201,14 +190,7 @@ class _Parser:
         if not _SKIPPED_SECTIONS.fullmatch(name):  # a fix may define a section of any name
             if length == 0:
                 raise BadLine(number, f"{quote(title)} starts no section; {_STRAY_CURE}")
-            warnings.warn(f"{self.name}, line {number}: skipped the section {quote(title)}", stacklevel=5)
-
-
-def _content(file: Iterable[str]) -> Iterator[Line]:
-    for number, line in enumerate(file, 1):
-        text = line.strip()
-        if text and text[0] != "#":
-            yield number, text
+            warnings.warn(f"{self.name}, line {number}: skipped the section {quote(title)}", stacklevel=7)
 
 
 def _words(text: str) -> str:
@@ -257,14 +239,7 @@ def _check_header_entry(number: int, keyword: str, values: list[float]) -> None:
 
 def _sorted_by_id(table: Table) -> Table:
     table.require_whole("id", 0, 2**53 - 1, "renumber the atoms")  # float64 holds no larger ID exactly
-    table = table.take(np.argsort(table["id"], kind="stable"))
-    repeats = np.flatnonzero(np.diff(table["id"]) == 0)
-    if repeats.size:
-        first, second = table.lines[repeats[0] : repeats[0] + 2]
-        raise BadLine(
-            second, f"id {table['id'][repeats[0]]:.0f} is also on line {first}; give each atom its own id"
-        )
-    return table
+    return table.take(by_id(table["id"], table.lines))
 
 
 def _motion(velocities: Table | None, ids: np.ndarray) -> np.ndarray:
@@ -278,9 +253,6 @@ def _motion(velocities: Table | None, ids: np.ndarray) -> np.ndarray:
 
 
 def _mass(atoms: Table) -> np.ndarray:
-    """As in LAMMPS: the volume is a sphere's even in 2D, and a point's density column is its mass."""
-    diameter, density = atoms["diameter"], atoms["density"]
-    with np.errstate(over="ignore"):
-        mass = np.where(diameter > 0, density * (np.pi / 6) * diameter**3, density)
+    mass = sphere_mass(atoms["diameter"], atoms["density"])
     atoms.require("diameter", np.isfinite(mass), "the mass overflows; check the diameter and the density")
     return mass

@@ -1,15 +1,16 @@
 """Tables of numbers in text files, read at NumPy's speed and with errors that name the line."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 Line = tuple[int, str]  # the line's number in the file, from 1, and its text
 Labels = Mapping[str, Mapping[str, float]]  # per column, words that may stand for numbers
 
-_CHUNK = 16384  # lines held as text at one time
+CHUNK = 16384  # lines held as text at one time
 
 
 class BadLine(ValueError):
@@ -18,6 +19,29 @@ class BadLine(ValueError):
     def __init__(self, number: int, problem: str) -> None:
         super().__init__(problem)
         self.number = number
+
+
+@contextlib.contextmanager
+def located(path: object) -> Iterator[None]:
+    """Turns a BadLine into a ValueError that names the file and the line."""
+    try:
+        yield
+    except BadLine as error:
+        raise ValueError(
+            f"{path}, line {error.number}: {error}" if error.number else f"{path}: {error}"
+        ) from None
+
+
+def has_content(text: str) -> bool:
+    return bool(text) and text[0] not in "#\n"
+
+
+def content(file: Iterable[str]) -> Iterator[Line]:
+    """The lines that are neither blank nor comments."""
+    for number, line in enumerate(file, 1):
+        text = line.strip()
+        if text and text[0] != "#":
+            yield number, text
 
 
 def quote(text: str) -> str:
@@ -54,16 +78,16 @@ def read_table(lines: Iterator[Line], layouts: Sequence[tuple[str, ...]], cure: 
     """Reads `lines` to their end. All must follow the same one of the `layouts`, which `cure` explains."""
     chunks: list[Table] = []
     columns = layouts[0]
-    while chunk := list(itertools.islice(lines, _CHUNK)):
+    while chunk := list(itertools.islice(lines, CHUNK)):
         if not chunks:
-            width = len(_fields(chunk[0][1]))
+            width = len(fields_of(chunk[0][1]))
             columns = next((layout for layout in layouts if len(layout) == width), columns)
         chunks.append(_read_chunk(chunk, columns, cure, labels))
     values = np.concatenate([np.zeros((0, len(columns))), *(table.values for table in chunks)])
     return Table(values, np.concatenate([np.zeros(0, int), *(table.lines for table in chunks)]), columns)
 
 
-def _fields(text: str) -> list[str]:
+def fields_of(text: str) -> list[str]:
     return text.partition("#")[0].split()
 
 
@@ -89,7 +113,7 @@ def _converter(words: Mapping[str, float]) -> Callable[[str], float]:
 
 def _read_row(line: Line, columns: tuple[str, ...], cure: str, labels: Labels) -> list[float]:
     number, text = line
-    fields = _fields(text)
+    fields = fields_of(text)
     if len(fields) != len(columns):
         problem = f"{quote(text)} has {len(fields)} values where {len(columns)} were expected"
         raise BadLine(number, f"{problem}; unless the file is cut short there, note that {cure}")

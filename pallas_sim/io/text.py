@@ -7,8 +7,9 @@ import gzip
 import io
 import lzma
 import os
+import pathlib
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 _SAMPLE = 512  # bytes that decide the encoding
@@ -18,6 +19,8 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ\x00": lzma.open,
 }
+
+COMPRESSORS: dict[str, Callable[..., Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 
 # UTF-32 comes first because its little-endian mark starts with that of UTF-16.
 _MARKS = {
@@ -56,6 +59,28 @@ def open_text(path: str | os.PathLike[str]) -> Iterator[io.TextIOWrapper]:
             raise ValueError(
                 f"{path}: the compressed data is damaged or cut short ({error}); copy the file again"
             ) from None
+
+
+@contextlib.contextmanager
+def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
+    """A file to write that then takes the place of `path`, which is never seen half written."""
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}.part")
+    try:
+        yield draft
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: pathlib.Path, parts: Iterable[str], append: bool) -> None:
+    """Compressed, if the name asks for that."""
+    opener = COMPRESSORS.get(path.suffix[1:].lower(), open)
+    with (
+        contextlib.nullcontext(path) if append else replacing(path) as target,
+        opener(target, "at" if append else "wt", encoding="utf-8", newline="\n") as file,
+    ):
+        file.writelines(parts)
 
 
 def _encoding(sample: bytes, path: str | os.PathLike[str]) -> str:

@@ -1,8 +1,9 @@
 """Granular matter: spheres in 3D and discs in 2D, with rotation, friction, cohesion and walls."""
 
-from pallas_sim.io.lammps_data import read
+from pallas_sim.io.formats import read
 from pallas_sim.particles.contact_list import contacts, coordination
 from pallas_sim.particles.create import make_state, make_system
+from pallas_sim.particles.files import read_mesh, write
 from pallas_sim.particles.fire import minimize
 from pallas_sim.particles.laws import DMT, JKR, WCA, Contact, Hertz, Hooke, Law, LennardJones
 from pallas_sim.particles.measure import box, energies, packing_fraction, profile, stress, wall_loads
@@ -46,10 +47,12 @@ __all__ = [
     "profile",
     "random_packing",
     "read",
+    "read_mesh",
     "remove",
     "sample_radii",
     "step",
     "stress",
     "suggest_dt",
     "wall_loads",
+    "write",
 ]

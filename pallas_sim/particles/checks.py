@@ -11,6 +11,8 @@ NOT_NEGATIVE = (lambda x: x >= 0, "zero or more")
 
 
 def numbers(name: str, value: Any, dtype: Any) -> jax.Array:
+    if value is None:
+        raise ValueError(f"{name} is None but must be given; `read` leaves out what a file has no column for")
     try:
         with np.errstate(over="ignore"):
             return jnp.asarray(value, dtype)

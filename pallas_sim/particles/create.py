@@ -117,7 +117,7 @@ def make_state(
     asked = {name: size for name, size in asked.items() if size is not None}
     for name, size in asked.items():
         checks.require_count(name, size)
-    state = _unlisted(system, grains, clump, spare, seed)
+    state = _unlisted(system, grains, clump, spare, seed, rad)
     extent = laws.extent(system.law, grains["rad"])
     if problem := checks.box_too_small(geometry.period(system), grains["rad"] if extent is None else extent):
         raise ValueError(problem + ("" if extent is None else " (diameters include the law's reach)"))
@@ -126,11 +126,13 @@ def make_state(
     return state
 
 
-def _unlisted(system: System, grains: dict[str, Any], clump: Any, spare: int | None, seed: Any) -> State:
+def _unlisted(
+    system: System, grains: dict[str, Any], clump: Any, spare: int | None, seed: Any, size: Any
+) -> State:
     count, extras = len(grains["r"]), {}
     if spare is not None:
         checks.require_count("spare", spare, 0)
-        grains = _with_empty_rows(grains, spare, system)
+        grains = _with_empty_rows(grains, spare, system, size)
         extras = {"active": jnp.arange(count + spare) < count, "unplaced": jnp.int32(0)}
     r, omega = grains["r"], grains["omega"]
     if clump is not None:
@@ -155,11 +157,15 @@ def _blank(r: Array, omega: Array, walls: int, seed: Array) -> dict[str, Any]:
     }
 
 
-def _with_empty_rows(grains: dict[str, Any], spare: int, system: System) -> dict[str, Any]:
-    """They take the size of a typical grain, or a size that fits any box if there is none."""
+def _with_empty_rows(grains: dict[str, Any], spare: int, system: System, size: Any) -> dict[str, Any]:
+    """They take the size of a typical grain or, if there is none, the one `size` given for all."""
     count, side = len(grains["r"]), jax.lax.stop_gradient(system.box_length).min()
-    typical = jax.lax.stop_gradient(jnp.median(grains["rad"])) if count else side / 1000
-    fill: dict[str, Any] = {"r": jax.lax.stop_gradient(geometry.center(system)), "rad": typical, "mass": 1}
+    typical = jnp.median(grains["rad"]) if count else side / 1000 if np.ndim(size) else size
+    fill: dict[str, Any] = {
+        "r": jax.lax.stop_gradient(geometry.center(system)),
+        "rad": jax.lax.stop_gradient(typical),
+        "mass": 1,
+    }
     if grains["material"] is None and consistency.material_count(system):
         grains = grains | {"material": jnp.zeros(count, jnp.int32)}
     return {

@@ -57,11 +57,15 @@ class Tally:
         """The effect of no contact."""
         return jnp.zeros_like(self.own.v), jnp.zeros_like(self.own.omega)
 
+    def lever(self, contact: Contact, is_wall: bool) -> Array:
+        """From the centre to where the force acts, along the normal: to the surface for a wall's."""
+        return -self.own.rad if is_wall else contact.overlap / 2 - self.own.rad
+
     def effect(self, contact: Contact, response: Response, partner: Array, is_wall: bool) -> Any:
         """Of a contact with the grain in a slot, or with a wall."""
         # Dividing each term by the inertia, not the sum, spares the gradient a second pass over the contacts.
         own, inverse_inertia = self.own, self.own.inverse_inertia
-        alpha = (contact.overlap / 2 - own.rad) * inverse_inertia * moment(contact.normal, response.force)
+        alpha = self.lever(contact, is_wall) * inverse_inertia * moment(contact.normal, response.force)
         if response.torque is not None:
             alpha += inverse_inertia * response.torque
         return response.force * own.inverse_mass, alpha

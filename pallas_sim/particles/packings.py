@@ -112,7 +112,14 @@ def _spring(contact: Any, _: None) -> Any:
     return contact.mass * contact.overlap * contact.normal  # every pair has the same period
 
 
-_clearances = builtin_kernel(clearance, (None, 0))
+_clearance = builtin_kernel(clearance, (None, 0))
+
+
+def clearances(system: System, r: np.ndarray) -> np.ndarray:
+    """From each point to the nearest wall; negative inside a solid."""
+    if not system.walls or not len(r):
+        return np.full(len(r), np.inf)
+    return np.asarray(_clearance(jax.jit(tabulated)(system.walls), jnp.asarray(r, system.dt.dtype)))
 
 
 def random_packing(
@@ -169,12 +176,10 @@ def random_packing(
 def _scattered(system: System, rad: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Uniformly random points, each on the grains' side of every wall."""
     anchor, length = np.asarray(system.box_anchor, float), np.asarray(system.box_length, float)
-    if not system.walls:
-        return anchor + length * rng.random((len(rad), len(length)))
-    walls, found = jax.jit(tabulated)(system.walls), np.zeros((0, len(length)))
+    found = np.zeros((0, len(length)))
     for _ in range(1000):
         r = anchor + length * rng.random((max(len(rad), 1000), len(length)))
-        found = np.concatenate([found, r[np.asarray(_clearances(walls, jnp.asarray(r))) > rad.min() / 2]])
+        found = np.concatenate([found, r[clearances(system, r) > rad.min() / 2]])
         if len(found) >= len(rad):
             return found[: len(rad)]
     raise ValueError(

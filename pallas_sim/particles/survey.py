@@ -87,7 +87,7 @@ class _Touches(Tally):
         return Touch(
             (contact.overlap > 0) | (response.force != 0).any(),
             *((blank.other, partner) if is_wall else (partner, blank.wall)),
-            (contact.overlap / 2 - self.own.rad) * contact.normal,
+            self.lever(contact, is_wall) * contact.normal,
             contact.normal,
             contact.overlap,
             response.force,

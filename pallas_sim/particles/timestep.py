@@ -1,5 +1,6 @@
 """How long a time step the stiffest contact of a scene allows. All of this runs on the host, in NumPy."""
 
+import dataclasses
 import warnings
 from typing import Any, NamedTuple
 
@@ -8,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_sim.particles import checks
+from pallas_sim.particles.consistency import material_count
 from pallas_sim.particles.laws import JKR, BuiltIn, Contact, Hooke, history_size, respond
 from pallas_sim.particles.laws.cohesion import Adhesive
-from pallas_sim.particles.laws.elastic import Elastic
+from pallas_sim.particles.laws.elastic import Elastic, pushing_damping_ratio
 from pallas_sim.particles.types import State, System
 from pallas_sim.particles.vectors import INERTIA, spin_shape
 
 _STEPS = 30  # per contact, without damping
 # Damping makes the error first order. So many steps per unit of -ln e keep the restitution within 1%.
-_DAMPED_STEPS = {"linear": 300, "hertz": 150}
+_DAMPED_STEPS = {"linear": 300, "hertz": 100}
 _TOO_FEW = 6  # a dense packing becomes unstable at about half of this
 _LEAST_OVERLAP = 1e-3  # of the radius, assumed for a scene at rest
 
@@ -60,7 +62,10 @@ def warn_of_long_steps(state: State, system: System) -> None:
     grains, system = _on_host(state, system)
     if not len(grains.rad):
         return
-    duration = min(_contact(grains, system, _impact_speed(grains, system))[0], _bond_duration(state, system))
+    duration, damping = _contact(grains, system, _impact_speed(grains, system))
+    duration = min(
+        duration / max(1, damping / 3), _bond_duration(state, system)
+    )  # a dashpot can be the faster
     if duration < _TOO_FEW * system.dt:
         warnings.warn(
             f"dt is {system.dt:.3g}, too large for the stiffness: the briefest contact lasts {duration:.3g}, "
@@ -73,7 +78,17 @@ def warn_of_long_steps(state: State, system: System) -> None:
 def _on_host(state: State, system: System) -> tuple[_Grains, Any]:
     moves = ~np.asarray(state.frozen) & (True if state.active is None else np.asarray(state.active))
     grains = _Grains(*(np.asarray(getattr(state, name), float)[moves] for name in _Grains._fields))
+    if isinstance(system.law, BuiltIn) and material_count(system):
+        # Only pairs that can meet count: a wall's material may be as good as rigid.
+        material = np.zeros(len(moves), int) if state.material is None else np.asarray(state.material)
+        others = np.unique([*np.unique(material), *(wall.material for wall in system.walls)]).astype(int)
+        pairs = np.ix_(np.unique(material[moves]), others)
+        tables = jax.tree.map(np.asarray, _mixed(system.law))
+        system = dataclasses.replace(system, law=jax.tree.map(lambda x: x[pairs] if x.ndim else x, tables))  # type: ignore[type-var]
     return grains, jax.tree.map(np.asarray, system)
+
+
+_mixed = jax.jit(lambda law: law._mixed())
 
 
 def _impact_speed(grains: _Grains, system: Any) -> float:
@@ -107,6 +122,7 @@ def _contact(grains: _Grains, system: Any, speed: float) -> tuple[float, float]:
         drag = max(law.gamma_n.max(), law.gamma_t.max()) * np.pi * np.sqrt(mass.min() / law.kn.max()) / 2
         return duration, damping + drag
     if isinstance(law, Elastic):
+        damping = np.pi * pushing_damping_ratio(np.min(restitution))  # type: ignore[arg-type]
         modulus = float(law._moduli()[0].max())
         overlap = np.maximum(
             (15 * mass * speed**2 / (16 * modulus * np.sqrt(rad))) ** 0.4, 2 * _LEAST_OVERLAP * rad

@@ -1,5 +1,4 @@
 import bz2
-import dataclasses
 import gzip
 import lzma
 import random
@@ -8,7 +7,7 @@ import re
 import numpy as np
 import pytest
 
-from pallas_sim.io.lammps_data import read
+from pallas_sim.io.formats import read
 
 CLEAN = """\
 Three grains
@@ -62,7 +61,6 @@ def edit(old, new):
 
 
 def assert_holds(data, expected):
-    assert {field.name for field in dataclasses.fields(data)} == set(expected)
     for name, values in expected.items():
         assert getattr(data, name).dtype == (np.int64 if name in ("kind", "ID") else np.float64)
         assert getattr(data, name).shape == np.shape(values)
@@ -171,7 +169,6 @@ REFUSED = [
     (CLEAN.partition("Atoms")[0], "there is no Atoms section"),
     (CLEAN.partition("7 0 0 9")[0], "Velocities section has 2 lines before the end of the file"),
     (gzip.compress(CLEAN.encode())[:-20], "damaged or cut short"),
-    ("ITEM: TIMESTEP\n0\n", "line 1: this is a dump file"),
     ("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "git lfs pull"),
     (b"LammpS RestartT\0\1\0\0\0", "restart2data"),
     (bytes(range(256)), "binary data"),
@@ -212,7 +209,7 @@ def test_random_files_read_back(parse, seed):
 
 
 def test_rows_and_line_numbers_survive_chunking(parse, monkeypatch):
-    monkeypatch.setattr("pallas_sim.io.table._CHUNK", 7)
+    monkeypatch.setattr("pallas_sim.io.table.CHUNK", 7)
     lines, expected = random_file(np.random.default_rng(0), 50)
     assert_holds(parse("\n".join(lines)), expected)
     before = "\n".join(lines[:40]) + "\n"
@@ -242,7 +239,7 @@ def test_random_damage_gives_particles_or_a_message(parse):
             refused += 1
         else:
             assert data.r.shape == (3, 3)
-            assert all(np.isfinite(values).all() for values in dataclasses.astuple(data))
+            assert all(np.isfinite(getattr(data, name)).all() for name in EXPECTED)
     assert 100 < refused < 500
 
 

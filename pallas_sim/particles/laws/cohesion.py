@@ -30,9 +30,8 @@ class DMT(Adhesive):
         return 4 * np.pi * self.surface_energy * contact.rad
 
     def _respond(self, contact: Contact) -> Response:
-        patch, pull_off = jnp.sqrt(contact.rad * contact.overlap), self._pull_off(contact)
-        elastic = 4 / 3 * self._moduli()[0] * patch * contact.overlap - pull_off
-        return self._on_patch(contact, patch, elastic, pull_off)
+        patch = jnp.sqrt(contact.rad * contact.overlap)
+        return self._on_patch(contact, patch, contact.overlap, self._pull_off(contact))
 
     def _energy(self, contact: Contact) -> Array:
         return self._hertz_energy(contact) - self._pull_off(contact) * contact.overlap
@@ -45,6 +44,9 @@ class JKR(Adhesive):
     radius over R, and s^2 = pi surface_energy / (E* R), the overlap is R (x^4 - 2 s x) and the force
     E* R^2 (4/3 x^6 - 4 s x^3).
     """
+
+    def _pull_off(self, contact: Contact) -> Array:
+        return 3 * np.pi * self.surface_energy * contact.rad
 
     def _neck(self, rad: Array) -> tuple[Array, Array]:
         """s, and x when the neck snaps, which it does across a gap of 3/2 R s x."""
@@ -66,9 +68,8 @@ class JKR(Adhesive):
 
     def _respond(self, contact: Contact) -> Response:
         joined, s, x = self._solved(contact)
-        elastic = self._moduli()[0] * contact.rad**2 * x**3 * (4 / 3 * x**3 - 4 * s)
-        pull_off = 3 * np.pi * self.surface_energy * contact.rad
-        force, history, torque = self._on_patch(contact, contact.rad * x * x, elastic, pull_off)
+        adhesion = 4 * self._moduli()[0] * contact.rad**2 * s * x**3
+        force, history, torque = self._on_patch(contact, contact.rad * x * x, contact.rad * x**4, adhesion)
         response = Response(force, jnp.append(history, jnp.ones_like(x)), torque)
         return jax.tree.map(lambda part: jnp.where(joined, part, 0), response)
 

@@ -1,6 +1,7 @@
 """Hooke's and Hertz's laws."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -73,14 +74,21 @@ class Elastic(BuiltIn):
             law = dataclasses.replace(law, young=2 * modulus * (1 - poisson * poisson), poisson=poisson)  # type: ignore[type-var]
         return BuiltIn._mixed(law)
 
-    def _on_patch(self: Any, contact: Contact, patch: Array, elastic: Array, pull_off: Any) -> Response:
-        """Adds damping and friction to an elastic force that acts over a circle of radius `patch`."""
+    def _on_patch(self: Any, contact: Contact, patch: Array, depth: Array, adhesion: Any = None) -> Response:
+        """Hertz's force over a circle of radius `patch`, which is `depth` deep, less any adhesion.
+
+        Damping may cancel Hertz's force but not reverse it: friction would take the pull for a load.
+        """
         modulus, shear_modulus = self._moduli()
         scale = jnp.sqrt(2 * modulus * patch * contact.mass)
-        damping = 2 * (5 / 6) ** 0.5 * damping_ratio(self.restitution) * scale
-        push = elastic - damping * contact.normal_speed
-        load = jnp.abs(push if pull_off is None else elastic + 2 * pull_off)
-        return with_friction(self, contact, Surface(push, load, 8 * shear_modulus * patch, damping, damping))
+        damping = 2 * (5 / 6) ** 0.5 * pushing_damping_ratio(self.restitution) * scale
+        elastic = 4 / 3 * modulus * patch * depth
+        push = load = jnp.maximum(elastic - damping * contact.normal_speed, 0)
+        if adhesion is not None:
+            push, load = push - adhesion, jnp.abs(elastic - adhesion + 2 * self._pull_off(contact))
+        return with_friction(
+            self, contact, Surface(push, load, 8 * shear_modulus * patch, damping, damping, True)
+        )
 
     def _hertz_energy(self, contact: Contact) -> Array:
         (modulus, shear_modulus), patch = self._moduli(), jnp.sqrt(contact.rad * contact.overlap)
@@ -96,8 +104,8 @@ class Hertz(Elastic):
 
     With a = sqrt(R overlap), the normal force is 4/3 E* a overlap and the shear stiffness 8 G* a, where
     1 / E* sums (1 - nu^2) / E over both bodies, and 1 / G* sums 2 (1 + nu) (2 - nu) / E. Both are damped by
-    2 sqrt(5/6) beta sqrt(2 E* a m), with beta = -ln e / sqrt(pi^2 + ln^2 e), which gives the restitution e at
-    any speed.
+    2 sqrt(5/6) beta sqrt(2 E* a m), and the normal force never pulls. The restitution is then e at any
+    speed, if -ln e = 2 beta arccos(beta) / sqrt(1 - beta^2).
     """
 
     restitution: Any = 1.0
@@ -106,8 +114,7 @@ class Hertz(Elastic):
     twisting_friction: Any = None
 
     def _respond(self, contact: Contact) -> Response:
-        patch = jnp.sqrt(contact.rad * contact.overlap)
-        return self._on_patch(contact, patch, 4 / 3 * self._moduli()[0] * patch * contact.overlap, None)
+        return self._on_patch(contact, jnp.sqrt(contact.rad * contact.overlap), contact.overlap)
 
     def _energy(self, contact: Contact) -> Array:
         return self._hertz_energy(contact)
@@ -116,3 +123,19 @@ class Hertz(Elastic):
 def damping_ratio(restitution: ArrayLike) -> Array:
     log = jnp.log(restitution)
     return -log / jnp.sqrt(np.pi**2 + log * log)
+
+
+def _inverse_fit() -> list[float]:
+    """beta t / (1 - t) as a polynomial in t = sqrt(e). It runs smoothly from 1/2 to 2/pi."""
+    beta = np.geomspace(1e-3, 1e2, 400) + 0j  # above 1, both the arccosine and the root are imaginary
+    t = np.exp(-beta.real * np.abs(np.arccos(beta) / np.sqrt(1 - beta * beta)))
+    return np.polyfit(t, beta.real * t / (1 - t), 8).tolist()
+
+
+_INVERSE = _inverse_fit()
+
+
+def pushing_damping_ratio(restitution: Any) -> Any:
+    """The beta of an impact that ends when its force reaches zero. It gives e to 1e-4 of itself."""
+    t = restitution**0.5
+    return functools.reduce(lambda total, term: total * t + term, _INVERSE) * (1 - t) / t

@@ -17,6 +17,7 @@ class Surface(NamedTuple):
     stiffness: Any  # tangential
     sliding_damping: Any
     turning_damping: Any  # per unit of speed at the reduced radius
+    stiffens: bool = False  # with the overlap
 
 
 def _sizes(law: Any, dim: int) -> list[int]:
@@ -42,14 +43,14 @@ def with_friction(law: Any, contact: Contact, surface: Surface) -> Response:
     normal, (slid, rolled, twisted) = contact.normal, _stretches(law, contact)
     stretch = turned(slid, normal) + contact.slip * contact.dt
     drag = surface.sliding_damping * contact.slip
-    shear, slid = _capped(stretch, surface.stiffness, drag, law.friction * surface.load)
+    shear, slid = _capped(stretch, drag, law.friction, surface)
     force = surface.push * normal + shear
     if not len(rolled) + len(twisted):
         return Response(force, slid)
 
     def resist(stretch: Array, speed: Array, friction: Array) -> tuple[Array, Array]:
         drag = surface.turning_damping * speed
-        return _capped(stretch + speed * contact.dt, surface.stiffness, drag, friction * surface.load)
+        return _capped(stretch + speed * contact.dt, drag, friction, surface)
 
     # Turning is measured at the reduced radius, so that it can share the spring of sliding.
     speed = contact.rad * contact.spin
@@ -71,15 +72,21 @@ def spring_energy(law: Any, contact: Contact, stiffness: Any) -> Array:
     return stiffness * (stretch @ stretch) / 2
 
 
-def _capped(stretch: Array, stiffness: Any, drag: Array, limit: Array) -> tuple[Array, Array]:
-    """The force of a spring and a dashpot, no longer than `limit`, and the stretch that gives it."""
+def _capped(stretch: Array, drag: Array, friction: Array, surface: Surface) -> tuple[Array, Array]:
+    """The force of a spring and a dashpot, within Coulomb's limit, and the stretch that gives it."""
+    stiffness, limit = surface.stiffness, friction * surface.load
     trial = -(stiffness * stretch + drag)
     trial2 = trial @ trial
     sliding = trial2 > jnp.maximum(limit * limit, np.finfo(trial2.dtype).tiny ** 0.8)
     # Singular operations get safe inputs: masking only their results would leave NaN gradients.
     force = trial * jnp.where(sliding, limit / jnp.sqrt(jnp.where(sliding, trial2, 1)), 1)
     compliance = jnp.where(stiffness > 0, 1 / jnp.where(stiffness > 0, stiffness, 1), 0)
-    return force, jnp.where(sliding, -(force + drag) * compliance, stretch)
+    total = force
+    if surface.stiffens:
+        # Where the dashpot alone exceeds the limit, the spring is left slack. Wound against the dashpot, it
+        # would outgrow that as the contact closes, and cancel much of the friction of a fast impact.
+        total += trial * (jnp.maximum(-(force + drag) @ trial, 0) / jnp.where(sliding, trial2, 1))
+    return force, jnp.where(sliding, -(total + drag) * compliance, stretch)
 
 
 def turned(vector: Array, normal: Array) -> Array:

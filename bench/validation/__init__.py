@@ -1,0 +1,1 @@
+"""The experiments of docs/validation.md. Tests assert them; `python -m bench.validation` reports."""

@@ -1,0 +1,198 @@
+"""Which format a file has: by its content when it is read, and by its name when it is written."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import os
+import pathlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from pallas_sim.io import columns, delimited, lammps_data, lammps_dump, vtk, xyz
+from pallas_sim.io.records import Frame, ParticleData
+from pallas_sim.io.table import BadLine, content, located
+from pallas_sim.io.text import COMPRESSORS, open_text, write_text
+
+_TEXT = {
+    **dict.fromkeys(("data", "lmp"), lammps_data),
+    **dict.fromkeys(("dump", "lammpstrj"), lammps_dump),
+    **dict.fromkeys(("xyz", "extxyz"), xyz),
+    "csv": delimited,
+}
+SERIES = ("dump", "lammpstrj", "xyz", "extxyz", "csv", "pvd")  # hold any number of frames
+_DATA_HEADER = re.compile(r"\S+\s+\S+\s+xlo\s+xhi\b.*", re.IGNORECASE)
+_RESERVED = ("step", "timestep", "frame", "time", "pos", "velo", "velocity")
+
+
+def _suffix(path: str | os.PathLike[str]) -> str | None:
+    """LAMMPS users also put it first, as in data.chute."""
+    words = pathlib.Path(path).name.lower().split(".")
+    if len(words) > 2 and words[-1] in COMPRESSORS:
+        words.pop()
+    elif words[-1] in ("vtu", "pvd"):
+        return words[-1]
+    return words[-1] if words[-1] in _TEXT else words[0] if words[0] in ("data", "dump") else None
+
+
+def suffix(path: str | os.PathLike[str]) -> str:
+    if found := _suffix(path):
+        return found
+    raise ValueError(
+        f"{path}: the name must end in one of .{', .'.join(_TEXT)}, .vtu or .pvd, to choose a format"
+    )
+
+
+def _format(path: str | os.PathLike[str], head: Sequence[str]) -> ModuleType:
+    lines, named = [text for _, text in content(head)], _suffix(path)
+    if named in ("vtu", "pvd") or (lines and lines[0].startswith(("<?xml", "<VTK"))):
+        raise BadLine(0, "VTK files are written, for viewers, but not read; write a .dump or .xyz file too")
+    if any(map(lammps_dump.is_item, lines)):
+        return lammps_dump
+    if any(map(_DATA_HEADER.fullmatch, lines)):
+        return lammps_data
+    if named != "csv" and lines and xyz.is_count(lines[0]):
+        return xyz
+    if named in (None, "csv") and any(delimited.headings(*line) for line in enumerate(head, 1)):
+        return delimited
+    return _TEXT.get(named or "", lammps_data)
+
+
+def _frames(path: str | os.PathLike[str], file: Iterable[str]) -> Iterator[Frame]:
+    head = list(itertools.islice(file, delimited.TITLE_ROWS))
+    kind, lines = _format(path, head), itertools.chain(head, file)
+    if kind is lammps_data:
+        data = lammps_data.parse(lines, str(path))
+        return iter([Frame(None, 0, lambda: data)])
+    return kind.frames(lines)
+
+
+def read(path: str | os.PathLike[str], frame: int | slice = -1, dim: int = 3) -> Any:
+    """The grains in a LAMMPS data or dump file, an extended XYZ file or a CSV file, plain or compressed.
+
+    Raises ValueError, naming the line and the cure, for a file that is damaged or of another kind.
+
+    Args:
+        frame: which of several, by default the last. A slice gives a list.
+        dim: 2 drops z, and keeps the spin about it.
+    """
+    if not isinstance(frame, int | np.integer | slice) or dim not in (2, 3):
+        raise ValueError(f"frame is {frame!r} and dim is {dim!r}; give a whole number or a slice, and 2 or 3")
+    with located(path):
+        if isinstance(frame, slice):
+            with open_text(path) as file:
+                wanted = range(sum(1 for _ in _frames(path, file)))[frame]
+            with open_text(path) as file:
+                found = {k: each.load() for k, each in enumerate(_frames(path, file)) if k in wanted}
+            return [_in_dim(found[k], dim) for k in wanted]
+        with open_text(path) as file:
+            return _in_dim(_chosen(_frames(path, file), int(frame)).load(), dim)
+
+
+def _chosen(frames: Iterator[Frame], index: int) -> Frame:
+    last: collections.deque[Frame] = collections.deque(maxlen=max(1, min(-index, 2**31)))
+    count = 0
+    for count, frame in enumerate(frames, 1):
+        if count == index + 1:
+            return frame
+        last.append(frame)
+    if not count:
+        raise BadLine(0, "the file holds no data; check that it is the right one and was fully written")
+    if not -count <= index < 0:
+        raise BadLine(0, f"there is no frame {index}; the file has {count}, numbered from 0")
+    return last[0]
+
+
+def _in_dim(data: ParticleData, dim: int) -> ParticleData:
+    if dim == 3:
+        return data
+    if len(data.r) and np.ptp(data.r[:, 2]) > 1e-6 * data.box_length[:2].max():
+        raise BadLine(0, "the grains differ in z, so this is not a 2D file; read it with dim=3")
+    flat = {name: getattr(data, name)[..., :2].copy() for name in ("r", "v", "box_anchor", "box_length")}
+    periodic = data.periodic and data.periodic[:2]
+    return dataclasses.replace(data, **flat, omega=data.omega[:, 2].copy(), periodic=periodic)
+
+
+def _in_3d(data: ParticleData) -> ParticleData:
+    """LAMMPS wants a flat box to be periodic in z. It is as thick as the largest grain."""
+    if data.r.shape[1] == 3:
+        return data
+    r, v = (np.pad(x, ((0, 0), (0, 1))) for x in (data.r, data.v))
+    half = np.max(data.rad) if data.rad is not None and len(data.r) else data.box_length.min() / 2
+    return dataclasses.replace(
+        data,
+        r=r,
+        v=v,
+        omega=np.pad(data.omega[:, None], ((0, 0), (2, 0))),
+        box_anchor=np.append(data.box_anchor, -half),
+        box_length=np.append(data.box_length, 2 * half),
+        periodic=(*(data.periodic or (False, False)), True),
+    )
+
+
+def _checked_extra(data: ParticleData) -> ParticleData:
+    extra = {}
+    for name, given in data.extra.items():
+        if not re.fullmatch(r"[A-Za-z][\w.\[\]]*", str(name), re.ASCII):
+            raise ValueError(f"a column cannot be called {name!r}; use letters, digits and _")
+        if columns.meaning(name) or columns.meaning(f"{name}_0") or name.lower() in _RESERVED:
+            raise ValueError(f"the column {name!r} would be taken for one of the grains' own; rename it")
+        values = np.asarray(given)
+        if values.dtype.kind not in "biuf" or values.ndim not in (1, 2) or len(values) != len(data.r):
+            raise ValueError(
+                f"the column {name!r} must hold a number or a vector for each of {len(data.r)} grains"
+            )
+        extra[name] = values.astype(np.int32) if values.dtype == bool else values
+    return dataclasses.replace(data, extra=extra)
+
+
+def write(
+    path: str | os.PathLike[str],
+    data: ParticleData,
+    append: bool = False,
+    surfaces: Sequence[vtk.Surface] = (),
+) -> None:
+    kind, path = suffix(path), pathlib.Path(path).expanduser()
+    if append and kind not in SERIES:
+        raise ValueError(f"{path} holds one frame, so none can be appended; use one of .{', .'.join(SERIES)}")
+    data, append = _checked_extra(_in_3d(data)), append and path.exists() and path.stat().st_size > 0
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if kind == "pvd":
+        vtk.write_series(path, data, surfaces, append)
+    elif kind == "vtu":
+        vtk.write_frame(path, data)
+    else:
+        if append and kind == "csv":
+            _require_same_columns(path, next(delimited.text(data, True)))
+        write_text(path, _TEXT[kind].text(data, not append), append)
+
+
+def _require_same_columns(path: pathlib.Path, headings: str) -> None:
+    with open_text(path) as file:
+        if file.readline() != headings:
+            raise ValueError(f"{path} has other columns than these grains; write to a new file")
+
+
+def rewind(path: pathlib.Path, step: int) -> None:
+    """Cuts a series that `write` made after `step`. It may end in a frame that was left half written."""
+    if (kind := suffix(path)) == "pvd":
+        return vtk.rewind(path, step)
+    end = 0
+    with contextlib.suppress(ValueError), open_text(path) as file:
+        lines = (line for line in file if line.endswith("\n"))  # half a number would pass for an earlier step
+        for written, last in (
+            _csv_steps(lines) if kind == "csv" else (x[:2] for x in _TEXT[kind].frames(lines))
+        ):
+            if written is None or written > step:
+                break
+            end = last
+    with open_text(path) as file:
+        write_text(path, itertools.islice(file, end), False)
+
+
+def _csv_steps(lines: Iterable[str]) -> Iterator[tuple[int, int]]:
+    return ((int(line.partition(",")[0]) if k > 1 else 0, k) for k, line in enumerate(lines, 1))
