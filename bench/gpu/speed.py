@@ -1,0 +1,157 @@
+"""Robots, a million grains and CasADi models on a GPU, beside backend="xla" and the peers that are installed.
+
+Each contender runs in a process of its own, and is stopped when its share of the time is up: a slow one is
+timed on the steps that it managed. Our own kernels go first. --rehearse runs small cases on a CPU instead.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import time
+
+HERE = pathlib.Path(__file__).resolve().parent
+sys.path[1:1] = [str(HERE.parent), str(HERE.parents[1])]  # so that a plain checkout needs no install
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import common  # noqa: E402
+import jax  # noqa: E402
+import numpy as np  # noqa: E402
+from workloads import DATA, STEPS, STRETCH, WORKLOADS  # noqa: E402
+
+import pallas_sim as ps  # noqa: E402
+
+LONGEST = 70  # seconds for one contender, with its compile
+TIMED = 8  # seconds, after which it need not finish its steps
+
+
+def entries(name, rehearse):
+    """(label, contender, back end, pin) for each row of a workload's table."""
+    work, ours = WORKLOADS[name], ("cpu",) if rehearse else ("triton", "mosaic_gpu")
+    rows = [(backend, "", backend, "first") for backend in ours]
+    for pin in () if rehearse else work.forms:
+        rows += [(f"{backend}, {pin.partition('=')[2]}", "", backend, pin) for backend in ours]
+    return [
+        *rows,
+        ("xla", "", "xla", "first"),
+        *((peer, peer, "auto", "first") for peer in work.contenders if peer),
+    ]
+
+
+def child(name, contender, backend, pin, items):
+    """Prints a line after each stretch, so that what was measured outlives a stop."""
+    start, work = time.perf_counter(), WORKLOADS[name]
+    with ps.backend(backend), ps.dispatch.pin(pin):
+        state, advance, answer = work.contenders[contender](items)
+        state = common.timed(advance(state, 0))[1]
+        found = {"compile": time.perf_counter() - start, "answer": np.asarray(answer(state)).tolist()}
+        seconds = 0.0
+        for k in range(1, work.stretches + 1):
+            elapsed, state = common.timed(advance(state, k))
+            seconds += elapsed
+            print(json.dumps(found | {"steps": k * STEPS.get(name, STRETCH), "seconds": seconds}), flush=True)
+            if seconds > TIMED:
+                break
+    if not contender:
+        ps.check(state)
+
+
+def measure(name, entry, items, limit):
+    """The child's last line, or why there is none."""
+    if limit < 5:
+        return "no time was left"
+    command = [sys.executable, __file__, "--child", json.dumps([name, *entry[1:], items])]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=limit)
+        stopped = process.poll() is None
+        process.kill()
+        output, errors = process.communicate()
+    if process.returncode and not stopped:
+        return f"failed: {(errors.strip().splitlines() or [process.returncode])[-1]}"
+    lines = [line for line in output.splitlines() if line.startswith("{") and line.endswith("}")]
+    return json.loads(lines[-1]) if lines else f"no step within {limit:.0f} s"
+
+
+def report(name, items, results, rehearse):
+    """Returns whether our kernels all ran, and agreed with the last of xla and MuJoCo C that did."""
+    work, timed = WORKLOADS[name], {label: x for label, x in results.items() if isinstance(x, dict)}
+    rates = {label: items * x["steps"] / x["seconds"] for label, x in timed.items()}
+    reference = next((label for label in reversed(timed) if label != "MJX"), None)
+    distances = {
+        label: float(np.median(np.abs(np.subtract(x["answer"], timed[reference]["answer"]))))
+        for label, x in timed.items()
+        if reference
+    }
+    print(f"\n{name}, {items:,} at once")
+    header = [
+        "",
+        "Steps",
+        f"Million {work.unit}/s",
+        "Over xla",
+        "First steps, s",
+        f"Distance from {reference}",
+    ]
+    rows = [
+        [
+            label,
+            x["steps"],
+            rates[label] / 1e6,
+            rates[label] / rates.get("xla", np.nan),
+            x["compile"],
+            distances.get(label, ""),
+        ]
+        for label, x in timed.items()
+    ]
+    common.print_table(header, rows)
+    for label in results.keys() - timed.keys():
+        print(f"{label}: {results[label]}")
+    ours = [label for label in results if label != "xla" and label not in work.contenders]
+    right = [label for label in ours if distances.get(label, np.inf) < 1e-3]
+    if work.published and right and not rehearse:
+        common.target(f"Over {work.published[1]}", max(map(rates.get, right)) / work.published[0], at_least=1)
+    return right == ours
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"of {list(WORKLOADS)}")
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--seconds", type=float, default=460, help="for the whole run")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        return child(*json.loads(args.child))
+    deadline = time.monotonic() + args.seconds
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workload {unknown.pop()!r}; choose from {list(WORKLOADS)}")
+    if jax.default_backend() != "gpu" and not args.rehearse:
+        parser.error(
+            "JAX sees no GPU; install jax[cuda13], or rehearse on the CPU with make bench-gpu REHEARSE=1"
+        )
+    print(
+        common.hardware(),
+        "" if DATA.exists() else "\nWithout ../shared/data, the quadruped stands in for both robots.",
+    )
+    results = {name: {} for name in args.workloads if importlib.util.find_spec(WORKLOADS[name].needs)}
+    for name in args.workloads:
+        if name not in results:
+            print(f"{name}: left out, because {WORKLOADS[name].needs} is not installed")
+    items = {
+        name: WORKLOADS[name].rehearsed_items if args.rehearse else WORKLOADS[name].items for name in results
+    }
+    jobs = [(name, entry) for name in results for entry in entries(name, args.rehearse)]
+    for name, entry in sorted(
+        jobs, key=lambda job: (bool(job[1][1]), job[1][2] == "xla", job[1][3] != "first")
+    ):
+        results[name][entry[0]] = measure(name, entry, items[name], min(LONGEST, deadline - time.monotonic()))
+    passed = [report(name, items[name], found, args.rehearse) for name, found in results.items()]
+    sys.exit(None if all(passed) else "Some of our kernels did not run, or gave another answer.")
+
+
+if __name__ == "__main__":
+    main()
