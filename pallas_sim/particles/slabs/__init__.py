@@ -1,0 +1,1 @@
+"""One system across devices: each owns a slab, and holds ghosts of the grains just beyond its faces."""
