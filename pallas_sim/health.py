@@ -16,9 +16,10 @@ class Buffer(NamedTuple):
     """A buffer of static size inside a state."""
 
     name: str  # what it holds, such as "neighbours per particle"
-    option: str  # the argument of make_state that sets its size
+    option: str  # the argument that sets its size
     capacity: int
     needed: jax.Array  # the most room ever needed, of any shape; above capacity, entries were dropped
+    maker: str = "make_state"  # the function that takes the option
 
 
 class Monitored:
@@ -100,8 +101,8 @@ def check(state: Any) -> None:
 def _overflow_message(buffer: Buffer, needed: int) -> str:
     return (
         f"overflow: there is room for {buffer.capacity} {buffer.name} but {needed} were needed, so some were "
-        f"dropped; repeat the run with make_state(..., {buffer.option}={needed}) or more, or call ps.rollout "
-        "outside jit, which makes room by itself"
+        f"dropped; repeat the run with {buffer.maker}(..., {buffer.option}={needed}) or more, or call "
+        "ps.rollout outside jit, which makes room by itself"
     )
 
 

@@ -1,4 +1,4 @@
-"""Long loops under reverse mode."""
+"""Long loops and rare branches under reverse mode."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from pallas_sim.kernels import compat
+from pallas_sim.kernels.batching import in_any_member
 
 _SHORT = 16  # trips: so few keep every carry
 
@@ -36,6 +37,36 @@ def checkpointed_scan(f: Callable[[Any, Array], tuple[Any, Any]], carry: Any, le
         return carry, rows
     carry, rest = stretch(carry, times[whole:])
     return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), rows, rest)
+
+
+def alike(tree: Any, *others: Any) -> Any:
+    """Inside a `shard_map`, where a carry's type must not change: as if all leaves varied alike."""
+    leaves, structure = compat.flatten(tree)
+    return structure.unflatten(compat.varying_alike([*leaves, *jax.tree.leaves(others)[:1]])[: len(leaves)])
+
+
+def when(condition: Array, change: Callable[..., Any], x: Any, *rest: Any) -> Any:
+    """`change(x, *rest)` if the condition holds, or else `x`. Unlike `cond`, it allows `grad` of `vmap`."""
+
+    def changed(x: Any, *rest: Any) -> Any:
+        new = jax.checkpoint(change, prevent_cse=False)(x, *rest)
+        return jax.tree.map(lambda new, old: lax.select(condition, new, old), alike(new, x), x)
+
+    return lax.cond(in_any_member(condition), changed, lambda x, *_: x, alike(x), *rest)
+
+
+def rarely(condition: Array, change: Callable[..., Any], x: Any, *rest: Any) -> Any:
+    """`when`, as a loop of no trip or one, because XLA copies whatever passes through a `cond`."""
+
+    def looped(condition: Array, x: Any, *rest: Any) -> Any:
+        def trip(carry: Any) -> Any:
+            return alike((jnp.zeros((), bool), change(carry[1], *rest)), carry)
+
+        return lax.while_loop(lambda carry: carry[0], trip, alike((condition, x)))[1]
+
+    return differentiated_as(lambda now, *args: when(now, change, *args), looped, keep=True)(
+        condition, x, *rest
+    )
 
 
 def differentiated_as(

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
+import jax
+
 from pallas_sim.dispatching.dispatcher import dispatch
 from pallas_sim.kernels import backends
 
@@ -38,6 +40,8 @@ class StepDispatcher(dispatch):
         return self._choice((state, system), {}).chosen
 
     def would_tune(self, seconds_left: float, state: Any, system: Any) -> bool:
+        if jax.process_count() > 1:  # their clocks would disagree, and then their programs
+            return False
         return _SHARE * seconds_left >= _LEAST_BUDGET and self._choice((state, system), {}).source == "first"
 
     def tune_within(self, seconds_left: float, state: Any, system: Any) -> bool:
@@ -80,12 +84,14 @@ def at_width(width: float, f: Callable[..., Any], applies: Condition = _always) 
     return _under(lambda: backends.width(width), f), lambda *args: backends.is_on_cpu() and applies(*args)
 
 
-def for_gpu(name: str, f: Callable[..., Any], applies: Condition) -> dict[str, Any]:
-    """Implementations that run `f` on Mosaic GPU, with lanes that cooperate (called `name`), and both."""
+def for_gpu(
+    name: str, f: Callable[..., Any], applies: Condition, usual: Callable[..., Any] | None = None
+) -> dict[str, Any]:
+    """Implementations that run `f` with lanes that cooperate, called `name`, and either on Mosaic GPU."""
     together = _under(lambda: backends.cooperates(True), f)
     mosaic = functools.partial(backends.backend, "mosaic_gpu")
     return {
-        "mosaic_gpu": (_under(mosaic, f), lambda *_: backends.may_use_mosaic()),
+        "mosaic_gpu": (_under(mosaic, usual or f), lambda *_: backends.may_use_mosaic()),
         name: (together, lambda *args: backends.has_warps() and applies(*args)),
         f"{name}_mosaic_gpu": (
             _under(mosaic, together),

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 from pallas_sim.kernels import compat, layouts
 from pallas_sim.kernels.backends import Options
@@ -74,3 +76,15 @@ def _batched(
 
 
 compat.register_batching(kernel_p, _batched)
+
+
+_any_p = Primitive("in_any_member")
+_any_p.def_impl(lambda flag: flag)
+_any_p.def_abstract_eval(lambda flag: flag)
+batching.primitive_batchers[_any_p] = lambda args, _: (_any_p.bind(args[0].any()), None)
+mlir.register_lowering(_any_p, lambda _, flag: [flag])
+
+
+def in_any_member(flag: jax.Array) -> jax.Array:
+    """The scalar itself or, under `vmap`, one answer for the whole batch: whether it holds in any member."""
+    return _any_p.bind(flag)

@@ -226,10 +226,11 @@ def varying_alike(args: Sequence[Any]) -> list[Any]:
 
 
 def varying_as(args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-    """The types of results that differ between devices as those of arguments from `varying_alike` do."""
-    if not args or not args[0].manual_axis_type.varying:
+    """The types of results on the mesh of arguments from `varying_alike`, and varying as those do."""
+    meshes = [x.sharding.mesh for x in args if x.sharding.mesh.explicit_axes or x.manual_axis_type.varying]
+    if not meshes:
         return list(results)
-    sharding = jax.NamedSharding(args[0].sharding.mesh, jax.P())
+    sharding = jax.NamedSharding(meshes[0], jax.P())
     return [x.update(sharding=sharding, manual_axis_type=args[0].manual_axis_type) for x in results]
 
 

@@ -76,6 +76,22 @@ def unpack(tree: Any) -> Any:
     return jax.tree.map(plain, tree, is_leaf=is_packed)
 
 
+def _places(packed: Packed, index: jax.Array) -> Any:
+    return (index // TILE, ..., index % TILE) if packed.layout == "blocks" else index
+
+
+def items_at(packed: Packed, index: jax.Array) -> list[jax.Array]:
+    """The stored data of some items of "blocks" or "records". An index beyond the end gives some item."""
+    return [x.at[_places(packed, index)].get(mode="clip") for x in packed.data]
+
+
+def with_items(packed: Packed, index: jax.Array, items: list[jax.Array]) -> Packed:
+    """Stores a result of `items_at`. An index far beyond the end stores nothing."""
+    return packed.replace(
+        data=[x.at[_places(packed, index)].set(new, mode="drop") for x, new in zip(packed.data, items)]
+    )
+
+
 def stored_shape(item: tuple[int, ...], count: int, layout: str) -> tuple[int, ...]:
     if layout == "blocks":
         return -(-count // TILE), *item, TILE

@@ -74,7 +74,7 @@ def _specs(arrays: Sequence[Any], layouts: Sequence[str | None], names: tuple[st
             entries[_axis(layout)] = names
         return jax.P(*entries)
 
-    return [spec(len(x.shape), layout) for x, layout in zip(arrays, layouts)]
+    return [spec(len(getattr(x, "shape", ())), layout) for x, layout in zip(arrays, layouts)]
 
 
 def by_types(bind: Local, batch: Batch, args: Sequence[Any], results: Sequence[Any]) -> list[Any]:

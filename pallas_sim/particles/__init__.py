@@ -9,6 +9,8 @@ from pallas_sim.particles.laws import DMT, JKR, WCA, Contact, Hertz, Hooke, Law,
 from pallas_sim.particles.measure import box, energies, packing_fraction, profile, stress, wall_loads
 from pallas_sim.particles.packings import lattice, random_packing, sample_radii
 from pallas_sim.particles.population import bond, insert, remove
+from pallas_sim.particles.slabs.parts import join, split
+from pallas_sim.particles.slabs.types import Slabs
 from pallas_sim.particles.stepping import step
 from pallas_sim.particles.timestep import suggest_dt
 from pallas_sim.particles.types import BodyForce, Bond, Langevin, State, System
@@ -31,6 +33,7 @@ __all__ = [
     "LennardJones",
     "Mesh",
     "Plane",
+    "Slabs",
     "State",
     "System",
     "bond",
@@ -39,6 +42,7 @@ __all__ = [
     "coordination",
     "energies",
     "insert",
+    "join",
     "lattice",
     "make_state",
     "make_system",
@@ -50,6 +54,7 @@ __all__ = [
     "read_mesh",
     "remove",
     "sample_radii",
+    "split",
     "step",
     "stress",
     "suggest_dt",

@@ -81,12 +81,13 @@ _keys = builtin_kernel(_key, (0, None))
 
 
 def laid_out(spread: Any, reach: Array, entries: int, system: System) -> Cells:
-    """Cells no narrower than `reach`, for grains that are `spread` so far along each open axis."""
+    """Cells no narrower than `reach`, for grains that are `spread` so far along each axis."""
     periodic = np.array(system.periodic)
     extent = (
         system.box_length if periodic.all() else jnp.where(periodic, system.box_length, spread + 2 * reach)
     )
-    wanted = jnp.clip(jnp.nan_to_num(jnp.floor(extent / reach), nan=entries), 1, entries)
+    laps = jnp.maximum(jnp.floor(extent / (spread + 2 * reach)), 1)  # of a box that is mostly empty
+    wanted = jnp.clip(jnp.nan_to_num(jnp.floor(extent / reach / laps), nan=entries), 1, entries)
     shape = _fitted(wanted, entries)
     # Along a periodic axis the table must fit into the box a whole number of times.
     width = jnp.where(periodic, extent / (shape * jnp.maximum(jnp.floor(extent / reach / shape), 1)), reach)

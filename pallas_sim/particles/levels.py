@@ -88,9 +88,13 @@ def prepare(
     bounds = smallest * (largest / smallest) ** (np.arange(1, count, dtype=rad.dtype) / count)
     level = jnp.where(present, (rad[:, None] > bounds[None]).sum(1, dtype=jnp.int32), count)
     tops = jnp.where(level[None] == np.arange(count)[:, None], rad[None], smallest).max(1)
-    spread = jnp.where(present[:, None], r, -np.inf).max(0) - jnp.where(present[:, None], r, np.inf).min(0)
+    # Measured from one of them, so that grains on both sides of a seam count as close.
+    first, period = r[present.argmax()], jnp.where(np.array(system.periodic), system.box_length, np.inf)[None]
+    offsets = r - first[None]
+    offsets -= system.box_length[None] * jnp.round(offsets / period)
+    spread = jnp.ptp(jnp.where(present[:, None], offsets, 0), 0)
     entries = min(4, max(2, _CELLS_PER_GRAIN // count)) * len(r) + 64
     reaches = (2 * tops + system.skin) * widening
-    cells = jax.vmap(lambda reach: laid_out(jnp.maximum(spread, 0), reach, entries, system))(reaches)
+    cells = jax.vmap(lambda reach: laid_out(spread, reach, entries, system))(reaches)
     order, rank, starts = sort_into_bins(_keys(r, level, cells, entries), count * entries + 1)
     return order, rank, Levels(cells, (largest - tops) * widening, starts, entries)

@@ -37,6 +37,7 @@ class Extras(Struct):
     pulls: Any
     place: Array | None  # (n,) of each row among the large grains
     large: Any  # Rates
+    names: Array | None = None  # as in `Work`
 
 
 def _body_force(particle: Particle, system: System) -> tuple[Array, Array]:
@@ -81,7 +82,8 @@ def with_extras(k: Array, own: Grain, rates: Rates, extras: Extras, system: Syst
         loads.append(bonds.over_ends(k, extras.ends, extras.pulls, add, nothing))
     if extras.mass is not None:
         material, time = jnp.int32(0) if own.material is None else own.material, extras.clock.moved.time
-        particle = Particle(own.r, own.v, own.omega, own.rad, row(extras.mass, k), material, k, time)
+        name = k if extras.names is None else row(extras.names, k)
+        particle = Particle(own.r, own.v, own.omega, own.rad, row(extras.mass, k), material, name, time)
         loads += [_body_force(particle, system)] if system.body_force else []
         loads += [_bath(particle, extras.clock, extras.dt, system)] if system.thermostat else []
     for force, torque in loads:

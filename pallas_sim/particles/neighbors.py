@@ -142,6 +142,7 @@ class _Scene(Struct):
     system: System
     rank: Array  # the new slot for each old one
     tree: meshes.Tree | None
+    names: Array | None  # by new slot, if the old links hold names in place of slots
 
 
 def _widening(system: System) -> Any:
@@ -154,8 +155,8 @@ def _search(capacity: int, slot: Array, own: _Ball, idle: Any, scene: _Scene) ->
     system = scene.system
     margin = jnp.abs(own.signed_rad) + system.skin
 
-    def consider(j: Array, eligible: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        (index, count), other = found, row(scene.balls, j)
+    def weigh(j: Array, other: _Ball, eligible: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        index, count = found
         offset, reach = geometry.rij(own.r, other.r, system), margin + jnp.abs(other.signed_rad)
         near = (
             eligible
@@ -169,6 +170,7 @@ def _search(capacity: int, slot: Array, own: _Ball, idle: Any, scene: _Scene) ->
 
     def visit() -> Any:
         reach = (margin + scene.largest) * _widening(system)
+        consider = sweep.Consider(functools.partial(row, scene.balls), weigh)
         return scene.search.visit(slot, geometry.upright(own.r, system), reach, consider, none)
 
     none = jnp.zeros(capacity, jnp.int32), np.int32(0)
@@ -177,17 +179,20 @@ def _search(capacity: int, slot: Array, own: _Ball, idle: Any, scene: _Scene) ->
     return visit() if idle is None else lax.cond(idle, lambda: none, visit)
 
 
-def _relinked(own: Links, index: Array, count: Array, rank: Array) -> Links:
+def _relinked(own: Links, index: Array, count: Array, scene: _Scene) -> Links:
     """A grain's new links. A neighbour that it had before keeps its history."""
     count = jnp.minimum(count, len(index))
     if own.history is None:
         return own.replace(count=count, index=index)
 
+    keys = index if scene.names is None else scene.names[index]
+
     def carry_over(m: Array, history: Array) -> Array:
-        neighbor, remembered = row(rank, row(own.index, m)), row(own.history, m)
+        neighbor, remembered = row(own.index, m), row(own.history, m)
+        neighbor = row(scene.rank, neighbor) if scene.names is None else neighbor
 
         def place(k: Array, history: Array) -> Array:
-            return with_row(history, k, jnp.where(row(index, k) == neighbor, remembered, row(history, k)))
+            return with_row(history, k, jnp.where(row(keys, k) == neighbor, remembered, row(history, k)))
 
         return ragged_loop(count, len(index), place, history)
 
@@ -208,7 +213,7 @@ def _linked(slot: Array, source: Array, own: _Ball, is_large: Any, old: Links, s
     """The links of the grain that was in slot `source`, and the room that its pairs and its faces need."""
     links = row(old, source)
     index, count = _search(len(links.index), slot, own, is_large, scene)
-    links = _relinked(links, index, count, scene.rank)
+    links = _relinked(links, index, count, scene)
     if links.faces is None:
         return links, (count, None)
     index, faces = _near_faces(own, len(links.faces.index), scene)
@@ -220,7 +225,7 @@ def _linked(slot: Array, source: Array, own: _Ball, is_large: Any, old: Links, s
 
 def _linked_large(slot: Array, links: Links, scene: _Scene) -> tuple[Links, Array]:
     index, count = _search(len(links.index), slot, row(scene.balls, slot), None, scene)
-    return _relinked(links, index, count, scene.rank), count
+    return _relinked(links, index, count, scene), count
 
 
 _reorder = builtin_kernel(_reordered, (0, None), out_layout=("records", "records", "blocks"))
@@ -240,8 +245,10 @@ def _sorted(plain: Grain, sizes: int, system: System) -> tuple[Array, Array, Any
 
 
 @jax.jit
-def rebuild(grains: Packed, old: Neighbors, system: System) -> tuple[Packed, Neighbors]:
-    """The grains in new slots, and their list."""
+def rebuild(
+    grains: Packed, old: Neighbors, system: System, names: Array | None = None
+) -> tuple[Packed, Neighbors]:
+    """The grains in new slots, and their list. With `names` for the rows, the old links hold such names."""
     plain = lax.stop_gradient(unpack(grains))
     skin = lax.stop_gradient(2 * SKIN * plain.rad.mean() if system.skin is None else system.skin)
     system, largest = lax.stop_gradient(system.replace(skin=skin)), plain.reach.max()
@@ -250,7 +257,8 @@ def rebuild(grains: Packed, old: Neighbors, system: System) -> tuple[Packed, Nei
     balls, anchors = lax.stop_gradient(fixed)
     order, slot, large, listed = old.order[source], rank[old.slot], old.large, old.faces
     tree = meshes.tree(system.walls.faces, listed.order) if listed else None
-    scene = _Scene(balls, search, largest, system, rank, tree)
+    tree = listed and meshes.tree(system.walls.faces, listed.order)
+    scene = _Scene(balls, search, largest, system, rank, tree, None if names is None else names[order])
     slots = jnp.arange(grains.count, dtype=jnp.int32)
     links, (counts, faces) = _link(slots, source, balls, large and large.place[order] >= 0, old.links, scene)
     if large:

@@ -1,23 +1,35 @@
 """Sweep and prune: grains sorted along one axis, each compared with those whose interval overlaps its own."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.kernels.lanes import lowest_in_block
+from pallas_sim.kernels import backends
+from pallas_sim.kernels.lanes import lowest_in_block, tiled_loop
 from pallas_sim.kernels.sorting import inverse
 from pallas_sim.particles import geometry
-from pallas_sim.particles.forces import row
 from pallas_sim.particles.types import System
-from pallas_sim.pytree import Struct
+from pallas_sim.particles.vectors import row
+from pallas_sim.pytree import Struct, static
+
+
+class Consider(NamedTuple):
+    """What a search does with a candidate's slot, in two steps so that lanes can share the first."""
+
+    load: Callable[[Array], Any]
+    weigh: Callable[[Array, Any, Any, Any], Any]
+
+    def __call__(self, j: Array, eligible: Any, found: Any) -> Any:
+        return self.weigh(j, self.load(j), eligible, found)
 
 
 class Sweep(Struct):
     x: Array  # (n,) each slot's coordinate along the axis, ascending, within one period
     period: Array  # () 0 if the axis is open
+    tiled: bool = static()  # whether a block loads a tile of candidates at once, and passes them round
 
     def _image(self, j: Array) -> tuple[Array, Array]:
         """Positions -n..2n run through three periods. Returns the slot at one, and its coordinate there."""
@@ -34,7 +46,7 @@ class Sweep(Struct):
 
         return lax.fori_loop(0, len(self.x).bit_length() + 1, halve, (low, high))[0]
 
-    def visit(self, slot: Array, r: Array, reach: Array, consider: Callable[..., Any], found: Any) -> Any:
+    def visit(self, slot: Array, r: Array, reach: Array, consider: Consider, found: Any) -> Any:
         """Considers each grain within `reach` along the axis, once. A block's lanes sweep together."""
         count, x, wraps = np.int32(len(self.x)), row(self.x, slot), self.period > 0
         first = self._first_beyond(x - reach, jnp.where(wraps, slot + 1 - count, 0), slot)
@@ -43,6 +55,11 @@ class Sweep(Struct):
         def candidate(j: Array, found: Any) -> Any:
             return consider(self._image(j)[0], j >= first, found)
 
+        def loaded(j: Array, other: Any, found: Any) -> Any:
+            return consider.weigh(self._image(j)[0], other, j >= first, found)
+
+        if self.tiled:
+            return tiled_loop(first, end, lambda j: consider.load(self._image(j)[0]), loaded, found)
         return lax.fori_loop(lowest_in_block(first), end, candidate, found)
 
 
@@ -52,4 +69,4 @@ def prepare(r: Array, reach: Array, system: System) -> tuple[Array, Array, Sweep
     period, x = geometry.period(system)[axis], r[:, axis] - system.box_anchor[axis]
     x = jnp.where(period > 0, x - period * jnp.floor(x / period), x)
     x, order = lax.sort_key_val(x, jnp.arange(len(r), dtype=jnp.int32))
-    return order, inverse(order), Sweep(x, period)
+    return order, inverse(order), Sweep(x, period, backends.cooperates.value)

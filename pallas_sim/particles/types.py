@@ -292,9 +292,9 @@ class State(Struct, Monitored):
             def widen(packed: Packed) -> Packed:
                 links = unpack(packed)
                 size = min(with_margin(needed[option]), most) if option in needed else 0
-                links = _padded(links, ("index", "history"), size)
+                links = padded(links, ("index", "history"), size)
                 return pack(
-                    links.replace(faces=_padded(links.faces, ("index", "normal", "history"), faces)), "blocks"
+                    links.replace(faces=padded(links.faces, ("index", "normal", "history"), faces)), "blocks"
                 )
 
             for _ in self.stale.shape:  # a batch of worlds
@@ -327,7 +327,7 @@ class State(Struct, Monitored):
         return self.replace(neighbors=None)
 
 
-def _padded(tables: Any, names: tuple[str, ...], size: int) -> Any:
+def padded(tables: Any, names: tuple[str, ...], size: int) -> Any:
     def pad(x: Array) -> Array:
         return jnp.pad(x, [(0, 0), (0, max(0, size - x.shape[1])), *[(0, 0)] * (x.ndim - 2)])
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_sim.kernels import Packed, builtin_kernel
-from pallas_sim.loops import differentiated_as
+from pallas_sim.loops import differentiated_as, rarely
 from pallas_sim.particles import bonds, clock, clumps, geometry, laws, neighbors
 from pallas_sim.particles.forces import ABSENT, FREE, Grain, Rates, accelerate, accelerate_large
 from pallas_sim.particles.loads import Extras, with_extras
@@ -30,6 +30,7 @@ class Work(Struct):
     mass: Array | None  # (n,) by row, if a force needs it
     bonds: Bonds | None
     clumps: Clumps | None
+    names: Array | None = None  # (n,) each row's row in the whole system, if this is a slab of one
 
 
 def _entered(own: dict[str, Any], clump_mobility: Array | None) -> tuple[Grain, Rates]:
@@ -85,22 +86,6 @@ _add_extras = builtin_kernel(with_extras, (0, 0, 0, None, None), out_layout="rec
 _leave = builtin_kernel(_left, (0, None, None, None))
 
 
-def _rebuilt(outdated: Array, grains: Packed, known: Neighbors, system: System) -> tuple[Packed, Neighbors]:
-    """As a loop of no trip or one, because XLA copies whatever passes through a `cond`."""
-
-    def trip(carry: Any) -> Any:
-        return jnp.zeros((), bool), neighbors.rebuild(*carry[1], system)
-
-    return lax.while_loop(lambda carry: carry[0], trip, (outdated, (grains, known)))[1]
-
-
-def _rebuilt_reversibly(
-    outdated: Array, grains: Packed, known: Neighbors, system: System
-) -> tuple[Packed, Neighbors]:
-    rebuild = jax.checkpoint(neighbors.rebuild, prevent_cse=False)
-    return lax.cond(outdated, rebuild, lambda *same: same[:2], grains, known, system)
-
-
 def _forces(reversible: bool, grains: Packed, links: Packed, system: System) -> tuple[Packed, Packed]:
     return _accelerate(jnp.arange(grains.count, dtype=jnp.int32), grains, links, grains, system, reversible)
 
@@ -109,15 +94,14 @@ def _large_forces(reversible: bool, slots: Array, links: Packed, grains: Packed,
     return _accelerate_large(slots, links, grains, system, reversible)
 
 
-_maybe_rebuild = differentiated_as(_rebuilt_reversibly, _rebuilt, keep=True)
 _rates, _large_rates = (
     differentiated_as(functools.partial(f, True), functools.partial(f, False), keep=True)
     for f in (_forces, _large_forces)
 )
 
 
-def moved(work: Work, system: System, dt: Array) -> tuple[Work, System]:
-    """After the kicks and the drift, with a valid list; and the system as it then is, with this `dt`."""
+def drifted(work: Work, system: System, dt: Array) -> tuple[Work, System, Array]:
+    """After the kicks and the drift; the system then, with this `dt`; and whether the list is outdated."""
     known, time = work.neighbors, clock.ticked(work.clock, system, dt)
     now = dataclasses.replace(clock.present(system, time), dt=dt)  # type: ignore[type-var]
     bodies = work.clumps and clumps.drifted(work.clumps, work.owed, now)
@@ -128,11 +112,21 @@ def moved(work: Work, system: System, dt: Array) -> tuple[Work, System]:
         outdated |= (known.period != geometry.period(now)).any()
     if known.faces and clock.walls_move(now):
         outdated |= meshes.have_moved(now.walls.faces, known.faces, known.skin)
-    grains, known = _maybe_rebuild(outdated, grains, known, now)
-    return work.replace(grains=grains, neighbors=known, owed=dt / 2, clock=time, clumps=bodies), now
+    return work.replace(grains=grains, owed=dt / 2, clock=time, clumps=bodies), now, outdated
 
 
-def _loaded(work: Work, now: System, dt: Array) -> Work:
+def _rebuilt(listed: tuple[Packed, Neighbors], system: System) -> tuple[Packed, Neighbors]:
+    return neighbors.rebuild(*listed, system)
+
+
+def moved(work: Work, system: System, dt: Array) -> tuple[Work, System]:
+    """As `drifted`, with a valid list."""
+    work, now, outdated = drifted(work, system, dt)
+    grains, known = rarely(outdated, _rebuilt, (work.grains, work.neighbors), now)
+    return work.replace(grains=grains, neighbors=known), now
+
+
+def loaded(work: Work, now: System, dt: Array) -> Work:
     """With the rates that all forces give."""
     known, large, joints, large_rates, pulls = work.neighbors, work.neighbors.large, work.bonds, None, None
     rates, links = _rates(work.grains, known.links, now)
@@ -144,7 +138,7 @@ def _loaded(work: Work, now: System, dt: Array) -> Work:
     if large or joints or work.mass is not None:
         ends, place = joints.ends if joints else None, large.place if large else None
         extras = Extras(work.mass, work.clock, dt, ends, pulls, place, large_rates)
-        rates = _add_extras(known.order, work.grains, rates, extras, now)
+        rates = _add_extras(known.order, work.grains, rates, extras.replace(names=work.names), now)
     bodies = work.clumps and clumps.pushed(work.clumps, known.slot, work.grains, rates, now)
     return work.replace(
         rates=rates, neighbors=known.replace(links=links, large=large), bonds=joints, clumps=bodies
@@ -153,7 +147,7 @@ def _loaded(work: Work, now: System, dt: Array) -> Work:
 
 @jax.jit
 def advance(work: Work, system: System, dt: Array) -> Work:
-    return _loaded(*moved(work, system, dt), system.dt)
+    return loaded(*moved(work, system, dt), system.dt)
 
 
 def _in_precision(tree: Any, dtype: Any) -> Any:

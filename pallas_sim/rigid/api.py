@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_sim.dispatching.steps import StepDispatcher, for_gpu
 from pallas_sim.loops import differentiated_as
 from pallas_sim.rigid import derivatives, inertia
 from pallas_sim.rigid.arguments import checked, per_env
@@ -56,12 +57,28 @@ def mass_matrix(state: State, system: System) -> Array:
     return _mass_matrix(state.qpos, system)
 
 
+def _fused_solve(state: State, system: System, b: Array) -> Array:
+    return _solve_mass((state.qpos, b), system)
+
+
+def _warp_can_solve(state: State, system: System) -> bool:
+    return inertia.warp_solve(system.topology).applies(state.qpos.dtype)
+
+
+_mass_solves = StepDispatcher(
+    "rigid.solve_mass",
+    {"fused": _fused_solve, **for_gpu("cooperative", _fused_solve, _warp_can_solve)},
+    lambda state, system: {"model": system.topology, "qpos": state.qpos.shape, "in": state.qpos.dtype.name},
+    lambda run, state, system: run(state, system, jnp.ones_like(state.qvel)),
+)
+
+
+@_mass_solves.serves
 def solve_mass(state: State, system: System, b: Array) -> Array:
     """Solves M x = b through the sparse factorisation. `b` is (nv,), or (nv,) for each environment."""
     state, system = checked(state, system)
-    return _solve_mass(
-        (state.qpos, per_env("b", b, state.qpos.shape[:-1], (system.nv,), state.qpos.dtype)), system
-    )
+    b = per_env("b", b, state.qpos.shape[:-1], (system.nv,), state.qpos.dtype)
+    return _mass_solves.run(state, system, b)
 
 
 def linearize(state: State, system: System) -> tuple[Array, Array]:
@@ -100,7 +117,7 @@ def _mass_matrix(qpos: Array, system: System) -> Array:
 def _solve_mass(items: tuple[Array, Array], system: System) -> Array:
     def mass_solve(item: tuple[Array, Array], system: System) -> Array:
         factor = inertia.factorize(system.topology, mass_of(system, item[0]))
-        return inertia.back_solve(system.topology, factor, item[1])
+        return inertia.back_solve_together(system.topology, factor, item[1])
 
     system = with_actuator_shares(system)
     return run_implicit(mass_solve, derivatives.mass_solve, lambda x, items: (*items, x), items, system)

@@ -7,6 +7,7 @@ Only the upper triangle is used. The factor keeps the reciprocals of its diagona
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_sim.kernels.cooperative import CholeskySolve, together
 from pallas_sim.rigid.loops import Array, Index, add, get, loop, loop_down, put
 from pallas_sim.rigid.spatial import matvec, outer, vecmat
 from pallas_sim.rigid.system import TILE, Topology
@@ -116,3 +117,12 @@ def solve(factor: Array, b: Array, tiles: Index | None = None) -> Array:
         return put(x, _solve_upper(_tile(factor, k, k), rest), k * TILE)
 
     return loop_down(tiles, backwards, loop(0, tiles, forwards, b))
+
+
+def solve_once(matrix: Array, b: Array, tiles: Index | None = None) -> Array:
+    """For a matrix that is not yet factorised. On a GPU a warp may do this, with the factor in registers."""
+
+    def alone(matrix: Array, b: Array) -> Array:
+        return solve(factorize(matrix, tiles), b, tiles)
+
+    return together(CholeskySolve(len(b), TILE), alone, matrix, b) if tiles is None else alone(matrix, b)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_sim.kernels.cooperative import TreeSolve, together
 from pallas_sim.rigid.kinematics import Poses, inertial_axes
 from pallas_sim.rigid.loops import Array, Index, add, get, loop, loop_down, over, put
 from pallas_sim.rigid.spatial import TINY, body_inertia, dot, inertia_times
@@ -121,6 +122,15 @@ def back_solve(tree: Topology, factor: Factor, b: Array) -> Array:
         return add(x, -_over_ancestors(tree, factor.rows, x, dof) * get(factor.inverse_diagonal, dof), dof)
 
     return loop(0, tree.nv, downwards, loop_down(tree.nv, upwards, b))
+
+
+def warp_solve(tree: Topology) -> TreeSolve:
+    return TreeSolve(tuple(tree.dof_depth.tolist()), tuple(tree.dof_end.tolist()), tree.dof_path.shape[1])
+
+
+def back_solve_together(tree: Topology, factor: Factor, b: Array) -> Array:
+    """`back_solve`, which on a GPU a warp may do."""
+    return together(warp_solve(tree), lambda *xs: back_solve(tree, Factor(*xs[:2]), xs[2]), *factor, b)
 
 
 def multiply(tree: Topology, matrix: Array, x: Array) -> Array:

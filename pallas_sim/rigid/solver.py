@@ -192,7 +192,7 @@ def _corrected(problem: Problem, residuals: PerRow, memory: tuple[Array, PerRow]
 
 def _newton_step(problem: Problem, point: _Point, memory: Any) -> tuple[_Direction, Array, Any]:
     memory, tiles = _corrected(problem, point.residuals, memory), problem.space.tiles
-    step = cholesky.solve(cholesky.factorize(memory[0], tiles), point.downhill(problem), tiles)
+    step = cholesky.solve_once(memory[0], point.downhill(problem), tiles)
     direction = _direction(problem, step)
     return direction, _line_search(problem, point, direction, 1.0), memory
 

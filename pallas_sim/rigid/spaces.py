@@ -32,7 +32,7 @@ class Whole(NamedTuple):
         return inertia.multiply(self.tree, self.mass, x)
 
     def mass_solve(self, b: Array) -> Array:
-        return inertia.back_solve(self.tree, self.factor, b)
+        return inertia.back_solve_together(self.tree, self.factor, b)
 
     def mass_trace(self) -> Array:
         return inertia.trace(self.tree, self.mass)

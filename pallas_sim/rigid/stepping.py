@@ -7,14 +7,15 @@ from typing import Any
 import jax
 from jax import lax
 
-from pallas_sim.dispatching.steps import StepDispatcher, at_width
+from pallas_sim.dispatching.steps import StepDispatcher, at_width, for_gpu
+from pallas_sim.kernels.cooperative import CholeskySolve
 from pallas_sim.loops import checkpointed_scan
-from pallas_sim.rigid import derivatives
+from pallas_sim.rigid import derivatives, inertia
 from pallas_sim.rigid.dynamics import Dynamics, constrain, pose
 from pallas_sim.rigid.integrators import Stepped, advance, euler, finish
 from pallas_sim.rigid.launch import Stages, run_implicit, weighed
 from pallas_sim.rigid.state import State
-from pallas_sim.rigid.system import System
+from pallas_sim.rigid.system import TILE, System
 
 
 def integrate(state: State, system: System, dynamics: Dynamics) -> Stepped:
@@ -77,6 +78,13 @@ def _can_stage(state: State, system: System) -> bool:
     return system.opt.integrator != "rk4"
 
 
+def _warp_can_solve(state: State, system: System) -> bool:
+    tree, newton = system.topology, system.opt.solver == "newton"
+    return not tree.islands and (CholeskySolve(tree.padded_nv, TILE) if newton else inertia.warp_solve(tree)).applies(
+        state.qpos.dtype
+    )
+
+
 _fused = _form(None)
 steps = StepDispatcher(
     "rigid.step",
@@ -87,6 +95,7 @@ steps = StepDispatcher(
         "wide": at_width(2, _fused, lambda state, _: _environments(state) >= 32),
         "staged": (_form("blocks"), _can_stage),
         "staged_batch_last": (_form("batch_last"), _can_stage),
+        **for_gpu("cooperative", _fused, _warp_can_solve),
     },
     _geometry,
     _trial,

@@ -24,6 +24,8 @@ def owners(slabs):
 
 
 def assert_same(got, expected):
-    """Only the order of each grain's sum differs, and the runs are too short for chaos to gain five digits."""
+    """Only the order of each grain's sum differs, and chaos has no time to gain five digits."""
     for name in ("r", "v", "omega", "rad", "ID"):
-        np.testing.assert_allclose(getattr(got, name), getattr(expected, name), rtol=0, atol=1e-9, err_msg=name)
+        np.testing.assert_allclose(
+            getattr(got, name), getattr(expected, name), rtol=0, atol=1e-9, err_msg=name
+        )

@@ -1,4 +1,4 @@
-"""One of two processes that jax.distributed joins. Arguments: the coordinator's port, its number, its jobs."""
+"""One of two processes that jax.distributed joins. Arguments: the port, its number, its jobs."""
 
 import sys
 

@@ -20,7 +20,9 @@ def test_two_processes_give_what_one_device_gives(jobs, tmp_path):
     try:
         for k, log in enumerate(logs):
             with log.open("w") as out:
-                hosts.append(subprocess.Popen([*command, str(k), *jobs.split()], cwd=ROOT, stdout=out, stderr=out))
+                hosts.append(
+                    subprocess.Popen([*command, str(k), *jobs.split()], cwd=ROOT, stdout=out, stderr=out)
+                )
         for host, log in zip(hosts, logs):
             assert host.wait(timeout=600) == 0, "\n".join(log.read_text()[-3000:] for log in logs)
             assert all(f"{job} agrees" in log.read_text() for job in jobs.split())

@@ -25,7 +25,7 @@ def compare(state, system, steps=STEPS, **options):
     after = particles.step(slabs, system, steps)
     ps.check(after)
     assert_same(particles.join(after), particles.step(state, system, steps))
-    assert after.row.sharding == slabs.row.sharding
+    assert after.row.sharding.is_equivalent_to(slabs.row.sharding, 2)
     return owners(slabs), owners(after)
 
 
@@ -52,7 +52,9 @@ def test_an_overflow_names_its_cure():
     state = state.replace(v=state.v.at[:, 0].set(1.5 * (12 - state.r[:, 0])), rad=state.rad / 4)
     after = particles.step(particles.split(state, crowding, rows=192, halo=32), crowding, 320)
     for report in (ps.check, particles.join):
-        with pytest.raises(ps.SimulationError, match=r"room for 32 ghosts per face.*split\(\.\.\., halo=\d+\)"):
+        with pytest.raises(
+            ps.SimulationError, match=r"room for 32 ghosts per face.*split\(\.\.\., halo=\d+\)"
+        ):
             report(after)
 
 
@@ -98,8 +100,12 @@ def test_a_step_talks_only_to_neighbours():
 
 FLOOR = particles.Plane([0, 0, 0.1], [0, 0, 1])
 SCENES = {
-    "3D, open, on a floor": ([12.0, 4.0, 4.0], {"periodic": False, "gravity": [0, 0, -9], "walls": FLOOR}, {}),
-    "two devices": ([5.0, 6.0], {}, {"devices": 2, "axis": 0, "edges": [1.3]}),
+    "3D, open, on a floor": (
+        [12.0, 4.0, 4.0],
+        {"periodic": False, "gravity": [0, 0, -9], "walls": FLOOR},
+        {},
+    ),
+    "two devices": ([6.0, 5.0], {}, {"devices": 2, "axis": 0, "edges": [1.3]}),
     "one device": ([5.0, 6.0], {}, {"devices": 1}),
     "sheared": ([6.0, 12.0], {"shear_rate": 0.5}, {}),
     "compressed": ([24.0, 6.0], {"strain_rate": [-0.1, 0.0]}, {}),
@@ -111,7 +117,9 @@ SCENES = {
 @pytest.mark.parametrize("name", SCENES)
 def test_other_scenes(name):
     box, settings, options = SCENES[name]
-    before, after = compare(*bed(box, **settings), **options | {"devices": jax.devices()[: options.get("devices")]})
+    before, after = compare(
+        *bed(box, **settings), **options | {"devices": jax.devices()[: options.get("devices")]}
+    )
     assert (before != after).any() or name == "one device"
 
 

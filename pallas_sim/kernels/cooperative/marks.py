@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import jax
 
-from pallas_sim.kernels import compat
+from pallas_sim.kernels import backends, compat
 from pallas_sim.kernels.cooperative.warp import Warp
 
 
@@ -27,7 +27,7 @@ _marks: dict[str, tuple[Method, list[Any]]] = {}
 
 def together(method: Method, alone: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
     """`alone(*operands)`, which a kernel that is told to cooperate computes by `method` instead."""
-    if not method.applies(operands[-1].dtype):
+    if not backends.cooperates.value or not method.applies(operands[-1].dtype):
         return alone(*operands)
 
     def marked(*operands: jax.Array) -> jax.Array:

@@ -35,7 +35,9 @@ class Line(NamedTuple):
 
     def faces(self, x: np.ndarray, edges: Any, count: int) -> np.ndarray:
         """Of `count` slabs. Along an open axis the first and the last only stand for infinity."""
-        faces = np.array([0, *(self._even(x, count) if edges is None else self._given(edges, count)), 1], float)
+        faces = np.array(
+            [0, *(self._even(x, count) if edges is None else self._given(edges, count)), 1], float
+        )
         widths = np.diff(faces) * self.length
         inner = widths if self.periodic else widths[1:-1]
         if count > 2 and inner.min() < self.reach:
@@ -51,7 +53,10 @@ class Line(NamedTuple):
     def _even(self, x: np.ndarray, count: int) -> np.ndarray:
         """Cuts for equal shares, pushed apart where the grains crowd."""
         shares, least = np.arange(1, count) / count, _SPARE * self.reach / self.length
-        cuts, steps = np.quantile(self._fractions(x), shares) if len(x) else shares, least * np.arange(1, count)
+        cuts, steps = (
+            np.quantile(self._fractions(x), shares) if len(x) else shares,
+            least * np.arange(1, count),
+        )
         if not self.periodic:
             return np.maximum.accumulate(cuts - steps) + steps
         if count * least > 1:

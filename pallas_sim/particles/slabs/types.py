@@ -47,6 +47,9 @@ class Slabs(Struct, Monitored):
     count: int = static()  # of rows in the whole system
     has_spare: bool = static()  # whether the whole state has `active`
 
+    def _headline(self) -> str:
+        return f"{self.count:,} grains in {self.row.shape[-2]} slabs along axis {self.axis}"
+
     def _buffers(self) -> list[Buffer]:
         if (halo := self.halo) is None:
             return []
@@ -98,7 +101,7 @@ def filled(slab: Any, found: tables.Tables, names: Array, picks: Any, wanted: Ar
 
 
 def on_each(f: Callable[..., Any], slabs: Slabs, *shared: Any) -> Any:
-    """`f(slab, *shared, axis_name)` on each device. Slabs that are not sharded, as after a load, take turns."""
+    """`f(slab, *shared, axis_name)` on each device. Slabs that are not sharded all run on one."""
     mesh = jax.typeof(slabs.row).sharding.mesh
     if mesh.size != len(slabs.row) or len(mesh.axis_names) != 1:
         return jax.vmap(lambda slab: f(slab, *shared, "slabs"), axis_name="slabs")(slabs)
