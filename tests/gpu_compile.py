@@ -14,6 +14,7 @@ start, so give one call several programs. `lower_for_gpu` stops at the back end'
 """
 
 import dataclasses
+import functools
 import importlib.util
 import os
 import pathlib
@@ -77,10 +78,10 @@ class Kernel:
     """What ptxas says of one kernel, per thread, and the shared memory of a block."""
 
     name: str
-    registers: int
-    spill_bytes: int
-    stack_bytes: int
-    shared_bytes: int
+    registers: int | None = None
+    spill_bytes: int | None = None
+    stack_bytes: int | None = None
+    shared_bytes: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Compiled:
 
     kernels: tuple[Kernel, ...]
     seconds: float
+    coarse_products: int  # matrix products outside the kernels that XLA may take in TF32
 
     @property
     def registers(self):
@@ -99,8 +101,8 @@ class Compiled:
         return max(kernel.spill_bytes for kernel in self.kernels)
 
 
-def lower_for_gpu(fn, *args, backend="auto", platform="cuda"):
-    """Lowers jit(fn) for an H100 or an MI300, asserts that it calls the back end, and returns the text."""
+def lowered(fn, *args, backend="auto", platform="cuda"):
+    """The text of jit(fn) for an H100 or an MI300."""
     kind = "NVIDIA H100" if platform == "cuda" else "gfx942"
     device = AbstractDevice(device_kind=kind, num_cores=None, platform=platform)
     with (
@@ -109,20 +111,29 @@ def lower_for_gpu(fn, *args, backend="auto", platform="cuda"):
         ps.backend(backend),
     ):
         warnings.filterwarnings("ignore", ".*Triton.*deprecated", DeprecationWarning)
-        text = jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+        return jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+def lower_for_gpu(fn, *args, backend="auto", platform="cuda"):
+    """`lowered`, which must call the back end."""
+    text = lowered(fn, *args, backend=backend, platform=platform)
     assert CALLS.get(backend, TRITON_CALL) in text, NO_KERNEL.format(backend)
     return text
 
 
-def compile_for_gpu(*programs, backend="triton", target="sm_90", timeout=600):
+def compile_for_gpu(*programs, backend="triton", target="sm_90", counts=True, timeout=1800):
     """One `Compiled` per program. Fails the test if a program does not compile or holds no such kernel.
 
-    The work is done in a subprocess, because a bug in the GPU compiler aborts Python.
+    The work is done in a subprocess, because a bug in the GPU compiler aborts Python. Given several back
+    ends, it traces each program once and gives a result for each. `counts` runs ptxas a second time.
     """
     _require_plugin()
+    jobs = [
+        (program, one) for program in programs for one in ([backend] if isinstance(backend, str) else backend)
+    ]
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
-        (folder / "request").write_bytes(pickle.dumps((programs, jax.config.jax_enable_x64, backend, target)))
+        (folder / "request").write_bytes(pickle.dumps((jobs, jax.config.jax_enable_x64, counts, target)))
         child = subprocess.run(
             [sys.executable, "-c", f"from tests.gpu_compile import _serve; _serve({name!r})"],
             cwd=ROOT,
@@ -132,8 +143,8 @@ def compile_for_gpu(*programs, backend="triton", target="sm_90", timeout=600):
             timeout=timeout,
         )
         results = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.result"))]
-    if len(results) < len(programs):
-        problem = f"{programs[len(results)]} did not compile for {target} (exit status {child.returncode})"
+    if len(results) < len(jobs):
+        problem = f"{jobs[len(results)]} did not compile for {target} (exit status {child.returncode})"
         pytest.fail(f"{problem}:\n{child.stderr[-8000:]}", pytrace=False)
     return results
 
@@ -160,14 +171,14 @@ def _serve(name):
     """The subprocess. It saves each result at once, so that the parent knows which program crashed."""
     folder = pathlib.Path(name)
     jax.config.update("jax_numpy_rank_promotion", "raise")
-    programs, x64, backend, target = pickle.loads((folder / "request").read_bytes())
+    jobs, x64, counts, target = pickle.loads((folder / "request").read_bytes())
     mesh = Mesh(_devices(target), ("gpu",))
-    for index, program in enumerate(programs):
-        wide = isinstance(program, Float64)
-        with jax.enable_x64(wide or x64):
-            fn, args = program.program() if wide else program()
+    build = functools.cache(lambda program: program.program() if isinstance(program, Float64) else program())
+    for index, (program, backend) in enumerate(jobs):
+        with jax.enable_x64(x64 or isinstance(program, Float64)):
+            fn, args = build(program)
             with ps.backend(backend), _mosaic_targets(target):
-                result = _compile(fn, args, mesh, backend, folder / str(index))
+                result = _compile(fn, args, mesh, backend, counts, folder / str(index))
         (folder / f"{index:06}.result").write_bytes(pickle.dumps(result))
 
 
@@ -196,7 +207,7 @@ def _mosaic_targets(target):
     return mock.patch.object(owner, "_infer_arch", lambda: _capability(target))
 
 
-def _compile(fn, args, mesh, backend, dump):
+def _compile(fn, args, mesh, backend, counts, dump):
     def on_gpu(leaf):
         sharding = NamedSharding(mesh, jax.P())
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=leaf.weak_type, sharding=sharding)
@@ -208,44 +219,47 @@ def _compile(fn, args, mesh, backend, dump):
         {"MOSAIC_GPU_DUMP_TO": str(dump / "mosaic"), "MOSAIC_GPU_DUMP_PTX": "1"},
     )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        lowered = jax.jit(fn).lower(*args)
+        program = jax.jit(fn).lower(*args)
         # A wider pattern also dumps the IR after every Triton pass, which is slow for a large kernel.
         with mock.patch.dict(os.environ, dumps):
-            hlo = lowered.compile({"xla_dump_to": str(dump), "xla_dump_emitter_re": "^(llvm|ptx)$"}).as_text()
+            hlo = program.compile({"xla_dump_to": str(dump), "xla_dump_emitter_re": "^(llvm|ptx)$"}).as_text()
     seconds = time.process_time() - start
     calls = [line for line in hlo.splitlines() if f'custom_call_target="{CALLS[backend]}"' in line]
     assert calls, NO_KERNEL.format(backend)
-    if backend == "triton":
-        names = {re.sub(r"\W", "_", re.findall(r'\bname = "([^"]*)"', line)[-1]) for line in calls}
-        kernels = [kernel for path in sorted(dump.glob("*.ptx")) for kernel in _assemble(path, names)]
-    else:
-        kernels = [kernel for path in sorted(dump.glob("mosaic/*.ptx")) for kernel in _assemble(path, None)]
+    names = {
+        re.sub(r"\W", "_", name) for line in calls for name in re.findall(r'\bname = "([^"]*)"', line)[-1:]
+    }
+    paths = sorted(dump.glob("*.ptx" if backend == "triton" else "mosaic/*.ptx"))
+    launched = _shared_at_launch(dump)
+    kernels = [
+        x for path in paths for x in _kernels(path, backend == "triton" and names, counts and launched)
+    ]
     assert kernels, "no PTX was dumped for the kernels"
-    return Compiled(tuple(kernels), seconds)
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*f32>$", program.as_text(), re.MULTILINE)
+    return Compiled(tuple(kernels), seconds, sum("HIGHEST" not in line for line in products))
 
 
-def _assemble(path, names):
-    """The kernels in a PTX file: all, or those with one of the `names`, to which XLA may add a number."""
+def _shared_at_launch(dump):
+    """Triton asks for its shared memory when a kernel starts, so ptxas knows nothing of it."""
+    text = "".join(path.read_text() for path in dump.glob("*thunk_sequence.txt"))
+    return lambda entry: max(map(int, re.findall(rf"\b{entry}\b.*shared_memory: (\d+)", text)), default=0)
+
+
+def _kernels(path, names, shared_at_launch):
+    """Those in a PTX file: all, or those with one of the `names`, to which XLA may add a number."""
     ptx = path.read_text().replace("\0", "")
     path.write_text(ptx)
     target = re.search(r"\.target (\w+)", ptx)[1]
     for entry in re.findall(r"\.entry\s+(\w+)", ptx):
         name = re.sub(r"(_mosaic_gpu_kernel|_{1,2}\d+)$", "", entry)
-        if names is None or entry in names or name in names:
-            command = [
-                _ptxas(),
-                "--verbose",
-                f"--gpu-name={target}",
-                f"--entry={entry}",
-                path,
-                "-o",
-                os.devnull,
-            ]
-            report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-            counts = (
-                r"Used (\d+) reg",
-                r"(\d+) bytes spill stores",
-                r"(\d+) bytes stack",
-                r"(\d+) bytes smem",
-            )
-            yield Kernel(name, *(max(map(int, re.findall(count, report)), default=0) for count in counts))
+        if names and entry not in names and name not in names:
+            continue
+        assert "tf32" not in ptx, f"{name} multiplies in TF32"
+        if not shared_at_launch:
+            yield Kernel(name)
+            continue
+        command = [_ptxas(), "--verbose", f"--gpu-name={target}", f"--entry={entry}", path, "-o", os.devnull]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        patterns = r"Used (\d+) reg", r"(\d+) bytes spill stores", r"(\d+) bytes stack", r"(\d+) bytes smem"
+        *counts, shared = (max(map(int, re.findall(pattern, report)), default=0) for pattern in patterns)
+        yield Kernel(name, *counts, shared + shared_at_launch(entry))

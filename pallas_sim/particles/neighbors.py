@@ -257,7 +257,7 @@ def rebuild(
     balls, anchors = lax.stop_gradient(fixed)
     order, slot, large, listed = old.order[source], rank[old.slot], old.large, old.faces
     tree = meshes.tree(system.walls.faces, listed.order) if listed else None
-    tree = listed and meshes.tree(system.walls.faces, listed.order)
+    tree = meshes.tree(system.walls.faces, listed.order) if listed else None
     scene = _Scene(balls, search, largest, system, rank, tree, None if names is None else names[order])
     slots = jnp.arange(grains.count, dtype=jnp.int32)
     links, (counts, faces) = _link(slots, source, balls, large and large.place[order] >= 0, old.links, scene)

@@ -80,9 +80,9 @@ def _can_stage(state: State, system: System) -> bool:
 
 def _warp_can_solve(state: State, system: System) -> bool:
     tree, newton = system.topology, system.opt.solver == "newton"
-    return not tree.islands and (CholeskySolve(tree.padded_nv, TILE) if newton else inertia.warp_solve(tree)).applies(
-        state.qpos.dtype
-    )
+    return not tree.islands and (
+        CholeskySolve(tree.padded_nv, TILE) if newton else inertia.warp_solve(tree)
+    ).applies(state.qpos.dtype)
 
 
 _fused = _form(None)

@@ -1,5 +1,6 @@
 """What one slab sends to its two neighbours: grains that leave it, ghosts, and the ghosts' accelerations."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from pallas_sim.particles.slabs.types import NOWHERE, Halo
 from pallas_sim.particles.types import System
 from pallas_sim.pytree import Struct, static
 
-_DOWN, _BOTH, _UP, _EMPTY, _STAYS = np.arange(5, dtype=np.int32)
+_DOWN, _BOTH, _UP, _EMPTY, _STAYS = range(5)
 
 
 class Place(Struct):
@@ -34,12 +35,12 @@ class Holdings(Struct):
     slot: Array  # of each row
 
 
-def _swapped(down: Any, up: Any, ring: str) -> Any:
-    """Sends two messages round the ring, and joins the two that arrive."""
+def _swapped(messages: Iterable[Any], ring: str) -> Any:
+    """Sends one message down the ring and one up, and joins the two that arrive."""
     size = lax.axis_size(ring)
     arrived = (
         lax.ppermute(message, ring, [(k, (k + shift) % size) for k in range(size)])
-        for message, shift in ((down, -1), (up, 1))
+        for message, shift in zip(messages, (-1, 1))
     )
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), *arrived)
 
@@ -50,14 +51,14 @@ def _slots(slot: Array, rows: Array) -> Array:
 
 def with_ghost_rates(rates: Packed, slot: Array, halo: Halo, ring: str) -> Packed:
     """A ghost that gets its owner's accelerations moves exactly as its owner does."""
-    arrived = _swapped(*(items_at(rates, _slots(slot, rows)) for rows in halo.sent), ring)
+    arrived = _swapped((items_at(rates, _slots(slot, rows)) for rows in halo.sent), ring)
     return with_items(rates, _slots(slot, halo.kept.ravel()), arrived)
 
 
 def _copied(held: Holdings, down: Array, up: Array, halo: Halo, ring: str) -> tuple[Holdings, Halo]:
     """Copies the chosen rows into empty rows of the neighbours, and notes in the halo which went where."""
     keys = jnp.select([down & up, down, up, held.rows["row"] < 0], [_BOTH, _DOWN, _UP, _EMPTY], _STAYS)
-    (order, _, starts), size = sort_into_bins(keys, _STAYS + 1), halo.sent.shape[1]
+    (order, _, starts), size = sort_into_bins(keys.astype(jnp.int32), _STAYS + 1), halo.sent.shape[1]
 
     def among(first: int, last: int, k: Array) -> Array:
         at = starts[first] + k
@@ -68,7 +69,7 @@ def _copied(held: Holdings, down: Array, up: Array, halo: Halo, ring: str) -> tu
         return rows != NOWHERE, columns, [items_at(x, _slots(held.slot, rows)) for x in held.packed]
 
     sent = [among(*bins, jnp.arange(size, dtype=jnp.int32)) for bins in ((_DOWN, _BOTH), (_BOTH, _UP))]
-    present, columns, items = _swapped(*map(message, sent), ring)
+    present, columns, items = _swapped(map(message, sent), ring)
     below = present[:size].sum(dtype=jnp.int32)
     k = jnp.arange(2 * size, dtype=jnp.int32)
     kept = jnp.where(present, among(_EMPTY, _EMPTY, jnp.where(k < size, k, k - size + below)), NOWHERE)

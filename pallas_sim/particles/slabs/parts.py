@@ -69,12 +69,14 @@ def split(
     first = counts[: jax.process_index()].sum() if local else 0
     names = jnp.arange(len(r), dtype=jnp.int32) + np.int32(first)
     state, found = _alike(state, names, gather)
-    sizes = {"axis": axis, "count": int(counts.sum()), "has_spare": state.active is not None}
+    sizes: dict[str, Any] = {"axis": axis, "count": int(counts.sum()), "has_spare": state.active is not None}
     slabs = []
-    for k in own:
-        picks = np.pad(np.flatnonzero(owner == k), (0, rows), constant_values=len(r))[:rows]
-        slab = Slabs(state, names, names, jnp.asarray(faces[k : k + 2]), jnp.asarray(skin), None, **sizes)
-        slabs.append(jax.device_put(_cut(slab, found, np.int32(picks), halo), devices[k]))
+    for home in own:
+        picks = np.pad(np.flatnonzero(owner == home), (0, rows), constant_values=len(r))[:rows]
+        slab = Slabs(
+            state, names, names, jnp.asarray(faces[home : home + 2]), jnp.asarray(skin), None, **sizes
+        )
+        slabs.append(jax.device_put(_cut(slab, found, np.int32(picks), halo), devices[home]))
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("slabs",)), jax.P("slabs"))
 
     def whole(*parts: Array) -> Array:

@@ -28,7 +28,7 @@ class _Part(Struct):
     halo: Halo
 
 
-def _emptied(grain: Grain, active: Array) -> Grain:
+def _emptied(grain: Any, active: Array) -> Grain:
     still = {name: jnp.where(active, getattr(grain, name), 0) for name in ("v", "omega", "inverse_mass")}
     return grain.replace(**still, group=jnp.where(active, grain.group, ABSENT))
 
@@ -74,7 +74,7 @@ def _anywhere(flag: Array, ring: str) -> Array:
 def _one_slab(loop: Callable[..., Any], slab: Slabs, system: System, ring: str) -> Slabs:
     state = slab.grains
     check_fit(state, system)
-    assert slab.halo is not None
+    assert slab.halo is not None and state.active is not None
     system = dataclasses.replace(system, skin=slab.skin if system.skin is None else system.skin)  # type: ignore[type-var]
     work, system = verlet.enter(state, system)
     extent = laws.extent(system.law, state.rad)

@@ -1,6 +1,5 @@
 """A state as plain tables by row, which can be cut, joined and padded, and the way back."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -45,7 +44,7 @@ def _with_long_lists(links: Links, long: Links, rows: Array) -> Links:
 
 def assembled(tables: Tables, like: State) -> State:
     """The tables' grains with all else from `like`. The next step builds their list."""
-    state = dataclasses.replace(like, **{"active": None} | tables.columns)  # type: ignore[type-var]
+    state = State(**vars(like) | {"active": None} | tables.columns)  # type: ignore[arg-type]
     if (known := like.neighbors) is None:
         return state
     slots = jnp.arange(len(state.r), dtype=jnp.int32)
