@@ -4,6 +4,9 @@
 #   make test       the tests; GPU_COMPILE=1 also compiles the kernels for an H100 (Linux, 700 MB, no GPU needed)
 #                   TORCH=torch==2.13.0 also installs PyTorch and runs the tests that need it
 #   make validate   the slow tests
+#   make test-gpu   both GPU back ends against the CPU's results, and
+#   make bench-gpu  their speed. These two install nothing and use PYTHON as it is; REHEARSE=1 needs no GPU
+#   make gpu-report registers, spills and shared memory of the kernels; needs no GPU
 #   make lint       ruff and mypy
 #   make bench      all benchmarks, or some: BENCH="bench/chute.py bench/gas.py"
 #   make clean      remove the environments and caches
@@ -31,7 +34,7 @@ endif
 DEV := $(DEV_VENV)/has-dev
 PYTEST := $(DEV_ENV) REQUIRE_TORCH=$(TORCH) $(DEV_VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test validate lint bench clean
+.PHONY: demo test test-gpu bench-gpu gpu-report validate lint bench clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -44,6 +47,17 @@ test: $(DEV)
 
 validate: $(DEV)
 	$(PYTEST) -m slow $(PYTEST_ARGS)
+
+test-gpu:
+	$(if $(REHEARSE),JAX_PLATFORMS=cpu,REQUIRE_GPU=1) $(PYTHON) -m pytest tests/gpu tests/casadi/test_foreign.py \
+	    -m 'device or gpu' $(PYTEST_ARGS)
+
+bench-gpu:
+	$(if $(REHEARSE),JAX_PLATFORMS=cpu) $(PYTHON) bench/gpu/speed.py $(if $(REHEARSE),--rehearse)
+
+gpu-report:
+	$(MAKE) GPU_COMPILE=1 $(VENV)-gpu-compile/has-dev
+	JAX_PLATFORMS=cpu $(VENV)-gpu-compile/bin/python bench/gpu/report.py
 
 lint: $(DEV)
 	$(DEV_VENV)/bin/ruff check .

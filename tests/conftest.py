@@ -15,6 +15,10 @@ DATA = TESTS.parents[1] / "shared" / "data"
 
 def pytest_configure(config):
     """Each run starts with an empty cache, which its workers and their subprocesses share."""
+    if os.environ.get("REQUIRE_GPU") and jax.default_backend() != "gpu":
+        raise pytest.UsageError(
+            "JAX sees no GPU; install jax[cuda13], or rehearse with make test-gpu REHEARSE=1"
+        )
     if not hasattr(config, "workerinput"):
         folder = os.environ["PALLAS_SIM_CACHE_DIR"] = tempfile.mkdtemp(prefix="pallas_sim_cache_")
         os.environ.update(PALLAS_SIM_CACHE_MB="1024", PALLAS_SIM_PIN="")

@@ -1,6 +1,5 @@
 import os
 
-import casadi as ca
 import jax
 import numpy as np
 import pytest
@@ -8,6 +7,7 @@ import pytest
 import pallas_sim as ps
 from pallas_sim.casadi import foreign
 
+ca = pytest.importorskip("casadi")  # `make test-gpu` installs nothing
 X = np.random.default_rng(0).normal(size=(7, 2))
 
 

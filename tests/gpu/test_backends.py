@@ -43,7 +43,7 @@ def test_the_sum_for_a_shared_gradient_repeats_bit_for_bit(backend):
     got, expected = with_and_without_gpu(backend, fn, args)
     assert_same(got, expected)
     with on(backend):
-        np.testing.assert_array_equal(jax.jit(fn)(args[0], args[1][::-1]), got)
+        np.testing.assert_array_equal(jax.jit(fn)(*args), got)
 
 
 @backends

@@ -6,20 +6,21 @@ import pytest
 from tests.gpu.simulator import Fault, simulate
 
 KERNEL = """
-func.func @kernel(%out: !llvm.ptr) {{
+func.func @kernel(%argument: !llvm.ptr) {{
+  %out = llvm.addrspacecast %argument : !llvm.ptr to !llvm.ptr<1>
   %t = llvm.call_intrinsic "llvm.nvvm.read.ptx.sreg.tid.x"() : () -> i32
   %one = arith.constant 1 : i32
   %all = arith.constant -1 : i32
   %other = arith.xori %t, %one : i32
   %next = arith.addi %t, %one : i32
   %is_first = arith.cmpi slt, %t, %one : i32
-  %own = llvm.getelementptr %out[%t] : (!llvm.ptr, i32) -> !llvm.ptr, i32
-  llvm.store %t, %own : i32, !llvm.ptr
+  %own = llvm.getelementptr %out[%t] : (!llvm.ptr<1>, i32) -> !llvm.ptr<1>, i32
+  llvm.store %t, %own : i32, !llvm.ptr<1>
   {between}
-  %there = llvm.getelementptr %out[{index}] : (!llvm.ptr, i32) -> !llvm.ptr, i32
-  %seen = llvm.load %there : !llvm.ptr -> i32
+  %there = llvm.getelementptr %out[{index}] : (!llvm.ptr<1>, i32) -> !llvm.ptr<1>, i32
+  %seen = llvm.load %there : !llvm.ptr<1> -> i32
   {between}
-  llvm.store %seen, %own : i32, !llvm.ptr
+  llvm.store %seen, %own : i32, !llvm.ptr<1>
   func.return
 }}
 """

@@ -261,6 +261,14 @@ def compaction(limit, values):
     return lax.fori_loop(0, 25, keep, (jnp.full(12, -1), 0))
 
 
+@case(floats(), ints(0, 2), shared())
+def loops_of_one_trip_at_most(x, own, common):
+    def once(go, x):
+        return lax.while_loop(lambda now: now[0], lambda now: (False, now[1] * 2 + x), (go, x))[1]
+
+    return once(own > 0, x), once(common > -9, x)
+
+
 @jax.custom_jvp
 def _softened(x):
     return jnp.sqrt(x * x + 1)

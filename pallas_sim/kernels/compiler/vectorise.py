@@ -210,7 +210,7 @@ class _Vectoriser:
 
         def step(state: tuple[Any, Any, list[Any]]) -> tuple[Any, Any, list[Any]]:
             go, after = self._advance(body, mask, *state[1:])
-            return state[0] & _cast(go, carried), lax.add(state[1], np.int32(1)), after
+            return _continued(state[0], go), lax.add(state[1], np.int32(1)), after
 
         start = _cast(go, carried), _ZERO, carries
         return lax.while_loop(lambda state: _cast(state[0], bool), self.scoped(step), start)[2]
@@ -228,8 +228,7 @@ class _Vectoriser:
             for slot in kept:
                 new = lax.select_n_p.bind(active, finals.get(slot, before[slot]), self.spread(after[slot]))
                 (finals if slot in finals else after)[slot] = new
-            still = lax.bitwise_and(active, self.spread(go))
-            return _cast(still, carried), lax.add(counter, np.int32(1)), after, finals
+            return _continued(state[0], self.spread(go)), lax.add(counter, np.int32(1)), after, finals
 
         start = _cast(mask, carried), _ZERO, carries, {slot: self.spread(carries[slot]) for slot in uniform}
         *_, results, finals = lax.while_loop(
@@ -249,6 +248,13 @@ def _computed(constant: Any) -> Any:
 
 def _both(mask: Any, condition: Any) -> Any:
     return condition if mask is None else lax.bitwise_and(mask, condition)
+
+
+def _continued(flag: Any, go: Any) -> Any:
+    """`flag & go`. Triton crashes if a loop's body ignores its flag, as it may for a constant `go`."""
+    if flag.dtype == bool:
+        return lax.bitwise_and(flag, go)
+    return lax.sub(flag, _cast(lax.bitwise_and(_cast(flag, bool), lax.bitwise_not(go)), flag.dtype))
 
 
 def _cast(flag: Any, dtype: Any) -> Any:
