@@ -1,6 +1,7 @@
 """Pytrees, layouts, item counts and transformations around `ps.kernel`."""
 
 import itertools
+import resource
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -175,6 +176,20 @@ def test_many_blocks_on_many_threads():
 
 def spectrum(x):
     return abs(jnp.fft.fft(x))
+
+
+def test_large_scratch_memory_is_kept_between_calls():
+    @ps.kernel(backend="cpu")
+    def far_sum(x):
+        return jnp.cumsum(jnp.full(2**21, x))[x.astype(int)]  # 32 MB or more for a block
+
+    x = jnp.arange(4.0)
+    faults = []
+    for _ in range(4):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        np.testing.assert_array_equal(far_sum(x), [0, 2, 6, 12])
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    assert min(faults) < 8  # fresh memory takes 16 even in huge pages
 
 
 def test_auto_falls_back_with_one_warning_that_names_the_line():

@@ -27,11 +27,15 @@
   i32, ; 6 unfinished programs, plus one until the caller returns
   i32, ; 7 references to this job
   ptr, ; 8 the api
-  ptr  ; 9 the future
+  ptr, ; 9 the future
+  i64  ; 10 the bytes that were allocated
 }
 %Range = type { i32, i32, [120 x i8] }                  ; next, end, and cache lines of its own
 
 @no_memory = private constant [49 x i8] c"out of memory for a pallas_sim kernel's scratch\0A\00"
+; The memory of the last large job. malloc maps such a block afresh each time, and the page faults can cost more
+; than the kernel.
+@spare = internal global ptr null
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
@@ -70,13 +74,68 @@ done:
   ret i1 %ok
 }
 
+define internal i64 @room(ptr %job) {
+  %field = getelementptr %Job, ptr %job, i32 0, i32 10
+  %bytes = load i64, ptr %field
+  ret i64 %bytes
+}
+
+define internal i1 @is_large(i64 %bytes) {
+  %large = icmp uge i64 %bytes, 16777216
+  ret i1 %large
+}
+
+define internal void @give_back(ptr %job) {
+entry:
+  %bytes = call i64 @room(ptr %job)
+  %large = call i1 @is_large(i64 %bytes)
+  br i1 %large, label %keep, label %done
+keep:
+  %older = atomicrmw xchg ptr @spare, ptr %job acq_rel
+  br label %done
+done:
+  %unwanted = phi ptr [ %job, %entry ], [ %older, %keep ]
+  call void @free(ptr %unwanted)
+  ret void
+}
+
+; Memory for a job, with its size set, or null.
+define internal ptr @allocate(i64 %bytes) {
+entry:
+  %large = call i1 @is_large(i64 %bytes)
+  br i1 %large, label %take, label %fresh
+take:
+  %spare = atomicrmw xchg ptr @spare, ptr null acq_rel
+  %none = icmp eq ptr %spare, null
+  br i1 %none, label %fresh, label %measure
+measure:
+  %room = call i64 @room(ptr %spare)
+  %fits = icmp uge i64 %room, %bytes
+  br i1 %fits, label %reuse, label %drop
+reuse:
+  ret ptr %spare
+drop:
+  call void @free(ptr %spare)
+  br label %fresh
+fresh:
+  %job = call ptr @malloc(i64 %bytes)
+  %failed = icmp eq ptr %job, null
+  br i1 %failed, label %done, label %note
+note:
+  %field = getelementptr %Job, ptr %job, i32 0, i32 10
+  store i64 %bytes, ptr %field
+  br label %done
+done:
+  ret ptr %job
+}
+
 define internal void @release(ptr %job) {
   %references = getelementptr %Job, ptr %job, i32 0, i32 7
   %before = atomicrmw sub ptr %references, i32 1 acq_rel
   %last = icmp eq i32 %before, 1
   br i1 %last, label %free, label %done
 free:
-  call void @free(ptr %job)
+  call void @give_back(ptr %job)
   br label %done
 done:
   ret void
@@ -236,7 +295,7 @@ entry:
   %table = mul i64 %buffers, 8
   %variable = add i64 %private, %table
   %bytes = add i64 %variable, 256
-  %job = call ptr @malloc(i64 %bytes)
+  %job = call ptr @allocate(i64 %bytes)
   %failed = icmp eq ptr %job, null
   br i1 %failed, label %done, label %fill
 fill:
@@ -256,7 +315,9 @@ fill:
   %workers.32 = trunc i64 %workers to i32
   %programs.32 = trunc i64 %programs to i32
   %unfinished = add i32 %programs.32, 1
-  %job.0 = insertvalue %Job zeroinitializer, ptr %kernel, 0
+  %room = call i64 @room(ptr %job)
+  %job.sized = insertvalue %Job zeroinitializer, i64 %room, 10
+  %job.0 = insertvalue %Job %job.sized, ptr %kernel, 0
   %job.1 = insertvalue %Job %job.0, ptr %ranges, 1
   %job.2 = insertvalue %Job %job.1, i64 %stride, 2
   %job.3 = insertvalue %Job %job.2, i32 %workers.32, 3
