@@ -5,6 +5,7 @@ from pallas_sim.rigid.custom import add_force, set_actuator
 from pallas_sim.rigid.data import Data
 from pallas_sim.rigid.loading import load
 from pallas_sim.rigid.mjdata import from_mujoco, to_mujoco
+from pallas_sim.rigid.planning import clearance, forward_kinematics, inverse_kinematics, jacobian
 from pallas_sim.rigid.state import State, make_state, reset
 from pallas_sim.rigid.system import System
 
@@ -13,9 +14,13 @@ __all__ = [
     "State",
     "System",
     "add_force",
+    "clearance",
     "forward",
+    "forward_kinematics",
     "from_mujoco",
     "inverse",
+    "inverse_kinematics",
+    "jacobian",
     "linearize",
     "load",
     "make_state",

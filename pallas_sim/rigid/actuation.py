@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pallas_sim.rigid.custom import custom_actuators
 from pallas_sim.rigid.kinematics import Poses
-from pallas_sim.rigid.loops import Array, Index, add, get, get_all, over, put, put_all
+from pallas_sim.rigid.loops import Array, Index, add, get, over, put, put_all
 from pallas_sim.rigid.spatial import TINY, outer, unit
 from pallas_sim.rigid.state import State
 from pallas_sim.rigid.system import System
-from pallas_sim.rigid.tables import FILTEREXACT, INTEGRATOR
+from pallas_sim.rigid.tables import FILTEREXACT, INTEGRATOR, TendonTables
 from pallas_sim.rigid.tendons import Tendons
 from pallas_sim.rigid.transmissions import add_actuator_forces, measure_actuators, over_joint_drives
 
@@ -80,7 +79,8 @@ def _inputs(state: State, system: System) -> tuple[Callable[[Index], Array], Arr
     tree = system.topology
 
     def control(actuator: Index) -> Array:
-        return _clamp(*get_all((state.ctrl, tree.actuator_ctrllimited, system.actuator_ctrlrange), actuator))
+        limited, bounds = get(tree.actuator_ctrllimited, actuator), get(system.actuator_ctrlrange, actuator)
+        return _clamp(get(state.ctrl, actuator), limited, bounds)
 
     def activate(
         actuator: Index, address: Index, kind: Index, limited: Index, early: Index, out: tuple
@@ -127,31 +127,50 @@ def actuate(
         return put_all(out, (force, jnp.where(saturated, 0, get(out[1], actuator))), actuator)
 
     drive = over(_each(system), affine, (zeros, zeros))
-    drive = _limit_tendon_totals(system, custom_actuators(system, input_of, length, velocity, drive))
+    force, damping = custom_actuators(system, input_of, length, velocity, drive)
+    drive = _limit_tendon_totals(system, force), damping
     force, damping = over(_each(system)[tree.actuator_forcelimited[_each(system)] != 0], limit, drive)
     qfrc = add_actuator_forces(system, state.qpos, moments, force, gravcomp)
-    qfrc, damping = _limit_joint_totals(system, qfrc, damping)
+    qfrc, damping = _limit_joint_totals(system, qfrc, _saturate_tendons(system, force, damping))
     return Actuation(force, damping, qfrc, length, velocity, act_dot, moments)
 
 
-def _limit_tendon_totals(system: System, drive: Drive) -> Drive:
+def _tendon_totals(tables: TendonTables, forces: Array) -> Array:
+    zeros = jnp.zeros(tables.pattern.rows, forces.dtype)
+    return over(tables.clamped, lambda k, tendon, x: add(x, get(forces, k), tendon), zeros)
+
+
+def _saturate_tendons(system: System, forces: Array, damping: Array) -> Array:
+    """Actuators whose tendon's total is at its limit, to the rounding of the scaling, do not damp."""
+    tables = system.topology.tendons
+    if tables is None:
+        return damping
+    totals = _tendon_totals(tables, forces)
+
+    def saturate(actuator: Index, tendon: Index, damping: Array) -> Array:
+        total, (low, high) = get(totals, tendon), get(system.tendon_actfrcrange, tendon)
+        slack = max(1e-9, 32 * float(jnp.finfo(total.dtype).eps)) * abs(total)
+        is_held = (total <= low + slack) | (total >= high - slack)
+        return put(damping, jnp.where(is_held, 0, get(damping, actuator)), actuator)
+
+    return over(tables.clamped, saturate, damping)
+
+
+def _limit_tendon_totals(system: System, forces: Array) -> Array:
     """The actuators on a tendon are scaled down together."""
     tables = system.topology.tendons
     if tables is None:
-        return drive
-    zeros = jnp.zeros(tables.pattern.rows, drive[0].dtype)
-    totals = over(tables.clamped, lambda k, tendon, x: add(x, get(drive[0], k), tendon), zeros)
+        return forces
+    totals = _tendon_totals(tables, forces)
 
-    def scale(actuator: Index, tendon: Index, out: Drive) -> Drive:
-        total, (force, damping) = get(totals, tendon), get_all(out, actuator)
+    def scale(actuator: Index, tendon: Index, forces: Array) -> Array:
+        total = get(totals, tendon)
         held = jnp.clip(total, *get(system.tendon_actfrcrange, tendon))
         over_limit = (held != total) & (total != 0)
-        scaled = force * held / jnp.where(over_limit, total, 1), jnp.zeros_like(damping)
-        return put_all(
-            out, tuple(lax.select(over_limit, *x) for x in zip(scaled, (force, damping))), actuator
-        )
+        share = jnp.where(over_limit, held / jnp.where(over_limit, total, 1), 1)
+        return put(forces, share * get(forces, actuator), actuator)
 
-    return over(tables.clamped, scale, drive)
+    return over(tables.clamped, scale, forces)
 
 
 def _limit_joint_totals(system: System, qfrc: Array, damping: Array) -> tuple[Array, Array]:

@@ -64,9 +64,8 @@ def _with_custom(system: System, custom: Custom, params: dict[str, Any]) -> Syst
         raise ValueError(f"system.params already has {taken[0]!r}; give this parameter another name")
     added = {name: _as_leaves(value) for name, value in params.items()}
     # The shapes for one environment are kept apart, since the old leaves may already lead with many.
-    single = jax.tree.structure(system).unflatten(
-        [np.broadcast_to(0, s) for s in system.topology.leaf_shapes]
-    )
+    zeros = [np.broadcast_to(0, shape) for shape in system.topology.leaf_shapes]
+    single = jax.tree.unflatten(jax.tree.structure(system), zeros)
     shapes = tuple(x.shape for x in jax.tree.leaves(single.replace(params=single.params | added)))
     topology = dataclasses.replace(system.topology, leaf_shapes=shapes)
     return system.replace(params=system.params | added, topology=topology, _custom=(*system._custom, custom))

@@ -49,20 +49,18 @@ class _Local(NamedTuple):
     """One island's problem, and where its parts came from."""
 
     problem: Problem
-    count: Array  # of DoFs
+    nv: Array
     dofs: Array
     slots: dict[str, Array]
 
     def gather(self, x: Array) -> Array:
         def fill(i: Index, out: Array) -> Array:
-            return put(out, jnp.where(i < self.count, get(x, get(self.dofs, i)), 0), i)
+            return put(out, jnp.where(i < self.nv, get(x, get(self.dofs, i)), 0), i)
 
         return loop(0, self.problem.space.tiles * TILE, fill, lax.empty(self.dofs.shape, x.dtype))
 
     def scatter(self, local: T, whole: T) -> T:
-        return loop(
-            0, self.count, lambda i, whole: put_all(whole, get_all(local, i), get(self.dofs, i)), whole
-        )
+        return loop(0, self.nv, lambda i, whole: put_all(whole, get_all(local, i), get(self.dofs, i)), whole)
 
     def scatter_rows(self, local: PerRow, whole: PerRow) -> PerRow:
         def of_kind(kind: str, rows: Rows) -> Array:
@@ -242,7 +240,8 @@ def _local_rows(rows: Rows, used: Array, slots: Array, places: Array) -> Rows:
     spans = _picked(rows.spans, used, slots)
 
     def renumber(k: Index, dofs: Array) -> Array:
-        return loop(*get(spans, k), lambda entry, x: put(x, get(places, get(rows.dofs, entry)), entry), dofs)
+        start, stop = get(spans, k)
+        return loop(start, stop, lambda entry, x: put(x, get(places, get(rows.dofs, entry)), entry), dofs)
 
     dofs = loop(0, used, renumber, lax.empty(rows.dofs.shape, jnp.int32))
     return SparseRows(used, aref, laws, spans, dofs, rows.values)
@@ -254,7 +253,7 @@ def _local_contacts(scene: Scene, local: _Local, used: Array, slots: Array) -> R
     motion, origin, qvel, ends = _picked(given, tiles * TILE, local.dofs)
 
     def reach(i: Index) -> tuple[Index, Index]:
-        return get(local.dofs, i), jnp.where(i < local.count, get(ends, i), 0)
+        return get(local.dofs, i), jnp.where(i < local.nv, get(ends, i), 0)
 
     def fill(slot: Index, rows: Any) -> Any:
         columns = contacts.Columns(motion, origin, qvel, reach, tiles)
@@ -306,8 +305,8 @@ def solve(scene: Scene, warmstart: Array) -> Solution:
     def visit(local: _Local, whole: Solution) -> Solution:
         found = solver.minimize(local.problem, local.gather(warmstart))
         residuals = local.scatter_rows(found.residuals, whole.residuals)
-        vectors: Any = local.scatter(found[:3], whole[:3])
-        return Solution(*vectors, residuals, jnp.maximum(found.iterations, whole.iterations))
+        qacc, qfrc, total = local.scatter(found[:3], whole[:3])
+        return Solution(qacc, qfrc, total, residuals, jnp.maximum(found.iterations, whole.iterations))
 
     free = scene.qacc_smooth
     start = Solution(

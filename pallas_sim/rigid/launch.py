@@ -12,7 +12,7 @@ from pallas_sim.kernels.first_order import first_order_only
 from pallas_sim.loops import sparse_jvp
 from pallas_sim.rigid.state import State
 from pallas_sim.rigid.system import System
-from pallas_sim.rigid.weights import inverse_weights, with_actuator_shares
+from pallas_sim.rigid.weights import SOURCES, inverse_weights, with_actuator_shares
 
 Array = jax.Array
 PerEnv = Callable[..., Any]
@@ -64,10 +64,15 @@ def run(function: PerEnv | Stages, items: Any, system: System) -> Any:
 
 @jax.jit
 def weighed(system: System) -> System:
-    """The system with its derived constants: once for all, unless some leaf differs between environments."""
+    """The system with its derived constants: once for all, unless what they depend on varies."""
     system = with_actuator_shares(system)
-    qpos0 = jnp.broadcast_to(system.qpos0.astype(float), (*max(_batches(system), key=len), system.nq))
-    return system.replace(_weights=run(inverse_weights, qpos0, system))
+    leaves, structure = compat.flatten(system)
+    first = structure.unflatten(
+        [x[(0,) * len(own)] if own else x for x, own in zip(leaves, _batches(system))]
+    )
+    sources = first.replace(**{name: getattr(system, name) for name in SOURCES})
+    qpos0 = jnp.broadcast_to(system.qpos0.astype(float), (*max(_batches(sources), key=len), system.nq))
+    return system.replace(_weights=run(inverse_weights, qpos0, sources))
 
 
 def run_implicit(

@@ -94,7 +94,7 @@ class Cone(Law):
     friction: Array  # ()
 
     def _zones(self, residual: Array) -> tuple[Array, Array, Array, Array]:
-        """Whether it sticks, whether it slides, the direction of the cone's side, and the speed of the slip."""
+        """Whether it sticks, whether it slides, the direction of the cone's side, and the slip's size."""
         way, slip = unit(residual[1:])
         apart = residual[0] >= self.friction * slip
         sticks = ~apart & (self.friction * residual[0] + slip <= 0)
@@ -114,10 +114,10 @@ class Cone(Law):
 
     def weights(self, residual: Array) -> Array:
         a, b, c, side, way = self._parts(residual)
-        sides, ways = list(side), [None, *way]
+        sides, ways = list(side), list(way)
 
         def entry(i: int, j: int) -> Array:
-            across = c * (int(i == j) - ways[i] * ways[j]) if i else 0
+            across = c * (int(i == j) - ways[i - 1] * ways[j - 1]) if i else 0
             return b * sides[i] * sides[j] + across + (a if i == j else 0)
 
         pairs = itertools.combinations_with_replacement(range(len(sides)), 2)

@@ -56,7 +56,8 @@ def make_lines(state: State, system: System, poses: Poses, tendons: Tendons | No
         terms = over(tables.welds, functools.partial(_join, True, state, system, poses, rates), terms)
     terms = over(tables.couplers, functools.partial(_couple, state, system, tendons), terms)
     terms = over(tables.frictions, functools.partial(_rub, system), terms)
-    terms = over(tables.tendon_limits, functools.partial(_limit_tendon, system, tendons), terms)
+    if tendons is not None:
+        terms = over(tables.tendon_limits, functools.partial(_limit_tendon, system, tendons), terms)
     terms = over(tables.ball_limits, functools.partial(_limit_ball, state, system), terms)
 
     sources = None if tendons is None else tendons.jacobian
@@ -108,6 +109,10 @@ def _anchors(
     return attached(poses, bodies[0], local[0]), attached(poses, bodies[1], local[1])
 
 
+def _both(weights: Array, bodies: list[Index]) -> Array:
+    return get(weights, bodies[0]) + get(weights, bodies[1])
+
+
 def _join(
     is_weld: bool,
     state: State,
@@ -123,7 +128,7 @@ def _join(
     (turn_a, drift_a), (turn_b, drift_b) = (point_acceleration(poses, rates, *x) for x in zip(lasts, (a, b)))
     axes, none = list(jnp.eye(3, dtype=a.dtype)), jnp.zeros(3, a.dtype)
     error, drift, wrenches = a - b, drift_a - drift_b, [(none, axis) for axis in axes]
-    weights = [sum(get(system._weights.body, body) for body in bodies)] * 3
+    weights = [_both(system._weights.body, bodies)] * 3
     if is_weld:
         scale = get(system.eq_data, eq, 10)
 
@@ -136,7 +141,7 @@ def _join(
         turning = twist(-dot(slip, slip) / 2, turn_a - turn_b + cross(slip, spin_a + spin_b) / 2) / 2
         error, drift = jnp.concatenate([error, twist(1, none)]), jnp.concatenate([drift, turning])
         wrenches += [(torque, none) for torque in jnp.stack([twist(0, axis) / 2 for axis in axes], axis=1)]
-        weights += [sum(get(system._weights.turning, body) for body in bodies)] * 3
+        weights += [_both(system._weights.turning, bodies)] * 3
 
     soft, bounds, acts = _equal(state, system, eq, unit(error)[1])
     for k, (wrench, weight) in enumerate(zip(wrenches, weights)):
@@ -167,7 +172,7 @@ def _couple(state: State, system: System, tendons: Tendons | None, *entry: Index
     c0, c1, c2, c3, c4 = get(system.eq_data, eq)[:5]
     error = y - (c0 + x * (c1 + x * (c2 + x * (c3 + x * c4))))
     soft, bounds, acts = _equal(state, system, eq, abs(error))
-    weight = sum(either(weights.dof, weights.tendon, k) for k in (weight_a, weight_b))
+    weight = either(weights.dof, weights.tendon, weight_a) + either(weights.dof, weights.tendon, weight_b)
     stiffness = jnp.where(acts, row_stiffness(soft.compliance, weight), 0)
     terms = _set(terms, row, soft._replace(push=soft.push * error), stiffness, bounds)
     return _with_factors(terms, row, 1, -(c1 + x * (2 * c2 + x * (3 * c3 + x * 4 * c4))))

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -261,8 +260,9 @@ def solve(problem: Problem, warmstart: Array) -> Solution:
     """`minimize` over all DoFs, for vectors without padding."""
     pad = functools.partial(_padded, problem)
     problem = problem._replace(qacc_smooth=pad(problem.qacc_smooth), qfrc_smooth=pad(problem.qfrc_smooth))
-    solution = minimize(problem, pad(warmstart))
-    return Solution(*jax.tree.map(lambda x: x[: len(warmstart)], solution[:3]), *solution[3:])
+    qacc, qfrc, total, residuals, iterations = minimize(problem, pad(warmstart))
+    nv = len(warmstart)
+    return Solution(qacc[:nv], qfrc[:nv], total[:nv], residuals, iterations)
 
 
 def inverse_hessian(problem: Problem, residuals: PerRow) -> Callable[[Array], Array]:

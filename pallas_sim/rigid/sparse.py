@@ -49,7 +49,7 @@ def add_forces(pattern: Pattern, values: Array, forces: Array, qfrc: Array) -> A
 
 
 def add_coupling(pattern: Pattern, values: Array, weights: Array, matrix: Array) -> Array:
-    """matrix + J^T diag(weights) J, without the entries for which a mass matrix has no place."""
+    """matrix + J^T diag(weights) J, for the rows whose DoFs all lie on one branch."""
 
     def accumulate(row: Index, first: Index, second: Index, dof: Index, level: Index, matrix: Array) -> Array:
         return add(matrix, get(weights, row) * get(values, first) * get(values, second), dof, level)

@@ -12,6 +12,7 @@ import numpy as np
 from pallas_sim.health import Buffer, Monitored
 from pallas_sim.pytree import Struct, static
 from pallas_sim.rigid.collision import default_capacity
+from pallas_sim.rigid.leaves import checked_system
 from pallas_sim.rigid.system import System
 
 Array = jax.Array
@@ -30,6 +31,8 @@ class Frame(Struct):
     qvel: Array
     act: Array
     ctrl: Array
+    mocap_pos: Array
+    mocap_quat: Array
     ncon: Array
     diverged: Array
 
@@ -95,7 +98,9 @@ class State(Struct, Monitored):
         return self.replace(**{name: healed(getattr(self, name)) for name in names})
 
     def _frame(self) -> Frame:
-        return Frame(self.time, self.qpos, self.qvel, self.act, self.ctrl, self.ncon, self.diverged)
+        return Frame(
+            self.time, self.qpos, self.qvel, self.act, self.ctrl, *self._mocap, self.ncon, self.diverged
+        )
 
 
 def field_shapes(system: System) -> dict[str, tuple[int, ...]]:
@@ -136,7 +141,7 @@ def make_state(
     batch = () if n_envs is None else (positive_int("n_envs", n_envs),)
     room = default_capacity(system.topology) if max_contacts is None else max_contacts
     key = None if keyframe is None else _key_index(system, keyframe)
-    return _filled(system, batch, key, positive_int("max_contacts", room))
+    return _filled(checked_system(system, batch), batch, key, positive_int("max_contacts", room))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))  # one program compiles sooner than one for each field

@@ -30,6 +30,19 @@ from pallas_sim.rigid.tendons import measure_tendons
 # A symmetric 6 x 6 matrix is kept as its six rows, so that each is small enough to stay in registers.
 Rows = list[Array]
 
+# The leaves that the weights depend on.
+SOURCES = [
+    "qpos0",
+    "body_pos",
+    "body_quat",
+    "body_ipos",
+    "body_iquat",
+    "body_mass",
+    "body_inertia",
+    "jnt_pos",
+]
+SOURCES += ["jnt_axis", "dof_armature", "site_pos", "site_quat", "wrap_prm", "eq_data"]
+
 
 def inverse_weights(qpos0: Array, system: System) -> Weights:
     tree, poses = system.topology, kinematics(system, qpos0)

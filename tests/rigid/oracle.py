@@ -1,6 +1,7 @@
 """Compares every stage of a step with MuJoCo's, from states along MuJoCo's own trajectories."""
 
 import copy
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +9,24 @@ import mujoco
 import numpy as np
 
 from pallas_sim import rigid
-from pallas_sim.rigid import data, dynamics, inertia, launch
+from pallas_sim.rigid import data, dynamics, inertia, launch, laws
 
-STATE = ("time", "qpos", "qvel", "ctrl", "qfrc_applied", "xfrc_applied", "qacc_warmstart")
+STATE = ("time", "qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "qacc_warmstart")
+STATE += ("mocap_pos", "mocap_quat", "eq_active")
+POSES = ("xpos", "xquat", "xipos", "geom_xpos", "geom_xmat", "site_xpos", "site_xmat")
+SMOOTH = ("subtree_com", "ten_length", "actuator_length", "act_dot", "qfrc_bias", "qfrc_passive")
+SMOOTH += ("actuator_force", "qfrc_actuator", "qacc_smooth")
 
 
 def converged(model):
     """Both solvers run to the end, so that 1e-6 compares the problems and not where each one stops."""
     model.opt.tolerance, model.opt.iterations = 1e-15, 200
     return model
+
+
+def by_islands(system):
+    """A scene this small is otherwise solved whole."""
+    return system.replace(topology=dataclasses.replace(system.topology, islands=True))
 
 
 def trajectory(model, count=24, every=8, push=0.0, seed=0):
@@ -29,6 +39,9 @@ def trajectory(model, count=24, every=8, push=0.0, seed=0):
         now.ctrl = rng.uniform(-1.2, 1.2, model.nu)  # past most control ranges
         now.qfrc_applied = push * rng.normal(size=model.nv)
         now.xfrc_applied = push * rng.normal(size=(model.nbody, 6))
+        now.mocap_pos += 0.002 * rng.normal(size=(model.nmocap, 3))
+        now.mocap_quat += 0.01 * rng.normal(size=(model.nmocap, 4))
+        now.eq_active ^= rng.random(model.neq) < 0.01
         if k % every == every - 1:
             snapshots.append(copy.copy(now))
         mujoco.mj_step(model, now)
@@ -38,6 +51,7 @@ def trajectory(model, count=24, every=8, push=0.0, seed=0):
 
 def state_of(system, snapshots, **options):
     fields = {name: jnp.asarray(np.array([getattr(one, name) for one in snapshots])) for name in STATE}
+    fields["eq_active"] = fields["eq_active"].astype(bool)
     return rigid.make_state(system, len(snapshots), **options).replace(**fields)
 
 
@@ -53,6 +67,11 @@ def _stages(state, system):
 
 
 stages = jax.jit(lambda state, system: launch.run(_stages, state, launch.weighed(system)))
+
+
+def has_pyramids(constraints):
+    """Only these contact rows are laid out as MuJoCo's. The others are checked by their forces."""
+    return constraints.contacts is not None and isinstance(constraints.contacts.laws, laws.Pyramid)
 
 
 def dense_rows(constraints, nv):
@@ -72,7 +91,7 @@ def dense_rows(constraints, nv):
         jacobian[sparse.dofs[slice(*span)]], most = sparse.values[slice(*span)], sparse.laws.bounds[k, 1]
         if sparse.laws.stiffness[k] and most:
             rows.append([*jacobian, sparse.aref[k, 0], sparse.laws.stiffness[k], most * (most < 1e30)])
-    for k in range(contacts.used if contacts else 0):
+    for k in range(contacts.used if has_pyramids(constraints) else 0):
         normal, *others = contacts.jacobian[k, :nv].T
         edges = [normal + side * other for other in others for side in (1, -1)]
         stiffness = np.broadcast_to(contacts.laws.stiffness[k], len(edges))
@@ -81,11 +100,12 @@ def dense_rows(constraints, nv):
     return np.reshape(rows, (-1, nv + 3))
 
 
-def mujoco_rows(model, now):
+def mujoco_rows(model, now, with_contacts):
     jacobian = np.zeros((now.nefc, model.nv))
     for k, unit in enumerate(np.eye(now.nefc)):
         mujoco.mj_mulJacTVec(model, now, jacobian[k], unit)
-    return np.column_stack([jacobian, now.efc_aref, now.efc_D, now.efc_frictionloss])
+    rows = np.column_stack([jacobian, now.efc_aref, now.efc_D, now.efc_frictionloss])
+    return rows[with_contacts | (now.efc_type < int(mujoco.mjtConstraint.mjCNSTR_CONTACT_FRICTIONLESS))]
 
 
 def pairing(found, expected):
@@ -109,7 +129,31 @@ def assert_contacts_match(model, now, ours, rtol=1e-6):
     forces = np.zeros((n, 6))
     for k in range(n):
         mujoco.mj_contactForce(model, now, k, forces[k])
-    assert_close(contact.force[order], forces[:, :3], "contact force", rtol)
+    assert_close(np.hstack([contact.force, contact.torque])[order], forces, "contact force and torque", rtol)
+
+
+def assert_fields_match(ours, now, names, rtol=1e-6):
+    for name in names:
+        expected = getattr(now, name)
+        assert_close(getattr(ours, name).reshape(expected.shape), expected, name, rtol)
+
+
+def assert_sensors_match(model, now, sensordata, rtol=1e-6):
+    for k, (start, size) in enumerate(zip(model.sensor_adr, model.sensor_dim)):
+        found, expected = sensordata[start : start + size], now.sensordata[start : start + size]
+        name = f"sensor {k}, {mujoco.mjtSensor(model.sensor_type[k]).name}"
+        np.testing.assert_allclose(found, expected, 0, rtol * (1 + np.abs(expected).max()), err_msg=name)
+
+
+def assert_data_matches(model, now, ours, rtol=1e-6):
+    assert_fields_match(ours, now, POSES + SMOOTH)
+    assert_contacts_match(model, now, ours, rtol)
+    assert_fields_match(ours, now, ("qacc", "qfrc_constraint"), rtol)
+    assert_sensors_match(model, now, ours.sensordata, rtol)
+
+
+def pick(tree, which):
+    return jax.tree.map(lambda x: x[which], tree)
 
 
 def assert_stages_match(model, snapshots, system=None, rtol=1e-6):
@@ -118,21 +162,15 @@ def assert_stages_match(model, snapshots, system=None, rtol=1e-6):
     results, seen = jax.device_get(stages(state_of(system, snapshots), system)), []
     for k, now in enumerate(map(copy.copy, snapshots)):
         mujoco.mj_forward(model, now)
-        ours, mass, constraints = jax.tree.map(lambda x, k=k: x[k], results)
-        smooth = ("xpos", "xquat", "xipos", "geom_xpos", "qfrc_bias", "qfrc_passive", "actuator_force")
-        for name in (*smooth, "qfrc_actuator", "qacc_smooth"):
-            assert_close(getattr(ours, name), getattr(now, name), name)
-        assert_close(ours.geom_xmat.reshape(-1, 9), now.geom_xmat, "geom_xmat")
+        ours, mass, constraints = pick(results, k)
         assert_close(mass, full_mass(model, now), "mass matrix")
-        rows, expected = dense_rows(constraints, model.nv), mujoco_rows(model, now)
+        rows, expected = dense_rows(constraints, model.nv), mujoco_rows(model, now, has_pyramids(constraints))
         rows = rows[pairing(rows, expected)]
         assert_close(rows[:, :-3], expected[:, :-3], "constraint Jacobian")
         np.testing.assert_allclose(
             rows[:, -3:], expected[:, -3:], rtol=1e-6, atol=1e-9, err_msg="aref, D, loss"
         )
-        assert_contacts_match(model, now, ours, rtol)
-        assert_close(ours.qacc, now.qacc, "qacc", rtol)
-        assert_close(ours.qfrc_constraint, now.qfrc_constraint, "qfrc_constraint", rtol)
+        assert_data_matches(model, now, ours, rtol)
         seen.append(now)
     return seen
 
@@ -151,7 +189,7 @@ def assert_step_matches(model, snapshots, system=None, rtol=1e-6):
     for k, before in enumerate(snapshots):
         now = copy.copy(before)
         mujoco.mj_step(model, now)
-        for name in ("time", "qpos", "qvel"):
+        for name in ("time", "qpos", "qvel", "act"):
             start = getattr(before, name)
             assert_close(getattr(after, name)[k] - start, getattr(now, name) - start, f"next {name}", rtol)
         assert_close(after.qacc_warmstart[k], now.qacc_warmstart, "qacc_warmstart", rtol)

@@ -1,7 +1,18 @@
 """Models for the tests: stacks of boxes, and seeded random trees that use every supported feature."""
 
+import pathlib
+
 import mujoco
 import numpy as np
+
+WORKSHOP = pathlib.Path(__file__).with_name("workshop.xml")
+
+
+def workshop(**option):
+    model = mujoco.MjModel.from_xml_path(str(WORKSHOP))
+    for name, value in option.items():
+        setattr(model.opt, name, value)
+    return model
 
 
 def model_of(body, extra="", option=""):
@@ -109,3 +120,15 @@ class RandomScene:
 
 def random_scene(seed, option="", flags="", shapes=("sphere", "capsule")):
     return RandomScene(seed, shapes).model(option, flags)
+
+
+def scattered_boxes(count, option=""):
+    """Tilted boxes that fall on a floor, well apart."""
+    rng, side = np.random.default_rng(0), int(np.ceil(count**0.5))
+    bodies = [
+        f'<body pos="{k % side / 2} {k // side / 2} {rng.uniform(0.1, 0.2)}" '
+        f'quat="{numbers(rng.normal(size=4))}"><freejoint/>'
+        f'<geom type="box" size="{numbers(rng.uniform(0.03, 0.06, 3))}"/></body>'
+        for k in range(count)
+    ]
+    return model_of(FLOOR + "".join(bodies), option=option)

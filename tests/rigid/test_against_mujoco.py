@@ -1,6 +1,7 @@
 """Every stage, and the next state, against MuJoCo in float64."""
 
 import pathlib
+import warnings
 
 import mujoco
 import numpy as np
@@ -32,15 +33,52 @@ def assert_model_matches(model, rows=(Row.mjCNSTR_LIMIT_JOINT, Row.mjCNSTR_CONTA
     assert {int(row) for row in rows} <= {row for now in seen for row in now.efc_type}
 
 
-@pytest.mark.parametrize("name", ["g1/scene.xml", "humanoid.xml"])
+@pytest.mark.parametrize("name", ["g1/scene.xml", pytest.param("humanoid.xml", marks=slow)])
 def test_real_robots(real_input, name):
     assert_model_matches(read_model(real_input(name)), count=48)
 
 
-@pytest.mark.parametrize("name", ["ant", "half_cheetah", "hopper", "walker2d"])
-def test_gymnasium_robots(name):
-    assets = pathlib.Path(pytest.importorskip("gymnasium").__file__).parent / "envs" / "mujoco" / "assets"
-    assert_model_matches(read_model(assets / f"{name}.xml"), count=32, every=12)
+def packaged(package, path):
+    return pathlib.Path(pytest.importorskip(package).__file__).parent / path
+
+
+def assert_unedited_model_matches(path, quick, **options):
+    """The quick form checks one kernel, the step; the other every stage too."""
+    model = converged(read_model(path))
+    snapshots = trajectory(model, push=0.05, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the model asks for the PGS solver")
+        system = rigid.load(model)
+    model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
+    assert_step_matches(model, snapshots, system)
+    if not quick:
+        assert_stages_match(model, snapshots, system)
+
+
+GYMNASIUM = ["ant", "half_cheetah", "hopper", "humanoid", "humanoidstandup", "inverted_double_pendulum"]
+GYMNASIUM += ["inverted_pendulum", "pusher", "pusher_v5", "reacher", "swimmer", "walker2d", "walker2d_v5"]
+
+
+@pytest.mark.parametrize(
+    ("name", "quick"),
+    [
+        *((name, True) for name in ("ant", "half_cheetah", "humanoid", "swimmer")),
+        *(pytest.param(name, False, marks=slow) for name in GYMNASIUM),
+    ],
+)
+def test_gymnasium_robots(name, quick):
+    assets = packaged("gymnasium", "envs/mujoco/assets")
+    assert {path.stem for path in assets.glob("*.xml")} <= {*GYMNASIUM, "point"}
+    assert_unedited_model_matches(assets / f"{name}.xml", quick, count=32, every=12)
+
+
+@slow
+@pytest.mark.parametrize("floor", [-1e-6, 1e-6])
+def test_gymnasiums_point(floor):
+    """Its ball is exactly at the floor, where rounding decides whether there is friction."""
+    spec = mujoco.MjSpec.from_file(str(packaged("gymnasium", "envs/mujoco/assets/point.xml")))
+    spec.geom("floor").pos[2] = floor
+    assert_model_matches(spec.compile(), rows=())
 
 
 @slow
@@ -53,7 +91,7 @@ def test_bundled_robots():
     ("seed", "option", "shapes"),
     [
         (0, 'integrator="implicitfast"', ALL_SHAPES),
-        (1, 'integrator="RK4" solmix="series" fricmix="geometric"', ALL_SHAPES[:2]),
+        pytest.param(1, 'integrator="RK4" solmix="series" fricmix="geometric"', ALL_SHAPES[:2], marks=slow),
         pytest.param(2, 'integrator="Euler"', ALL_SHAPES, marks=slow),
         pytest.param(3, 'integrator="Euler" solmix="series" fricmix="min"', ALL_SHAPES, marks=slow),
         pytest.param(4, 'integrator="implicitfast"', ALL_SHAPES, marks=slow),
@@ -81,7 +119,8 @@ FLAGS += ["warmstart", "filterparent", "actuation", "refsafe", "eulerdamp", "spr
 )
 def test_disable_flags(disabled, integrator):
     flags = " ".join(f'{flag}="disable"' for flag in disabled.split())
-    model = converged(random_scene(20, f'integrator="{integrator}"', flags, shapes=["sphere"]))
+    option = f'integrator="{integrator}" solmix="series" fricmix="geometric"'
+    model = converged(random_scene(20, option, flags, shapes=["sphere"]))
     assert_step_matches(model, trajectory(model, count=8, every=4, push=0.3))
 
 

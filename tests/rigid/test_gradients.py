@@ -11,11 +11,11 @@ import pytest
 import pallas_sim as ps
 from pallas_sim import rigid
 from pallas_sim.rigid.loading import read_model
-from tests.rigid.oracle import assert_close, converged, state_of, trajectory
-from tests.rigid.scenes import FLOOR, model_of, random_scene
+from tests.rigid.oracle import assert_close, by_islands, converged, state_of, trajectory
+from tests.rigid.scenes import FLOOR, model_of, random_scene, workshop
 
 slow = pytest.mark.slow
-INPUTS = ("qpos", "qvel", "ctrl", "qfrc_applied", "xfrc_applied")
+INPUTS = ("qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat")
 ROUND, ALL_SHAPES = ("sphere", "capsule"), ("sphere", "capsule", "box")
 
 
@@ -45,7 +45,7 @@ def assert_slopes_match(loss, values, gradient, step=1e-6):
 @pytest.mark.parametrize(
     ("seed", "option", "shapes", "backend"),
     [
-        (0, 'integrator="implicitfast"', ROUND, "auto"),
+        pytest.param(0, 'integrator="implicitfast"', ROUND, "auto", marks=slow),
         pytest.param(2, 'integrator="Euler" solver="CG" solmix="series"', ALL_SHAPES, "auto", marks=slow),
         pytest.param(1, 'integrator="RK4" fricmix="geometric"', ROUND, "auto", marks=slow),
         pytest.param(0, 'integrator="Euler"', ROUND[:1], "xla", marks=slow),
@@ -81,6 +81,42 @@ def test_every_input_and_parameter_of_a_step(x64, seed, option, shapes, backend)
     change = 1e-5 * np.random.default_rng(0).normal(size=model.nbody)
     expected = (by_mujoco(1 + change) - by_mujoco(1 - change)) / 2
     np.testing.assert_allclose(gradient[1].body_mass @ (model.body_mass * change), expected, rtol=1e-4)
+
+
+def next_state(state, system):
+    after = rigid.step(state, system)
+    return after.qpos, after.qvel, after.act
+
+
+def readings(state, system):
+    data = rigid.forward(state, system)
+    return data.sensordata, data.contact.force, data.contact.torque
+
+
+@pytest.mark.parametrize(
+    ("call", "option", "islands"),
+    [
+        (next_state, {"cone": 1, "integrator": 3}, True),
+        pytest.param(next_state, {"integrator": 1}, False, marks=slow),
+        pytest.param(readings, {}, False, marks=slow),
+        pytest.param(
+            lambda state, system: rigid.inverse(state, system, state.qvel), {"cone": 1}, False, marks=slow
+        ),
+    ],
+    ids=["step", "rk4", "sensors", "inverse"],
+)
+def test_every_input_and_parameter_of_the_mechanisms(x64, call, option, islands):
+    model = workshop(tolerance=0, iterations=200, **option)
+    system = by_islands(rigid.load(model)) if islands else rigid.load(model)
+    state = state_of(system, trajectory(model, count=8, every=21, push=0.1))
+    values = {name: getattr(state, name) for name in INPUTS}, system
+
+    def loss(values):
+        return weighted_sum(call(state.replace(**values[0]), values[1]))
+
+    moving = assert_slopes_match(loss, values, jax.jit(jax.grad(loss))(values))
+    assert moving >= {"qpos", "qvel", "mocap_pos", "mocap_quat", "body_mass", "geom_friction", "geom_size"}
+    assert moving >= {"eq_data", "eq_solref", "site_pos", "wrap_prm", "tendon_stiffness", "density"}
 
 
 @pytest.mark.parametrize("name", ["quadruped", pytest.param("g1/scene.xml", marks=slow)])

@@ -9,7 +9,7 @@ import pytest
 import pallas_sim as ps
 from pallas_sim import rigid
 from pallas_sim.rigid.loading import read_model
-from tests.rigid.oracle import assert_close, full_mass, state_of, trajectory
+from tests.rigid.oracle import assert_close, full_mass, pick, state_of, trajectory
 from tests.rigid.scenes import FLOOR, model_of, stack
 
 ENVS = 37  # not a whole number of blocks
@@ -37,10 +37,6 @@ def stepped(state, system, count):
 
 def assert_same(a, b):
     jax.tree.map(np.testing.assert_array_equal, a, b)
-
-
-def pick(state, which):
-    return jax.tree.map(lambda x: x[which], state)
 
 
 def test_make_state(robot):

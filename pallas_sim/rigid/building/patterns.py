@@ -70,18 +70,22 @@ class _Builder:
         model = self.model
         # Where the mass matrix is diagonal MuJoCo keeps only the diagonal, except on a free body.
         is_diagonal = (model.dof_simplenum > 0) & (model.jnt_type[model.dof_jntid] != 0)
+        # A row that spans branches is left explicit, as in MuJoCo: a part of its damping could add energy.
+        last = dict(list(number))
+        branched = {row for row, dof in number if dof not in self._chain(last[row])}
         return [
             (row, entry, number[row, other], dof, level)
             for (row, dof), entry in number.items()
             for level, other in enumerate(self._chain(dof))
-            if (row, other) in number and (other == dof or not is_diagonal[dof])
+            if row not in branched and (row, other) in number and (other == dof or not is_diagonal[dof])
         ]
 
 
 def tendon_tables(model: Model) -> TendonTables | None:
     if not model.ntendon:
         return None
-    builder, joints, stretches = _Builder(model), [], []
+    builder, joints = _Builder(model), []
+    stretches: list[tuple[int, ...]] = []
     for start, count in zip(model.tendon_adr, model.tendon_num):
         tendon, pulley = builder.begin(), -1
         for wrap in range(start, start + count):
@@ -105,7 +109,7 @@ def drive_tables(model: Model, tendons: TendonTables | None) -> DriveTables | No
     if not len(actuators):
         return None
     builder, on_tendons, on_sites = _Builder(model, tendons), [], []
-    for actuator in actuators:
+    for actuator in actuators.tolist():
         row, (target, base) = builder.begin(), model.actuator_trnid[actuator]
         if model.actuator_trntype[actuator] == TRN_TENDON:
             builder.on_tendon(target, actuator)

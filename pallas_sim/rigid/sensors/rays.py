@@ -94,30 +94,34 @@ def _search_mesh(system: System, first: Index, stop: Index, start: Array, way: A
         def try_triangle(part: Index, hit: Hit) -> Hit:
             return _nearer(hit, part, *_to_triangle(get(triangles, part), start, way))
 
-        sphere = get(spheres, k)
+        sphere, (begin, end) = get(spheres, k), get(scenery.clumps, k)
         enter, leave = _ball((start - sphere[:3]) / sphere[3], way / sphere[3])
-        return when(
-            (leave >= 0) & (enter < hit[0]), lambda h: loop(*get(scenery.clumps, k), try_triangle, h), hit
-        )
+        return when((leave >= 0) & (enter < hit[0]), lambda h: loop(begin, end, try_triangle, h), hit)
 
     return loop(first, stop, try_clump, hit)
 
 
-def _terrain_box(terrain: Terrain, start: Array, way: Array) -> Span:
+def _terrain_sides(terrain: Terrain, start: Array, way: Array) -> Array:
+    """(3,): where the ray enters and leaves the box around the hills, and where it meets the base below."""
     x, y, top, base = terrain.size
-    return _slabs(
-        jnp.stack([x, y, (top + base) / 2]), start - jnp.array([0, 0, 1], x.dtype) * (top - base) / 2, way
-    )
+
+    def box(height: Array) -> Span:
+        middle = jnp.array([0, 0, 1], x.dtype) * height / 2
+        return _slabs(jnp.stack([x, y, abs(height) / 2]), start - middle, way)
+
+    return jnp.stack([*box(top), _first(box(-base))])
 
 
 def _search_terrain(terrain: Terrain, start: Array, way: Array, hit: Hit) -> Hit:
-    """Walks the cells under the ray, in order. The part -1 stands for the sides and the bottom."""
-    enter, leave = _terrain_box(terrain, start, way)
-    begin = jnp.maximum(enter, 0)
-    point, cell = start + begin * way, terrain.cell_at(start + begin * way)
-    rim = terrain.triangle(terrain.part_at(point))
-    is_below = dot(cross(rim[1] - rim[0], rim[2] - rim[0]), point - rim[0]) < 0
-    hit = _nearer(hit, -1, enter, (enter >= 0) & (enter <= leave) & is_below)
+    """Walks the cells under the ray, in order. The parts -1 to -3 stand for `_terrain_sides`."""
+    enter, leave, to_base = _terrain_sides(terrain, start, way)
+    for part, distance in ((-1, enter), (-2, leave)):
+        point = start + distance * way
+        a, b, c = terrain.triangle(terrain.part_at(point))
+        is_below = dot(cross(b - a, c - a), point - a) < 0
+        hit = _nearer(hit, part, distance, (distance >= 0) & (enter <= leave) & is_below)
+    hit, begin = _nearer(hit, -3, to_base, True), jnp.maximum(enter, 0)
+    cell = terrain.cell_at(start + begin * way)
     forward, pace = way[:2] >= 0, 1 / jnp.maximum(jnp.abs(way[:2]), 1e-12)
 
     def going(carry: tuple[Array, Array, Hit]) -> Array:
@@ -185,7 +189,7 @@ def cast(system: System, poses: Poses, start: Array, way: Array, body: Index) ->
         def on_terrain(_: Array) -> Array:
             terrain = terrain_of(system, jnp.maximum(geom, 0))
             on_top = _to_triangle(terrain.triangle(jnp.maximum(part, 0)), *ray)[0]
-            return jnp.where(part < 0, _terrain_box(terrain, *ray)[0], on_top)
+            return jnp.where(part < 0, get(_terrain_sides(terrain, *ray), jnp.maximum(-1 - part, 0)), on_top)
 
         distance = when(kind == HFIELD, on_terrain, distance)
     return jnp.where(geom < 0, -1, distance)
