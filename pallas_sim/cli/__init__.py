@@ -5,7 +5,6 @@ Each subcommand is a module with a docstring, whose first line is its summary, `
 """
 
 import argparse
-import importlib.metadata
 import os
 import sys
 import warnings
@@ -15,12 +14,19 @@ from typing import Any
 
 import jax
 
-from pallas_sim.cli import cache, casadi, demo, run
+from pallas_sim.cli import cache, casadi, demo, doctor, run, show
 from pallas_sim.health import SimulationError
 
 __all__ = ["main"]
 
-_COMMANDS: dict[str, ModuleType] = {"cache": cache, "casadi": casadi, "demo": demo, "run": run}
+_COMMANDS: dict[str, ModuleType] = {
+    "demo": demo,
+    "run": run,
+    "show": show,
+    "casadi": casadi,
+    "doctor": doctor,
+    "cache": cache,
+}
 
 _USER_ERRORS = (ValueError, OSError, ImportError, NotImplementedError, SimulationError)
 
@@ -32,8 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             _COMMANDS[args.command].run(args)
-    except KeyboardInterrupt:
-        print("pallas-sim: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        print(f"pallas-sim: {str(stop) or 'interrupted'}", file=sys.stderr)
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has seen enough; spare it an error at exit too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -51,7 +57,9 @@ def _parser() -> argparse.ArgumentParser:
         prog="pallas-sim", description="Fast simulation in JAX, on CPUs and GPUs."
     )
     parser.add_argument(
-        "--version", action="version", version=f"%(prog)s {_version()} (JAX {jax.__version__})"
+        "--version",
+        action="version",
+        version=f"%(prog)s {doctor.version('pallas-sim') or 'from a source tree'} (JAX {jax.__version__})",
     )
     commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
     for name, module in _COMMANDS.items():
@@ -60,13 +68,6 @@ def _parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.add_argument("--traceback", action="store_true", help="show where an error was raised")
     return parser
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("pallas-sim")
-    except importlib.metadata.PackageNotFoundError:
-        return "from a source tree"
 
 
 def _describe(error: Exception) -> str:

@@ -19,10 +19,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    sizes = [status.st_size for _, status in store.files()]
-    contents = f"{len(sizes):,} entries, {sum(sizes) / 1e6:.1f} MB"
     if args.action == "clear":
+        contents = _contents()
         store.clear()
         print(f"{store.folder()}: removed {contents}")
     else:
-        print(f"{store.folder()}: {contents} of at most {store.limit() / 1e6:g} MB")
+        print(described())
+
+
+def described() -> str:
+    return f"{store.folder()}: {_contents()} of at most {store.limit() / 1e6:g} MB"
+
+
+def _contents() -> str:
+    sizes = [status.st_size for _, status in store.files()]
+    return f"{len(sizes):,} entries, {sum(sizes) / 1e6:.1f} MB"

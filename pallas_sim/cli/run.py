@@ -1,102 +1,163 @@
-"""Simulate many copies of a robot, and report the speed.
+"""Simulate a granular scene, or many copies of a robot.
 
-Each copy starts from the same pose and gets its own random controls at every step.
+Each copy of a robot starts from the same pose and gets its own random controls at every step. A checkpoint is
+written every minute and at Ctrl-C, and --resume goes on from it as if nothing had happened.
 """
 
 import argparse
-import functools
+import pathlib
+import shlex
 import time
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from tqdm import tqdm
 
-from pallas_sim import rigid
+import pallas_sim as ps
+from pallas_sim.cli.jobs import ROBOT_SETTINGS, Job, is_scene, job_of
 from pallas_sim.cli.options import count, output_file
-from pallas_sim.health import check, overflows
+from pallas_sim.files import as_path, replacing
+from pallas_sim.running.outputs import CHECKPOINT, Checkpointed
+from pallas_sim.saving import frames
 
-_CHUNK = 20  # steps between looks at the progress, at overflow and at Ctrl-C
+_SETTINGS = (*ROBOT_SETTINGS, "steps", "every", "float64")  # a checkpoint remembers these
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="an MJCF or URDF file, or a bundled model: cartpole or quadruped")
-    add("--envs", type=count(1, 10**6), default=1024, help="copies of the robot (default: %(default)s)")
-    add("--steps", type=count(1, 10**9), default=500, help="time steps (default: %(default)s)")
+    add("model", help="a scene (.toml), an MJCF or URDF file, or a bundled robot: cartpole or quadruped")
+    add("--steps", type=count(1, 10**9), help="time steps in all (default: the scene's, or 500)")
+    add("--float64", action="store_true", default=None, help="compute in double precision")
+    add("--folder", type=as_path, help="for the checkpoint and frames (default: NAME.run, here)")
+    add(
+        "--every", type=count(1, 10**9), metavar="N", help="keep a frame every N steps, for `pallas-sim show`"
+    )
+    add("--resume", action="store_true", help="go on from the folder's checkpoint, with its settings")
+    add = parser.add_argument_group("for robots").add_argument
+    add("--envs", type=count(1, 10**6), help="copies of the robot (default: 1024)")
     add("--keyframe", help="the name or number of the keyframe to start from (default: the first, if any)")
     add(
         "--control",
         choices=("random", "hold"),
-        default="random",
-        help="uniform over each actuator's range, or held at the keyframe's (default: %(default)s)",
+        help="uniform over each actuator's range, or held at the keyframe's (default: random)",
     )
-    add("--seed", type=count(0, 2**31 - 1), default=0, help="of the random controls (default: %(default)s)")
-    add("--float64", action="store_true", help="compute in double precision")
+    add("--seed", type=count(0, 2**31 - 1), help="of the random controls (default: 0)")
     add("-o", "--output", type=output_file(".npz"), help="write the final time, qpos and qvel to this file")
 
 
 def run(args: argparse.Namespace) -> None:
-    with jax.enable_x64(args.float64 or jax.config.read("jax_enable_x64")):
-        system = rigid.load(args.model)
-        state = rigid.make_state(system, args.envs, _keyframe(args.keyframe, system))
-        print(f"{args.model}: {system.nv} DoFs, {system.nu} actuators, {args.envs:,} environments")
-        state, compiling, stepping = _simulate(state, system, args)
-    print(f"compiled in {compiling:.1f} s")
-    print(
-        f"{args.steps:,} steps ({args.steps * float(system.opt.timestep):.4g} simulated seconds) in "
-        f"{stepping:.3g} s: {args.envs * args.steps / stepping:,.0f} environment steps per second"
-    )
-    ncon, needed = np.asarray(state.ncon), np.asarray(state.contacts_needed)
-    print(f"contacts per environment: {ncon.mean():.1f} on average at the end, {needed.max()} at most")
-    if args.output:
-        with open(args.output, "wb") as file:
-            np.savez(file, time=state.time, qpos=state.qpos, qvel=state.qvel, diverged=state.diverged)
-        print(f"wrote {args.output}")
-    check(state)
+    folder = args.folder or pathlib.Path(f"{pathlib.Path(args.model).stem}.run")
+    settings = _settings(args, folder)
+    job = job_of(args.model, settings)
+    print(f"{args.model}: {job.description}", flush=True)
+    output = _Output(job, folder, args.resume, settings, args.folder is not None)
+    options = {
+        "control": job.control,
+        "record": job.record,
+        "output": output,
+        "progress": True if job.scene else None,
+    }
+    with jax.enable_x64(job.float64):
+        try:
+            state, _ = ps.rollout(job.step, job.state, job.system, job.steps, job.every, **options)
+        except ps.Interrupted as stop:
+            command = [
+                "pallas-sim",
+                "run",
+                args.model,
+                "--resume",
+                *["--folder", str(folder)] * bool(args.folder),
+            ]
+            message = f"stopped at step {stop.steps:,} of {job.steps:,}; go on with: {shlex.join(command)}"
+            raise KeyboardInterrupt(message) from None
+        output.report(state)
+        if args.output:
+            with replacing(args.output) as file:
+                np.savez(file, time=state.time, qpos=state.qpos, qvel=state.qvel, diverged=state.diverged)
+            print(f"wrote {args.output}")
+        ps.check(state)
 
 
-def _keyframe(text: str | None, system: rigid.System) -> str | int | None:
-    names = system.topology.key_names
-    if text is None:
-        return 0 if names else None
-    return int(text) if text.isdecimal() and text not in names else text
+def _settings(args: argparse.Namespace, folder: pathlib.Path) -> dict[str, Any]:
+    """The options that were given, and on resuming those that were given at first."""
+    given = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
+    if is_scene(args.model) and (
+        unused := [x for x in (*ROBOT_SETTINGS, "output") if getattr(args, x) is not None]
+    ):
+        raise ValueError(f"--{unused[0]} is for robots; a scene's file describes its run and its outputs")
+    if not (folder / CHECKPOINT).exists():
+        if args.resume:
+            raise ValueError(f"there is no {folder / CHECKPOINT} to resume from; name the run's --folder")
+        return given
+    with jax.enable_x64(True):
+        saved = ps.load(folder / CHECKPOINT)
+    if not isinstance(saved, dict) or "settings" not in saved:
+        raise ValueError(f"{folder} holds a run that this command did not make; name another --folder")
+    if not args.resume:
+        if 0 < saved["step"] < saved["steps"]:
+            where = f"at step {saved['step']:,} of {saved['steps']:,}"
+            raise ValueError(
+                f"{folder} holds a run {where}; add --resume, delete it, or name another --folder"
+            )
+        return given
+    for name in given.keys() - {"steps"}:
+        if given[name] != (first := (ROBOT_SETTINGS | saved["settings"]).get(name)):
+            raise ValueError(f"the run in {folder} has {name} {first}; leave out --{name} to go on with it")
+    return saved["settings"] | given
 
 
-def _simulate(
-    state: rigid.State, system: rigid.System, args: argparse.Namespace
-) -> tuple[rigid.State, float, float]:
-    """The final state, and the seconds spent compiling and stepping."""
-    key = jax.random.key(args.seed) if args.control == "random" else None
-    advance = functools.partial(_advance, system=system, key=key)
-    start = time.perf_counter()
-    jax.block_until_ready(advance(state, 0, 0))
-    compiling, done = time.perf_counter() - start, 0
-    with tqdm(total=args.steps, unit="step", leave=False, disable=None) as progress:
-        while done < args.steps:
-            stop = min(done + _CHUNK, args.steps)
-            after = advance(state, done, stop)
-            if needed := {buffer.option: room for buffer, room in overflows(after)}:
-                state, before = state._with_room(needed), time.perf_counter()
-                jax.block_until_ready(advance(state, 0, 0))
-                compiling += time.perf_counter() - before
-                continue
-            progress.update(stop - done)
-            state, done = after, stop
-    return state, compiling, time.perf_counter() - start - compiling
+class _Output(Checkpointed):
+    """Feeds the scene's files and the folder's frames, and keeps the time."""
 
+    def __init__(
+        self, job: Job, folder: pathlib.Path, resume: bool, settings: dict[str, Any], is_named: bool
+    ) -> None:
+        super().__init__(self._write, folder, resume)
+        self.job, self.kept_every = job, settings.get("every")
+        self.fixed |= {"settings": settings, "steps": job.steps}
+        self.is_lasting = bool(is_named or resume or job.scene or self.kept_every or folder.exists())
+        self.began, self.stepping = time.perf_counter(), 0.0
 
-@jax.jit
-def _advance(
-    state: rigid.State, start: int, stop: int, system: rigid.System, key: jax.Array | None
-) -> rigid.State:
-    low, high = system.actuator_ctrlrange.T
-    low, high = jnp.where(low < high, low, -1), jnp.where(low < high, high, 1)
+    def start(self, state: Any, system: Any, steps: int, every: int) -> tuple[Any, int]:
+        state, self.first = super().start(state, system, steps, every)
+        self.frame_step = self.first - self.first % every
+        if not self.resume:
+            frames.clear(self.folder)
+        if self.is_lasting and not self.resume:
+            self.keep(state, 0)
+        if (scene := self.job.scene) and self.first:
+            scene.rewind(state)
+        elif scene:
+            scene.write(scene.record(state))
+        return state, self.first
 
-    def one_step(k: jax.Array, state: rigid.State) -> rigid.State:
-        if key is not None:
-            draw = jax.random.uniform(jax.random.fold_in(key, k), state.ctrl.shape, state.ctrl.dtype)
-            state = state.replace(ctrl=low[None] + (high - low)[None] * draw)
-        return rigid.step(state, system)
+    def _write(self, frame: tuple[Any, ...]) -> None:
+        self.frame_step += self.job.every
+        if self.job.scene:
+            self.job.scene.write(frame)
+        if self.kept_every and self.frame_step % self.kept_every == 0:
+            row = jax.tree.map(lambda x: x[None], frame[0])
+            frames.write(self.folder, row, self.frame_step // self.kept_every - 1)
 
-    return jax.lax.fori_loop(start, stop, one_step, state)
+    def reached(self, state: Any, done: int, seconds: float) -> None:
+        self.stepping += seconds
+        super().reached(state, done, seconds)
+
+    def keep(self, state: Any, done: int) -> None:
+        """A short run of robots leaves nothing behind."""
+        if self.is_lasting or done < self.job.steps:
+            super().keep(state, done)
+            self.is_lasting = True
+
+    def report(self, state: Any) -> None:
+        job, steps = self.job, self.job.steps - self.first
+        if job.scene:
+            job.scene.write(job.record(state))
+        print(f"compiling and writing took {time.perf_counter() - self.began - self.stepping:.1f} s")
+        rate = job.items * steps / (self.stepping or 1)
+        print(f"{steps:,} steps in {self.stepping:.3g} s: {rate:,.0f} {job.unit} steps per second")
+        if not job.scene:
+            ncon, most = np.mean(state.ncon), np.max(state.contacts_needed)
+            print(f"contacts per environment: {ncon:.1f} on average at the end, {most} at most")
+        for path in (job.scene.files if job.scene else []) + [self.folder] * self.is_lasting:
+            print(f"wrote {path}")

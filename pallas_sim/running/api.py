@@ -61,8 +61,8 @@ def rollout(
             raise TypeError("output= and on_frame= work on the host; call this rollout outside jit and grad")
         return _traced(plan, steps, state, system, sequence)
     sink: Output = InMemory() if on_frame is None else Streamed(on_frame)
-    if output is not None:
-        sink = InFolder(on_frame, as_path(output), resume)
+    if output is not None:  # the command brings an Output of its own
+        sink = output if isinstance(output, Output) else InFolder(on_frame, as_path(output), resume)
     return host.Run(plan, steps, system, sequence, sink).finish(state, progress)
 
 

@@ -15,7 +15,7 @@ from pallas_sim import health
 from pallas_sim.hosts import agreed
 from pallas_sim.running.outputs import Output
 from pallas_sim.running.plan import ByIdentity, Plan
-from pallas_sim.running.watching import Interrupted, Progress, deferred_interrupt
+from pallas_sim.running.watching import Interrupted, Progress, deferred
 
 _SECONDS = 0.4  # that a stretch should take
 _SHORTEST = 16  # steps in a stretch: a call of the granular step costs a few steps more, to sort its grains
@@ -30,11 +30,16 @@ class Run:
         if any(map(health.overflows, health.monitored(state))):
             health.check(state)  # the damage was done before this run
         self._begin(self._strongly_typed(state))
-        with deferred_interrupt() as asked, contextlib.closing(Progress(self.steps, progress)) as bar:
+        with (
+            deferred(self.output.signals) as asked,
+            contextlib.closing(Progress(self.steps, progress)) as bar,
+        ):
             while self.done < self.steps and not asked.is_set():
-                self._stretch()
+                self._compile()
                 bar.show(self.done)
-            self.output.reached(self.state, self.done, is_last=True)
+                self._stretch()
+            bar.show(self.done)
+            self.output.keep(self.state, self.done)
             frames = self.output.frames(self.buffer, self.done // self.plan.every)
         if asked.is_set():
             message = f"The rollout stopped after {self.done:,} of {self.steps:,} steps. {self.output.hint}"
@@ -52,6 +57,7 @@ class Run:
     def _begin(self, state: Any) -> None:
         self.state, self.done = self.output.start(state, self.system, self.steps, self.plan.every)
         self.initial, self.length = self.state, _SHORTEST
+        self.is_compiled = self.output.keeps_buffer and self.steps <= _SHORTEST  # or nobody needs its time
         self.form = jax.eval_shape(self.plan.frame, self.state)
         self.rows = self.output.rows(self.form, self.steps // self.plan.every)
         leaves = jax.tree.leaves(self.state)
@@ -60,6 +66,12 @@ class Run:
         else:
             self.buffer = jax.tree.map(lambda x: jnp.zeros((self.rows, *x.shape), x.dtype), self.form)
         self.output.take(self.buffer, *[self.done // self.plan.every] * 2)
+
+    def _compile(self) -> None:
+        """By a stretch of no steps, so that the times of the others are those of their steps."""
+        if not self.is_compiled:
+            self._attempt(self.done)
+            self.is_compiled = True
 
     def _stretch(self) -> None:
         every = self.plan.every
@@ -73,7 +85,7 @@ class Run:
             self.output.take(self.buffer, self.done // every, stop // every)
             fitting = int((stop - self.done) * min(_SECONDS / seconds, _GROWTH))
             self.state, self.done, self.length = after, stop, max(fitting, _SHORTEST)
-            self.output.reached(after, stop, is_last=False)
+            self.output.reached(after, stop, seconds)
 
     def _attempt(self, stop: int) -> tuple[Any, float]:
         """The state at step `stop` or at an overflow before it, and the seconds that this took."""
@@ -88,7 +100,7 @@ class Run:
 
     def _make_room(self, roomier: Any, overflowed: Any) -> None:
         if jax.eval_shape(self.plan.frame, roomier) == self.form:
-            self.state, self.length = roomier, max(self.length // 4, _SHORTEST)
+            self.state, self.length, self.is_compiled = roomier, max(self.length // 4, _SHORTEST), False
         elif self.output.keeps_buffer:  # the frames hold what overflowed, so all of them need its new size
             self._begin(health.grown(self.initial, overflowed))
         else:
@@ -105,10 +117,11 @@ class Run:
             return False
         if stop == self.steps or not forms.would_tune(seconds * self.steps / stop, *args):
             return False
-        whole, overhead = self._attempt(stop)[1], self._attempt(0)[1]  # the first attempt had to compile
-        if not forms.tune_within(max(whole - overhead, whole / 10) * self.steps / stop, *args):
+        overhead = self._attempt(0)[1]
+        if not forms.tune_within(max(seconds - overhead, seconds / 10) * self.steps / stop, *args):
             return False
         self.plan = dataclasses.replace(self.plan, step=ByIdentity(step), form=forms.chosen(*args))
+        self.is_compiled = False
         return True
 
 

@@ -1,6 +1,7 @@
 """Where the frames of a run go: into one buffer, or through a small one to a function or a folder."""
 
 import pathlib
+import signal
 import time
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,7 @@ class Output:
     """Each call of the compiled loop writes frames into a buffer, whose leaves lead with `rows`."""
 
     keeps_buffer = False  # or else each call starts at its first row again
+    signals: tuple[signal.Signals, ...] = (signal.SIGINT,)  # that stop the run in good order
     hint = ""  # for the user, after Ctrl-C
 
     def start(self, state: Any, system: Any, steps: int, every: int) -> tuple[Any, int]:
@@ -38,8 +40,11 @@ class Output:
     def take(self, buffer: Any, first: int, end: int) -> None:
         """The frames from number `first` up to `end` are ready."""
 
-    def reached(self, state: Any, done: int, is_last: bool) -> None:
-        """All frames up to this step have been taken."""
+    def reached(self, state: Any, done: int, seconds: float) -> None:
+        """A stretch took so long, and all frames up to its end have been taken."""
+
+    def keep(self, state: Any, done: int) -> None:
+        """The run has ended, or is about to be stopped."""
 
     def frames(self, buffer: Any, count: int) -> Any:
         return None
@@ -70,25 +75,25 @@ class Streamed(Output):
                 self.on_frame(tree.unflatten([np.array(x[k]) for x in leaves]))
 
 
-class InFolder(Streamed):
+class Checkpointed(Streamed):
     """A checkpoint follows the frames that it counts on, so that any kill leaves a run to resume."""
+
+    signals = (signal.SIGINT, signal.SIGTERM)  # a job scheduler asks before it kills
 
     def __init__(self, on_frame: Callable[[Any], Any] | None, folder: pathlib.Path, resume: bool) -> None:
         super().__init__(on_frame)
         self.folder, self.resume = folder, resume
         self.hint = f"The run is saved in {folder}, and resume=True goes on from there."
+        self.fixed: dict[str, Any] = {}  # what a checkpoint holds beside the state and the step
 
     def start(self, state: Any, system: Any, steps: int, every: int) -> tuple[Any, int]:
-        self.fixed, self.saved_at = {"system": system, "every": every}, time.monotonic()
-        self.is_open, exists = False, (self.folder / CHECKPOINT).exists()
-        if exists and self.resume:
-            return self._restored(state, steps)
-        if exists or any(self.folder.glob("*.npy")):
-            cure = "pass resume=True to go on with it" if exists else f"it has no {CHECKPOINT} to resume from"
-            raise FileExistsError(f"{self.folder} already holds a run; {cure}, or delete it, or name another")
-        wait_for_hosts()
-        saving.save(self.folder / CHECKPOINT, {"state": state, "step": 0, **self.fixed})
-        return state, 0
+        self.fixed |= {"system": system, "every": every}
+        self.saved_at = time.monotonic()
+        return (
+            self._restored(state, steps)
+            if self.resume and (self.folder / CHECKPOINT).exists()
+            else (state, 0)
+        )
 
     def _restored(self, state: Any, steps: int) -> tuple[Any, int]:
         saved = saving.load(self.folder / CHECKPOINT, like={"state": state, **self.fixed})
@@ -105,6 +110,28 @@ class InFolder(Streamed):
             raise ValueError(f"the run in {self.folder} is already at step {saved['step']}, beyond {steps}")
         return saved["state"], saved["step"]
 
+    def reached(self, state: Any, done: int, seconds: float) -> None:
+        if agreed(time.monotonic() - self.saved_at) > _CHECKPOINT_SECONDS:
+            self.keep(state, done)
+
+    def keep(self, state: Any, done: int) -> None:
+        on_disk.sync(self.folder)
+        saving.save(self.folder / CHECKPOINT, {"state": state, "step": done, **self.fixed})
+        self.saved_at = time.monotonic()
+
+
+class InFolder(Checkpointed):
+    def start(self, state: Any, system: Any, steps: int, every: int) -> tuple[Any, int]:
+        self.is_open, exists = False, (self.folder / CHECKPOINT).exists()
+        if not (exists and self.resume) and (exists or any(self.folder.glob("*.npy"))):
+            cure = "pass resume=True to go on with it" if exists else f"it has no {CHECKPOINT} to resume from"
+            raise FileExistsError(f"{self.folder} already holds a run; {cure}, or delete it, or name another")
+        state, done = super().start(state, system, steps, every)
+        if not exists:
+            wait_for_hosts()
+            self.keep(state, done)
+        return state, done
+
     def take(self, buffer: Any, first: int, end: int) -> None:
         def ready(x: Any) -> Any:
             return (x if compat.is_key(x.dtype) else on_host(x))[: end - first]
@@ -113,12 +140,6 @@ class InFolder(Streamed):
             on_disk.write(self.folder, jax.tree.map(ready, buffer), first)
             self.is_open = True
         super().take(buffer, first, end)
-
-    def reached(self, state: Any, done: int, is_last: bool) -> None:
-        if is_last or agreed(time.monotonic() - self.saved_at) > _CHECKPOINT_SECONDS:
-            on_disk.sync(self.folder)
-            saving.save(self.folder / CHECKPOINT, {"state": state, "step": done, **self.fixed})
-            self.saved_at = time.monotonic()
 
     def frames(self, buffer: Any, count: int) -> Any:
         return saving.load(self.folder, like=buffer)

@@ -22,29 +22,33 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextlib.contextmanager
-def deferred_interrupt() -> Iterator[threading.Event]:
-    """Within, the first Ctrl-C only sets the event. A second one raises at once, as usual."""
-    asked, usual = threading.Event(), signal.default_int_handler
-    is_ours = (
-        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is usual
-    )
-    if not is_ours or jax.process_count() > 1:  # hosts would not stop at the same step
-        yield asked
-        return
+def deferred(signals: tuple[signal.Signals, ...]) -> Iterator[threading.Event]:
+    """Within, the first of these signals only sets the event, and a second acts as usual.
+
+    A program's own handlers stay. So do all with several hosts, which would not stop at the same step.
+    """
+    asked, usual = threading.Event(), {number: signal.getsignal(number) for number in signals}
+    may_defer = threading.current_thread() is threading.main_thread() and jax.process_count() == 1
+    taken = [x for x in signals if may_defer and usual[x] in (signal.default_int_handler, signal.SIG_DFL)]
+
+    def restore() -> None:
+        for number in taken:
+            signal.signal(number, usual[number])
 
     def note(*_: Any) -> None:
         asked.set()
-        signal.signal(signal.SIGINT, usual)
+        restore()
 
-    signal.signal(signal.SIGINT, note)
+    for number in taken:
+        signal.signal(number, note)
     try:
         yield asked
     finally:
-        signal.signal(signal.SIGINT, usual)
+        restore()
 
 
 class Progress:
-    """The bar starts after the first stretch, so that compiling does not spoil its rate."""
+    """The bar starts once the run is compiled, so that this does not spoil its rate."""
 
     def __init__(self, steps: int, wanted: bool | None) -> None:
         in_notebook = "ipykernel" in sys.modules

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pathlib
+import re
 from typing import Any, BinaryIO
 
 import jax
@@ -52,6 +53,14 @@ def _put(file: BinaryIO, rows: np.ndarray, first: int) -> None:
     file.write(rows.reshape(-1).view(np.uint8).data)
     file.truncate()
     announce(first + len(rows))
+
+
+def clear(folder: pathlib.Path) -> None:
+    """Removes the frames, and no other file."""
+    if (header := folder / HEADER).exists():
+        names = re.findall(r'"is": "(?:numpy|jax)", "name": "([\w.-]+)"', header.read_text("utf-8"))
+        for path in [*(folder / f"{name}.npy" for name in names), header]:
+            path.unlink(missing_ok=True)
 
 
 def sync(folder: pathlib.Path) -> None:

@@ -1,0 +1,87 @@
+"""What `run` and `show` can be given, a robot or a granular scene, in one form."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_sim import rigid
+from pallas_sim.io.scene import read_scene
+
+ROBOT_SETTINGS = {"envs": 1024, "keyframe": None, "control": "random", "seed": 0}  # and their defaults
+_ROBOT_STEPS = 500
+_NEVER = 2**31 - 1
+
+
+def _nothing(_: Any) -> tuple[()]:
+    return ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """The frames of its rollout are tuples that, unless they are empty, lead with a frame of the state."""
+
+    step: Callable[..., Any]
+    state: Any
+    system: Any
+    steps: int
+    every: int
+    description: str
+    items: int  # that a step advances
+    unit: str  # their name
+    float64: bool
+    control: Any = None
+    record: Callable[[Any], Any] = _nothing
+    scene: Any = None
+
+
+def is_scene(source: str) -> bool:
+    return source.lower().endswith(".toml")
+
+
+def job_of(source: str, settings: dict[str, Any]) -> Job:
+    with jax.enable_x64(bool(settings.get("float64")) or jax.config.read("jax_enable_x64")):
+        return (_scene if is_scene(source) else _robots)(source, settings)
+
+
+def _scene(path: str, settings: dict[str, Any]) -> Job:
+    scene = read_scene(path)
+    scene.steps = settings.get("steps") or scene.steps
+    if (settings.get("every") or 0) % scene.every:
+        raise ValueError(
+            f"--every must be a multiple of {scene.every}, the steps between the scene's outputs"
+        )
+    state = scene.state
+    description = (
+        f"{state._headline().rpartition(' at ')[0]}, {scene.steps:,} steps of {scene.system.dt:.3g} s"
+    )
+    sizes = scene.steps, scene.every, description, len(state.r), "grain"
+    return Job(scene.step, state, scene.system, *sizes, scene.float64, record=scene.record, scene=scene)
+
+
+def _robots(model: str, given: dict[str, Any]) -> Job:
+    settings, system = ROBOT_SETTINGS | given, rigid.load(model)
+    envs, every = settings["envs"], settings.get("every")
+    state = rigid.make_state(system, envs, _keyframe(settings["keyframe"], system))
+    description = f"{system.nv} DoFs, {system.nu} actuators, {envs:,} environments"
+    sizes = settings.get("steps") or _ROBOT_STEPS, every or _NEVER, description, envs, "environment"
+    control = jax.tree_util.Partial(_random, jax.random.key(settings["seed"]), system.actuator_ctrlrange)
+    options = {"control": control} if settings["control"] == "random" else {}
+    options |= {"record": lambda state: (state._frame(),)} if every else {}  # type: ignore[dict-item]
+    return Job(rigid.step, state, system, *sizes, state.qpos.dtype == np.float64, **options)
+
+
+def _keyframe(text: str | None, system: rigid.System) -> str | int | None:
+    names = system.names("key")
+    if text is None:
+        return 0 if names else None
+    return int(text) if text.isdecimal() and text not in names else text
+
+
+def _random(key: jax.Array, ranges: jax.Array, state: rigid.State, t: jax.Array) -> jax.Array:
+    low, high = ranges.T[:, None]
+    low, high = jnp.where(low < high, low, -1), jnp.where(low < high, high, 1)
+    return jax.random.uniform(jax.random.fold_in(key, t), state.ctrl.shape, state.ctrl.dtype, low, high)

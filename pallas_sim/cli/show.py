@@ -1,0 +1,57 @@
+"""Draw a run, a saved state, a scene or a robot, as a 3D page, a picture or an animation."""
+
+import argparse
+import os
+import pathlib
+from typing import Any
+
+import jax
+
+import pallas_sim as ps
+from pallas_sim import particles, rigid
+from pallas_sim.cli.jobs import job_of
+from pallas_sim.cli.options import count, output_file
+from pallas_sim.rigid.state import Frame
+from pallas_sim.running.outputs import CHECKPOINT
+from pallas_sim.saving import frames
+
+_STATES, _SYSTEMS = (particles.State, rigid.State, Frame), (particles.System, rigid.System)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", help="a run's folder, a file from ps.save, or anything that `run` takes")
+    add(
+        "-o",
+        "--output",
+        type=output_file(".html", ".png", ".gif"),
+        default="view.html",
+        help="default: %(default)s",
+    )
+    add("--color", metavar="FIELD", help="for grains: speed, x, y, z or a field such as rad")
+    add("--envs", type=count(1, 1024), metavar="N", help="for robots: how many to show (default: 16)")
+
+
+def run(args: argparse.Namespace) -> None:
+    path = pathlib.Path(os.path.expanduser(args.source))
+    if path.is_dir() or path.suffix.lower() == ".npz":
+        with jax.enable_x64(True):
+            ps.show(*_saved(path), args.output, color=args.color, envs=args.envs)
+    else:
+        job = job_of(args.source, {"envs": args.envs or 1})
+        ps.show(job.state, job.system, args.output, color=args.color, envs=args.envs)
+    print(f"wrote {args.output}")
+
+
+def _saved(path: pathlib.Path) -> tuple[Any, Any]:
+    """The first state and system in a file. A folder's frames take the place of its last state."""
+    saved = ps.load(path / CHECKPOINT if path.is_dir() else path)
+    if (path / frames.HEADER).exists():
+        saved = [ps.load(path), saved]
+    nodes = jax.tree.leaves(saved, is_leaf=lambda node: isinstance(node, _STATES + _SYSTEMS))
+    state, system = (next((x for x in nodes if isinstance(x, kinds)), None) for kinds in (_STATES, _SYSTEMS))
+    if state is None or (system is None and not isinstance(state, particles.State)):
+        raise ValueError(
+            f"{path} holds no state with its system; write it with ps.save(path, (state, system))"
+        )
+    return state, system
