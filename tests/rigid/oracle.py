@@ -20,7 +20,8 @@ SMOOTH += ("actuator_force", "qfrc_actuator", "qacc_smooth")
 
 def converged(model):
     """Both solvers run to the end, so that 1e-6 compares the problems and not where each one stops."""
-    model.opt.tolerance, model.opt.iterations = 1e-15, 200
+    model.opt.tolerance, model.opt.iterations, model.opt.ls_iterations = 1e-15, 200, 50
+    model.opt.ccd_tolerance, model.opt.ccd_iterations = 1e-12, 300
     return model
 
 

@@ -50,6 +50,7 @@ def assert_unedited_model_matches(path, quick, **options):
         warnings.filterwarnings("ignore", "the model asks for the PGS solver")
         system = rigid.load(model)
     model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
+    assert any(now.nefc for now in snapshots) or not system.topology.pairs
     assert_step_matches(model, snapshots, system)
     if not quick:
         assert_stages_match(model, snapshots, system)
@@ -62,7 +63,7 @@ GYMNASIUM += ["inverted_pendulum", "pusher", "pusher_v5", "reacher", "swimmer", 
 @pytest.mark.parametrize(
     ("name", "quick"),
     [
-        *((name, True) for name in ("ant", "half_cheetah", "humanoid", "swimmer")),
+        *((name, True) for name in ("ant", "half_cheetah", "humanoid", "pusher", "swimmer")),
         *(pytest.param(name, False, marks=slow) for name in GYMNASIUM),
     ],
 )
@@ -70,6 +71,15 @@ def test_gymnasium_robots(name, quick):
     assets = packaged("gymnasium", "envs/mujoco/assets")
     assert {path.stem for path in assets.glob("*.xml")} <= {*GYMNASIUM, "point"}
     assert_unedited_model_matches(assets / f"{name}.xml", quick, count=32, every=12)
+
+
+@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=slow)])
+@pytest.mark.parametrize("name", ["barkour_v0/assets/barkour_v0_mjx.xml", "shadow_hand/scene_right.xml"])
+def test_robots_from_mjx(name, quick):
+    path = packaged("mujoco", "mjx/test_data") / name
+    if not path.exists():
+        pytest.skip("needs mujoco-mjx")
+    assert_unedited_model_matches(path, quick)
 
 
 @slow

@@ -38,6 +38,8 @@
       <freejoint/>
       <geom name="pebble" condim="1" priority="1"/>
       <geom size="0.03" pos="0.06 0 -0.02"/>
+      <geom size="0.03" pos="-0.06 0 -0.02" condim="4"/>
+      <site name="heel" type="ellipsoid" size="0.05 0.04 0.06" pos="-0.06 0 -0.02"/>
       <site name="pebble" type="capsule" size="0.06 0.02"/>
     </body>
     <body name="load" pos="-0.38 0 0.2">
@@ -119,7 +121,7 @@
     <accelerometer site="tip"/><accelerometer site="skin"/><accelerometer site="grip"/>
     <force site="upper"/><torque site="upper"/><force site="tip"/><torque site="tip"/>
     <force site="edge"/><torque site="edge"/><force site="grip"/><torque site="skin"/>
-    <touch site="tip"/><touch site="skin"/><touch site="pebble" cutoff="6"/><touch site="edge"/>
+    <touch site="heel"/><touch site="skin"/><touch site="pebble" cutoff="6"/><touch site="edge"/>
     <subtreecom body="arm"/><subtreelinvel body="forearm"/><subtreeangmom body="arm"/>
     <subtreecom body="world"/><subtreeangmom body="world"/>
     <rangefinder site="tip"/><rangefinder site="skin"/><rangefinder site="hook"/>
