@@ -24,7 +24,7 @@ def load(source: str | os.PathLike[str] | Model) -> System:
     """
     mujoco = _import_mujoco()
     from pallas_sim.rigid.building.topology import build_topology
-    from pallas_sim.rigid.building.unsupported import unsupported_features
+    from pallas_sim.rigid.building.unsupported import unsupported_features, unsupported_sensors
 
     model = source if isinstance(source, mujoco.MjModel) else read_model(source)
     disabled = flag_names(model.opt.disableflags, mujoco.mjtDisableBit)
@@ -34,6 +34,10 @@ def load(source: str | os.PathLike[str] | Model) -> System:
         )
     if model.nv == 0:
         raise ValueError("nothing in this model can move; give a body a <joint> or a <freejoint>")
+    if unknown := unsupported_sensors(model, disabled):
+        warnings.warn(
+            "\n  - ".join(["these sensors are not simulated, and read NaN:", *unknown]), stacklevel=2
+        )
 
     choices = {
         "integrator": enum_name(mujoco.mjtIntegrator, model.opt.integrator),

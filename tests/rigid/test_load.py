@@ -52,14 +52,13 @@ def test_every_unsupported_feature_is_listed_in_one_message():
         <tendon><spatial name="loop"><site site="tip"/><geom geom="rock"/><site site="end"/></spatial>
         </tendon>
         <actuator><muscle name="biceps" joint="pivot" lengthrange="0 1"/>
-            <motor name="late" joint="pivot" delay="0.01" nsample="4"/></actuator>
-        <sensor><user name="odd" dim="1"/></sensor>"""
+            <motor name="late" joint="pivot" delay="0.01" nsample="4"/></actuator>"""
     option = """<option integrator="implicit" viscosity="1" noslip_iterations="2">
         <flag sleep="enable"/></option>"""
     with pytest.raises(NotImplementedError) as caught:
         rigid.load(model_of(FLOOR + ARM + bodies, TENDON.format('armature="1"') + extra, option))
     lines = str(caught.value).splitlines()
-    expected = {"implicit": "", "noslip": "", "sleep": "", "fluid": "belt", "adhesion": "rock", "user": "odd"}
+    expected = {"implicit": "", "noslip": "", "sleep": "", "fluid": "belt", "adhesion": "rock"}
     expected |= {"surface": "belt", "armature": "cable", "wrap": "loop", "muscle": "biceps", "delay": "late"}
     for feature, element in expected.items():
         assert any(feature in line and element in line for line in lines), feature
@@ -72,6 +71,16 @@ def test_what_cannot_affect_the_motion_loads():
     sensors = '<sensor><gyro site="tip"/><rangefinder site="tip"/></sensor>'
     option = '<option cone="elliptic" wind="1 0 0"><flag energy="enable"/></option>'
     assert rigid.load(model_of(decor + ARM, MESH + TENDON.format("") + sensors, option)).nv == 1
+
+
+def test_sensors_that_are_not_simulated_read_nan_and_spare_the_others():
+    sensors = '<sensor><user name="odd" dim="2"/><jointpos joint="pivot"/><contact name="feel"/></sensor>'
+    with pytest.warns(UserWarning, match=r"(?s)read NaN.*contact sensors: feel.*user sensors: odd"):
+        system = rigid.load(model_of(ARM, sensors))
+    read = jax.jit(lambda state: rigid.forward(state, system).sensordata)
+    np.testing.assert_array_equal(
+        read(rigid.make_state(system).replace(qpos=[2.0])), [np.nan, np.nan, 2, np.nan]
+    )
 
 
 def test_pgs_gets_newton_and_one_notice():

@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 
 from pallas_sim.rigid.building.common import Model, enum_name, spans_of
-from pallas_sim.rigid.tables import BALL, MESH, LineTables, Scenery, SensorTables, table
+from pallas_sim.rigid.tables import BALL, BOX, MESH, LineTables, Scenery, SensorTables, table
 
 _CLUMP = 32  # triangles that share a bounding sphere
 # The sensors that copy entries of one array, by the array's name in `sensors.Readings`.
@@ -27,9 +27,31 @@ SITES = ["accelerometer", "velocimeter", "gyro", "force", "torque", "magnetomete
 SUPPORTED = {*COPIES, *LIMITS, *FRAMES, *SITES, "ballquat"}
 
 
+def unreadable(model: Model) -> Iterator[tuple[str, np.ndarray]]:
+    """Each kind of sensor that is not simulated, with a mask of those that are such."""
+    kinds = np.array([enum_name(mujoco.mjtSensor, value) for value in model.sensor_type], str)
+    yield from ((f"{kind} sensors", kinds == kind) for kind in sorted(set(kinds) - SUPPORTED))
+    on_site, target = model.sensor_objtype == mujoco.mjtObj.mjOBJ_SITE, model.sensor_objid
+    is_plain, is_ray = on_site & (model.sensor_intprm[:, 0] == 1), kinds == "rangefinder"
+    yield "rangefinders on cameras, or with data other than dist", is_ray & ~is_plain
+    yield "rangefinders among sdf geoms", is_ray & np.any(model.geom_type > MESH)
+    yield (
+        "touch sensors on mesh sites",
+        (kinds == "touch") & np.isin(target, np.flatnonzero(model.site_type > BOX)),
+    )
+    for types, ids in ((model.sensor_objtype, target), (model.sensor_reftype, model.sensor_refid)):
+        tracks = (types == mujoco.mjtObj.mjOBJ_CAMERA) & np.isin(ids, np.flatnonzero(model.cam_mode))
+        yield "sensors on cameras that track a body", tracks
+    yield "sensors with a delay or an interval", (model.sensor_delay > 0) | (model.sensor_interval[:, 0] > 0)
+
+
 def sensor_tables(model: Model, disabled: tuple[str, ...], lines: LineTables | None) -> SensorTables:
     groups, cutoffs = collections.defaultdict(list), []
+    is_unknown = np.any([which for _, which in unreadable(model)], axis=0)
     for sensor in range(0 if "sensor" in disabled else model.nsensor):
+        if is_unknown[sensor]:
+            groups["unknown"] += [(model.sensor_adr[sensor] + k,) for k in range(model.sensor_dim[sensor])]
+            continue
         for group, row in _rows(model, sensor, lines, {"limit", "constraint"}.isdisjoint(disabled)):
             groups[group].append(row)
         if (kind := model.sensor_datatype[sensor]) < 2:  # real or positive

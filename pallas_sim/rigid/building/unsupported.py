@@ -10,7 +10,7 @@ from pallas_sim.rigid.building import patterns, sensors
 from pallas_sim.rigid.building.common import Model, enum_name, flag_names
 from pallas_sim.rigid.building.topology import geom_pairs
 from pallas_sim.rigid.system import CHOICES
-from pallas_sim.rigid.tables import BOX, MESH
+from pallas_sim.rigid.tables import MESH
 
 Obj = mujoco.mjtObj
 Finding = tuple[str, Any, Any]  # what it is, the kind of element, and which elements (a mask or indices)
@@ -21,9 +21,22 @@ _HARMLESS_FLAGS = ("override", "energy", "fwdinv", "ipc", "primalnoslip")
 
 def unsupported_features(model: Model, disabled: tuple[str, ...]) -> list[str]:
     """One line for each feature, naming the first few elements that use it."""
-    lines = list(_options(model))
-    findings = [*_mechanisms(model, disabled), *_actuators(model), *_contacts(model, disabled)]
-    findings += [*_tendons(model), *([] if "sensor" in disabled else _sensors(model))]
+    findings = [
+        *_mechanisms(model, disabled),
+        *_actuators(model),
+        *_contacts(model, disabled),
+        *_tendons(model),
+    ]
+    return [*_options(model), *_described(model, findings)]
+
+
+def unsupported_sensors(model: Model, disabled: tuple[str, ...]) -> list[str]:
+    found = [] if "sensor" in disabled else sensors.unreadable(model)
+    return _described(model, [(feature, Obj.mjOBJ_SENSOR, which) for feature, which in found])
+
+
+def _described(model: Model, findings: list[Finding]) -> list[str]:
+    lines = []
     for feature, kind, which in findings:
         ids = np.flatnonzero(which) if which.dtype == bool else np.unique(which)
         if len(ids):
@@ -67,32 +80,6 @@ def _tendons(model: Model) -> Iterator[Finding]:
     yield "capstan friction on tendons", Obj.mjOBJ_TENDON, model.tendon_capnum > 0
     yield "tendon armature", Obj.mjOBJ_TENDON, model.tendon_armature != 0
     yield "plastic tendon springs", Obj.mjOBJ_TENDON, model.tendon_plasticadr >= 0
-
-
-def _sensors(model: Model) -> Iterator[Finding]:
-    kinds = np.array([enum_name(mujoco.mjtSensor, value) for value in model.sensor_type], str)
-    for kind in sorted(set(kinds) - sensors.SUPPORTED):
-        yield (
-            f'{kind} sensors (remove them, or set the flag sensor="disable")',
-            Obj.mjOBJ_SENSOR,
-            kinds == kind,
-        )
-    on_site, target = model.sensor_objtype == Obj.mjOBJ_SITE, model.sensor_objid
-    is_plain = on_site & (model.sensor_intprm[:, 0] == 1)
-    yield (
-        "rangefinders on cameras, or with data other than dist",
-        Obj.mjOBJ_SENSOR,
-        (kinds == "rangefinder") & ~is_plain,
-    )
-    on_mesh = on_site & np.isin(target, np.flatnonzero(model.site_type > BOX))
-    yield "touch sensors on mesh sites", Obj.mjOBJ_SENSOR, (kinds == "touch") & on_mesh
-    for types, ids in ((model.sensor_objtype, target), (model.sensor_reftype, model.sensor_refid)):
-        tracks = (types == Obj.mjOBJ_CAMERA) & np.isin(ids, np.flatnonzero(model.cam_mode))
-        yield "sensors on cameras that track a body", Obj.mjOBJ_SENSOR, tracks
-    late = (model.sensor_delay > 0) | (model.sensor_interval[:, 0] > 0)
-    yield "sensor delays and intervals", Obj.mjOBJ_SENSOR, late
-    seen = (model.geom_type > MESH) & ("rangefinder" in kinds)
-    yield "sdf geoms in sight of a rangefinder", Obj.mjOBJ_GEOM, seen
 
 
 def _actuators(model: Model) -> Iterator[Finding]:

@@ -105,7 +105,8 @@ def _scalar_limit(now: Readings, _: str) -> Reader:
     return read
 
 
-_READERS = {
+_READERS: dict[str, Callable[[Readings, str], Reader]] = {
+    "unknown": lambda now, _: lambda: jnp.full((), jnp.nan),
     "ballquat": _ball_quat,
     "rangefinder": _rangefinder,
     "scalar_limit": _scalar_limit,
