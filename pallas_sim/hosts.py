@@ -11,10 +11,16 @@ def wait_for_hosts() -> None:
         multihost_utils.sync_global_devices("pallas_sim")
 
 
-def agreed(seconds: float) -> float:
-    """The first host's reading of a clock, so that all of them decide alike."""
+def shared(data: np.ndarray, is_source: bool) -> np.ndarray:
+    """One host's array, bit for bit. The others give any array of its shape and type."""
     if jax.process_count() == 1:
-        return seconds
+        return data
     from jax.experimental import multihost_utils
 
-    return float(multihost_utils.broadcast_one_to_all(np.float32(seconds)))
+    raw = multihost_utils.broadcast_one_to_all(np.ravel(data).view(np.uint8), is_source)
+    return np.asarray(raw, np.uint8).view(data.dtype).reshape(data.shape)
+
+
+def agreed(seconds: float) -> float:
+    """The first host's reading of a clock, so that all of them decide alike."""
+    return float(shared(np.array(seconds), jax.process_index() == 0))

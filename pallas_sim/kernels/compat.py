@@ -134,6 +134,11 @@ def is_key(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def weakly_typed(x: Any) -> Any:
+    """The same array, with the type that one made from a Python number has."""
+    return jax.lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+
+
 def key_generator(dtype: Any) -> Any:
     """Has `key_shape`, and `seed`, `split`, `fold_in` and `random_bits` for the data of one key."""
     return dtype._impl

@@ -1,5 +1,6 @@
 """A saved tree as one file: a zip archive of .npy arrays, as `numpy.savez` writes, and a header."""
 
+import functools
 import json
 import pathlib
 import zipfile
@@ -7,12 +8,10 @@ import zlib
 from typing import Any
 
 import jax
-import numpy as np
 
 from pallas_sim.files import Path, as_path, replacing
-from pallas_sim.health import on_host
 from pallas_sim.hosts import wait_for_hosts
-from pallas_sim.saving import decode, frames
+from pallas_sim.saving import decode, frames, members
 from pallas_sim.saving.encode import Encoded
 
 _HEADER = "pallas_sim.json"
@@ -30,7 +29,8 @@ def save(path: Path, tree: Any) -> None:
         _write(path, encoded)
     else:
         for array in encoded.arrays.values():
-            on_host(array)
+            for _ in members.pieces(array):
+                pass
     wait_for_hosts()
 
 
@@ -39,8 +39,7 @@ def _write(path: pathlib.Path, encoded: Encoded) -> None:
         text = json.dumps(decode.header(encoded), separators=(",", ":"))
         archive.writestr(zipfile.ZipInfo(_HEADER), text, zipfile.ZIP_DEFLATED)
         for name, array in encoded.arrays.items():
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, on_host(array), allow_pickle=False)
+            members.write(archive, name, array)
 
 
 def load(path: Path, like: Any = None) -> Any:
@@ -55,7 +54,7 @@ def load(path: Path, like: Any = None) -> Any:
     except decode.Unreadable as error:
         raise ValueError(f"{path} {error}") from None
     except (*_DAMAGE, RuntimeError, OSError) as error:
-        if getattr(error, "filename", None):
+        if getattr(error, "filename", None) or isinstance(error, jax.errors.JaxRuntimeError):
             raise
         raise ValueError(f"{path} is damaged or cut short ({error}); use another copy") from error
 
@@ -71,15 +70,4 @@ def _read(path: pathlib.Path, like: Any) -> Any:
                 raise decode.Unreadable("is an archive that ps.save did not write; try numpy.load")
             with archive.open(_HEADER) as member:
                 head = json.loads(member.read(_MAX_HEADER))
-            return decode.decode(head, lambda name: _array(archive, f"{name}.npy"), like)
-
-
-def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    with archive.open(name) as member:
-        try:
-            array = np.lib.format.read_array(member, allow_pickle=False)
-        except MemoryError as error:
-            raise decode.Unreadable(f"is damaged, or too large for this machine: {error}") from None
-        if member.read(1):  # the checksum is tested at the end
-            raise ValueError(f"{name} is longer than it says")
-    return array
+            return decode.decode(head, functools.partial(members.read, archive), like)

@@ -8,15 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from pallas_sim.kernels import compat
 from pallas_sim.saving import names
 from pallas_sim.saving.encode import Encoded, Slot
 
 _FORMAT = "pallas_sim"
 VERSION = 1  # raise it when older releases would misread new files; this one must go on reading all before
 _UPGRADE = "so it comes from a newer release; upgrade pallas-sim"
+
+
+Reader = Callable[[str, bool], np.ndarray]  # of the array with a name, which it may map if that is asked for
 
 
 class Unreadable(ValueError):
@@ -28,8 +31,8 @@ def header(encoded: Encoded) -> dict[str, Any]:
     return {"format": _FORMAT, "version": VERSION, "foreign": counts, "tree": encoded.structure}
 
 
-def decode(head: Any, read: Callable[[str], np.ndarray], like: Any) -> Any:
-    """The tree that `head` describes. `read` gives the array of a name."""
+def decode(head: Any, read: Reader, like: Any) -> Any:
+    """The tree that `head` describes."""
     if not isinstance(head, dict) or head.get("format") != _FORMAT:
         raise Unreadable("was not written by ps.save")
     if head["version"] > VERSION:
@@ -49,7 +52,7 @@ def decode(head: Any, read: Callable[[str], np.ndarray], like: Any) -> Any:
 class _Decoder:
     """Has a method for each kind of node."""
 
-    def __init__(self, read: Callable[[str], np.ndarray], foreign: dict[str, list[Any]]) -> None:
+    def __init__(self, read: Reader, foreign: dict[str, list[Any]]) -> None:
         self.read, self.foreign = read, foreign
 
     def node(self, node: Any) -> Any:
@@ -124,32 +127,32 @@ class _Decoder:
             raise Unreadable(f"holds a {node['type']['name']} with other leaves than that in `like`: {keys}")
         return shell.tree.unflatten([self.node(leaf) for _, leaf in node["leaves"]])
 
-    def _as_numpy(self, node: Any) -> np.ndarray:
+    def _as_numpy(self, node: Any, mapped: bool = False) -> np.ndarray:
         if not re.fullmatch(r"[A-Za-z0-9_.-]+", node["name"]):
             raise Unreadable(f"is damaged: {node['name']!r} is no array's name")
-        array = self.read(node["name"])
+        array = self.read(node["name"], mapped)
         return array.view(jnp.dtype(node["dtype"])) if "dtype" in node else array
 
     def _as_scalar(self, node: Any) -> Any:
         return self._as_numpy(node)[()]
 
     def _as_jax(self, node: Any) -> jax.Array:
-        array: Any = self._as_numpy(node)
-        if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        mesh = self._as_mesh(node["mesh"]) if "mesh" in node else None
+        host = self._as_numpy(node, mapped=isinstance(mesh, Mesh))
+        if jax.dtypes.canonicalize_dtype(host.dtype) != host.dtype:
             raise Unreadable(
-                f"holds {array.dtype} arrays, which JAX would round; first call "
+                f"holds {host.dtype} arrays, which JAX would round; first call "
                 "jax.config.update('jax_enable_x64', True)"
             )
-        if "key" in node:
-            array = jax.random.wrap_key_data(array, impl=node["key"])
-        elif node.get("weak"):
-            array = lax.convert_element_type_p.bind(
-                array, new_dtype=array.dtype, weak_type=True, sharding=None
-            )
-        if "mesh" in node and isinstance(mesh := self._as_mesh(node["mesh"]), Mesh):
+        if isinstance(mesh, Mesh):
             spec = PartitionSpec(*(tuple(axes) if isinstance(axes, list) else axes for axes in node["spec"]))
-            return jax.device_put(array, NamedSharding(mesh, spec))
-        return jax.device_put(array)
+            sharding = NamedSharding(mesh, spec)
+            array = jax.make_array_from_callback(host.shape, sharding, lambda index: np.array(host[index]))
+        else:
+            array = jax.device_put(host)
+        if "key" in node:
+            return jax.random.wrap_key_data(array, impl=node["key"])
+        return compat.weakly_typed(array) if node.get("weak") else array
 
     def _as_mesh(self, node: Any) -> Mesh | AbstractMesh:
         """On the same devices, or else on others, or without any if there are too few."""

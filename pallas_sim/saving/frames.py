@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from pallas_sim.files import replacing
-from pallas_sim.saving import decode
+from pallas_sim.saving import decode, members
 from pallas_sim.saving.encode import Encoded
 
 HEADER = "frames.json"
@@ -28,7 +28,7 @@ def write(folder: pathlib.Path, frames: Any, first: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in encoded.arrays.items():
         with open(folder / f"{name}.npy", "r+b" if first else "w+b") as file:
-            _put(file, np.ascontiguousarray(rows), first)
+            _put(file, np.asarray(rows), first)
     if not first:
         with replacing(folder / HEADER) as file:
             file.write(text)
@@ -36,12 +36,11 @@ def write(folder: pathlib.Path, frames: Any, first: int) -> None:
 
 def _put(file: BinaryIO, rows: np.ndarray, first: int) -> None:
     """NumPy pads a header so that it keeps its length as the first axis grows."""
-    item, descr = rows.shape[1:], np.lib.format.dtype_to_descr(rows.dtype)
+    item = rows.shape[1:]
 
     def announce(count: int) -> None:
         file.seek(0)
-        layout = {"descr": descr, "fortran_order": False, "shape": (count, *item)}
-        np.lib.format.write_array_header_1_0(file, layout)
+        members.write_header(file, (count, *item), rows.dtype)
 
     if first:
         np.lib.format.read_magic(file)
@@ -50,7 +49,7 @@ def _put(file: BinaryIO, rows: np.ndarray, first: int) -> None:
             raise ValueError(f"{file.name} holds {dtype}{shape}, not {first} frames of {rows.dtype}{item}")
     announce(first)  # the header never claims more than is there
     file.seek(first * math.prod(item) * rows.dtype.itemsize, os.SEEK_CUR)
-    file.write(rows.reshape(-1).view(np.uint8).data)
+    file.write(members.as_bytes(rows))
     file.truncate()
     announce(first + len(rows))
 
@@ -75,6 +74,8 @@ def read(folder: pathlib.Path, like: Any) -> Any:
     if not (folder / HEADER).is_file():
         raise decode.Unreadable(f"is a folder without {HEADER}; name a saved file, or a rollout's `output`")
     head = json.loads((folder / HEADER).read_bytes())
-    frames = decode.decode(head, lambda name: np.load(folder / f"{name}.npy", "r", allow_pickle=False), like)
+    frames = decode.decode(
+        head, lambda name, _: np.load(folder / f"{name}.npy", "r", allow_pickle=False), like
+    )
     count = min(map(len, jax.tree.leaves(frames)), default=0)
     return jax.tree.map(lambda x: x[:count], frames)

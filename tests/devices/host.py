@@ -1,5 +1,6 @@
 """One of two processes that jax.distributed joins. Arguments: the port, its number, its jobs."""
 
+import os
 import sys
 
 import jax
@@ -35,6 +36,16 @@ def batch():
     np.testing.assert_allclose(on_host(jax.jit(wave)(own, 2.0)), np.sin(2 * x), atol=1e-14)
     slope = jax.jit(jax.grad(lambda k, x: wave(x, k).sum()))(2.0, own)
     np.testing.assert_allclose(on_host(slope), x @ np.cos(2 * x), atol=1e-13)
+
+
+def saved():
+    mesh, x = jax.sharding.Mesh(np.array(jax.devices()), ("batch",)), -np.arange(12.0)
+    own = jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, jax.P("batch")), lambda at: x[at])
+    folder = os.environ["SHARED_FOLDER"] + "/run"
+    ps.rollout(jax.numpy.multiply, own, 2.0, 20, output=folder)
+    final, frames = ps.rollout(jax.numpy.multiply, own, 2.0, 40, output=folder, resume=True)
+    assert not final.is_fully_addressable and np.signbit(np.load(f"{folder}/checkpoint.npz")["state"]).all()
+    np.testing.assert_array_equal(frames, 2.0 ** np.arange(1, 41)[:, None] * x)
 
 
 def local_grains():

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import pallas_sim as ps
 from pallas_sim import particles
-from pallas_sim.saving import archive, names
+from pallas_sim.saving import members, names
 from tests.saving.same import assert_same
 
 pytestmark = pytest.mark.smoke
@@ -35,11 +35,11 @@ def path(tmp_path):
 
 def rewrite(path, change):
     with zipfile.ZipFile(path) as old:
-        members = {name: old.read(name) for name in old.namelist()}
-    head = json.loads(members["pallas_sim.json"])
+        contents = {name: old.read(name) for name in old.namelist()}
+    head = json.loads(contents["pallas_sim.json"])
     change(head)
     with zipfile.ZipFile(path, "w") as new:
-        for name, data in (members | {"pallas_sim.json": json.dumps(head)}).items():
+        for name, data in (contents | {"pallas_sim.json": json.dumps(head)}).items():
             new.writestr(name, data)
 
 
@@ -65,7 +65,8 @@ def test_sharded_arrays_are_sharded_again_or_else_whole(path, monkeypatch):
     sharding = NamedSharding(jax.make_mesh((2, 2), ("x", "y")), PartitionSpec(("x", "y")))
     tree = jax.device_put((jnp.arange(8.0), jax.random.split(jax.random.key(0), 4)), sharding)
     ps.save(path, tree)
-    assert [x.sharding for x in ps.load(path)] == [sharding] * 2
+    assert all(x.sharding.is_equivalent_to(sharding, 1) for x in ps.load(path))
+    assert_same(ps.load(path), tree)
     first = jax.devices()[:1]
     monkeypatch.setattr(jax, "devices", lambda: first)
     assert len(ps.load(path)[0].sharding.device_set) == 1
@@ -173,7 +174,7 @@ def test_the_previous_file_is_whole_at_every_moment_of_a_save(path, monkeypatch)
         return np.asarray(x)
 
     ps.save(path, np.array([1, 2]))
-    monkeypatch.setattr(archive, "on_host", fetch)
+    monkeypatch.setattr(members, "on_host", fetch)
     with pytest.raises(KeyboardInterrupt):
         ps.save(path, [np.full(10**5, 3), np.full(5, 4)])
     assert os.listdir(path.parent) == [path.name]
