@@ -1,23 +1,29 @@
+"""The Python blocks of each page run, one after another, in an empty folder."""
+
 import pathlib
 import re
 
 import pytest
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PRINTED = {
+    "README": r"-?0\.\d+\n",
+    "cache": r"(?s).*: \d+ hits in .*",
+    "gradients": r"\[ 0\. +3\. 12\. 27\.\]\n",
+    "learning": r"\[100 100 100\]\n",
+    "migrating": r"True\n",
+    "running": r"\(20, 64, 2\)\nTrue \(20, 64, 2\)\n",
+    "saving": r"0\.5\nndarray\n",
+}
 
 
-@pytest.mark.parametrize(
-    ("page", "printed"),
-    [
-        ("docs/kernels.md", ""),
-        ("docs/cache.md", r"(?s).*: \d+ hits in .*"),
-        ("docs/dispatch.md", ""),
-        ("docs/particles.md", r"\(20, 1000, 3\)\n"),
-        ("docs/gradients.md", r"\[ 0\. +3\. 12\. 27\.\]\n"),
-        pytest.param("README.md", r"-?0\.\d+\n", marks=pytest.mark.slow),
-    ],
-)
-def test_the_examples_run(page, printed, capsys):
-    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL))
-    exec(code, {})
-    assert re.fullmatch(printed, capsys.readouterr().out)
+def code_of(page):
+    return "".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+
+
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.stem)
+def test_the_examples_run(page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(code_of(page), {"__name__": "__main__"})
+    assert re.fullmatch(PRINTED.get(page.stem, r"(?s)(?!.*\bnan\b).*"), capsys.readouterr().out)

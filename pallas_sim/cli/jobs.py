@@ -11,7 +11,7 @@ import numpy as np
 from pallas_sim import rigid
 from pallas_sim.io.scene import read_scene
 
-ROBOT_SETTINGS = {"envs": 1024, "keyframe": None, "control": "random", "seed": 0}  # and their defaults
+ROBOT_SETTINGS: dict[str, Any] = {"envs": 1024, "keyframe": None, "control": "random", "seed": 0}
 _ROBOT_STEPS = 500
 _NEVER = 2**31 - 1
 
@@ -69,8 +69,8 @@ def _robots(model: str, given: dict[str, Any]) -> Job:
     description = f"{system.nv} DoFs, {system.nu} actuators, {envs:,} environments"
     sizes = settings.get("steps") or _ROBOT_STEPS, every or _NEVER, description, envs, "environment"
     control = jax.tree_util.Partial(_random, jax.random.key(settings["seed"]), system.actuator_ctrlrange)
-    options = {"control": control} if settings["control"] == "random" else {}
-    options |= {"record": lambda state: (state._frame(),)} if every else {}  # type: ignore[dict-item]
+    options: dict[str, Any] = {"control": control} if settings["control"] == "random" else {}
+    options |= {"record": lambda state: (state._frame(),)} if every else {}
     return Job(rigid.step, state, system, *sizes, state.qpos.dtype == np.float64, **options)
 
 

@@ -15,7 +15,7 @@ from pallas_sim.rigid.state import Frame
 from pallas_sim.running.outputs import CHECKPOINT
 from pallas_sim.saving import frames
 
-_STATES, _SYSTEMS = (particles.State, rigid.State, Frame), (particles.System, rigid.System)
+_STATES, _SYSTEMS = (particles.State, particles.Slabs, rigid.State, Frame), (particles.System, rigid.System)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -102,6 +102,7 @@ def _chooser(suffix: str | None) -> Any:
 
 
 def _scene(state: Any, system: Any, choose: Any, envs: Any, *coloring: Any) -> Scene:
+    state = particles.join(state) if isinstance(state, particles.Slabs) else state
     if isinstance(system, rigid.System):
         if any(option is not None for option in coloring):
             raise TypeError("color, cmap and limits are for grains; a robot has its model's colours")

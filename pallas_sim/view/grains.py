@@ -47,7 +47,7 @@ def field(source: Any, name: str) -> Any:
 
 def scene(frames: Frames, system: Any, color: Any, cmap: Any, limits: Any) -> Scene:
     r = frames.pick(field(frames.source, "r")).astype(np.float32)
-    shown = np.isfinite(r).all(2)
+    shown = np.asarray(np.isfinite(r).all(2))
     if (active := field(frames.source, "active")) is not None:
         shown &= frames.per_grain(active, "active") > 0
     rad = np.where(shown, frames.per_grain(field(frames.source, "rad"), "rad"), 0)
@@ -101,21 +101,21 @@ def _all(count: int, _: int) -> np.ndarray:
 
 def _bounds(r: np.ndarray, rad: np.ndarray, system: Any) -> np.ndarray:
     """The grains and the walls near them. Grains that fly far out of the box are let go."""
-    shown, reach = rad > 0, rad.max(initial=0)
-    held = _box_around(r[shown], reach)
+    shown, reach, unit = rad > 0, rad.max(initial=0), np.array([[0.0], [1.0]]).repeat(r.shape[2], 1)
+    box = unit if system is None else system.box_anchor + unit * system.box_length
+    held = _box_around([r[shown]], reach) if shown.any() else box
     if system is None:
-        return np.array([[0] * r.shape[2], [1] * r.shape[2]], float) if held is None else held
-    box = np.array([system.box_anchor, system.box_anchor + system.box_length], float)
-    room = _box_around(np.concatenate([box, r[0][shown[0]]]), reach + 0.25 * system.box_length)
-    assert room is not None
-    held = box if held is None else np.clip(held, *room)
-    held = np.where(system.periodic, _box_around(np.concatenate([box, held]), 0), held)  # type: ignore[arg-type]
+        return held
+    room = _box_around([box, r[0][shown[0]]], reach + 0.25 * system.box_length)
+    held = np.clip(held, *room)
+    held = np.where(system.periodic, _box_around([box, held], 0), held)
     near = [np.clip(walls.extent(wall, held), *room) for wall in system.walls]
-    return _box_around(np.concatenate([held, *near]), 1e-3 * np.ptp(held, axis=0).max())  # type: ignore[return-value]
+    return _box_around([held, *near], 1e-3 * np.ptp(held, axis=0).max())
 
 
-def _box_around(points: np.ndarray, pad: Any) -> np.ndarray | None:
-    return np.array([points.min(0) - pad, points.max(0) + pad], float) if len(points) else None
+def _box_around(groups: list[np.ndarray], pad: Any) -> np.ndarray:
+    points = np.concatenate(groups)
+    return np.array([points.min(0) - pad, points.max(0) + pad], float)
 
 
 def _axes(system: Any, dim: int) -> np.ndarray:

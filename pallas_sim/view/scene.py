@@ -68,4 +68,6 @@ def thinned(count: int, most: int) -> np.ndarray:
 
 
 def captions(times: np.ndarray | None, chosen: np.ndarray) -> list[str]:
+    if times is None and chosen[-1] == 0:
+        return [""]
     return [f"frame {k}" if times is None else f"t = {times[k]:.4g}" for k in chosen]
