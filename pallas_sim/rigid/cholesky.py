@@ -4,13 +4,15 @@ A matrix is stored as panels of columns, (tiles, n, TILE), so that the inner loo
 Only the upper triangle is used. The factor keeps the reciprocals of its diagonal.
 """
 
+import math
+
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_sim.kernels.cooperative import CholeskySolve, together
 from pallas_sim.rigid.loops import Array, Index, add, get, loop, loop_down, put
 from pallas_sim.rigid.spatial import matvec, outer, vecmat
-from pallas_sim.rigid.system import TILE, Topology
+from pallas_sim.rigid.system import MOST_NUMBERS, TILE, Topology
 
 
 def _place(row: Index, column: Index) -> tuple[Index, Index, Index]:
@@ -27,6 +29,11 @@ def _tile(matrix: Array, row: Index, column: Index) -> Array:
 
 def zeros(n: int, dtype: jnp.dtype, tiles: Index) -> Array:
     """Room for a matrix of n rows, of which the first `tiles` tiles are zero."""
+    if n * n > MOST_NUMBERS:
+        raise ValueError(
+            f"Newton and gradients take up to {math.isqrt(MOST_NUMBERS) // TILE * TILE} DoFs, but the "
+            f'scene has about {n}; step it with solver="cg", or split it into several environments'
+        )
 
     def clear_panel(column: Index, matrix: Array) -> Array:
         block = jnp.zeros((TILE, TILE), dtype)

@@ -108,6 +108,11 @@ def all_columns(system: System, poses: Poses, qvel: Array) -> Columns:
 
 def empty_rows(system: System, found: Found, tiles: Array | None = None) -> ContactRows:
     slots, n, axes = len(found.pair), system.topology.padded_nv, system.topology.condim
+    if slots > system.topology.most_contacts:
+        raise ValueError(
+            f"a scene of {system.nv} DoFs has room for at most {system.topology.most_contacts} contacts, but "
+            f"max_contacts is {slots}; ask make_state for fewer, or split the scene into several environments"
+        )
     elliptic, dtype = system.opt.cone == "elliptic", found.touch.dist.dtype
 
     def room(*shape: int) -> jax.Array:

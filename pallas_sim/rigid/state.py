@@ -139,7 +139,8 @@ def make_state(
     if not isinstance(system, System):
         raise TypeError(f"make_state needs the result of rigid.load, not {type(system).__name__}")
     batch = () if n_envs is None else (positive_int("n_envs", n_envs),)
-    room = default_capacity(system.topology) if max_contacts is None else max_contacts
+    usual = min(default_capacity(system.topology), system.topology.most_contacts)
+    room = usual if max_contacts is None else max_contacts
     key = None if keyframe is None else _key_index(system, keyframe)
     return _filled(checked_system(system, batch), batch, key, positive_int("max_contacts", room))
 

@@ -16,6 +16,7 @@ from pallas_sim.rigid.tables import DriveTables, Hulls, LineTables, Pairs, Senso
 
 Array = jax.Array
 TILE = 4  # loops over DoFs take this many at a time; 4 x 4 accumulators fit the vector registers
+MOST_NUMBERS = 2**24 - 1  # in an array of one environment: a kernel indexes 128 of them with 32 bits
 
 INDEXED = {"qpos": "joint", "qvel": "joint", "act": "actuator", "sensordata": "sensor"}
 CHOICES = {
@@ -132,6 +133,11 @@ class Topology:
     @property
     def padded_nv(self) -> int:
         return -(-self.nv // TILE) * TILE
+
+    @property
+    def most_contacts(self) -> int:
+        """The room whose Jacobians still fit one array."""
+        return MOST_NUMBERS // (self.padded_nv * self.condim)
 
     def enabled(self, *flags: str) -> bool:
         return not any(flag in self.disabled for flag in flags)

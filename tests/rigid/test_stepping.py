@@ -8,9 +8,10 @@ import pytest
 
 import pallas_sim as ps
 from pallas_sim import rigid
+from pallas_sim.rigid import cholesky
 from pallas_sim.rigid.loading import read_model
 from tests.rigid.oracle import assert_close, full_mass, pick, state_of, trajectory
-from tests.rigid.scenes import FLOOR, model_of, stack
+from tests.rigid.scenes import FLOOR, model_of, scattered_boxes, stack
 
 ENVS = 37  # not a whole number of blocks
 
@@ -168,6 +169,16 @@ def test_twelve_boxes_overflow_eight_contacts_and_stand_once_regrown():
     assert np.abs(roomy.qvel).max() < 1e-2
 
 
+@pytest.mark.slow
+def test_four_hundred_boxes_land_where_mujocos_do():
+    model = scattered_boxes(400)
+    system, now = rigid.load(model), mujoco.MjData(model)
+    state = stepped(rigid.make_state(system), system, 100)
+    mujoco.mj_step(model, now, 100)
+    assert state.ncon == now.ncon > 400
+    np.testing.assert_allclose(state.qpos, now.qpos, atol=1e-3)  # float32, through the first impacts
+
+
 def test_contacts_with_almost_no_friction_survive_float32():
     """MuJoCo's softness goes to zero with the friction, far below what float32 can hold beside the mass."""
     ball = '<body pos="0 0 0.1"><freejoint/><geom size="0.1" friction="0" priority="1"/></body>'
@@ -194,6 +205,14 @@ def test_bad_arguments_name_the_cause(robot, flailing):
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_a_scene_past_the_size_limits_is_refused():
+    system = rigid.load(scattered_boxes(10))
+    with pytest.raises(ValueError, match="60 DoFs has room for at most 93206 contacts"):
+        rigid.step(rigid.make_state(system, max_contacts=100_000), system)
+    with pytest.raises(ValueError, match=r'up to 4092 DoFs.*solver="cg"'):
+        cholesky.zeros(4096, jnp.float32, 1)
 
 
 def random_run(path, envs, steps):
