@@ -28,14 +28,14 @@ class Encoded:
         self._taken: set[str] = set()
         self.structure = self._node(tree, "")
 
-    def _node(self, x: Any, path: str) -> Any:
+    def _node(self, x: Any, path: str, is_static: bool = False) -> Any:
         if isinstance(x, jax.core.Tracer):
             raise TypeError("ps.save writes values on the host; call it on a result, outside jit and grad")
         if x is None or type(x) in (bool, int, str) or (type(x) is float and math.isfinite(x)):
             return x
         if isinstance(x, jax.Array | np.ndarray | np.generic):
             return self._array(x, path)
-        return self._value(x, path) or self._container(x, path) or self._other(x, path)
+        return self._value(x, path) or self._container(x, path, is_static) or self._other(x, path, is_static)
 
     def _value(self, x: Any, path: str) -> dict[str, Any] | None:
         if type(x) in (float, complex):
@@ -52,25 +52,35 @@ class Encoded:
             return {"is": "treedef", "tree": self._node(x.unflatten(map(Slot, range(x.num_leaves))), path)}
         return None
 
-    def _container(self, x: Any, path: str) -> dict[str, Any] | None:
+    def _container(self, x: Any, path: str, is_static: bool) -> dict[str, Any] | None:
         if type(x) in (tuple, list):
-            return {"is": type(x).__name__, "items": [self._node(y, f"{path}.{k}") for k, y in enumerate(x)]}
+            return {
+                "is": type(x).__name__,
+                "items": [self._node(y, f"{path}.{k}", is_static) for k, y in enumerate(x)],
+            }
         if type(x) is dict:
             # JAX sorts the keys, so the order in which foreign things are met must not depend on the dict's.
             pairs = dict.fromkeys(x) | {
-                key: [self._node(key, path), self._node(x[key], f"{path}.{key}")]
+                key: [self._node(key, path), self._node(x[key], f"{path}.{key}", is_static)]
                 for key in sorted(x, key=str)
             }
             return {"is": "dict", "items": list(pairs.values())}
         if type(x) is Partial:
             return {"is": "partial", "parts": self._node((x.func, x.args, x.keywords), path)}
         if names.is_record(type(x)):
-            fields = {n: self._node(getattr(x, n), f"{path}.{n}") for n in names.field_names(type(x))}
+            fields = {
+                n: self._node(getattr(x, n), f"{path}.{n}", is_static or _is_static(x, n))
+                for n in names.field_names(type(x))
+            }
             return {"is": "record", "type": self._named(type(x)), "fields": fields}
         return None
 
-    def _other(self, x: Any, path: str) -> dict[str, Any]:
+    def _other(self, x: Any, path: str, is_static: bool) -> dict[str, Any]:
         if jax.tree_util.all_leaves([x]):
+            if not (is_static or callable(x)):  # it is data, and would be lost
+                raise TypeError(
+                    f"tree{path} is a {type(x).__name__}; save it as an array, a number or a string"
+                )
             return self._named(x)
         # A pytree such as a flax module: its arrays are saved, and `like` brings the rest.
         keyed, shell = jax.tree.flatten_with_path(x)
@@ -120,6 +130,14 @@ class Shell:
 
     tree: PyTreeDef
     keys: list[str]
+
+
+def _is_static(record: Any, name: str) -> bool:
+    """Whether JAX leaves this field of a dataclass or a named tuple out of its children."""
+    if isinstance(record, tuple) or jax.tree_util.all_leaves([record]):
+        return False
+    children, _ = jax.tree.flatten(record, is_leaf=lambda node: node is not record)
+    return not any(child is getattr(record, name) for child in children)
 
 
 def _mesh(mesh: Mesh | AbstractMesh) -> dict[str, Any]:

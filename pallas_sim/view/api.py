@@ -1,5 +1,6 @@
 """`show`, and the View that it returns."""
 
+import base64
 import dataclasses
 import html
 import warnings
@@ -21,7 +22,7 @@ _SUFFIXES = (".html", ".png", ".gif")
 
 
 class View:
-    """As the last value of a notebook's cell, it shows in 3D."""
+    """As the last value of a notebook's cell, it shows in 3D, or as the picture that was written."""
 
     def __init__(self, scene: Scene, size: tuple[int, int], path: Path | None) -> None:
         self._scene, self._size, self._path = scene, size, path
@@ -37,7 +38,7 @@ class View:
 
     def _repr_html_(self) -> str | None:
         if self._path is not None:
-            return None
+            return _as_image(self._path)
         style = f"width: 100%; max-width: {self._size[0]}px; height: {self._size[1]}px; border: 0"
         text = html.escape(page(self._scene))
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{text}"></iframe>'
@@ -81,6 +82,14 @@ def show(
     if path is not None:
         view.save(path)
     return view
+
+
+def _as_image(path: Path) -> str | None:
+    if (suffix := _suffix(path)) == ".html" or not as_path(path).exists():
+        return None
+    return (
+        f'<img src="data:image/{suffix[1:]};base64,{base64.b64encode(as_path(path).read_bytes()).decode()}">'
+    )
 
 
 def _suffix(path: Path) -> str:

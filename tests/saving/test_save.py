@@ -184,6 +184,10 @@ def test_the_previous_file_is_whole_at_every_moment_of_a_save(path, monkeypatch)
 def test_what_cannot_be_saved_is_named(path):
     with pytest.raises(TypeError, match=r"tree\.x is an array of Python objects"):
         ps.save(path, {"x": np.array([None])})
+    with pytest.raises(TypeError, match=r"tree\.0\.x is a set"):
+        ps.save(path, [Mine({1}, None)])
+    ps.save(path, [Mine(1, frozenset([1]))])  # a static field may hold anything
+    assert ps.load(path, like=Mine(2, frozenset([1])))[0] == Mine(1, frozenset([1]))
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: ps.save(path, x))(1.0)
     with pytest.raises(TypeError, match="expected the path"):

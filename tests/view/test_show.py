@@ -39,7 +39,10 @@ def test_grains_are_coloured_by_any_field(color, shades):
 
 def test_a_picture_and_an_animation_need_no_display(tmp_path):
     options = {"cmap": "bwr", "color": "z", "size": (160, 120), "title": "é"}
-    assert "written to" in repr(ps.show(FRAMES, grain_system(), tmp_path / "a.PNG", **options))
+    view = ps.show(FRAMES, grain_system(), tmp_path / "a.PNG", **options)
+    assert "written to" in repr(view) and view._repr_html_().startswith(
+        '<img src="data:image/png;base64,iVBOR'
+    )
     ps.show(FRAMES, **options).save(tmp_path / "a.gif")
     with Image.open(tmp_path / "a.PNG") as last, Image.open(tmp_path / "a.gif") as film:
         assert last.size == film.size == (160, 120) and film.n_frames == 4
