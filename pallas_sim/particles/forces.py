@@ -92,33 +92,21 @@ def _contact(own: Grain, other: Grain, velocity: Array, touch: Any, history: Any
     return Contact(*motion, distance, own.omega - other.omega, *materials)
 
 
-def _if_touching(
-    touching: Array, contact: Callable[[], Contact], history: Any, tally: Tally, *who: Any
-) -> Any:
+def _evaluated(contact: Contact, tally: Tally, partner: Array, is_wall: bool) -> Any:
     """The effect of one contact, and its new history."""
-
-    def touch() -> Any:
-        response = respond(tally.system.law, found := contact())
-        return tally.effect(found, response, *who), response.history
-
-    return lax.cond(touching, touch, lambda: (tally.nothing(), jax.tree.map(jnp.zeros_like, history)))
+    response = respond(tally.system.law, contact)
+    return tally.effect(contact, response, partner, is_wall), response.history
 
 
-def _pair(slot: Array, j: Array, history: Any, grains: Grain, tally: Tally) -> Any:
-    own, other, system = tally.own, row(grains, j), tally.system
-    offset, reach = geometry.rij(own.r, other.r, system), own.reach + other.reach
-    distance2 = offset @ offset
-
-    def contact() -> Contact:
-        apart, radii = distance2 > np.finfo(offset.dtype).tiny ** 0.8, own.rad + other.rad
-        distance = jnp.sqrt(jnp.where(apart, distance2, 1))
-        # Grains with one centre have no normal. They are pushed apart along x, in opposite directions.
-        first = jnp.where(apart, offset[0], jnp.where(slot < j, -1, 1))
-        normal, distance = offset.at[0].set(first) * (1 / distance), jnp.where(apart, distance, 0)
-        touch = normal, _overlap(own, radii, distance), distance, own.rad * other.rad / radii
-        return _contact(own, other, geometry.vij(own, other, offset, system), touch, history, system)
-
-    return _if_touching(distance2 < reach * reach, contact, history, tally, j, False)
+def _pair(own: Grain, other: Grain, offset: Array, is_first: Array, history: Any, system: System) -> Contact:
+    distance2, radii = offset @ offset, own.rad + other.rad
+    apart = distance2 > np.finfo(offset.dtype).tiny ** 0.8
+    distance = jnp.sqrt(jnp.where(apart, distance2, 1))
+    # Grains with one centre have no normal. They are pushed apart along x, in opposite directions.
+    first = jnp.where(apart, offset[0], jnp.where(is_first, -1, 1))
+    normal, distance = offset.at[0].set(first) * (1 / distance), jnp.where(apart, distance, 0)
+    touch = normal, _overlap(own, radii, distance), distance, own.rad * other.rad / radii
+    return _contact(own, other, geometry.vij(own, other, offset, system), touch, history, system)
 
 
 def _overlap(own: Grain, touching: Array, distance: Array) -> Array:
@@ -141,7 +129,11 @@ def _wall(normal: Array, distance: Array, wall: Array, history: Any, walls: Wall
         touch = normal, _overlap(own, own.rad, distance), distance, own.rad
         return _contact(own, other, own.v - other.v, touch, history, tally.system)
 
-    return _if_touching((distance < own.reach) & (own.inverse_mass > 0), contact, history, tally, wall, True)
+    return lax.cond(
+        (distance < own.reach) & (own.inverse_mass > 0),
+        lambda: _evaluated(contact(), tally, wall, True),
+        lambda: (tally.nothing(), jax.tree.map(jnp.zeros_like, history)),
+    )
 
 
 def _summed(
@@ -155,9 +147,11 @@ def _summed(
         effect, history = contact(k, row(histories if reversible else updated, place))
         return tally.add(total, effect), with_row(updated, place, history)
 
-    if reversible:
-        return ragged_loop(count, bound, add, carry)
-    return lax.fori_loop(np.int32(0), count, add, carry)
+    return _loop(count, bound, add, carry, reversible)
+
+
+def _loop(count: Any, bound: int, body: Callable[[Array, Any], Any], carry: Any, reversible: bool) -> Any:
+    return ragged_loop(count, bound, body, carry) if reversible else lax.fori_loop(np.int32(0), count, body, carry)
 
 
 def _part(parts: Parts, walls: Walls, tally: Tally, k: Array, history: Any) -> Any:
@@ -189,17 +183,43 @@ def _faces(total: Any, links: meshes.FaceLinks, walls: Walls, tally: Tally) -> t
     return total, links.replace(held=held, normal=normal, history=history)
 
 
+def _with_held(links: Links, k: Array, history: Any) -> Links:
+    """Neighbour k joins those that touch, at the front of the list.
+
+    Then all lanes of a block meet their contacts in the same few trips, and skip the law in the others.
+    """
+
+    def moved() -> tuple[Array, Any]:
+        touching, apart = row(links.index, k), row(links.index, links.held)
+        return with_row((with_row(links.index, k, apart), links.history), links.held, (touching, history))
+
+    index, history = lax.cond(k == links.held, lambda: (links.index, with_row(links.history, k, history)), moved)
+    return links.replace(index=index, history=history, held=links.held + 1)
+
+
 def over_pairs(total: Any, slot: Array, links: Links, grains: Grain, tally: Tally, reversible: bool) -> Any:
     """Adds a grain's contacts with others to `total`, and advances their histories by `system.dt`.
 
-    Histories are updated in place, unless `reversible`: reverse mode would tape them all per contact.
+    The list is updated in place, unless `reversible`: reverse mode would tape all of it per contact.
     """
+    own, system = tally.own, tally.system
 
-    def pair(k: Array, history: Any) -> Any:
-        return _pair(slot, row(links.index, k), history, grains, tally)
+    def pair(k: Array, carry: tuple[Any, Links]) -> tuple[Any, Links]:
+        (total, updated), source = carry, links if reversible else carry[1]
+        j = row(source.index, k)
+        other = row(grains, j)
+        offset, reach = geometry.rij(own.r, other.r, system), own.reach + other.reach
 
-    total, history = _summed(links.count, len(links.index), pair, (total, links.history), tally, reversible)
-    return total, links.replace(history=history)
+        def touch() -> tuple[Any, Links]:
+            history = jax.tree.map(lambda x: jnp.where(k < links.held, x, 0), row(source.history, k))
+            effect, history = _evaluated(_pair(own, other, offset, slot < j, history, system), tally, j, False)
+            return tally.add(total, effect), _with_held(updated, k, history)
+
+        return lax.cond(offset @ offset < reach * reach, touch, lambda: carry)
+
+    start = Links(links.count, jnp.int32(0), links.index, links.history, None)
+    total, updated = _loop(links.count, len(links.index), pair, (total, start), reversible)
+    return total, updated.replace(wall_history=links.wall_history, faces=links.faces)
 
 
 def over_walls(total: Any, links: Links, tally: Tally, reversible: bool) -> Any:

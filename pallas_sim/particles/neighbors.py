@@ -66,7 +66,7 @@ def empty(r: Array, system: System, sizes: Room, grouped: bool, large: Array | N
         history = None if length is None else jnp.zeros((count, capacity, length), r.dtype)
         return jnp.zeros(count, jnp.int32), jnp.zeros((count, capacity), jnp.int32), history
 
-    links = Links(*blank(count, sizes.capacity), blank(count, walls.part_count if walls else 0)[2])
+    links = Links(0 * slots, *blank(count, sizes.capacity), blank(count, walls.part_count if walls else 0)[2])
     listed, apart = None, None
     if walls and walls.faces:
         none, index, history = blank(count, sizes.face_capacity)
@@ -74,7 +74,7 @@ def empty(r: Array, system: System, sizes: Room, grouped: bool, large: Array | N
         links, listed = links.replace(faces=faces), meshes.unlisted(walls.faces)
     if large is not None:
         place = jnp.full(count, -1, jnp.int32).at[large].set(slots[: len(large)])
-        long = Links(*blank(len(large), sizes.large_capacity), None)
+        long = Links(0 * large, *blank(len(large), sizes.large_capacity), None)
         apart = Large(large, place, pack(long, "blocks"), jnp.int32(0))
     anchors = Anchor(jnp.zeros_like(r), *jnp.zeros((2, count), r.dtype), 0 * slots if grouped else None)  # type: ignore[call-arg]
     packed, origin = (pack(links, "blocks"), pack(anchors, "blocks")), jnp.zeros(dim, r.dtype)
@@ -183,7 +183,7 @@ def _relinked(own: Links, index: Array, count: Array, scene: _Scene) -> Links:
     """A grain's new links. A neighbour that it had before keeps its history."""
     count = jnp.minimum(count, len(index))
     if own.history is None:
-        return own.replace(count=count, index=index)
+        return own.replace(count=count, held=count, index=index)
 
     keys = index if scene.names is None else scene.names[index]
 
@@ -196,8 +196,8 @@ def _relinked(own: Links, index: Array, count: Array, scene: _Scene) -> Links:
 
         return ragged_loop(count, len(index), place, history)
 
-    history = ragged_loop(own.count, len(index), carry_over, jnp.zeros_like(own.history))
-    return own.replace(count=count, index=index, history=history)
+    history = ragged_loop(own.held, len(index), carry_over, jnp.zeros_like(own.history))
+    return own.replace(count=count, held=count, index=index, history=history)
 
 
 def _near_faces(own: _Ball, capacity: int, scene: _Scene) -> tuple[Array, Array]:

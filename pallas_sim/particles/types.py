@@ -112,6 +112,7 @@ class Links(Struct):
     """One grain's neighbours, and what its contacts remember."""
 
     count: Array  # () how many entries of `index` are in use
+    held: Array  # () how many of those, from the first, have a history; the others' is left undefined
     index: Array  # (capacity,) the neighbours' slots
     history: Array | None  # (capacity, size); None for a law without history
     wall_history: Array | None  # (parts of walls, size)

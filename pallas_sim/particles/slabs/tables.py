@@ -38,7 +38,7 @@ def _with_long_lists(links: Links, long: Links, rows: Array) -> Links:
     """Large grains move between devices too, so their lists cannot be kept apart."""
     room = max(links.index.shape[1], long.index.shape[1])
     links, long = (padded(x, ("index", "history"), room) for x in (links, long))
-    names = ("count", "index") if links.history is None else ("count", "index", "history")
+    names = ["count", "held", "index"] + ["history"] * (links.history is not None)
     return links.replace(**{name: getattr(links, name).at[rows].set(getattr(long, name)) for name in names})
 
 
