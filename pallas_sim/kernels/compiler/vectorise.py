@@ -254,7 +254,7 @@ def _continued(flag: Any, go: Any) -> Any:
     """`flag & go`. Triton crashes if a loop's body ignores its flag, as it may for a constant `go`."""
     if flag.dtype == bool:
         return lax.bitwise_and(flag, go)
-    return lax.sub(flag, _cast(lax.bitwise_and(_cast(flag, bool), lax.bitwise_not(go)), flag.dtype))
+    return lax.sub(flag, lax.bitwise_and(flag, lax.sub(np.int32(1), _cast(go, flag.dtype))))
 
 
 def _cast(flag: Any, dtype: Any) -> Any:
