@@ -151,7 +151,11 @@ def _summed(
 
 
 def _loop(count: Any, bound: int, body: Callable[[Array, Any], Any], carry: Any, reversible: bool) -> Any:
-    return ragged_loop(count, bound, body, carry) if reversible else lax.fori_loop(np.int32(0), count, body, carry)
+    return (
+        ragged_loop(count, bound, body, carry)
+        if reversible
+        else lax.fori_loop(np.int32(0), count, body, carry)
+    )
 
 
 def _part(parts: Parts, walls: Walls, tally: Tally, k: Array, history: Any) -> Any:
@@ -193,7 +197,9 @@ def _with_held(links: Links, k: Array, history: Any) -> Links:
         touching, apart = row(links.index, k), row(links.index, links.held)
         return with_row((with_row(links.index, k, apart), links.history), links.held, (touching, history))
 
-    index, history = lax.cond(k == links.held, lambda: (links.index, with_row(links.history, k, history)), moved)
+    index, history = lax.cond(
+        k == links.held, lambda: (links.index, with_row(links.history, k, history)), moved
+    )
     return links.replace(index=index, history=history, held=links.held + 1)
 
 
@@ -212,7 +218,9 @@ def over_pairs(total: Any, slot: Array, links: Links, grains: Grain, tally: Tall
 
         def touch() -> tuple[Any, Links]:
             history = jax.tree.map(lambda x: jnp.where(k < links.held, x, 0), row(source.history, k))
-            effect, history = _evaluated(_pair(own, other, offset, slot < j, history, system), tally, j, False)
+            effect, history = _evaluated(
+                _pair(own, other, offset, slot < j, history, system), tally, j, False
+            )
             return tally.add(total, effect), _with_held(updated, k, history)
 
         return lax.cond(offset @ offset < reach * reach, touch, lambda: carry)

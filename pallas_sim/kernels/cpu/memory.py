@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pallas_sim.kernels.cpu import machine
 from pallas_sim.kernels.cpu.text import Function, Operand, Type, element_type, literal
 
 SINK = "%sink"  # 16 bytes of stack, where inactive lanes store their records
@@ -65,18 +66,20 @@ def load(f: Function, ref: Pointer, index: Operand, offset: int, lanes: int, mas
 def store(
     f: Function, ref: Pointer, index: Operand, offset: int, value: Operand, mask: Operand | None, owned: bool
 ) -> None:
-    type, address = value.type, address_of(f, ref, index, offset)
+    type, address, how = value.type, address_of(f, ref, index, offset), ""
     if index.type.lanes:
         f.do(_masked(f, "scatter", type, address, mask or literal(True, type.of(bool)), value))
         return
     if mask and not type.lanes:
         address = f"ptr {f.untyped(f'select {mask}, {address}, ptr {SINK}')}"
-    elif mask and owned:  # masked stores are slow or missing on many processors
+    elif mask and owned:
         value = f.select(mask, value, f.emit(type, f"load {type}, {address}, align {ref.dtype.itemsize}"))
+        # LLVM would turn this blend into a masked store, which before AVX-512 is slow, above all on AMD.
+        how = "" if machine.host().vector_bytes == 64 else "volatile "
     elif mask:
         f.do(_masked(f, "store", type, address, mask, value))
         return
-    f.do(f"store {value}, {address}, align {ref.dtype.itemsize}")
+    f.do(f"store {how}{value}, {address}, align {ref.dtype.itemsize}")
 
 
 def prefetch(f: Function, ref: Pointer, index: Operand, offset: int) -> None:

@@ -95,7 +95,9 @@ def filled(slab: Any, found: tables.Tables, names: Array, picks: Any, wanted: Ar
     inside = jnp.minimum(picks, len(names) - 1)
     owned, found = (picks == inside) & wanted[inside], found.at(inside)
     active = owned & found.columns.get("active", True)
-    links = found.links and found.links.replace(count=owned * found.links.count, held=owned * found.links.held)
+    links = found.links and found.links.replace(
+        count=owned * found.links.count, held=owned * found.links.held
+    )
     grains = tables.assembled(tables.Tables(found.columns | {"active": active}, links), slab.grains)
     return slab.replace(grains=grains, row=jnp.where(owned, names[inside], -1), owned=owned)
 
