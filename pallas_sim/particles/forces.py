@@ -213,17 +213,19 @@ def over_pairs(total: Any, slot: Array, links: Links, grains: Grain, tally: Tall
     def pair(k: Array, carry: tuple[Any, Links]) -> tuple[Any, Links]:
         (total, updated), source = carry, links if reversible else carry[1]
         j = row(source.index, k)
-        other = row(grains, j)
-        offset, reach = geometry.rij(own.r, other.r, system), own.reach + other.reach
+
+        def seen() -> tuple[Grain, Array]:
+            other = row(grains, j)
+            return other, geometry.rij(own.r, other.r, system)
 
         def touch() -> tuple[Any, Links]:
             history = jax.tree.map(lambda x: jnp.where(k < links.held, x, 0), row(source.history, k))
-            effect, history = _evaluated(
-                _pair(own, other, offset, slot < j, history, system), tally, j, False
-            )
+            # Read again, at no cost, so that the derivative adds to a neighbour only where they touch.
+            effect, history = _evaluated(_pair(own, *seen(), slot < j, history, system), tally, j, False)
             return tally.add(total, effect), _with_held(updated, k, history)
 
-        return lax.cond(offset @ offset < reach * reach, touch, lambda: carry)
+        other, offset = seen()
+        return lax.cond(offset @ offset < (own.reach + other.reach) ** 2, touch, lambda: carry)
 
     start = Links(links.count, jnp.int32(0), links.index, links.history, None)
     total, updated = _loop(links.count, len(links.index), pair, (total, start), reversible)

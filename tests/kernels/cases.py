@@ -269,6 +269,22 @@ def loops_of_one_trip_at_most(x, own, common):
     return once(own > 0, x), once(common > -9, x)
 
 
+@case(floats(30), ints(0, 30), floats())
+def rows_read_in_branches(table, j, x):
+    def total(table):
+        def term(k):
+            inner = lambda: lax.cond(x > 0, lambda: table[j] * table[k], lambda: table[k] ** 2)  # noqa: E731
+            return lax.cond(table[k] > 0, inner, lambda: 0 * x)
+
+        return lax.fori_loop(0, 30, lambda k, total: total + term(k), 0 * x)
+
+    return (
+        jax.grad(total)(table),
+        table + lax.cond(x > 1, lambda: table[::-1], lambda: jnp.zeros_like(table)),
+        table,
+    )
+
+
 @jax.custom_jvp
 def _softened(x):
     return jnp.sqrt(x * x + 1)

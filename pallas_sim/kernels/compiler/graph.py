@@ -49,6 +49,13 @@ def constant(value: Any, dtype: Any = None) -> Var:
     return Var(array.shape, array.dtype, array)
 
 
+def is_zero(var: Var) -> bool:
+    if var.value is not None:
+        return not var.value.any()
+    keeps_zeros = ("broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze")
+    return bool(var.node and var.node.name in keeps_zeros and is_zero(var.node.ins[0]))
+
+
 def walk(graph: Graph) -> Iterator[Node]:
     """Every node, each before the nodes of its bodies."""
     for node in graph.nodes:

@@ -13,6 +13,7 @@ import numpy as np
 from pallas_sim.kernels import compat, layouts, stages
 from pallas_sim.kernels.compiler import graph as graphs
 from pallas_sim.kernels.compiler import ir
+from pallas_sim.kernels.compiler.additions import sink_additions
 from pallas_sim.kernels.compiler.addressing import Block, is_paddable
 from pallas_sim.kernels.compiler.allocate import Allocation, allocate, buffers_of
 from pallas_sim.kernels.compiler.builder import Builder
@@ -124,6 +125,7 @@ def compile_items(
     for buffer in sums:
         accumulate_into(graph, graph.outs[buffer.number], buffer)
     graph.outs = [var for var, how in results if how != SUMMED]
+    sink_additions(graph)
     donated = [
         inputs[var] for var, donate in zip(graph.ins, signature.donated) if donate and inputs[var].layout
     ]

@@ -7,7 +7,7 @@ would take time and memory of order n^2; here each becomes an `accumulate` of it
 import collections
 from typing import NamedTuple
 
-from pallas_sim.kernels.compiler.graph import Graph, Node, Var, walk
+from pallas_sim.kernels.compiler.graph import Graph, Node, Var, is_zero, walk
 from pallas_sim.kernels.compiler.ir import Buffer
 
 
@@ -26,14 +26,6 @@ _RESHAPES = {"broadcast_in_dim", "reduce_sum", "reshape", "squeeze"}
 def accumulate_into(graph: Graph, result: Var, buffer: Buffer) -> None:
     """Adds `accumulate` nodes whose total is `result`. The nodes that made it stay, for `prune` to remove."""
     _Spreader(graph, buffer).spread(graph, result, (), None)
-
-
-def _is_zero(var: Var) -> bool:
-    if var.value is not None:
-        return not var.value.any()
-    return bool(
-        var.node and var.node.name in (*_RESHAPES, "convert_element_type") and _is_zero(var.node.ins[0])
-    )
 
 
 class _Spreader:
@@ -59,10 +51,10 @@ class _Spreader:
         if name == "scatter-add":
             return [Hop(node, 2)]
         if name == "dynamic_update_slice":
-            return [Hop(node, 1)] if _is_zero(node.ins[0]) else []
+            return [Hop(node, 1)] if is_zero(node.ins[0]) else []
         if name == "pad":
             grows = all(low >= 0 and high >= 0 for low, high, _ in node.params["padding_config"])
-            return [Hop(node, 0)] if grows and _is_zero(node.ins[1]) else []
+            return [Hop(node, 0)] if grows and is_zero(node.ins[1]) else []
         if name in _RESHAPES:
             axes = list(node.params.get("broadcast_dimensions", ()))
             plain = axes == sorted(axes) and not (name == "reshape" and node.params["dimensions"])
@@ -89,7 +81,7 @@ class _Spreader:
 
     def spread(self, graph: Graph, var: Var, route: Route, carry: Var | None) -> None:
         """`carry` is the running total of the enclosing loop, whose terms are added where they arise."""
-        if var is carry or not var.size or _is_zero(var):
+        if var is carry or not var.size or is_zero(var):
             return
         node = self._maker(graph, var)
         if node and node.name == "cond":
