@@ -175,7 +175,7 @@ def _item(
     try:
         if options.backend == "xla":
             raise Unkeyable("runs under XLA, which needs its trace")
-        with backends.width(1), backends.cooperates(False):  # which no trace depends on
+        with backends.width(1):  # which no trace depends on
             settings, scope = cache_scope.settings(), cache_scope.Scope(f, (tree, given, result))
     except Unkeyable as problem:
         return Item(options.name, None, None, trace, f"it {problem}".__str__)

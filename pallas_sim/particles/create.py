@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from pallas_sim.kernels.memory_limit import require_memory
 from pallas_sim.particles import checks, clock, clumps, consistency, geometry, laws, neighbors
 from pallas_sim.particles.forces import history_length
 from pallas_sim.particles.stepping import step
@@ -19,6 +20,7 @@ from pallas_sim.particles.vectors import spin_shape
 from pallas_sim.particles.walls.shapes import Wall
 
 _CAPACITY = {2: 10, 3: 16}  # neighbours of a grain in a dense packing of similar sizes, and a margin
+_NUMBERS_PER_GRAIN = 28  # in a state, beside its list
 _FACE_CAPACITY = {2: 4, 3: 8}
 _SIZE_CLASS = 3.2  # the greatest ratio of radii within one level of cells
 _LARGE = 2.5  # times the median radius
@@ -132,6 +134,7 @@ def _unlisted(
     count, extras = len(grains["r"]), {}
     if spare is not None:
         checks.require_count("spare", spare, 0)
+        _require_memory(count + spare, _CAPACITY[len(system.periodic)], system)
         grains = _with_empty_rows(grains, spare, system, size)
         extras = {"active": jnp.arange(count + spare) < count, "unplaced": jnp.int32(0)}
     r, omega = grains["r"], grains["omega"]
@@ -185,6 +188,14 @@ def _size_classes(state: State) -> tuple[int, Array | None]:
     return levels, jnp.asarray(large, jnp.int32) if levels > 1 and len(large) else None
 
 
+def _require_memory(count: int, capacity: int, system: System) -> None:
+    """A step holds the old state, the new one, and a list that is being rebuilt."""
+    numbers = _NUMBERS_PER_GRAIN + capacity * (1 + (history_length(system) or 0))
+    what = f"stepping {count:,} grains with room for {capacity:,} neighbours each"
+    cure = "use fewer, or if so many neighbours are unexpected, check the units of r and rad"
+    require_memory(3 * int(count) * numbers * system.dt.dtype.itemsize, what, cure)
+
+
 def _listed(state: State, system: System, asked: dict[str, Any]) -> State:
     """With a list that has the room asked for, and otherwise the room needed."""
     dim, most = len(system.periodic), max(1, len(state.r) - 1)
@@ -198,6 +209,7 @@ def _listed(state: State, system: System, asked: dict[str, Any]) -> State:
     while True:
         pairs = (int(min(sizes[name], most)) for name in ("capacity", "large_capacity"))
         room = neighbors.Room(*pairs, int(sizes["face_capacity"]), levels)  # type: ignore[call-arg]
+        _require_memory(len(state.r), room.capacity, system)
         empty = neighbors.empty(state.r, system, room, grouped, large)
         # Positions stay as given. The state stays stale, so that the first step may come with another system.
         started = step(state.replace(neighbors=empty), system, 0).replace(r=state.r)

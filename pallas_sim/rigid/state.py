@@ -1,6 +1,7 @@
 """The state of one environment or of many, and how to make and reset it."""
 
 import functools
+import math
 import operator
 from collections.abc import Mapping
 from typing import Any, Self
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_sim.health import Buffer, Monitored
+from pallas_sim.kernels.memory_limit import require_memory
 from pallas_sim.pytree import Struct, static
 from pallas_sim.rigid.collision import default_capacity
 from pallas_sim.rigid.leaves import checked_system
@@ -142,6 +144,11 @@ def make_state(
     usual = min(default_capacity(system.topology), system.topology.most_contacts)
     room = usual if max_contacts is None else max_contacts
     key = None if keyframe is None else _key_index(system, keyframe)
+    one = sum(map(math.prod, field_shapes(system).values())) * system.qpos0.dtype.itemsize
+    # A step holds the old state and the new one.
+    require_memory(
+        2 * one * math.prod(batch), f"stepping {math.prod(batch):,} environments", "use fewer at once"
+    )
     return _filled(checked_system(system, batch), batch, key, positive_int("max_contacts", room))
 
 

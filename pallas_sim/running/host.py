@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from pallas_sim import health
 from pallas_sim.hosts import agreed
+from pallas_sim.kernels.memory_limit import bytes_of, require_memory
 from pallas_sim.running.outputs import Output
 from pallas_sim.running.plan import ByIdentity, Plan
 from pallas_sim.running.watching import Interrupted, Progress, deferred
@@ -60,6 +61,8 @@ class Run:
         self.is_compiled = self.output.keeps_buffer and self.steps <= _SHORTEST  # or nobody needs its time
         self.form = jax.eval_shape(self.plan.frame, self.state)
         self.rows = self.output.rows(self.form, self.steps // self.plan.every)
+        cure = "raise `every`, record less with `record`, or stream them with output= or on_frame="
+        require_memory(self.rows * bytes_of(self.form), f"{self.rows:,} frames", cure)
         leaves = jax.tree.leaves(self.state)
         if any(isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in leaves):
             self.buffer = _repeated_frame(self.plan, self.rows, self.state)

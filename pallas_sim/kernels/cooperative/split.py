@@ -202,7 +202,7 @@ def _needs(terms: Sequence[_Term]) -> tuple[list[_Term], list[_Pending]]:
     return [term for term in seen if term.array is not None], [steps[order] for order in sorted(steps)]
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)  # JAX asks for a name, and the repr would take for ever
 class _Piece:
     """The function of one item that a launch runs."""
 

@@ -23,6 +23,7 @@ from pallas_sim.kernels.cpu import machine
 from pallas_sim.kernels.cpu.module import HANDLER, module_text, plan
 from pallas_sim.kernels.cpu.translate import is_lane_form
 from pallas_sim.kernels.flat import Dialect, FlatKernel
+from pallas_sim.kernels.memory_limit import bytes_of, require_memory
 from pallas_sim.kernels.products import rounded_mul
 
 _WORK_PER_THREAD = 40_000  # instructions: less is done sooner than another thread wakes up
@@ -76,6 +77,8 @@ def generate(kernel: FlatKernel, inputs: Sequence[Any], graph: Graph | None = No
 
 
 def call(code: Code, kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
+    size = bytes_of([x for k, x in enumerate(kernel.outputs) if k not in kernel.aliases.values()])
+    require_memory(size, f"the results of the kernel {kernel.name}", "split the items between several calls")
     workers = 1 if kernel.sequential else kernel.programs * code.work // _WORK_PER_THREAD
     shapes = {source: kernel.outputs[target].shape for source, target in kernel.aliases.items()}
     inputs = [x.reshape(shapes.get(k, x.shape)) for k, x in enumerate(inputs)]

@@ -1,13 +1,14 @@
 """The LLVM module of one kernel: its body, the loop over programs, and the handler that XLA calls."""
 
 import math
+import sys
 
 import numpy as np
 
 from pallas_sim.kernels.compiler.graph import Graph
 from pallas_sim.kernels.cpu import memory
 from pallas_sim.kernels.cpu.outline import outline
-from pallas_sim.kernels.cpu.text import Function
+from pallas_sim.kernels.cpu.text import Function, stored_bytes
 from pallas_sim.kernels.cpu.translate import Translator
 from pallas_sim.kernels.flat import MAX_ELEMENTS, FlatKernel
 
@@ -16,6 +17,7 @@ _ALIGNMENT = 128
 
 _TEMPLATE = """
 {definitions}
+{own_stack}
 declare ptr @pallas_sim_launch(ptr, ptr, i64, i64)
 declare ptr @memcpy(ptr, ptr, i64)
 declare ptr @memset(ptr, i32, i64)
@@ -36,7 +38,7 @@ done:
   ret void
 }}
 
-define internal void @programs(ptr %buffers, ptr %scratch, i32 %first.part, i32 %end.part) #0 {{
+define internal void @programs(ptr %buffers, ptr %scratch, i32 %first.part, i32 %end.part) noinline #0 {{
 entry:
   %plan.at = load ptr, ptr %buffers
   %plan = load <4 x i32>, ptr %plan.at, align 4
@@ -74,7 +76,7 @@ done:
 }}
 
 define ptr @{handler}(ptr %frame) {{
-  %error = call ptr @pallas_sim_launch(ptr %frame, ptr @programs, i64 {buffers}, i64 {scratch_bytes})
+  %error = call ptr @pallas_sim_launch(ptr %frame, ptr @{start}, i64 {buffers}, i64 {scratch_bytes})
   ret ptr %error
 }}
 
@@ -82,6 +84,25 @@ attributes #0 = {{
   nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "probe-stack"="inline-asm"
 }}
 """
+
+# The unused dynamic alloca makes LLVM find this function's own data without the stack pointer.
+_OWN_STACK = """
+declare ptr @llvm.stacksave.p0()
+declare void @llvm.stackrestore.p0(ptr)
+
+define internal void @on_own_stack(ptr %buffers, ptr %scratch, i32 %first, i32 %end) noinline optnone #0 {{
+  %callers = call ptr @llvm.stacksave.p0()
+  %none = and i32 %first, 0
+  %anchor = alloca i8, i32 %none
+  %top = getelementptr i8, ptr %scratch, i64 {top}
+  call void @llvm.stackrestore.p0(ptr %top)
+  notail call void @programs(ptr %buffers, ptr %scratch, i32 %first, i32 %end)
+  call void @llvm.stackrestore.p0(ptr %callers)
+  ret void
+}}
+"""
+_SMALL_STACK = 2**16  # bytes that any thread can spare
+_STACK_MARGIN = 2**18  # for the C library and for signal handlers
 
 
 class _Scratch:
@@ -110,6 +131,15 @@ def _padding(name: str, row: int, lanes: int, is_input: bool, scratch: _Scratch)
     return before + f"\n  call ptr @memcpy(ptr {name}.copy, ptr {name}.rows, i64 {name}.bytes)", ""
 
 
+def _own_stack(f: Function, scratch: _Scratch) -> str:
+    """Code that runs a large kernel on a stack in its scratch memory, since the caller's may be small."""
+    most = sum(map(stored_bytes, f.types.values()))  # if every value were spilled
+    if most <= _SMALL_STACK or sys.platform == "win32":  # which checks the bounds of a thread's stack
+        return ""
+    scratch.take("", 2 * most + _STACK_MARGIN)
+    return _OWN_STACK.format(top=scratch.bytes - _ALIGNMENT)
+
+
 def plan(kernel: FlatKernel, workers: int) -> np.ndarray:
     """How to divide a call. The runtime hands out whole parts, and reads only the first two numbers."""
     parts = -(-kernel.programs // kernel.part)
@@ -136,9 +166,12 @@ def module_text(kernel: FlatKernel, graph: Graph, inputs: int) -> str:
     refs = {var: memory.pointer(name, var.dtype) for var, name in zip(graph.ins, names)}
     Translator(f, refs, read_only=set(graph.ins[:inputs])).run(graph)
     outline(f)
+    own_stack = _own_stack(f, scratch)
     aliased = {*kernel.aliases, *(inputs + output for output in kernel.aliases.values())}
     return _TEMPLATE.format(
         definitions="\n".join(f.definitions.values()),
+        own_stack=own_stack,
+        start="on_own_stack" if own_stack else "programs",
         params=", ".join(f"ptr {'' if k in aliased else 'noalias '}{name}" for k, name in enumerate(names)),
         sink=memory.SINK,
         stack="\n".join(f.stack),

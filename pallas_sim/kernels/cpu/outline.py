@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from pallas_sim.kernels.cpu.text import Function, Type
+from pallas_sim.kernels.cpu.text import Function, stored_bytes
 
 _PIECE = 1000  # instructions
 _LONG = 3 * _PIECE
@@ -71,7 +71,7 @@ class _Stretch:
                     present.add(name)
                     yield from self._load(name)
                 if self.last_use[name] == place and name in self.slots:
-                    self.free.setdefault(_bytes(self.f.types[name]), []).append(self.slots.pop(name))
+                    self.free.setdefault(stored_bytes(self.f.types[name]), []).append(self.slots.pop(name))
             yield self.f.lines[place]
             present.add(result)
             if self.last_use[result] > places[-1]:
@@ -86,14 +86,10 @@ class _Stretch:
         return [line, f"  {name} = load {self.f.types[name]}, ptr {address}, align 1"]
 
     def _store(self, name: str) -> list[str]:
-        size = _bytes(self.f.types[name])
+        size = stored_bytes(self.f.types[name])
         if not self.free.get(size):
             start = -(-self.bytes // size) * size
             self.free[size], self.bytes = [start], start + size
         self.slots[name] = self.free[size].pop()
         address, line = self._address(name)
         return [line, f"  store {self.f.types[name]} {name}, ptr {address}, align 1"]
-
-
-def _bytes(type: Type) -> int:
-    return max(4, max(type.lanes, 1) * type.dtype.itemsize)

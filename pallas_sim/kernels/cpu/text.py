@@ -33,6 +33,10 @@ class Type(NamedTuple):
         return Type(np.dtype(dtype), self.lanes)
 
 
+def stored_bytes(type: Type) -> int:
+    return max(4, max(type.lanes, 1) * type.dtype.itemsize)
+
+
 class Operand(NamedTuple):
     type: Type
     name: str
