@@ -105,6 +105,17 @@ def ours(case, precision, backend):
     return seconds, common.in_precision(precision, run)
 
 
+def require_agreement(runs):
+    """With the first."""
+    (_, first), *others = runs.items()
+    expected = [y.copy() for y in first()]
+    for label, run in others:
+        error = max(
+            abs(np.asarray(y).reshape(z.shape) - z).max() / abs(z).max() for y, z in zip(run(), expected)
+        )
+        common.require_close(f"{label}, relative error", error, 0, 1e-5 if "32" in label else 1e-12)
+
+
 def compare(name, case, with_xla, folder):
     runs, compile_times = {"CasADi map": threaded(case.function, case)}, {}
     if shutil.which("gcc"):
@@ -116,15 +127,10 @@ def compare(name, case, with_xla, folder):
         compile_times[label], runs[label] = ours(case, *setting)
 
     print(f"\n{name}: {ps.from_casadi(case.function).manifest.operations:,} operations")
-    expected = [y.copy() for y in runs["CasADi map"]()]
-    for label, run in list(runs.items())[1:]:
-        error = max(
-            abs(np.asarray(y).reshape(z.shape) - z).max() / abs(z).max() for y, z in zip(run(), expected)
-        )
-        common.require_close(f"{label}, relative error", error, 0, 1e-5 if "32" in label else 1e-12)
+    require_agreement(runs)
     timings = common.interleave(runs, rounds=7)
     common.print_comparison(timings, compile_times, N * case.repeats * max(1, case.steps), "evaluations")
-    for peer, least in (("CasADi map", 30), ("CasADi C", 2)):
+    for peer, least in (("CasADi map", 30), ("CasADi C", 4)):
         if peer in timings:
             common.target(
                 f"{name}, float32 over {peer}",

@@ -28,9 +28,12 @@ class Timing:
     def seconds(self) -> float:
         return statistics.median(self.samples)
 
-    def speedup(self, other: "Timing") -> float:
+    def speedups(self, other: "Timing") -> list[float]:
         """How many times faster than `other`. Rounds are paired, so that a drift in the machine cancels."""
-        return statistics.median(theirs / ours for ours, theirs in zip(self.samples, other.samples))
+        return [theirs / ours for ours, theirs in zip(self.samples, other.samples)]
+
+    def speedup(self, other: "Timing") -> float:
+        return statistics.median(self.speedups(other))
 
     def __str__(self) -> str:
         return f"{self.seconds:.3g} ({min(self.samples):.3g} to {max(self.samples):.3g})"
@@ -52,6 +55,14 @@ def hardware() -> str:
     if jax.default_backend() != "cpu":
         parts.append(jax.devices()[0].device_kind)
     return ", ".join([*parts, f"Python {platform.python_version()}", f"JAX {jax.__version__}"])
+
+
+def without_avx512() -> None:
+    """From now on, kernels are compiled as for the same processor with AVX2 alone."""
+    from pallas_sim.kernels.cpu import machine
+
+    narrower = machine.host()._replace(features=re.sub(r"\+(avx512|avx10|evex)", r"-\1", machine.host().features))
+    machine.host = lambda: narrower
 
 
 def timed(run: Callable[[], Any]) -> tuple[float, Any]:

@@ -73,7 +73,7 @@ def compare(title, loss, operands, backends, rounds):
         [[", ".join(key), timings[key], cost[key], work[key], compile_times[key]] for key in programs],
     )
     print(f"Peak GB of the process so far: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f}")
-    common.target("Gradient over forward", cost[backends[0], "gradient"], at_most=6)
+    common.target("Gradient over forward", cost[backends[0], "gradient"], at_most=4)
 
 
 def main() -> None:

@@ -105,7 +105,7 @@ def speed(args):
             timings, compile_times = race(model, ctrl, ("float32", "float64"), args.rounds)
             common.print_comparison(timings, compile_times, args.envs * args.steps, "steps")
             ratio = timings["pallas_sim, float32"].speedup(timings["MuJoCo C, float64"])
-            common.target(f"{name} against mujoco.rollout", ratio, at_least=1.5)
+            common.target(f"{name} against mujoco.rollout", ratio, at_least=3)
 
 
 def sweep(args):
@@ -221,7 +221,7 @@ def mjx(args):
         rows = [[engine, x["cold"], x["rate"], errors[engine]] for engine, x in results.items()]
         common.print_table(["", "Cold first step, s", "Steps/s", "qpos from MuJoCo C after 11 steps"], rows)
         if name == FIRST:
-            common.target("Cold first step, as a share of MJX's", ours["cold"] / theirs["cold"], at_most=0.5)
+            common.target("Cold first step, as a share of MJX's", ours["cold"] / theirs["cold"], at_most=0.25)
 
 
 def full(args):
