@@ -8,7 +8,7 @@
 #   make bench-gpu  their speed. These two install nothing and use PYTHON as it is; REHEARSE=1 needs no GPU
 #   make gpu-report registers, spills and shared memory of the kernels; needs no GPU
 #   make lint       ruff and mypy
-#   make bench      all benchmarks, or some: BENCH="bench/chute.py bench/gas.py"
+#   make bench      the table of speed targets; or other benchmarks: BENCH="bench/floors.py bench/gas.py"
 #   make clean      remove the environments and caches
 #
 # PYTHON=python3.12 picks the interpreter, and JAX='jax==0.11.2' the JAX version, for a new VENV=folder.
@@ -19,7 +19,7 @@ VENV ?= .venv
 GPU_COMPILE ?= $(CI)
 TORCH ?=
 PYTEST_ARGS ?=
-BENCH ?= $(shell grep -l __main__ bench/*.py)
+BENCH ?= bench/targets.py
 
 # Without cuDNN, JAX's CUDA plugin logs an error at start-up. So it gets an environment of its own, which
 # the demo and the benchmarks never use, and there JAX is told to run on the CPU.

@@ -115,6 +115,16 @@ def prepare(data, precision: str, expected: dict[int, np.ndarray]):
     return seconds, lambda: advance(state, STEPS)
 
 
+def race(rounds, path=DATA, skin=0.1, newton="off"):
+    data, (_, expected) = particles.read(path), run_lammps(path, skin, newton)
+    contenders = {f"LAMMPS, float64, {common.cores()} ranks": lambda: run_lammps(path, skin, newton)[0]}
+    compile_times = {}
+    for precision in ("float32", "float64"):
+        name = f"pallas_sim, {precision}"
+        compile_times[name], contenders[name] = prepare(data, precision, expected)
+    return common.interleave(contenders, rounds), compile_times
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", type=pathlib.Path, default=DATA, help="the path of data.chute")
@@ -129,18 +139,10 @@ def main() -> None:
         return
 
     print(common.hardware())
-    data = particles.read(args.data)
-    _, expected = run_lammps(args.data, args.skin, args.newton)
-    peer = f"LAMMPS, float64, {common.cores()} ranks"
-    contenders = {peer: lambda: run_lammps(args.data, args.skin, args.newton)[0]}
-    compile_times = {}
-    for precision in ("float32", "float64"):
-        name = f"pallas_sim, {precision}"
-        compile_times[name], contenders[name] = prepare(data, precision, expected)
-    timings = common.interleave(contenders, args.rounds)
-    common.print_comparison(timings, compile_times, STEPS * len(data.r), "particle-steps")
-    for name in compile_times:
-        common.target(f"{name} over LAMMPS", timings[name].speedup(timings[peer]), at_least=1)
+    timings, compile_times = race(args.rounds, args.data, args.skin, args.newton)
+    common.print_comparison(
+        timings, compile_times, STEPS * len(particles.read(args.data).r), "particle-steps"
+    )
 
 
 if __name__ == "__main__":

@@ -61,7 +61,9 @@ def without_avx512() -> None:
     """From now on, kernels are compiled as for the same processor with AVX2 alone."""
     from pallas_sim.kernels.cpu import machine
 
-    narrower = machine.host()._replace(features=re.sub(r"\+(avx512|avx10|evex)", r"-\1", machine.host().features))
+    narrower = machine.host()._replace(
+        features=re.sub(r"\+(avx512|avx10|evex)", r"-\1", machine.host().features)
+    )
     machine.host = lambda: narrower
 
 

@@ -47,7 +47,9 @@ def peak_operations():
 def bandwidth():
     """Of main memory: 512 MB, read and written in place ten times."""
     scale, x = ps.kernel(lambda x: 1.001 * x, donate=0), jnp.ones(2**27)
-    long, short = (best_seconds(lambda x, n: jax.lax.fori_loop(0, n, lambda _, x: scale(x), x), x, n) for n in (11, 1))
+    long, short = (
+        best_seconds(lambda x, n: jax.lax.fori_loop(0, n, lambda _, x: scale(x), x), x, n) for n in (11, 1)
+    )
     return 10 * 2 * x.nbytes / (long - short)
 
 
@@ -58,7 +60,9 @@ def counting():
     def run(self, graph, args=()):
         floats = [node for node in graph.nodes if node.name in OPERATIONS and node.outs[0].dtype.kind == "f"]
         if count := sum(OPERATIONS[node.name] * node.outs[0].size for node in floats):
-            self.f.do(f"atomicrmw add ptr inttoptr (i64 {ctypes.addressof(total)} to ptr), i64 {count} monotonic")
+            self.f.do(
+                f"atomicrmw add ptr inttoptr (i64 {ctypes.addressof(total)} to ptr), i64 {count} monotonic"
+            )
         return plain(self, graph, args)
 
     with mock.patch.object(Translator, "run", run):
@@ -77,16 +81,25 @@ def operations(f, args, width):
 def robot(path, envs=256, steps=100):
     model = read_model(path)
     system = rigid.load(model)
-    args = rigid.make_state(system, envs, 0), system, jnp.asarray(robots.controls(model, envs, steps).swapaxes(0, 1))
+    args = (
+        rigid.make_state(system, envs, 0),
+        system,
+        jnp.asarray(robots.controls(model, envs, steps).swapaxes(0, 1)),
+    )
     return robots.rollout, args, envs * steps, 2 * bytes_of(args[0]) / envs
 
 
 def grains(state, system, steps=200):
-    """A grain and its rates are read and written, its anchor and list read, and each contact's history both."""
+    """A grain, its rates and its contacts' histories are read and written; its anchor and list are read."""
     state = particles.step(state, system, 100)
     links = ps.unpack(state.neighbors.links)
     numbers = 2 * (12 + 8) + 5 + links.count.mean() + 2 * links.history.shape[-1] * links.held.mean()
-    return lambda *args: particles.step(*args, steps), (state, system), len(state.r) * steps, 4 * float(numbers)
+    return (
+        lambda *args: particles.step(*args, steps),
+        (state, system),
+        len(state.r) * steps,
+        4 * float(numbers),
+    )
 
 
 def function(case):
@@ -114,8 +127,19 @@ def main():
         needed, issued = (operations(f, args, width) / items for width in (0, 1))
         floor = max(needed / peak, size / speed)
         bound = "arithmetic" if floor > size / speed else "memory"
-        rows.append([name, needed, issued / needed, float(size), 1e9 * floor, bound, 1e9 * time, time / floor])
-    header = ["", "Operations", "Issued over needed", "Bytes", "Floor, ns", "Set by", "Measured, ns", "Over the floor"]
+        rows.append(
+            [name, needed, issued / needed, float(size), 1e9 * floor, bound, 1e9 * time, time / floor]
+        )
+    header = [
+        "",
+        "Operations",
+        "Issued over needed",
+        "Bytes",
+        "Floor, ns",
+        "Set by",
+        "Measured, ns",
+        "Over the floor",
+    ]
     common.print_table(header, rows)
 
 

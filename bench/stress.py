@@ -1,4 +1,4 @@
-"""Ten times the usual size in environments, DoFs and horizon, and 100,000 steps. bench/scale.py has particles.
+"""Ten times the usual size in environments, DoFs and horizon, and 100,000 steps. scale.py has particles.
 
 Each case has a fresh process. Its memory is the growth of that process's peak while the compiled case runs.
 """
@@ -22,7 +22,10 @@ from pallas_sim.rigid.loading import read_model
 
 def robots_for(model, envs, steps):
     system = rigid.load(model)
-    return lambda *args: rigid.step(*args, steps), (rigid.make_state(system, envs, 0 if model.nkey else None), system)
+    return lambda *args: rigid.step(*args, steps), (
+        rigid.make_state(system, envs, 0 if model.nkey else None),
+        system,
+    )
 
 
 def environments(size):

@@ -56,7 +56,9 @@ def batches(rounds):
     for name, path in robots.ROBOTS.items():
         model = read_model(path)
         for envs, steps in ((1024, 100), (8192, 25)):
-            theirs, *ours = robots.race(model, robots.controls(model, envs, steps), PRECISIONS, rounds)[0].values()
+            theirs, *ours = robots.race(model, robots.controls(model, envs, steps), PRECISIONS, rounds)[
+                0
+            ].values()
             for precision, timing, target in zip(PRECISIONS, ours, (3, 1.5)):
                 work = f"{name}, {envs:,} environments, {precision}"
                 yield Row(work, "`mujoco.rollout`, all cores", timing.speedups(theirs), target)
@@ -65,7 +67,9 @@ def batches(rounds):
 def single(rounds):
     model = read_model(robots.ROBOTS[robots.FIRST])
     theirs, ours = robots.race(model, robots.controls(model, 1, 5000), ["float32"], rounds)[0].values()
-    yield Row(f"{robots.FIRST}, one environment, in `scan`", "MuJoCo C, one thread", ours.speedups(theirs), 0.5)
+    yield Row(
+        f"{robots.FIRST}, one environment, in `scan`", "MuJoCo C, one thread", ours.speedups(theirs), 0.5
+    )
 
 
 def grains(rounds):
@@ -99,7 +103,13 @@ def gradient(rounds):
         runs = {k: lambda f=f, operands=operands: f(*operands) for k, f in enumerate(programs)}
         common.interleave(runs, 1)
         forward, backward = common.interleave(runs, rounds).values()
-        yield Row(f"Value and gradient, 100 steps: {title}", "time of our forward run", forward.speedups(backward), 4, True)
+        yield Row(
+            f"Value and gradient, 100 steps: {title}",
+            "time of our forward run",
+            forward.speedups(backward),
+            4,
+            True,
+        )
 
 
 def cores(rounds):
@@ -112,7 +122,9 @@ def cores(rounds):
 
 def compiling(_):
     require("MJX", importlib.util.find_spec("mujoco.mjx"))
-    theirs, ours = (robots.in_fresh_process(robots.first_steps, x, robots.FIRST) for x in ("MJX", "pallas_sim"))
+    theirs, ours = (
+        robots.in_fresh_process(robots.first_steps, x, robots.FIRST) for x in ("MJX", "pallas_sim")
+    )
     yield Row(f"Cold compile of {robots.FIRST}", "time of MJX", [ours["cold"] / theirs["cold"]], 0.25, True)
 
 

@@ -56,7 +56,9 @@ def confined(cores):
 @contextlib.contextmanager
 def taken(core):
     with confined({core}):
-        hog = subprocess.Popen([sys.executable, "-c", "print(flush=True)\nwhile True: pass"], stdout=subprocess.PIPE)
+        hog = subprocess.Popen(
+            [sys.executable, "-c", "print(flush=True)\nwhile True: pass"], stdout=subprocess.PIPE
+        )
     with hog:
         try:
             hog.stdout.readline()
