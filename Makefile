@@ -45,7 +45,7 @@ test: $(DEV)
 	$(if $(TORCH),$(DEV_VENV)/bin/python -m pip install --quiet --disable-pip-version-check '$(TORCH)')
 	$(PYTEST) $(PYTEST_ARGS)
 
-validate: $(DEV)
+validate: $(DEV_VENV)/has-validate
 	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 test-gpu:
@@ -82,9 +82,10 @@ clean:
 $(VENV)/has-base: PROJECT = .
 $(VENV)/has-bench: PROJECT = .[bench]
 $(DEV): PROJECT = .[$(DEV_EXTRAS)]
+$(DEV_VENV)/has-validate: PROJECT = .[$(DEV_EXTRAS),validate]
 $(VENV)/has-base $(VENV)/has-bench: $(VENV)/bin/uv
-$(DEV): $(DEV_VENV)/bin/uv
-$(VENV)/has-base $(VENV)/has-bench $(DEV): pyproject.toml
+$(DEV) $(DEV_VENV)/has-validate: $(DEV_VENV)/bin/uv
+$(VENV)/has-base $(VENV)/has-bench $(DEV) $(DEV_VENV)/has-validate: pyproject.toml
 	@echo "Installing $(PROJECT) into $(@D)"
 	@$(@D)/bin/uv pip install --quiet --compile-bytecode --system-certs --python $(@D) --editable '$(PROJECT)' '$(JAX)' || \
 	    $(@D)/bin/python -m pip install --quiet --editable '$(PROJECT)' '$(JAX)'

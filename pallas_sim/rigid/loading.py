@@ -4,7 +4,7 @@ import dataclasses
 import os
 import pathlib
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -12,21 +12,23 @@ import numpy as np
 from pallas_sim.rigid.appearance import appearance_of
 from pallas_sim.rigid.building.common import Model, enum_name, flag_names
 from pallas_sim.rigid.system import Options, System
+from pallas_sim.rigid.urdf.document import is_urdf
+from pallas_sim.rigid.urdf.paths import Packages
 
 MODELS = pathlib.Path(__file__).parent / "models"
 
 
-def load(source: str | os.PathLike[str] | Model) -> System:
-    """Reads an MJCF or URDF file, a `mujoco.MjModel`, or the bundled model of that name, such as "quadruped".
+def load(source: str | os.PathLike[str] | Model, **urdf_options: Any) -> System:
+    """Reads an MJCF or URDF file, a `mujoco.MjModel` or `MjSpec`, or a bundled model, such as "quadruped".
 
-    Raises NotImplementedError, listing them all, if the model has features that would change its motion but
-    are not simulated. Precision follows `jax_enable_x64`.
+    A URDF takes the keywords of `read_urdf`. Raises NotImplementedError, listing them all, if the model has
+    features that would change its motion but are not simulated. Precision follows `jax_enable_x64`.
     """
     mujoco = _import_mujoco()
     from pallas_sim.rigid.building.topology import build_topology
     from pallas_sim.rigid.building.unsupported import unsupported_features, unsupported_sensors
 
-    model = source if isinstance(source, mujoco.MjModel) else read_model(source)
+    model = read_model(source, **urdf_options)
     disabled = flag_names(model.opt.disableflags, mujoco.mjtDisableBit)
     if problems := unsupported_features(model, disabled):
         raise NotImplementedError(
@@ -73,23 +75,64 @@ def _import_mujoco() -> Any:
     return mujoco
 
 
-def read_model(source: str | os.PathLike[str]) -> Model:
-    """The compiled MuJoCo model of a file, or of a bundled model's name."""
+def read_model(source: str | os.PathLike[str] | Model, **urdf_options: Any) -> Model:
+    """The compiled MuJoCo model of whatever `load` takes."""
     mujoco = _import_mujoco()
+    is_parsed = isinstance(source, mujoco.MjModel | mujoco.MjSpec)
+    if not is_parsed and is_urdf(path := _model_path(source)):
+        from pallas_sim.rigid.urdf.scene import compiled
+
+        return compiled(read_urdf(path, **urdf_options), path)
+    if urdf_options:
+        raise TypeError(
+            f"this model is no URDF file, so it takes no keywords, but got {', '.join(urdf_options)}"
+        )
+    if is_parsed:
+        return source if isinstance(source, mujoco.MjModel) else cast(Any, source).compile()
+    try:
+        return mujoco.MjModel.from_xml_path(str(path))
+    except ValueError as error:
+        raise ValueError(f"{path} is not a valid MJCF or URDF model: {str(error).strip()}") from None
+
+
+def read_urdf(
+    path: str | os.PathLike[str],
+    *,
+    floating: bool | None = None,
+    ground: bool = False,
+    actuators: str | None = None,
+    kp: float | None = None,
+    packages: Packages = None,
+    self_collision: bool = True,
+    visuals: bool = True,
+    max_hull_vertices: int | None = None,
+) -> Any:
+    """A URDF file as a `mujoco.MjSpec`, to which more can be added before `load` takes it.
+
+    `floating` frees or fixes the base, and `ground` adds a plane at z = 0. `actuators` is "motor", or
+    "position" with the gain `kp`. `packages` says where package:// leads: a folder, several, or a dict by
+    name. Warns of everything that it repairs or leaves out.
+    """
+    _import_mujoco()
+    from pallas_sim.rigid.urdf.scene import Choices, build_spec
+
+    choices = Choices(floating, ground, actuators, kp, packages, self_collision, visuals, max_hull_vertices)
+    spec, notes = build_spec(file := _model_path(path), choices)
+    for note in notes:
+        warnings.warn(f"{file.name}: {note}", stacklevel=2)
+    return spec
+
+
+def _model_path(source: Any) -> pathlib.Path:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"expected the path of a model file or a mujoco.MjModel, not {type(source).__name__}")
     if str(source).lstrip().startswith("<"):
         raise ValueError("expected a path but found XML; pass mujoco.MjModel.from_xml_string(text) instead")
     bundled = {path.stem: path for path in sorted(MODELS.glob("*.xml"))}
     path = pathlib.Path(source).expanduser()
-    if not path.is_file():
-        if str(source) not in bundled:
-            raise FileNotFoundError(f"{path} is not a file, nor a bundled model ({', '.join(bundled)})")
-        path = bundled[str(source)]
-    try:
-        return mujoco.MjModel.from_xml_path(str(path))
-    except ValueError as error:
-        raise ValueError(f"{path} is not a valid MJCF or URDF model: {str(error).strip()}") from None
+    if not path.is_file() and str(source) not in bundled:
+        raise FileNotFoundError(f"{path} is not a file, nor a bundled model ({', '.join(bundled)})")
+    return path if path.is_file() else bundled[str(source)]
 
 
 def _leaf(value: Any) -> Any:

@@ -13,6 +13,7 @@ from pallas_sim.rigid.tables import CYLINDER, ELLIPSOID, HFIELD, MESH, Hulls, Ta
 
 _RIM = 16  # corners of the polygon that stands for a cylinder's cap where it lies on a face, as in MuJoCo
 _FINEST_GUIDE = 32
+_chain = itertools.chain.from_iterable
 
 
 class _Form(NamedTuple):
@@ -44,23 +45,21 @@ def build_hulls(model: Model, geoms: Table) -> Hulls | None:
 
 def _joined(forms: list[_Form], geom_guide: Table, geom_loaded: Table, guide: Table) -> Hulls:
     vertices = np.concatenate([form.vertices for form in forms])
-    outlines: list[Table] = []
-    neighbors, corners, first = [], [], 0
-    for form in forms:
-        neighbors += [table(around) + first for around in form.neighbors]
-        shift = np.array([[len(outlines), *[first] * 5]])
-        corners += [np.where(rows < 0, -1, rows + shift) for rows in (table(x, 6) for x in form.corners)]
-        outlines += form.outlines
-        first += len(form.vertices)
-    around, rows = np.concatenate(neighbors), table(np.concatenate(corners))
+    firsts = np.cumsum([0, *(len(form.vertices) for form in forms)])
+    first_faces = np.cumsum([0, *(len(form.outlines) for form in forms)])
+    around = np.concatenate([table([*_chain(x.neighbors)]) + first for x, first in zip(forms, firsts)])
+    parts = [table([*_chain(form.corners)], 6) for form in forms]
+    shifts = [np.array([[face, *[first] * 5]]) for face, first in zip(first_faces, firsts)]
+    rows = np.concatenate([np.where(part < 0, -1, part + shift) for part, shift in zip(parts, shifts)])
+    outlines = [*_chain(form.outlines for form in forms)]
     return Hulls(
         geom_guide=geom_guide,
         geom_loaded=geom_loaded,
         guide=guide,
         vertices=vertices,
-        neighbor_spans=spans_of([len(x) for x in neighbors]),
+        neighbor_spans=spans_of([len(x) for form in forms for x in form.neighbors]),
         neighbors=np.column_stack([vertices[around], around]),
-        corner_spans=spans_of([len(x) for x in corners]),
+        corner_spans=spans_of([len(x) for form in forms for x in form.corners]),
         corners=table(rows[:, :3]),
         corner_quads=table(rows[:, 3:]),
         face_normals=np.concatenate([form.normals for form in forms]),
@@ -89,47 +88,60 @@ def _unit_forms() -> list[_Form]:
 def _polyhedron(points: Table, faces: list[list[int]], normals: Table | None = None) -> _Form:
     corners: list[list[tuple[int, ...]]] = [[] for _ in points]
     for number, face in enumerate(faces):
-        outline = points[face].tolist()
-        for k, vertex in enumerate(face):
-            quad = [face[j] for j in _largest_quad(outline, k)]
-            corners[vertex].append((number, face[k - 1], face[(k + 1) % len(face)], *[*quad, -1][:3]))
+        if len(face) > 4:
+            quads = np.array(face)[_largest_quads(points[face])].tolist()
+        else:
+            quads = [[*face[k + 1 :], *face[:k], -1][:3] for k in range(len(face))]
+        for k, (vertex, quad) in enumerate(zip(face, quads)):
+            corners[vertex].append((number, face[k - 1], face[(k + 1) % len(face)], *quad))
     if normals is None:
         p, q, r = points[np.array([face[:3] for face in faces]).T]
         normals = np.cross(q - p, r - p)
     return _Form(points, normals, [points[face] for face in faces], corners, [[] for _ in points])
 
 
-def _largest_quad(outline: list[list[float]], anchor: int) -> list[int]:
-    """The other corners of a large quadrilateral at `anchor`: the one on which MuJoCo rests a mesh."""
+def _largest_quads(outline: Table) -> Table:
+    """(n, 3): for each corner, the others of the large quadrilateral on which MuJoCo rests a mesh.
+
+    The three start next to it, and move on one place at a time while that adds area.
+    """
     count = len(outline)
+    quads = np.arange(count)[:, None] + np.arange(4)[None]
 
-    def area(corners: list[int]) -> float:
-        a, b, c, d = (outline[k % count] for k in corners)
-        (ux, uy, uz), (vx, vy, vz) = ([x - y for x, y in zip(p, q)] for p, q in ((a, c), (b, d)))
-        return math.hypot(uy * vz - uz * vy, uz * vx - ux * vz, ux * vy - uy * vx)
+    def areas(quads: Table) -> Table:
+        a, b, c, d = outline[quads.T % count]
+        (ux, uy, uz), (vx, vy, vz) = (a - c).T, (b - d).T
+        return np.sqrt((uy * vz - uz * vy) ** 2 + (uz * vx - ux * vz) ** 2 + (ux * vy - uy * vx) ** 2)
 
-    def advance(k: int) -> bool:
-        trial = [corner + (j == k) for j, corner in enumerate(quad)]
-        if grows := area(trial) > area(quad):
-            quad[k] += 1
-        return grows
+    def advance(rows: Table, corner: int) -> Table:
+        """Returns the rows that gained."""
+        trial = quads[rows] + (np.arange(4) == corner)[None]
+        rows = rows[areas(trial) > areas(quads[rows])]
+        quads[rows, corner] += 1
+        return rows
 
-    quad = list(range(anchor, anchor + min(count, 4)))
-    while count > 4 and advance(3):
-        for k in (2, 1):
-            while advance(k):
-                pass
-    return [k % count for k in quad[1:]]
+    growing = np.arange(count)
+    while len(growing := advance(growing, 3)):
+        for corner in (2, 1):
+            rows = growing
+            while len(rows):
+                rows = advance(rows, corner)
+    return quads[:, 1:] % count
 
 
 def _mesh_form(model: Model, mesh: int, size: Table) -> _Form:
     """MuJoCo has merged faces that are almost coplanar. As there, only their outlines count."""
     points = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]].astype(float)
     polygons = np.arange(model.mesh_polynum[mesh]) + model.mesh_polyadr[mesh]
-    faces = [model.mesh_polyvert[model.mesh_polyvertadr[k] :][: model.mesh_polyvertnum[k]] for k in polygons]
+    every, spans = (
+        model.mesh_polyvert,
+        zip(model.mesh_polyvertadr[polygons], model.mesh_polyvertnum[polygons]),
+    )
+    faces = [every[start : start + count] for start, count in spans]
     faces, normals = (faces, model.mesh_polynormal[polygons]) if faces else _triangles(points)
     used = np.unique(np.concatenate(faces))
-    form = _polyhedron(points[used], [np.searchsorted(used, face).tolist() for face in faces], normals)
+    number = dict(zip(used.tolist(), itertools.count()))
+    form = _polyhedron(points[used], [[number[k] for k in face.tolist()] for face in faces], normals)
 
     vertices, around = form.vertices / size[None], collections.defaultdict(set)
     for triangle in ConvexHull(vertices).simplices.tolist():
@@ -153,8 +165,11 @@ def _guide(form: _Form) -> tuple[int, Table]:
     """A cube map with a few cells for each vertex: the cells along a side, and each one's furthest vertex."""
     connected = np.flatnonzero([len(around) for around in form.neighbors])
     cells = min(math.ceil(math.sqrt(len(connected))), _FINEST_GUIDE)
-    middles, best = (2 * np.arange(cells) + 1) / cells - 1, []
+    middles, best = (2 * np.arange(cells, dtype=np.float32) + 1) / cells - 1, []
     for axis, major in itertools.product(range(3), (1, -1)):
-        ways = np.roll([(major, *minor) for minor in itertools.product(middles, repeat=2)], axis, axis=1)
-        best.append(connected[(ways @ form.vertices[connected].T).argmax(axis=1)])
+        x, y, z = np.roll(form.vertices[connected], -axis, axis=1).T.astype(np.float32)
+        across = np.outer(middles, z)
+        best += [
+            connected[(row[None] + across).argmax(axis=1)] for row in major * x[None] + np.outer(middles, y)
+        ]
     return cells, np.concatenate(best)

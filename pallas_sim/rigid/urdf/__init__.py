@@ -1,0 +1,1 @@
+"""Reads URDF files as they are found, into MuJoCo's editable form."""
