@@ -88,7 +88,7 @@ def test_the_panda_picks_up_a_box(folder):
     ps.check(state)
     np.testing.assert_allclose(state.qpos[9:11], [0.5, 0], atol=0.01)
     assert state.qpos[11] > 0.2
-    assert abs(state.qvel[9:]).max() < 0.05
+    assert abs(state.qvel[9:12]).max() < 0.005  # soft friction creeps, as it does in MuJoCo
 
 
 def test_every_robot_loads_with_pinocchios_collision_meshes(folder, pin):
