@@ -290,9 +290,9 @@ def lower_module(f: Callable[..., Any], args: Sequence[Any], platform: str) -> t
     module: Any = traced.lower(lowering_platforms=(platform,)).compiler_ir()
     targets = re.findall(r"stablehlo\.custom_call (\S+)\(", module.operation.get_asm(large_elements_limit=8))
     main: Any = ir.SymbolTable(module.operation)["main"]
-    if not all(re.search("triton|mosaic_gpu", target) for target in targets) or len(main.type.inputs) != len(
-        args
-    ):
+    if not all(re.search("triton|mosaic_gpu|AllocateBuffer", target) for target in targets) or len(
+        main.type.inputs
+    ) != len(args):
         return None, []
     return mlir.module_to_bytecode(module), [(x.shape, x.dtype.name) for x in traced.jaxpr.out_avals]
 
