@@ -122,6 +122,8 @@ def test_a_folder_is_neither_overwritten_nor_resumed_wrongly(tmp_path):
     with pytest.raises(ValueError, match="other shapes"):
         ps.rollout(noisy_map, START | {"x": jnp.ones(3)}, 3.9, 100, 7, output=tmp_path, resume=True)
     assert_whole(run(output=tmp_path, resume=True))
+    with pytest.warns(UserWarning, match="a system that has changed"):
+        ps.rollout(noisy_map, START, 3.8, 100, 7, output=tmp_path, resume=True)
     with pytest.raises(ValueError, match="needs output"):
         run(resume=True)
     with pytest.raises(TypeError, match="outside jit"):

@@ -51,24 +51,13 @@ def run(args: argparse.Namespace) -> None:
     job = job_of(args.model, settings)
     print(f"{args.model}: {job.description}", flush=True)
     output = _Output(job, folder, args.resume, settings, args.folder is not None)
-    options = {
-        "control": job.control,
-        "record": job.record,
-        "output": output,
-        "progress": True if job.scene else None,
-    }
     with jax.enable_x64(job.float64):
         try:
-            state, _ = ps.rollout(job.step, job.state, job.system, job.steps, job.every, **options)
+            state = _simulate(job, output)
         except ps.Interrupted as stop:
-            command = [
-                "pallas-sim",
-                "run",
-                args.model,
-                "--resume",
-                *["--folder", str(folder)] * bool(args.folder),
-            ]
-            message = f"stopped at step {stop.steps:,} of {job.steps:,}; go on with: {shlex.join(command)}"
+            where = ["--folder", str(folder)] if args.folder else []
+            command = shlex.join(["pallas-sim", "run", args.model, "--resume", *where])
+            message = f"stopped at step {stop.steps:,} of {job.steps:,}; go on with: {command}"
             raise KeyboardInterrupt(message) from None
         output.report(state)
         if args.output:
@@ -78,13 +67,20 @@ def run(args: argparse.Namespace) -> None:
         ps.check(state)
 
 
+def _simulate(job: Job, output: Any) -> Any:
+    options = {"control": job.control, "record": job.record, "progress": True if job.scene else None}
+    state, _ = ps.rollout(job.step, job.state, job.system, job.steps, job.every, output=output, **options)
+    if job.scene:
+        job.scene.write(job.record(state))
+    return state
+
+
 def _settings(args: argparse.Namespace, folder: pathlib.Path) -> dict[str, Any]:
     """The options that were given, and on resuming those that were given at first."""
     given = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
-    if is_scene(args.model) and (
-        unused := [x for x in (*ROBOT_SETTINGS, "output") if getattr(args, x) is not None]
-    ):
-        raise ValueError(f"--{unused[0]} is for robots; a scene's file describes its run and its outputs")
+    for_robots = [name for name in (*ROBOT_SETTINGS, "output") if getattr(args, name) is not None]
+    if for_robots and is_scene(args.model):
+        raise ValueError(f"--{for_robots[0]} is for robots; a scene's file describes its run and its outputs")
     if not (folder / CHECKPOINT).exists():
         if args.resume:
             raise ValueError(f"there is no {folder / CHECKPOINT} to resume from; name the run's --folder")
@@ -151,8 +147,6 @@ class _Output(Checkpointed):
 
     def report(self, state: Any) -> None:
         job, steps = self.job, self.job.steps - self.first
-        if job.scene:
-            job.scene.write(job.record(state))
         print(f"compiling and writing took {time.perf_counter() - self.began - self.stepping:.1f} s")
         rate = job.items * steps / (self.stepping or 1)
         print(f"{steps:,} steps in {self.stepping:.3g} s: {rate:,.0f} {job.unit} steps per second")

@@ -1,6 +1,5 @@
 """A State as MuJoCo's MjData, and back."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,13 +18,13 @@ _FIELDS = (*_MOTION, "ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap
 def to_mujoco(state: State, model: Any) -> Any:
     """A `mujoco.MjData` after `mj_forward`, or a list with one for each environment.
 
-    `model` is a `mujoco.MjModel`, or the path or name that `rigid.load` was given. `state` may be a frame.
+    `model` is anything that `rigid.load` takes, such as a `mujoco.MjModel`. `state` may be a frame.
     """
-    model = read_model(model) if isinstance(model, str | os.PathLike) else model
+    if isinstance(model, System):
+        raise TypeError("to_mujoco needs a mujoco.MjModel, or what rigid.load was given, not the System")
+    model = read_model(model)
     import mujoco
 
-    if not isinstance(model, mujoco.MjModel):
-        raise TypeError(f"to_mujoco needs a mujoco.MjModel or a model's path, not {type(model).__name__}")
     batch = np.shape(state.qpos)[:-1]
     values = {name: on_host(getattr(state, name)) for name in _FIELDS if hasattr(state, name)}
 

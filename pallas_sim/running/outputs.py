@@ -3,6 +3,7 @@
 import pathlib
 import signal
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -108,6 +109,8 @@ class Checkpointed(Streamed):
             )
         if saved["step"] > steps:
             raise ValueError(f"the run in {self.folder} is already at step {saved['step']}, beyond {steps}")
+        if not _is_same(saved.get("system"), self.fixed["system"]):
+            warnings.warn(f"the run in {self.folder} goes on with a system that has changed", stacklevel=1)
         return saved["state"], saved["step"]
 
     def reached(self, state: Any, done: int, seconds: float) -> None:
@@ -118,6 +121,11 @@ class Checkpointed(Streamed):
         on_disk.sync(self.folder)
         saving.save(self.folder / CHECKPOINT, {"state": state, "step": done, **self.fixed})
         self.saved_at = time.monotonic()
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    leaves = [jax.tree.leaves(to_numpy(tree)) for tree in (one, other)]
+    return len(leaves[0]) == len(leaves[1]) and all(map(np.array_equal, *leaves))
 
 
 class InFolder(Checkpointed):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-EXAMPLE = pathlib.Path(__file__).resolve().parents[2] / "examples" / "walk.py"
+EXAMPLE = pathlib.Path(__file__).resolve().parents[2] / "notebooks" / "walk.py"
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """Trains the bundled quadruped to trot, by proximal policy optimisation (Schulman et al., 2017).
 
-python examples/walk.py    # writes walk.html, to open in a browser, and the weights to walk.npz
+python notebooks/walk.py    # writes walk.html, to open in a browser, and the weights to walk.npz
 """
 
 import argparse
