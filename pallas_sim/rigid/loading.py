@@ -35,7 +35,9 @@ def load(source: str | os.PathLike[str] | Model, **urdf_options: Any) -> System:
             "\n  - ".join(["this model uses features that are not simulated:", *problems])
         )
     if model.nv == 0:
-        raise ValueError("nothing in this model can move; give a body a <joint> or a <freejoint>")
+        raise ValueError(
+            "nothing in this model can move; give a body a <joint> or a <freejoint>, or a URDF floating=True"
+        )
     if unknown := unsupported_sensors(model, disabled):
         warnings.warn(
             "\n  - ".join(["these sensors are not simulated, and read NaN:", *unknown]), stacklevel=2

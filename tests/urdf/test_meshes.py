@@ -139,3 +139,11 @@ def test_a_hull_is_simplified_only_when_asked(tmp_path):
         len(rigid.load(path, ground=True, max_hull_vertices=n).topology.hulls.vertices) for n in (None, 20)
     )
     assert whole - small == 162 - 20
+
+
+def test_a_link_with_no_inertial_weighs_what_its_hull_holds(tmp_path):
+    save(tmp_path / "a.stl")
+    shape = '<geometry><mesh filename="a.stl"/></geometry>'
+    path = pendulum(tmp_path / "a.urdf", f"<visual>{shape}</visual><collision>{shape}</collision>")
+    with pytest.warns(UserWarning, match="link 'bob' moves but has no mass"):
+        np.testing.assert_allclose(compiled(path).body("bob").mass, 1000 * 0.3 * 0.2 * 0.1 / 6, rtol=1e-6)

@@ -11,7 +11,8 @@ from pallas_sim.rigid.urdf.meshes import Color, Mesh, joined, read_mesh
 from pallas_sim.rigid.urdf.paths import Finder
 from pallas_sim.rigid.urdf.robot import Link, origin_of
 
-Geom = mujoco.mjtGeom
+Geom, Inertia = mujoco.mjtGeom, mujoco.mjtMeshInertia
+_HULL = "hull"  # in place of a colour, for all parts of a file together
 _SHOWN, _HIDDEN = 2, 3  # groups, by MuJoCo's custom
 
 
@@ -37,7 +38,7 @@ class Shaper:
                     raise type(error)(
                         str(shape.error(f"the collision mesh of link {link.name!r}: {error}"))
                     ) from None
-                form = self._mesh((path, "whole"), joined(list(self.files[path].values())), scale)
+                form = self._mesh((path, _HULL), joined(list(self.files[path].values())), scale)
             else:
                 form = _primitive(shape)
             if form is None:
@@ -55,7 +56,7 @@ class Shaper:
             try:
                 for form, color in self._visual_forms(element):
                     placed = origin_of(element).as_attributes() | ({"rgba": color} if color else {})
-                    body.add_geom(contype=0, conaffinity=0, group=_SHOWN, **form, **placed)
+                    body.add_geom(contype=0, conaffinity=0, density=0, group=_SHOWN, **form, **placed)
             except (OSError, ValueError, ImportError) as error:
                 problems.append(f"link {link.name!r}: {str(error).partition('. It was looked')[0]}")
         for geom in solid:
@@ -92,10 +93,9 @@ class Shaper:
             if (mesh := mesh.scaled(scale)).area < 1e-12:
                 return None
             mesh, self.assets[key] = mesh.solid(), f"{part[0].stem}_{len(self.assets)}"
-            # Only the mesh's frame follows from its inertia, and any surface has that of a shell.
-            asset = self.spec.add_mesh(
-                name=self.assets[key], inertia=mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
-            )
+            # A hull has a volume, which a link with no mass may need. Any other surface is at least a shell.
+            inertia = Inertia.mjMESH_INERTIA_CONVEX if part[1] == _HULL else Inertia.mjMESH_INERTIA_SHELL
+            asset = self.spec.add_mesh(name=self.assets[key], inertia=inertia)
             asset.uservert, asset.userface = mesh.vertices.ravel().tolist(), mesh.faces.ravel().tolist()
         return {"type": Geom.mjGEOM_MESH, "meshname": self.assets[key]}
 

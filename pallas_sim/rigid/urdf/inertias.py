@@ -76,6 +76,11 @@ def _make_possible(link: Link, group: list[Link], notes: list[str]) -> None:
 def _make_movable(group: list[Link], carries_mass: bool, notes: list[str]) -> None:
     """Keeps the mass matrix from being singular."""
     heaviest = max(group, key=lambda link: link.mass)
+    if not carries_mass and (solid := [link for link in group if link.element.all("collision")]):
+        for link in solid:
+            notes.append(f"link {link.name!r} moves but has no mass, so its shapes weigh 1000 kg/m^3")
+            link.weighed_by_shape = True
+        return
     if not carries_mass:
         notes.append(f"link {heaviest.name!r} moves but has no mass, so it was given {_TOKEN_MASS:g} kg")
         heaviest.mass = _TOKEN_MASS

@@ -58,10 +58,9 @@ def add_bodies(spec: Any, links: list[Link], starts: dict[str, float]) -> dict[L
         move = joint.axis * (starts[joint.name] if joint.type in SCALAR_JOINTS else 0)
         slides = joint.type == "prismatic"
         placed = joint.origin.then(Origin(move * slides, Rotation.from_rotvec(move * (not slides))))
-        body = bodies[link] = parent.add_body(name=body_name(link), **placed.as_attributes())
-        moments, axes = principal_axes(link.inertia)
-        body.explicitinertial, body.mass, body.inertia = True, link.mass, moments
-        body.ipos, body.iquat = Origin(link.center, Rotation.from_matrix(axes)).as_attributes().values()
+        body = bodies[link] = parent.add_body(name=_body_name(link), **placed.as_attributes())
+        if not link.weighed_by_shape:
+            _set_inertial(body, link)
         if is_free:
             body.add_freejoint(name=joint.name if link is not root else _unused("floating_base", starts))
         elif joint.type in SCALAR_JOINTS:
@@ -71,7 +70,13 @@ def add_bodies(spec: Any, links: list[Link], starts: dict[str, float]) -> dict[L
     return bodies
 
 
-def body_name(link: Link) -> str:
+def _set_inertial(body: Any, link: Link) -> None:
+    moments, axes = principal_axes(link.inertia)
+    body.explicitinertial, body.mass, body.inertia = True, link.mass, moments
+    body.ipos, body.iquat = Origin(link.center, Rotation.from_matrix(axes)).as_attributes().values()
+
+
+def _body_name(link: Link) -> str:
     return "world_link" if link.name == "world" else link.name
 
 

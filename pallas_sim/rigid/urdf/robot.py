@@ -59,6 +59,7 @@ class Link:
     inertia: np.ndarray  # (3, 3) about that, along the link's axes
     joint: Joint  # to the parent; the root is fixed to the world
     parent: "Link | None" = None
+    weighed_by_shape: bool = False  # whether its collision shapes give its mass instead
 
 
 def read_links(robot: Element, notes: list[str]) -> list[Link]:
