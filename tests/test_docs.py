@@ -12,6 +12,7 @@ PRINTED = {
     "cache": r"(?s).*: \d+ hits in .*",
     "gradients": r"\[ 0\. +3\. 12\. 27\.\]\n",
     "learning": r"\[100 100 100\]\n",
+    "laws": r"250\n\[False\]\n",
     "migrating": r"True\n",
     "running": r"\(20, 64, 2\)\nTrue \(20, 64, 2\)\n",
     "saving": r"0\.5\nndarray\n",

@@ -31,9 +31,13 @@ def draw(plots: list[Plot], path: pathlib.Path) -> None:
     Image.open(path).convert("RGB").quantize(32).save(path, optimize=True)
 
 
+def percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share >= 1e-4 else "< 0.01%"
+
+
 def row(check: Check) -> list[str]:
     measured, expected, error = check.worst()
-    share = "{:.1e}".format if check.scale is not None else lambda x: f"{100 * x:.2g}%"
+    share = "{:.2g}".format if check.scale is not None else percent
     verdict = share(check.tolerance) + ("" if check.holds else ", MISSED")
     return [check.name, f"{measured:.5g}", f"{expected:.5g}", share(error), verdict]
 

@@ -113,7 +113,7 @@ def _poured(rng, anchor, size):
 
 
 def hopper(quick=False):
-    """Beverloo's law, W = C rho sqrt(g) (D - 1.4 d)^(5/2), at a round hole in a flat floor.
+    """Beverloo's law, W = C rho sqrt(g) (D - k d)^(5/2), at a round hole in a flat floor.
 
     The box is periodic every way, so what falls out lands on top again and the flow is steady.
     """
@@ -136,12 +136,24 @@ def hopper(quick=False):
             passed += np.sum(np.asarray(state.r[:, 2]) - before > fill / 2)
         rates.append(passed / time / density)
     ps.check(state)
-    clear = np.array(openings) - 1.4
+    yield from _beverloo(np.array(openings), np.array(rates), quick)
+
+
+def _beverloo(openings, rates, quick):
+    """k depends on the grains, and lies between 1 and 2. That range moves the power by about 8% each way."""
+    clear = openings - 1.4
     power = np.polyfit(np.log(clear), np.log(rates), 1)[0]
-    yield Check("Beverloo's law: the power of D - 1.4 d", power, 2.5, 0.2 if quick else 0.05)
-    yield Check("Beverloo's law: C", np.mean(rates / clear**2.5), 0.58, 0.3 if quick else 0.15)
-    axes = "(D - 1.4 d) / d", "discharge, in bulk volume"
-    yield Plot("Hopper", axes, (clear, rates), (clear, 0.58 * clear**2.5), "Beverloo, C = 0.58", True)
+    yield Check("Beverloo's law with k = 1.4: the power", power, 2.5, 0.2 if quick else 0.08)
+    yield Check("Beverloo's law with k = 1.4: C", np.mean(rates / clear**2.5), 0.58, 0.3)
+    if quick:
+        return
+    slope, offset = np.polyfit(openings, rates**0.4, 1)
+    fitted = (slope * openings + offset) ** 2.5
+    yield Check("Beverloo's law with the power 5/2: fitted C", slope**2.5, 0.6, 0.05 / 0.6)
+    yield Check("Beverloo's law with the power 5/2: fitted k", -offset / slope, 1.5, 0.5 / 1.5)
+    yield Check("Beverloo's law with the power 5/2: discharge over the fit", rates / fitted, 1, 0.05)
+    axes, clear = ("D / d - k", "discharge, in bulk volume"), openings + offset / slope
+    yield Plot("Hopper", axes, (clear, rates), (clear, fitted), "power 5/2", True)
 
 
 HEAP_LAW = particles.Hooke(kn=5e3, kt=1e4 / 7, gamma_n=30, gamma_t=15, friction=0.5, rolling_friction=0.1)
@@ -156,7 +168,7 @@ fix weight loose gravity 1 vector 0 0 -1
 fix hold floor freeze
 fix move loose nve/sphere
 """
-QUICK_HEAP_OF_LAMMPS = 0.0  # degrees; `heap(quick=True, rerun=True)` measures it again
+QUICK_HEAP_OF_LAMMPS = 33.56  # degrees; `heap(quick=True, rerun=True)` measures it again
 
 
 def _heap_scene(width, depth):

@@ -247,6 +247,11 @@ def adhesion():
     lost = mass * (speeds**2 - final.v[:3, 2] ** 2) / 2
     yield Check("JKR: energy lost in an undamped impact, J", lost, work, 0.01)
 
+    stuck = after(*on_floor(law.replace(restitution=0.3), rad, mass, np.outer(-speeds, Z) / 4), 2e-3)
+    patch = np.cbrt(9 * np.pi * gamma * rad**2 / modulus)
+    resting = patch**2 / (3 * rad)
+    yield Check("JKR: overlap at rest after a damped impact, m", rad - stuck.r[:3, 2], resting, 0.01)
+
 
 EXPERIMENTS = [
     elastic_impacts,

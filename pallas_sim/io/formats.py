@@ -26,6 +26,7 @@ _TEXT = {
 }
 SERIES = ("dump", "lammpstrj", "xyz", "extxyz", "csv", "pvd")  # hold any number of frames
 _DATA_HEADER = re.compile(r"\S+\s+\S+\s+xlo\s+xhi\b.*", re.IGNORECASE)
+_EMPTY = "the file holds no data; check that it is the right one and was fully written"
 _RESERVED = ("step", "timestep", "frame", "time", "pos", "velo", "velocity")
 
 
@@ -51,6 +52,8 @@ def _format(path: str | os.PathLike[str], head: Sequence[str]) -> ModuleType:
     lines, named = [text for _, text in content(head)], _suffix(path)
     if named in ("vtu", "pvd") or (lines and lines[0].startswith(("<?xml", "<VTK"))):
         raise BadLine(0, "VTK files are written, for viewers, but not read; write a .dump or .xyz file too")
+    if len(head) < delimited.TITLE_ROWS and not "".join(head).strip():
+        raise BadLine(0, _EMPTY)
     if any(map(lammps_dump.is_item, lines)):
         return lammps_dump
     if any(map(_DATA_HEADER.fullmatch, lines)):
@@ -101,7 +104,7 @@ def _chosen(frames: Iterator[Frame], index: int) -> Frame:
             return frame
         last.append(frame)
     if not count:
-        raise BadLine(0, "the file holds no data; check that it is the right one and was fully written")
+        raise BadLine(0, _EMPTY)
     if not -count <= index < 0:
         raise BadLine(0, f"there is no frame {index}; the file has {count}, numbered from 0")
     return last[0]

@@ -196,13 +196,19 @@ def _require_memory(count: int, capacity: int, system: System) -> None:
     require_memory(3 * int(count) * numbers * system.dt.dtype.itemsize, what, cure)
 
 
+def _room_of_large(rad: np.ndarray, large: int, dim: int) -> int:
+    """For a dense shell of small grains, if there are so many. Rounded up, to let scenes share kernels."""
+    shell = (2 * (rad.max() / np.quantile(rad, 0.25) + 2)) ** (dim - 1) * (1 if dim == 3 else 2)
+    return int(2 ** np.ceil(np.log2(min(shell, _CAPACITY[dim] + 4 * len(rad) / large))))
+
+
 def _listed(state: State, system: System, asked: dict[str, Any]) -> State:
     """With a list that has the room asked for, and otherwise the room needed."""
     dim, most = len(system.periodic), max(1, len(state.r) - 1)
     (levels, large), grouped = _size_classes(state), state.active is not None or state.clumps is not None
     sizes = {
         "capacity": _CAPACITY[dim],
-        "large_capacity": 4 * _CAPACITY[dim],
+        "large_capacity": 1 if large is None else _room_of_large(np.asarray(state.rad), len(large), dim),
         "face_capacity": _FACE_CAPACITY[dim],
     }
     sizes |= asked

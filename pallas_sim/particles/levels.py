@@ -94,7 +94,8 @@ def prepare(
     offsets -= system.box_length[None] * jnp.round(offsets / period)
     spread = jnp.ptp(jnp.where(present[:, None], offsets, 0), 0)
     entries = min(4, max(2, _CELLS_PER_GRAIN // count)) * len(r) + 64
-    reaches = (2 * tops + system.skin) * widening
-    cells = jax.vmap(lambda reach: laid_out(spread, reach, entries, system))(reaches)
+    # Most who look among the larger grains are small, and reach little further than one large radius.
+    widths = (tops + jnp.where(np.arange(count) == 0, tops, 0) + system.skin) * widening
+    cells = jax.vmap(lambda width: laid_out(spread, width, entries, system))(widths)
     order, rank, starts = sort_into_bins(_keys(r, level, cells, entries), count * entries + 1)
     return order, rank, Levels(cells, (largest - tops) * widening, starts, entries)

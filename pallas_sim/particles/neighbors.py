@@ -237,7 +237,9 @@ def _sorted(plain: Grain, sizes: int, system: System) -> tuple[Array, Array, Any
     name = system.search if system.search != "auto" else "cells" if len(plain.r) > _FEW else "all_pairs"
     r, widening = geometry.upright(plain.r, system), _widening(system)
     if name == "cells" and (sizes > 1 or plain.group is not None):
-        present = jnp.ones(len(r), bool) if plain.group is None else plain.group != ABSENT
+        present = (
+            plain.rad > 0 if plain.group is None else plain.group != ABSENT
+        )  # XLA folds constants slowly
         return levels.prepare(r, plain.reach, present, sizes, widening, system)
     if name == "cells" and system.tilt is not None:
         widening = jnp.ones_like(r[0]).at[0].set(widening)

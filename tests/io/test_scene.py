@@ -123,7 +123,7 @@ MISTAKES = [
     ("[0.5, 0.4]", "[0.5, 0.4, 1]", "line 22: rad is [0.5, 0.4, 1] but must be one number, or a list"),
     ("density = 2\n", "density = 2\nmass = 1\n", "line 24: [[grains]] takes one of density or mass"),
     ("r = [[1, 1], [5, 10]]", "count = 1e15", "line 21: count is 1000000000000000.0 but must be a whole"),
-    ("r = [[1, 1], [5, 10]]", "count = 5000", "line 20: these 5,000 grains"),
+    ("r = [[1, 1], [5, 10]]", "count = 5000", "line 21: 5,000 such grains do not fit"),
     ("r = [[1, 1], [5, 10]]", "file = 'gone.data'", "line 21: there is no file"),
     ("count = 3", "count = 0", "line 31: count is 0 but must be a whole number from 1"),
     ("[3, 2]", "[3, 0.5]", "line 27: the region is narrower than a grain"),

@@ -25,6 +25,9 @@ def offsets(state, system):
     """(n, n, d), from the nearest image of j to i."""
     r, length = np.asarray(state.r, float), np.asarray(system.box_length, float)
     offset = r[:, None] - r[None]
+    if system.shear_rate is not None:
+        slide = float(system.shear_rate * state.time) * length[1]
+        offset[..., 0] -= slide * np.round(offset[..., 1] / length[1])
     return offset - np.where(system.periodic, length * np.round(offset / length), 0)
 
 

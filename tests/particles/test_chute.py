@@ -7,7 +7,13 @@ from pallas_sim import particles
 from tests.particles.scenes import energies
 
 
-@pytest.mark.parametrize(("search", "x64"), [("cells", False), ("cells", True), ("sap", False)])
+@pytest.mark.parametrize(
+    ("search", "x64"),
+    [
+        ("cells", False),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in [("cells", True), ("sap", False)]),
+    ],
+)
 def test_energies_match_lammps(real_input, search, x64):
     data, slope = particles.read(real_input("chute/data.chute")), np.radians(26)
     law = particles.Hooke(kn=2e5, kt=2e5 * 2 / 7, gamma_n=50, friction=0.5)

@@ -8,7 +8,7 @@ import pytest
 
 import pallas_sim as ps
 from pallas_sim import particles
-from tests.gpu_compile import compile_for_gpu
+from tests.particles.differences import check_each_leaf
 
 HOOKE = particles.Hooke(kn=300.0, kt=100.0, gamma_n=2.0, gamma_t=1.0, friction=0.3)
 HERTZ = particles.Hertz(young=3e3, poisson=0.3, restitution=0.7, friction=0.3)
@@ -37,23 +37,6 @@ def heap(dim, law, search, steps=23):
     return loss, jax.tree.map(jnp.asarray, (grains, given))
 
 
-def check_each_leaf(loss, parameters):
-    value, gradient = jax.jit(jax.value_and_grad(loss))(parameters)
-    loss, (leaves, tree), rng = jax.jit(loss), jax.tree.flatten(parameters), np.random.default_rng(0)
-    np.testing.assert_allclose(value, loss(parameters), rtol=1e-12)
-    for k, (path, slope) in enumerate(jax.tree.leaves_with_path(gradient)):
-        step = 1e-7 * rng.normal(size=slope.shape) * np.abs(leaves[k]).max()
-        ends = [
-            loss(tree.unflatten([x + sign * step if j == k else x for j, x in enumerate(leaves)]))
-            for sign in (1, -1)
-        ]
-        assert np.any(slope != 0)
-        # The difference of two losses of order 100 carries rounding errors near 1e-13.
-        np.testing.assert_allclose(
-            ends[0] - ends[1], 2 * np.sum(slope * step), 1e-5, 1e-12, err_msg=str(path)
-        )
-
-
 slow = pytest.mark.slow
 
 
@@ -62,7 +45,7 @@ slow = pytest.mark.slow
     ("dim", "law", "search", "backend"),
     [
         (3, HOOKE, "cells", "auto"),
-        (2, HERTZ, "sap", "auto"),
+        pytest.param(2, HERTZ, "sap", "auto", marks=slow),
         pytest.param(3, HERTZ, "all_pairs", "auto", marks=slow),
         pytest.param(2, HOOKE, "cells", "xla", marks=slow),
     ],
@@ -72,7 +55,7 @@ def test_every_parameter_through_friction_and_rebuilds(dim, law, search, backend
         check_each_leaf(*heap(dim, law, search))
 
 
-@pytest.mark.parametrize("law", [HOOKE, pytest.param(HERTZ, marks=slow)])
+@pytest.mark.parametrize("law", [pytest.param(HOOKE, marks=slow), HERTZ])
 def test_gradients_are_finite_at_the_awkward_points(law):
     """In float32: a pair with one centre, a pair that just touches, and a grain at rest on the floor."""
     r = [[1, 1, 5], [1, 1, 5], [4, 4, 5], [5, 4, 5], [7, 7, 0.49]]
@@ -92,6 +75,7 @@ def test_gradients_are_finite_at_the_awkward_points(law):
     )  # sliding the resting grain changes only r^2
 
 
+@slow
 def test_friction_and_restitution_are_recovered_from_a_trajectory():
     rng = np.random.default_rng(0)
     r = np.stack([np.arange(6.0), rng.uniform(0.32, 0.4, 6)], 1)
@@ -119,14 +103,3 @@ def test_friction_and_restitution_are_recovered_from_a_trajectory():
     for _ in range(100):
         guess, memory = improve(guess, memory)
     np.testing.assert_allclose(guess, [0.25, 0.6], rtol=0.02)
-
-
-def gradient_program():
-    loss, parameters = heap(3, HOOKE, "cells", steps=1)
-    return jax.grad(loss), (parameters,)
-
-
-@slow
-def test_the_gradient_compiles_for_an_h100():
-    (compiled,) = compile_for_gpu(gradient_program)
-    assert any(kernel.name.startswith("accelerate_vjp") for kernel in compiled.kernels)

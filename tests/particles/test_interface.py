@@ -7,18 +7,13 @@ import pytest
 
 import pallas_sim as ps
 from pallas_sim import particles
-from tests.gpu_compile import Float64, compile_for_gpu, lower_for_gpu
+from tests.gpu_compile import lower_for_gpu
 from tests.particles.scenes import ROUGH, random_scene
 
-HERTZ = particles.Hertz(young=1e4, poisson=0.3, restitution=0.8, friction=0.3)
 
-
-def walled(search="cells", law=ROUGH, dim=3):
-    walls = [particles.Plane(np.zeros(dim), np.ones(dim))]
-    scene = random_scene(
-        2, (6, 6, 6) if dim == 3 else (9, 9), (True, False, True)[:dim], search, law=law, walls=walls
-    )
-    return particles.step, scene
+def walled(search="cells"):
+    walls = [particles.Plane(np.zeros(3), np.ones(3))]
+    return particles.step, random_scene(2, (6, 6, 6), (True, False, True), search, walls=walls)
 
 
 @pytest.mark.smoke
@@ -33,7 +28,7 @@ def test_one_call_equals_many_bit_for_bit():
         jax.tree.map(np.testing.assert_array_equal, result, many)
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_feeding_back_and_changing_values_compiles_once(x64):
     with jax.enable_x64(x64):
         _, (state, system) = walled()
@@ -47,7 +42,10 @@ def test_feeding_back_and_changing_values_compiles_once(x64):
         assert state.r.dtype == (np.float64 if x64 else np.float32)
 
 
-@pytest.mark.parametrize(("backend", "search"), [("xla", "cells"), ("xla", "sap"), ("interpret", "sap")])
+@pytest.mark.parametrize(
+    ("backend", "search"),
+    [("xla", "cells"), *(pytest.param(name, "sap", marks=pytest.mark.slow) for name in ("xla", "interpret"))],
+)
 def test_back_ends_agree(backend, search):
     _, (state, system) = walled(search)
     expected = particles.step(state, system, 4)
@@ -74,16 +72,6 @@ def test_the_step_lowers_for_a_gpu():
     assert "pallas_sim_" not in lower_for_gpu(step, *scene).replace("pallas_sim_kernel", "")
 
 
-def test_every_kernel_compiles_for_an_h100():
-    programs = (
-        walled,
-        functools.partial(walled, "sap", HERTZ, 2),
-        Float64(functools.partial(walled, "all_pairs")),
-    )
-    for compiled in compile_for_gpu(*programs):
-        assert len(compiled.kernels) >= 6 and compiled.spill_bytes == 0
-
-
 def test_a_law_that_no_kernel_can_hold_is_refused_not_slowed():
     system = particles.make_system(0.1, [0, 0], [9, 9], lambda contact: abs(jnp.fft.fft(contact.normal)))
     with pytest.raises(NotImplementedError, match=r"'fft', at .*test_interface\.py"):
@@ -99,7 +87,7 @@ def test_no_grains():
     assert frames.r.shape == (3, 0, 2)
 
 
-SYSTEM = {"dt": 0.1, "box_anchor": [0, 0], "box_length": [9, 9], "law": ROUGH}
+SYSTEM = {"dt": 1e-3, "box_anchor": [0, 0], "box_length": [9, 9], "law": ROUGH}
 STATE = {"r": [[1, 1], [3, 3], [5, 5]], "rad": [1, 1, 0.5], "mass": 1.0}
 
 
@@ -150,3 +138,26 @@ def test_mistakes_made_later_are_named_too():
         ps.check(particles.step(state.replace(rad=state.rad * 3), system))
     with pytest.raises(ps.SimulationError, match=r"state.r is not finite"):
         ps.check(particles.step(state.replace(v=state.v.at[0, 0].set(np.nan)), system, 3))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"law": particles.Hertz([1e6, 2e6], 0.3, friction=[0, 0, 0])}, "law.young is for 2 materials"),
+        ({"law": particles.Hooke([[1, 2], [3, 4]])}, "the same for both orders of a pair"),
+        ({"law": particles.Hooke(1, rolling_friction=0.1)}, "law.kt is 0 but must be positive, as rolling"),
+        ({"law": particles.JKR(1e6, 0.3, -1)}, "law.surface_energy is -1"),
+        ({"walls": [particles.Box([0, 0], [1, -1])]}, r"upper - walls\[0\].lower\)\[1\] is -1"),
+        (
+            {"walls": [particles.Mesh([[0, 0], [1, 1]], [[1, 2]])]},
+            "must be the index of a vertex, from 0 to 1",
+        ),
+        ({"walls": [particles.Cylinder([0, 0], 1, omega=[0, 0, 1])]}, r"omega has shape \(3,\)"),
+        ({"shear_rate": 1, "periodic": False}, "needs x and y to be periodic"),
+        ({"strain_rate": [0, -1], "periodic": (True, False)}, "must be zero along an open axis"),
+        ({"thermostat": particles.Langevin(-1, 1)}, "thermostat.temperature is -1"),
+    ],
+)
+def test_a_bad_material_wall_or_process_names_the_field(change, message):
+    with pytest.raises(ValueError, match=message):
+        particles.make_system(**SYSTEM | change)

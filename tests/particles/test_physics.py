@@ -1,10 +1,9 @@
-"""Against closed forms and LAMMPS."""
+"""Against closed forms, beyond those of test_validation.py."""
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import pallas_sim as ps
 from pallas_sim import particles
 from tests.particles.scenes import energies, gaps, offsets, random_scene
 
@@ -19,32 +18,7 @@ def floor(dim):
     return [particles.Plane(point=np.zeros(dim), normal=3 * np.eye(dim)[-1])]
 
 
-@pytest.mark.parametrize("restitution", [0.2, 0.7, 1.0])
-@pytest.mark.parametrize("kind", ["hooke", "hertz"])
-def test_the_restitution_asked_for_is_measured(kind, restitution):
-    hooke, hertz = particles.Hooke(1e4, restitution=restitution), particles.Hertz(1e6, 0.3, restitution)
-    system = open_space(5e-6, hooke if kind == "hooke" else hertz, walls=floor(3))
-    r, v = [[0, 0, 5], [0.7, 0, 5], [9, 9, 0.3]], [[1, 0, 0], [-0.5, 0, 0], [0, 0, -2]]
-    state = particles.step(particles.make_state(system, r, [0.5, 0.2, 0.3], [3, 1, 2], v), system, 20_000)
-    # Damping switches on and off within a step: an error of first order in dt, over 5000 steps of contact.
-    np.testing.assert_allclose(
-        [(state.v[1, 0] - state.v[0, 0]) / 1.5, state.v[2, 2] / 2], restitution, rtol=2e-3
-    )
-    np.testing.assert_allclose(3 * state.v[0, 0] + state.v[1, 0], 2.5, rtol=1e-12)
-
-
-def test_hertz_impact_of_two_glass_spheres():
-    """Test 1 of Chung and Ooi (2011), whose overlap, force and duration Hertz's theory gives."""
-    mass, dt = 2800 * 4 / 3 * np.pi * 0.01**3, 2e-8
-    system = open_space(dt, particles.Hertz(young=48e9, poisson=0.2, friction=0.35))
-    state = particles.make_state(system, [[-0.01, 0, 0], [0.01, 0, 0]], 0.01, mass, [[10, 0, 0], [-10, 0, 0]])
-    _, frames = ps.rollout(particles.step, state, system, 2500)
-    overlap = 0.02 - (frames.r[:, 1, 0] - frames.r[:, 0, 0])
-    measured = overlap.max(), mass * frames.a[:, 1, 0].max(), dt * (overlap > 0).sum()
-    np.testing.assert_allclose(measured, [274.11e-6, 10.697e3, 40.34e-6], rtol=1e-3)
-
-
-@pytest.mark.parametrize(("dim", "share"), [(3, 5 / 7), (2, 2 / 3)])
+@pytest.mark.parametrize(("dim", "share"), [pytest.param(3, 5 / 7, marks=pytest.mark.slow), (2, 2 / 3)])
 def test_sliding_turns_into_rolling(dim, share):
     law = particles.Hooke(kn=1e6, kt=3e5, gamma_n=500, gamma_t=500, friction=0.3)
     system = open_space(1e-4, law, dim, gravity=-10 * np.eye(dim)[-1], walls=floor(dim))
@@ -53,15 +27,6 @@ def test_sliding_turns_into_rolling(dim, share):
     np.testing.assert_allclose(sliding.v[0, 0], 1 - 0.3 * 10 * 0.05, rtol=1e-3)
     spin = rolling.omega[0, 1] if dim == 3 else -rolling.omega[0]
     np.testing.assert_allclose([rolling.v[0, 0], spin * 0.5], share, rtol=1e-4)
-
-
-def test_an_oblique_impact_that_slides_throughout():
-    """Test 4 of Chung and Ooi, at 60 degrees."""
-    system = open_space(2e-9, particles.Hertz(380e9, 0.23, 0.98, 0.092), walls=floor(3))
-    v = 3.9 * np.array([np.sin(np.pi / 3), 0, -0.5])
-    state = particles.make_state(system, [[0, 0, 2.5e-3]], 2.5e-3, 4000 * 4 / 3 * np.pi * 2.5e-3**3, [v])
-    state = particles.step(state, system, 8000)
-    np.testing.assert_allclose([state.v[0, 0] / v[0], state.omega[0, 1]], [0.8948, 355.2], rtol=3e-3)
 
 
 def test_static_friction_holds_a_grain_through_rebuilds():
@@ -76,7 +41,7 @@ def test_static_friction_holds_a_grain_through_rebuilds():
     np.testing.assert_array_equal(state.r[1:3], r[1:3])
 
 
-@pytest.mark.parametrize("dim", [2, 3])
+@pytest.mark.parametrize("dim", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_friction_conserves_momentum_and_angular_momentum(dim):
     def momenta(state):
         r, v = (np.pad(x, ((0, 0), (0, 3 - dim))) for x in (state.r, state.v))
@@ -94,6 +59,7 @@ def test_friction_conserves_momentum_and_angular_momentum(dim):
     np.testing.assert_allclose(momenta(after), momenta(state), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_energy_error_is_of_second_order():
     state, system = random_scene(4, (6, 6, 6), True, law=particles.Hertz(young=500.0, poisson=0.0))
     rad = np.asarray(state.rad)

@@ -15,8 +15,14 @@ SPRING = particles.Hooke(kn=2000.0)
 BOXES = [((6, 6, 6), 1), ((1.7, 2.5, 40), 1), ((30, 3.1, 1.9), 1), ((5, 7, 4), 3), ((900, 700, 800), 0.006)]
 
 
-@pytest.mark.parametrize("search", SEARCHES)
-@pytest.mark.parametrize("periodic", [(True, True, True), (False, True, False), (True, False)])
+@pytest.mark.parametrize(
+    ("search", "periodic"),
+    [
+        pytest.param(search, periodic, marks=[] if search == "cells" or k == j else pytest.mark.slow)
+        for k, search in enumerate(SEARCHES)
+        for j, periodic in enumerate([(True, True, True), (False, True, False), (True, False)])
+    ],
+)
 def test_the_list_holds_each_close_pair_once(search, periodic):
     for seed, (box, spread) in enumerate(BOXES):
         box = box if len(periodic) == 3 else (2 * box[2], 2 * box[0])
@@ -60,7 +66,7 @@ def test_a_replaced_field_gets_a_fresh_list(change, replace):
     np.testing.assert_allclose(state.a, spring_accelerations(state, system), rtol=1e-2, atol=0.05)
 
 
-@pytest.mark.parametrize("search", SEARCHES)
+@pytest.mark.parametrize("search", [pytest.param("cells", marks=pytest.mark.slow), "sap"])
 def test_a_disc_moved_exactly_onto_another_is_pushed_off(search):
     system = particles.make_system(1e-3, [0, 0], [100, 100], particles.Hooke(kn=1e3), search=search)
     state = particles.make_state(system, [[10, 10], [10, 90], [90, 10], [60, 60]], 1.0, 1.0)
@@ -97,7 +103,7 @@ def test_overflow_is_reported_even_after_it_has_passed():
         ps.rollout(particles.step, state, crowding(2)[1], 1)
 
 
-@pytest.mark.parametrize("record", [None, lambda state: state])
+@pytest.mark.parametrize("record", [None, pytest.param(lambda state: state, marks=pytest.mark.slow)])
 def test_rollout_grows_the_list_and_repeats_the_stretch(record):
     final, frames = ps.rollout(particles.step, *crowding(2), 405, every=10, record=record)
     roomy, expected = ps.rollout(particles.step, *crowding(11), 405, every=10)
@@ -106,6 +112,7 @@ def test_rollout_grows_the_list_and_repeats_the_stretch(record):
     np.testing.assert_array_equal(frames.v, expected.v)
 
 
+@pytest.mark.slow
 def test_a_batch_of_worlds_grows_too():
     state, system = crowding(2)
     worlds = jax.tree.map(lambda *x: jnp.stack(x), state, state.replace(v=0 * state.v))
@@ -113,3 +120,16 @@ def test_a_batch_of_worlds_grows_too():
     ps.check(final)
     np.testing.assert_allclose(final.r[0], particles.step(*crowding(11), 300).r, atol=1e-4)
     np.testing.assert_array_equal(final.r[1], state.r)
+
+
+@pytest.mark.parametrize("shear_rate", [None, pytest.param(2.0, marks=pytest.mark.slow)])
+def test_sizes_of_one_to_ten_find_every_contact(shear_rate):
+    """The large grains have cells and lists of their own."""
+    rng, law = np.random.default_rng(0), particles.Hooke(kn=2000.0)
+    rad = np.concatenate([rng.uniform(0.1, 0.12, 1400), rng.uniform(0.15, 0.6, 30), [1, 1, 1.2]])
+    system = particles.make_system(1e-4, [0] * 3, [5, 6, 7], law, (True, True, False), shear_rate=shear_rate)
+    state = particles.make_state(system, rng.uniform(0, [5, 6, 7], (len(rad), 3)), rad, 1.0)
+    assert state.neighbors.levels == 3 and state.neighbors.capacity < 30 < state.neighbors.large.needed
+    state = particles.step(state, system, 100)
+    ps.check(state)
+    np.testing.assert_allclose(state.a, spring_accelerations(state, system), rtol=1e-3, atol=0.2)

@@ -93,6 +93,17 @@ def _sites(section: Section, system: particles.System) -> np.ndarray:
     return r[:count]
 
 
+def _fitting(section: Section, system: particles.System) -> int:
+    """The count, unless even the smallest size rules it out."""
+    count, length = section.count("count", most=packings.MOST_GRAINS), region(section, system)[1]
+    smallest = np.abs(section.numbers("rad")).min(initial=np.inf)
+    if count * np.pi * smallest ** len(length) > length.prod():
+        raise section.bad(
+            "count", f"{count:,} such grains do not fit; use fewer, smaller ones or a larger box"
+        )
+    return count
+
+
 def _group(section: Section, data: ParticleData | None, system: particles.System, rng: Any) -> Grains:
     """Grains that are to be placed at random have no positions yet."""
     dim, source = (
@@ -115,7 +126,7 @@ def _group(section: Section, data: ParticleData | None, system: particles.System
         )
     else:
         known["r"] = _sites(section, system) if source == "lattice" else None
-        count = section.count("count", most=packings.MOST_GRAINS) if known["r"] is None else len(known["r"])
+        count = _fitting(section, system) if known["r"] is None else len(known["r"])
         rad = sampled_radii(section, count, dim, rng)
     grains = described(section, rad, system, known)
     grains["v"] = grains["v"] + section.positive("v_spread", 0) * rng.normal(size=grains["v"].shape)

@@ -136,6 +136,6 @@ _INVERSE = _inverse_fit()
 
 
 def pushing_damping_ratio(restitution: Any) -> Any:
-    """The beta of an impact that ends when its force reaches zero. It gives e to 1e-4 of itself."""
+    """The beta of an impact that ends when its force reaches zero. It gives e within 0.03%."""
     t = restitution**0.5
     return functools.reduce(lambda total, term: total * t + term, _INVERSE) * (1 - t) / t
