@@ -23,7 +23,7 @@ def draw(plots: list[Plot], path: pathlib.Path) -> None:
         axes.plot(*plot.ours, "o", color="tab:orange", markersize=3.5, label="pallas_sim")
         if plot.log:
             axes.loglog()
-            axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+            axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter(ticker.NullFormatter())
         axes.legend(frameon=False, fontsize=8)

@@ -19,7 +19,7 @@ DECK = (
 SLIDING = particles.Hooke(2e3, 600.0, gamma_n=4.0, gamma_t=2.0, friction=0.4)
 ROLLING = SLIDING.replace(gamma_t=0, rolling_friction=0.2)
 DAMPED, ROUGH = particles.Hertz(1e4, 0.3, restitution=0.4), particles.Hertz(1e4, 0.3, friction=0.4)
-ADHESIVE = "1e4 0 0.3 0.5 tangential mindlin NULL 0 0.3 damping velocity"
+ADHESIVE = "{} 1e4 0 0.3 0.5 tangential mindlin NULL 0 {} damping velocity"
 CASES = {
     "sliding": (SLIDING, lmp.hooke(SLIDING, 0.5)),
     "rolling": (ROLLING, lmp.hooke(ROLLING, 0.5)),
@@ -31,8 +31,8 @@ CASES = {
     ),
     "damped hertz": (DAMPED, lmp.hertz_mindlin(DAMPED)),
     "mindlin": (ROUGH, lmp.hertz_mindlin(ROUGH)),
-    "dmt": (particles.DMT(1e4, 0.3, 0.5, friction=0.3), f"dmt {ADHESIVE}"),
-    "jkr": (particles.JKR(1e4, 0.3, 0.5, friction=0.3), f"jkr {ADHESIVE}"),
+    "dmt": (particles.DMT(1e4, 0.3, 0.5), ADHESIVE.format("dmt", 0)),
+    "jkr": (particles.JKR(1e4, 0.3, 0.5, friction=0.3), ADHESIVE.format("jkr", 0.3)),
 }
 
 
