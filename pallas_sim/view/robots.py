@@ -101,11 +101,12 @@ def _part(system: System, geom: int, poses: np.ndarray, mesh_of: Callable[..., M
     body = system.topology.geom_bodyid[geom]
     is_hidden = system._appearance and (system._appearance.geom_group[geom] > 2 or not rgba[3])
     alpha = 1 if is_hidden else rgba[3]  # it stands in for a missing visual geom
+    rgb = np.multiply(rgba[:3], 1 - 0.15 * min(rgba[:3])).tolist()  # white would vanish on the page
     name = system.names("geom")[geom] or system.names("body")[body] or f"geom {geom}"
     poses = np.where(np.isfinite(poses).all((1, 2), keepdims=True), poses, 0)  # what blew up vanishes
     poses = poses[:1] if (poses == poses[:1]).all() else poses
     mesh = _terrain(system, geom) if system.topology.geom_type[geom] == tables.HFIELD else None
-    return Part(mesh or mesh_of(geom, *system.geom_size[geom].tolist()), poses, (*rgba[:3], alpha), name)
+    return Part(mesh or mesh_of(geom, *system.geom_size[geom].tolist()), poses, (*rgb, alpha), name)
 
 
 def _mesh(system: System, geom: int, x: float, y: float, z: float) -> Mesh:

@@ -1,4 +1,4 @@
-"""States and systems that, between them, hold every type that is saved.
+"""States and systems that, between them, hold most of the types that are saved.
 
 `python -m tests.saving.samples FILE` writes them, each with its velocities some steps later. That made
 version_1.npz, which must stay as it is; a new version of the format gets a file of its own.
@@ -6,6 +6,7 @@ version_1.npz, which must stay as it is; a new version of the format gets a file
 
 import sys
 
+import jax
 import mujoco
 import numpy as np
 
@@ -43,6 +44,7 @@ def step_of(state):
 
 
 def motion(state):
+    state = particles.join(state) if isinstance(state, particles.Slabs) else state
     return state.qvel if isinstance(state, rigid.State) else state.v
 
 
@@ -84,14 +86,20 @@ def sheared():
     return _grains(particles.WCA(epsilon=1.0), shear_rate=0.1, thermostat=particles.Langevin(0.1, 1.0))
 
 
+def slabs():
+    state, system = gas()
+    return particles.split(state, system, devices=jax.devices()[:2]), system
+
+
 def mechanism():
     system = rigid.load(mujoco.MjModel.from_xml_string(MECHANISM))
     return rigid.make_state(system), system
 
 
-SAMPLES = {make.__name__: make for make in (gas, robots, walled, bonded, sheared, mechanism)}
+SAMPLES = {make.__name__: make for make in (gas, robots, walled, bonded, sheared, slabs, mechanism)}
 
 if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 2)
     saved = {}
     for name, make in SAMPLES.items():
         state, system = make()

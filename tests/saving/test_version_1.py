@@ -1,0 +1,31 @@
+"""A file that the first release wrote."""
+
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+
+import pallas_sim as ps
+from pallas_sim import particles
+from tests.saving.samples import SAMPLES, STEPS, motion, step_of
+
+VERSION_1 = pathlib.Path(__file__).with_name("version_1.npz")
+QUICK = ("gas", "robots")
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in SAMPLES]
+)
+def test_a_file_of_version_1_steps_on_as_it_did_then(name):
+    state, system, expected = ps.load(VERSION_1)[name]
+    final = step_of(state)(state, system, STEPS)
+    ps.check(final)
+    np.testing.assert_allclose(motion(final), expected, atol=1e-3 * np.abs(expected).max())  # float32
+
+
+def test_all_of_that_file_opens_and_shows():
+    for state, system, _ in ps.load(VERSION_1).values():
+        assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((state, system)))
+        if isinstance(state, particles.State):
+            assert "iframe" in ps.show(state, system)._repr_html_()
