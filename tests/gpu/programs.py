@@ -162,10 +162,38 @@ def hopper():
         <actuator><motor joint="hip"/></actuator></mujoco>""")
 
 
-def all_shapes():
-    from tests.rigid.scenes import random_scene
+def workshop():
+    """Every kind of constraint, transmission and sensor."""
+    from tests.rigid import scenes
 
-    return random_scene(0, shapes=("sphere", "capsule", "box"))
+    return scenes.workshop(cone=1)
+
+
+def heap():
+    """Every kind of geom on a height field, and so many that they are swept and solved as islands."""
+    import mujoco
+
+    kinds = ["box", "cylinder", "ellipsoid", "sphere", "capsule"]
+    shapes = [*(f'type="{kind}" size=".1 .12 .14"' for kind in kinds), 'type="mesh" mesh="wedge"']
+    bodies = "".join(
+        f'<body pos="{0.22 * (k % 8)} {0.22 * (k // 8)} .1" euler="{7 * k} 5 0"><freejoint/><geom {shapes[k % 6]}/></body>'
+        for k in range(64)
+    )
+    return mujoco.MjModel.from_xml_string(f"""<mujoco><asset>
+        <mesh name="wedge" vertex="0 0 0  .2 0 0  0 .2 0  0 0 .2  .2 0 .1"/>
+        <hfield name="ground" nrow="2" ncol="3" elevation="0 1 0 1 0 0" size="3 3 .02 1"/></asset>
+        <worldbody><geom type="hfield" hfield="ground"/>{bodies}</worldbody></mujoco>""")
+
+
+def planning():
+    rigid, (state, system) = _robots(hopper)
+
+    def plan(qpos, goal):
+        reached = rigid.inverse_kinematics(qpos, system, body=1, pos=goal)
+        frames, gap = rigid.forward_kinematics(qpos, system), rigid.clearance(qpos, system, 1.0)
+        return frames, gap, rigid.jacobian(qpos, system, body=1), jax.lax.stop_gradient(reached)
+
+    return plan, (state.qpos + 0.1, jnp.array([0.0, 0.0, 0.5]))
 
 
 def casadi_example(name):
@@ -183,22 +211,27 @@ def _differentiated(*program):
     return functools.partial(with_gradient, functools.partial(*program))
 
 
-BUILT_IN = {
+# The first are few enough to compile for both back ends in CI, and to run within `make test-gpu`.
+CORE = {
     "chute": _differentiated(chute),
     "tiled_sweep": functools.partial(chute, "tiled_sap"),
     "hopper": _differentiated(rigid_step, hopper),
     "cooperative_newton": functools.partial(rigid_step, sunk_quadruped, "cooperative"),
     "cooperative_mass_solve": cooperative_mass_solve,
     "arm": _differentiated(casadi_example, "arm"),
+}
+BUILT_IN = CORE | {
     "sweep": functools.partial(chute, "sap"),
     "process": _differentiated(process),
     "measurements": _differentiated(measurements),
     "population": population,
     "slabs": slabs,
     "queries": _differentiated(rigid_queries, hopper),
+    "planning": _differentiated(planning),
     "cooperative_cg": functools.partial(rigid_step, sunk_quadruped, "cooperative", solver="cg"),
     "staged": functools.partial(rigid_step, hopper, "staged", integrator="implicitfast"),
-    "all_shapes": _differentiated(rigid_step, all_shapes),
+    "workshop": _differentiated(rigid_step, workshop),
+    "sensors": functools.partial(rigid_queries, workshop),
+    "heap": _differentiated(rigid_step, heap),
     "vehicle": _differentiated(casadi_example, "vehicle"),
 }
-RUN = [*list(BUILT_IN)[:7], "vehicle"]  # few enough to compile on both back ends within `make test-gpu`

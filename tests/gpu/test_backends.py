@@ -56,7 +56,7 @@ def test_a_matrix_product_keeps_all_of_float32(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", [pytest.param(name, marks=rehearsal) for name in programs.RUN])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=rehearsal) for name in programs.CORE])
 def test_built_in_programs(name, backend):
     got, expected = with_and_without_gpu(backend, *programs.BUILT_IN[name]())
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):

@@ -25,11 +25,11 @@ def test_every_rule_compiles(target):
 
 
 @targets
-def test_every_built_in_kernel_compiles_and_no_product_is_tf32(target):
-    compiled = compile_for_gpu(*programs.BUILT_IN.values(), backend=BACKENDS, target=target, counts=False)
-    for name, triton, mosaic in zip(programs.BUILT_IN, compiled[::2], compiled[1::2], strict=True):
-        assert {x.name for x in triton.kernels} == {x.name for x in mosaic.kernels}, name
-        assert triton.coarse_products == 0, name
+@pytest.mark.parametrize("name", [x if x in programs.CORE else later(x) for x in programs.BUILT_IN])
+def test_built_in_kernels_compile_and_no_product_is_tf32(name, target):
+    triton, mosaic = compile_for_gpu(programs.BUILT_IN[name], backend=BACKENDS, target=target, counts=False)
+    assert {x.name for x in triton.kernels} == {x.name for x in mosaic.kernels}
+    assert triton.coarse_products == 0
 
 
 @pytest.mark.parametrize("name", [name if name == "arm" else later(name) for name in programs.BUILT_IN])
