@@ -207,11 +207,11 @@ def _plain(aval: Any) -> Any:
 @contextlib.contextmanager
 def under_mesh(mesh: Any) -> Iterator[None]:
     """`jax.sharding.use_abstract_mesh`, for a mesh of any size."""
-    before = config.abstract_mesh_context_manager.swap_local(mesh)
-    try:
+    with (
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        jax.sharding.use_abstract_mesh(mesh),
+    ):
         yield
-    finally:
-        config.abstract_mesh_context_manager.set_local(before)
 
 
 @contextlib.contextmanager

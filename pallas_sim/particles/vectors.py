@@ -24,6 +24,11 @@ def with_row(tree: Any, k: Array, value: Any) -> Any:
     )
 
 
+def inner(a: Array, b: Array) -> Array:
+    """`a @ b`, which outside a kernel a GPU may take in TF32."""
+    return (a * b).sum()
+
+
 def root(x: Any) -> Array:
     """The square root, with a slope of zero at zero, where the true one is infinite."""
     positive = x > np.finfo(jnp.result_type(x)).tiny ** 0.8
@@ -37,7 +42,7 @@ def ratio(x: Any, y: Any) -> Array:
 
 def unit(x: Array, otherwise: Any) -> tuple[Array, Array]:
     """The direction and the length of `x`. A vector of no length has the direction `otherwise`."""
-    length = root(x @ x)
+    length = root(inner(x, x))
     return jnp.where(length > 0, x * (1 / jnp.where(length > 0, length, 1)), otherwise), length
 
 
@@ -60,20 +65,20 @@ def perpendicular(axis: Array) -> Array:
         return jnp.stack([axis[1], -axis[0]])
     x, y, _ = np.eye(3, dtype=axis.dtype)
     other = jnp.where(jnp.abs(axis[0]) < 0.7, x, y)
-    return unit(other - (other @ axis) * axis, other)[0]
+    return unit(other - inner(other, axis) * axis, other)[0]
 
 
 def turning(q: Array, angle: Array) -> Array:
     """What a small rotation vector, in the world's frame, adds to the quaternion q."""
     half = (angle if angle.ndim else jnp.stack([0 * angle, 0 * angle, angle])) / 2
-    h2 = half @ half  # the series spare the gradient a root of zero, and the sum a cancellation
+    h2 = inner(half, half)  # the series spare the gradient a root of zero, and the sum a cancellation
     w, u = h2 * (h2 * (1 / 24 - h2 / 720) - 1 / 2), half * (1 - h2 * (1 / 6 - h2 / 120))
-    return jnp.concatenate([(w * q[0] - u @ q[1:])[None], w * q[1:] + q[0] * u + jnp.cross(u, q[1:])])
+    return jnp.concatenate([(w * q[0] - inner(u, q[1:]))[None], w * q[1:] + q[0] * u + jnp.cross(u, q[1:])])
 
 
 def rotation(q: Array, dim: int) -> Array:
     """The matrix of a quaternion of any length."""
-    (w, x, y, z), s = q, 2 / (q @ q)
+    (w, x, y, z), s = q, 2 / inner(q, q)
     rows = [
         [1 - s * (y * y + z * z), s * (x * y - w * z), s * (x * z + w * y)],
         [s * (x * y + w * z), 1 - s * (x * x + z * z), s * (y * z - w * x)],

@@ -98,7 +98,7 @@ def population():
     system = chute()[1][1]
 
     def refill(state, r):
-        state = particles.insert(particles.remove(state, state.r[:, 2] > 4), system, r, 0.3, 1.0)
+        state, _ = particles.insert(particles.remove(state, state.r[:, 2] > 4), system, r, 0.3, 1.0)
         return particles.minimize(state, system, 3).r
 
     return refill, (particles.make_state(system, *_lattice(5), spare=2), jnp.array([[2.0, 2.0, 4.6]]))
@@ -176,7 +176,8 @@ def heap():
     kinds = ["box", "cylinder", "ellipsoid", "sphere", "capsule"]
     shapes = [*(f'type="{kind}" size=".1 .12 .14"' for kind in kinds), 'type="mesh" mesh="wedge"']
     bodies = "".join(
-        f'<body pos="{0.22 * (k % 8)} {0.22 * (k // 8)} .1" euler="{7 * k} 5 0"><freejoint/><geom {shapes[k % 6]}/></body>'
+        f'<body pos="{0.22 * (k % 8)} {0.22 * (k // 8)} .1" euler="{7 * k} 5 0">'
+        f"<freejoint/><geom {shapes[k % 6]}/></body>"
         for k in range(64)
     )
     return mujoco.MjModel.from_xml_string(f"""<mujoco><asset>
