@@ -20,4 +20,4 @@ def check_each_leaf(loss, parameters):
         np.testing.assert_allclose(
             ends[0] - ends[1], 2 * np.sum(slope * step), 1e-5, 1e-12, err_msg=str(path)
         )
-    assert not idle, "the scene does not exercise these"
+    assert not idle, f"the scene does not exercise {idle}"

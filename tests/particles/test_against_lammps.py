@@ -31,6 +31,7 @@ CASES = {
     ),
     "damped hertz": (DAMPED, lmp.hertz_mindlin(DAMPED)),
     "mindlin": (ROUGH, lmp.hertz_mindlin(ROUGH)),
+    # This LAMMPS leaves the pull-off force out of the load for DMT's friction, so that has none here.
     "dmt": (particles.DMT(1e4, 0.3, 0.5), ADHESIVE.format("dmt", 0)),
     "jkr": (particles.JKR(1e4, 0.3, 0.5, friction=0.3), ADHESIVE.format("jkr", 0.3)),
 }

@@ -28,8 +28,8 @@ def system_of(given, dim, **options):
 
 
 def sticky_drum():
-    law = particles.JKR(np.array([2e3, 4e3]), 0.3, 0.5, 0.7, 1.5, rolling_friction=0.1)
-    drum = particles.Cylinder(np.full(2, 1.3), 1.6, omega=0.2)
+    law = particles.JKR(np.array([2e3, 4e3]), 0.3, 0.5, 0.7, 0.6, rolling_friction=0.1)
+    drum = particles.Cylinder(np.full(2, 1.3), 1.1, omega=0.2)
 
     def loss(parameters):
         system = system_of(parameters[1], 2, periodic=False)
