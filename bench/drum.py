@@ -22,13 +22,16 @@ LAW = particles.Hertz(young=5e6, poisson=0.3, restitution=0.5, friction=0.5)
 LEAD_IN, STEPS = 20_000, 1000
 SKIN = 6e-4  # LAMMPS's; as thick as ours
 
+# The wall is a region, because LAMMPS's own `zcylinder` throws grains about when it turns.
 DECK = f"""
 pair_style granular
 pair_coeff * * {lmp.hertz_mindlin(LAW)}
 neighbor {{skin}} bin
 neigh_modify delay 0 every 1 check yes
 fix weight all gravity {GRAVITY} vector 0 -1 0
-fix drum all wall/gran granular {lmp.hertz_mindlin(LAW)} zcylinder {RADIUS} shear x {-OMEGA * RADIUS}
+variable turned equal {OMEGA}*step*dt
+region drum cylinder z 0 0 {RADIUS} -1 1 side in units box rotate v_turned 0 0 0 0 0 1
+fix drum all wall/gran/region granular {lmp.hertz_mindlin(LAW)} region drum
 fix move all nve/sphere
 """
 

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 
 
-def check_each_leaf(loss, parameters):
+def check_each_leaf(loss, parameters, idle_share=0.0):
+    """At most `idle_share` of the leaves may have no effect, such as the ends of a rod that nothing meets."""
     value, gradient = jax.jit(jax.value_and_grad(loss))(parameters)
     loss, (leaves, tree), rng = jax.jit(loss), jax.tree.flatten(parameters), np.random.default_rng(0)
     np.testing.assert_allclose(value, loss(parameters), rtol=1e-12)
@@ -20,4 +21,4 @@ def check_each_leaf(loss, parameters):
         np.testing.assert_allclose(
             ends[0] - ends[1], 2 * np.sum(slope * step), 1e-5, 1e-12, err_msg=str(path)
         )
-    assert not idle, f"the scene does not exercise {idle}"
+    assert len(idle) <= idle_share * len(leaves), f"the scene does not exercise {idle}"

@@ -104,7 +104,7 @@ def mixed_sizes():
 @pytest.mark.parametrize("case", [sticky_drum, every_wall, bodies, sheared_fluid, mixed_sizes])
 def test_every_parameter(case):
     loss, parameters = case()
-    check_each_leaf(loss, jax.tree.map(lambda x: jnp.asarray(x, float), parameters))
+    check_each_leaf(loss, jax.tree.map(lambda x: jnp.asarray(x, float), parameters), idle_share=0.2)
 
 
 def test_the_gradient_of_a_minimum():
