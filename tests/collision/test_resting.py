@@ -69,6 +69,6 @@ def test_the_gradient_of_a_landing(x64):
         start = state.replace(qvel=state.qvel.at[8].set(speed).at[12].set(speed))
         return weights @ rigid.step(start, system.replace(geom_size=system.geom_size * stretch), 20).qvel
 
-    step = 1e-5
+    step = 3e-4  # with less, the 1e-5 to which the search finds the ellipsoid's normal would show
     expected = [(loss(-1 + x, 1 + y) - loss(-1 - x, 1 - y)) / (2 * step) for x, y in step * np.eye(2)]
-    np.testing.assert_allclose(jax.grad(loss, (0, 1))(-1.0, 1.0), expected, rtol=2e-2)
+    np.testing.assert_allclose(jax.grad(loss, (0, 1))(-1.0, 1.0), expected, rtol=1e-2)
