@@ -63,7 +63,7 @@ GYMNASIUM += ["inverted_pendulum", "pusher", "pusher_v5", "reacher", "swimmer", 
 @pytest.mark.parametrize(
     ("name", "quick"),
     [
-        *((name, True) for name in ("ant", "half_cheetah", "humanoid", "pusher", "swimmer")),
+        *((name, True) for name in ("ant", "humanoid", "pusher", "swimmer")),
         *(pytest.param(name, False, marks=slow) for name in GYMNASIUM),
     ],
 )

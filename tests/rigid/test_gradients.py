@@ -173,7 +173,6 @@ def landing_loss():
     return loss
 
 
-@pytest.mark.smoke
 def test_a_sphere_that_lands_on_a_stiff_plane_in_float32():
     qvel = np.array([0.6, 0.2, -1, 0, 0, 0])
     gradient = jax.jit(jax.grad(landing_loss()))(qvel)
@@ -207,7 +206,8 @@ SINGULAR = {
 }
 
 
-@pytest.mark.parametrize("scene", ["round", pytest.param("boxes", marks=slow)])
+@slow
+@pytest.mark.parametrize("scene", SINGULAR)
 def test_gradients_are_finite_at_singular_poses_and_beside_a_blow_up(scene):
     limited = '<body pos="5 0 1"><joint type="ball" range="0 10" stiffness="1"/><geom size="0.1"/></body>'
     system = rigid.load(model_of(FLOOR + limited + "".join(SINGULAR[scene])))

@@ -91,6 +91,7 @@ def test_clearance_and_its_gradient(x64):
     assert_close(slopes[1:] @ change, np.where(near, differences, 0), "gradient", 1e-5)
 
 
+@pytest.mark.smoke
 def test_inverse_kinematics_reaches_poses_within_the_ranges_in_float32():
     model = arm()
     system, joints = rigid.load(model), [f"j{k}" for k in range(7)]

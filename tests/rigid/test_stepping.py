@@ -224,6 +224,7 @@ def random_run(path, envs, steps):
         yield state
 
 
+@pytest.mark.slow
 def test_g1_has_the_same_statistics_in_float32_as_in_float64(real_input):
     def history():
         states = list(random_run(real_input("g1/scene.xml"), 256, 50))
