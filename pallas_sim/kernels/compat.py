@@ -416,6 +416,9 @@ def mosaic_kernel(
     def body(context: Any, *refs: Any) -> None:
         *declarations, function = (parsed := ir.Module.parse(text)).body.operations
         block, here = function.regions[0].blocks[0], ir.InsertionPoint.current
+        for operation in list(here.block.operations):  # JAX 0.10 adds a fence that no GPU before sm_90 has
+            if operation.operation.name == "nvvm.fence.mbarrier.init":
+                operation.erase()
         for argument, ref in zip(block.arguments, refs):
             argument.replace_all_uses_with(gpu.utils.memref_ptr(ref))
         for operation in declarations:
