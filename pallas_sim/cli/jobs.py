@@ -58,7 +58,8 @@ def _scene(path: str, settings: dict[str, Any]) -> Job:
     description = (
         f"{state._headline().rpartition(' at ')[0]}, {scene.steps:,} steps of {scene.system.dt:.3g} s"
     )
-    sizes = scene.steps, scene.every, description, len(state.r), "grain"
+    unit = "grain" if state.active is None else "row"  # some rows may be empty
+    sizes = scene.steps, scene.every, description, len(state.r), unit
     return Job(scene.step, state, scene.system, *sizes, scene.float64, record=scene.record, scene=scene)
 
 
