@@ -27,16 +27,21 @@ def _invert(x: Array) -> Array:
     return lax.bitwise_not(x.astype(np.int64)).astype(x.dtype) if x.dtype == np.uint64 else lax.bitwise_not(x)
 
 
+def _divisor(b: Array) -> Array:
+    """Triton's compiler itself divides by a loop's first value, and dies if that is 0."""
+    return jnp.where(b == 0, b.dtype.type(1), b)
+
+
 def _divide(a: Array, b: Array) -> Array:
     if jnp.issubdtype(a.dtype, jnp.floating):
         return lax.div(a, b)
-    return jnp.where(b == 0, lax.sub(b, b.dtype.type(1)), lax.div(a, b))
+    return jnp.where(b == 0, lax.sub(b, b.dtype.type(1)), lax.div(a, _divisor(b)))
 
 
 def _remainder(a: Array, b: Array) -> Array:
     if jnp.issubdtype(a.dtype, jnp.floating):
         return _routine(exact.rem_by_long_division, a, b)  # Triton's uses a rounded quotient
-    return jnp.where(b == 0, a, lax.rem(a, b))
+    return jnp.where(b == 0, a, lax.rem(a, _divisor(b)))
 
 
 def _shift(native: Callable[..., Array], a: Array, by: Array) -> Array:

@@ -285,6 +285,15 @@ def rows_read_in_branches(table, j, x):
     )
 
 
+@case(ints(-3, 4), ints(0, 5))
+def division_by_a_carry_that_starts_at_zero(step, trips):
+    def trip(_, carry):
+        total, divisor = carry
+        return total + lax.div(divisor * 0 + 7, divisor) + lax.rem(step * 0 + 5, divisor), divisor + step
+
+    return lax.fori_loop(0, trips, trip, (0 * step, 0 * step))
+
+
 @jax.custom_jvp
 def _softened(x):
     return jnp.sqrt(x * x + 1)
