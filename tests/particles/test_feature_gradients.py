@@ -96,7 +96,10 @@ def mixed_sizes():
 
     grains, given = crowd(2, 30), {"law": particles.Hooke(300.0, 100.0, 2.0, 1.0, 0.3)}
     grains["rad"] = np.array([1.0] + [0.1] * 29)
-    state = particles.make_state(system_of(given, 2, search="cells", periodic=False), **grains)
+    # At rest: a history made with the same velocities would sit exactly on the kink of Coulomb's limit.
+    state = particles.make_state(
+        system_of(given, 2, search="cells", periodic=False), grains["r"], grains["rad"], 1
+    )
     assert state.neighbors.large
     return loss, (grains, given)
 
