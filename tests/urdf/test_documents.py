@@ -10,6 +10,10 @@ TEXT = ARM.read_text()
 SAVED = {
     "byte order mark": TEXT.encode("utf-8-sig"),
     "UTF-16": TEXT.replace("UTF-8", "UTF-16").encode("utf-16"),
+    "UTF-16 that says it is UTF-8": TEXT.encode("utf-16"),
+    "UTF-8 that says it is UTF-16": TEXT.replace("UTF-8", "utf-16").encode(),
+    "GB2312": TEXT.replace("UTF-8", "GB2312").replace('name="arm"', 'name="手臂"').encode("gb2312"),
+    "Latin-1 in a name": TEXT.replace('name="arm"', 'name="Ärmel"').encode("latin-1"),
     "Windows line ends": TEXT.replace("\n", "\r\n").encode(),
     "text before the declaration": f"\n  <!-- licence -->\n{TEXT}".encode(),
     "dashes and Latin-1 in a comment": TEXT.replace("A two-link", "---- Müller's ----").encode("latin-1"),

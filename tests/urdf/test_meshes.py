@@ -1,5 +1,7 @@
 """Finding and reading meshes."""
 
+import sys
+
 import mujoco
 import numpy as np
 import pytest
@@ -39,6 +41,35 @@ def assert_has(model, expected, geom=0):
 def test_formats_and_a_mirroring_scale(tmp_path, name, kind):
     save(tmp_path / name, file_type=kind)
     assert_has(compiled(with_mesh(tmp_path / "a.urdf", name, more='scale="2 -1 1"')), WEDGE * [[2, -1, 1]])
+
+
+OBJ = "v 0 0 0\nv .3 0 0\nv 0 .2 0\nv 0 0 .1\nv 9 9 9\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
+BINARY, ASCII = (trimesh.convex.convex_hull(WEDGE).export(file_type=x) for x in ("stl", "stl_ascii"))
+SAVED = {
+    "byte order mark.obj": OBJ.encode("utf-8-sig"),
+    "UTF-16.obj": OBJ.encode("utf-16"),
+    "Latin-1.obj": f"# Müller\no Gehäuse\n{OBJ}".encode("latin-1"),
+    "tabs and indents.obj": OBJ.replace(" ", "\t").replace("\n", "\r\n  ").encode(),
+    "comments.obj": OBJ.replace("\n", " # a note\r").encode(),
+    "padded.stl": BINARY + b"\r\n",
+    "binary that says solid.stl": b"solid".ljust(80) + BINARY[80:],
+    "named.stl": ASCII.replace("solid", "solid 底座 vertex_normal").encode("gbk"),
+    "capitals.stl": ASCII.upper().encode("utf-8-sig"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_it_is_the_same_mesh_however_it_was_saved(tmp_path, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, "charset_normalizer", None)  # trimesh uses it, but does not install it
+    (tmp_path / name).write_bytes(SAVED[name])
+    assert_has(compiled(with_mesh(tmp_path / "a.urdf", name)), WEDGE)
+
+
+def test_a_missing_reader_says_how_to_install_it(tmp_path, monkeypatch):
+    save(tmp_path / "a.dae")
+    monkeypatch.setitem(sys.modules, "collada", None)
+    with pytest.raises(ImportError, match=r"pip install 'pallas-sim\[rigid\]'"):
+        rigid.load(with_mesh(tmp_path / "a.urdf", "a.dae"))
 
 
 COLLADA = """<COLLADA xmlns="http://www.collada.org/2005/11/COLLADASchema" version="1.4.1">
@@ -98,6 +129,9 @@ def test_a_missing_collision_mesh_says_where_it_was_looked_for(tmp_path):
 
 BROKEN = {
     "a.stl": (b"version https://git-lfs.example/spec/v1\noid sha256:0\nsize 1\n", "git lfs pull"),
+    "binary.stl": (BINARY[:-20], "cut short"),
+    "miscounted.stl": (BINARY + BINARY[84:], "miscounts"),
+    "text.stl": (ASCII[:-200].encode(), "cut short"),
     "a.obj": (b"", "no triangles"),
     "a.dae": (b"<COLLADA", "not a valid DAE"),
     "a.step": (b"ISO-10303-21;", "STL, OBJ, DAE"),

@@ -7,9 +7,12 @@ from xml.parsers import expat
 
 import numpy as np
 
+from pallas_sim.rigid.urdf.tidying import decoded
+
 # ROS's parser takes any comment, even one with "--" in it or before the declaration, so files have them.
-_COMMENT = re.compile(rb"<!--.*?(?:-->|\Z)", re.DOTALL)
-_DECLARATION = re.compile(rb"\A(?:\xef\xbb\xbf)?(\s*)(<\?xml[^>]*>)")
+_COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
+_DECLARATION = re.compile(r"\A(\s*)(<\?xml[^>]*>)")
+_ENCODING = re.compile(rb"<\?xml[^>]*encoding\s*=\s*.([\w-]+)")
 
 
 @dataclasses.dataclass
@@ -64,15 +67,17 @@ class Element:
         )
 
 
-def _without_comments(data: bytes) -> bytes:
-    return _DECLARATION.sub(rb"\2\1", _COMMENT.sub(lambda found: b"\n" * found[0].count(b"\n"), data))
+def _without_comments(data: bytes) -> str:
+    declared = _ENCODING.search(data)
+    text = decoded(data, declared[1].decode() if declared else "utf-8")
+    return _DECLARATION.sub(r"\2\1", _COMMENT.sub(lambda found: "\n" * found[0].count("\n"), text))
 
 
 def is_urdf(path: pathlib.Path) -> bool:
     """By its first element, or failing that by its name."""
     with open(path, "rb") as file:
-        tag = re.search(rb"<(robot|mujoco)[\s>/]", _without_comments(file.read(1 << 16)))
-    return tag[1] == b"robot" if tag else path.suffix.lower() in (".urdf", ".xacro")
+        tag = re.search(r"<(robot|mujoco)[\s>/]", _without_comments(file.read(1 << 16)))
+    return tag[1] == "robot" if tag else path.suffix.lower() in (".urdf", ".xacro")
 
 
 def read_document(path: pathlib.Path) -> Element:
@@ -96,7 +101,7 @@ def read_document(path: pathlib.Path) -> Element:
     parser.EntityDeclHandler = refuse_entity
     try:
         parser.Parse(_without_comments(path.read_bytes()), True)
-    except (expat.ExpatError, LookupError) as error:
+    except expat.ExpatError as error:
         raise ValueError(f"{path} is not well-formed XML: {error}") from None
     if (root := stack[0].children[0]).tag != "robot":
         raise root.error(f"a URDF starts with <robot>, not <{root.tag}>")

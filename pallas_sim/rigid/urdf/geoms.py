@@ -110,7 +110,7 @@ def _shape_of(element: Element) -> Element:
 
 
 def _scale(mesh: Element) -> np.ndarray:
-    is_uniform = len(mesh.attributes.get("scale", "").split()) == 1
+    is_uniform = len(mesh.attributes.get("scale", "").replace(",", " ").split()) == 1
     return np.full(3, mesh.number("scale")) if is_uniform else mesh.numbers("scale", 3, (1, 1, 1))
 
 

@@ -1,10 +1,13 @@
 """Reads mesh files with trimesh."""
 
 import collections
+import io
 import pathlib
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from pallas_sim.rigid.urdf.tidying import tidy_mesh
 
 _FORMATS = ("stl", "obj", "dae", "ply", "off", "glb", "gltf")
 Color = tuple[float, ...] | None
@@ -50,7 +53,11 @@ def read_mesh(path: pathlib.Path) -> dict[Color, Mesh]:
         raise ValueError(f"{path} is not in a mesh format that is read: {', '.join(_FORMATS).upper()}")
     trimesh, parts = _import_trimesh(kind), collections.defaultdict(list)
     try:
-        scene = trimesh.load_scene(str(path), file_type=kind, process=False)
+        data, beside = (
+            io.BytesIO(tidy_mesh(path.read_bytes(), kind)),
+            trimesh.resolvers.FilePathResolver(str(path)),
+        )
+        scene = trimesh.load_scene(data, file_type=kind, resolver=beside, process=False)
         for node in scene.graph.nodes_geometry:
             transform, name = scene.graph[node]
             if len(getattr(part := scene.geometry[name], "faces", ())):
@@ -60,6 +67,8 @@ def read_mesh(path: pathlib.Path) -> dict[Color, Mesh]:
                 mesh = Mesh(unit * trimesh.transform_points(part.vertices, transform), np.asarray(part.faces))
                 parts[_color(part)].append(mesh)
         meshes = {color: joined(same) for color, same in parts.items()}
+    except ImportError as error:
+        raise ImportError(f"reading {path} needs a package ({error}): pip install 'trimesh[easy]'") from error
     except Exception as error:  # the readers raise whatever a broken file happens to cause
         raise ValueError(f"{path} is not a valid {kind.upper()} file: {error!r}") from None
     meshes = {color: x for color, x in meshes.items() if np.isfinite(x.vertices).all() and x.area > 0}
