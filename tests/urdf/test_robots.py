@@ -70,7 +70,7 @@ def test_gains_and_motors():
 
 @pytest.mark.parametrize(
     ("root", "kind", "sizes"),
-    [("world", "fixed", (1, 7, 1)), ("odom", "floating", (7, 7, 1)), ("world", "planar", (4, 10, 4))],
+    [("world", "fixed", (1, 7, 1)), ("odom", "floating", (7, 7, 1)), ("world", "planar", (4, 7, 4))],
 )
 def test_the_base_is_as_the_file_has_it_unless_asked(tmp_path, root, kind, sizes):
     mount = joint(root, "base", kind, '<origin xyz="0 0 2"/><axis xyz="0 0 1"/>')
@@ -138,6 +138,32 @@ def test_a_massless_link_between_two_joints_needs_no_repair(tmp_path):
     turns = joint("base", "cross"), joint("cross", "bob", inside='<axis xyz="0 1 0"/>')
     model = compiled(write(tmp_path / "a.urdf", link("base"), link("cross", ""), link("bob"), *turns))
     np.testing.assert_allclose(full_mass(model, posed(model)), 0.01 * np.eye(2), atol=1e-11)
+
+
+def test_a_floating_base_with_no_mass_is_given_some(tmp_path):
+    shape = '<collision><geometry><box size="0.2 0.2 0.1"/></geometry></collision>'
+    path = write(tmp_path / "a.urdf", link("base", shape), joint("base", "bob"), link("bob"))
+    with pytest.warns(UserWarning, match="link 'base' moves but has no mass"):
+        model = compiled(path, floating=True)
+    assert model.body("base").mass == pytest.approx(4)
+    assert np.linalg.eigvalsh(full_mass(model, posed(model)))[0] > 1e-3
+
+
+def test_a_mimic_follows_although_its_range_has_the_wrong_sign(tmp_path):
+    limit = '<limit lower="0" upper="0.8" effort="100"/>'
+    joints = [
+        joint("base", "a", "revolute", limit),
+        joint("a", "b", "revolute", f'{limit}<mimic joint="to_a" multiplier="-1"/>'),
+        joint("b", "c", "revolute", f'{limit}<mimic joint="to_b" multiplier="-1"/>'),
+    ]
+    path = write(tmp_path / "a.urdf", *map(link, ["base", *"abc"]), *joints)
+    with pytest.warns(UserWarning, match="joint 'to_b' is left unlimited"):
+        model = compiled(path, actuators="position")
+    data = mujoco.MjData(model)
+    data.ctrl = 0.6
+    mujoco.mj_step(model, data, 500)
+    np.testing.assert_allclose(data.qpos, [0.6, -0.6, 0.6], atol=1e-3)
+    assert model.jnt_limited.tolist() == [True, False, True]
 
 
 def test_a_mujoco_element_sets_options(tmp_path):

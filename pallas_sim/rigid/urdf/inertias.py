@@ -30,7 +30,9 @@ def repair_inertias(links: list[Link], notes: list[str]) -> None:
         for link in group:
             _make_possible(link, group, notes)
         if head is not None:
-            _make_movable(group, head in carrying, notes)
+            # A free base with no mass could spin about the next joint, whatever lies beyond that.
+            is_free = head.joint.type == "floating"
+            _make_movable(group, any(x.mass > 0 for x in group) if is_free else head in carrying, notes)
 
 
 def _possible(inertia: np.ndarray) -> np.ndarray:

@@ -17,7 +17,8 @@ def set_base(links: list[Link], floating: bool | None) -> None:
     """Frees or fixes the base. A root that is named "world", or holds a floating joint, is the world."""
     root, below = links[0], [link for link in links if link.parent is links[0]]
     holders = [link for link in below if link.joint.type == "floating"]
-    if not holders and root.name == "world" and [link.joint.type for link in below] == ["fixed"]:
+    mounts = ("fixed", "planar") if floating else ("fixed",)
+    if not holders and root.name == "world" and len(below) == 1 and below[0].joint.type in mounts:
         holders = below
     if floating is not None:
         for link in holders or [root]:
@@ -30,7 +31,28 @@ def scalar_joints(links: list[Link], notes: list[str]) -> dict[str, Joint]:
         if joint.mimic and (joint.mimic.joint not in joints or joint.mimic.joint == name):
             notes.append(f"joint {name!r} is not coupled: {joint.mimic.joint!r} is no other joint that moves")
             joint.mimic = None
+    for name, joint in joints.items():
+        if _is_jammed(joint, joints):
+            notes.append(f"joint {name!r} is left unlimited, as its range contradicts its <mimic>")
+            joint.range = None
     return joints
+
+
+def _is_jammed(joint: Joint, joints: dict[str, Joint]) -> bool:
+    """Whether its range mostly misses where it is led. ROS ignores that range, so its sign is often wrong."""
+    leader, multiplier, offset = joint, 1.0, 0.0
+    for _ in joints:
+        if leader.mimic:
+            multiplier, offset = (
+                multiplier * leader.mimic.multiplier,
+                offset + multiplier * leader.mimic.offset,
+            )
+            leader = joints[leader.mimic.joint]
+    if leader is joint or not joint.range or not leader.range:
+        return False
+    low, high = sorted(multiplier * end + offset for end in leader.range)
+    shared = min(high, joint.range[1]) - max(low, joint.range[0])
+    return shared < min(high - low, joint.range[1] - joint.range[0]) / 2
 
 
 def start_positions(joints: dict[str, Joint]) -> dict[str, float]:
