@@ -37,7 +37,7 @@ def decode(head: Any, read: Reader, like: Any) -> Any:
         raise Unreadable("was not written by ps.save")
     if head["version"] > VERSION:
         raise Unreadable(f"has format {head['version']} and this release reads up to {VERSION}, {_UPGRADE}")
-    foreign = Encoded(like).foreign
+    foreign = Encoded(like, is_like=True).foreign
     for name, count in head["foreign"].items():
         if len(foreign[name]) != count:
             found = f"`like` has {len(foreign[name])} of that name, not {count}" if foreign[name] else ""
@@ -118,7 +118,7 @@ class _Decoder:
             raise Unreadable(f"holds a {name} with the field {unknown[0]!r}, {cure}")
         try:
             return kind(**fields)  # fields that were added since take their defaults
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             raise Unreadable(f"holds a {name} that cannot be made again: {error}") from None
 
     def _as_pytree(self, node: Any) -> Any:

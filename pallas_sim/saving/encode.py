@@ -22,13 +22,17 @@ class Slot(int):
 class Encoded:
     """A node of `structure` is a JSON scalar, or an object whose "is" gives its kind."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, is_like: bool = False) -> None:
+        """Of the `like` of a load only `foreign` counts, so its data may be anything, such as shapes."""
+        self._is_like = is_like
         self.arrays: dict[str, Any] = {}
         self.foreign: dict[str, list[Any]] = collections.defaultdict(list)  # by name, in the order met
         self._taken: set[str] = set()
         self.structure = self._node(tree, "")
 
     def _node(self, x: Any, path: str, is_static: bool = False) -> Any:
+        if self._is_like and isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
+            return None
         if isinstance(x, jax.core.Tracer):
             raise TypeError("ps.save writes values on the host; call it on a result, outside jit and grad")
         if x is None or type(x) in (bool, int, str) or (type(x) is float and math.isfinite(x)):
@@ -77,7 +81,7 @@ class Encoded:
 
     def _other(self, x: Any, path: str, is_static: bool) -> dict[str, Any]:
         if jax.tree_util.all_leaves([x]):
-            if not (is_static or callable(x)):  # it is data, and would be lost
+            if not (is_static or callable(x) or self._is_like):  # it is data, and would be lost
                 raise TypeError(
                     f"tree{path} is a {type(x).__name__}; save it as an array, a number or a string"
                 )

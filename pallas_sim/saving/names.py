@@ -5,6 +5,7 @@ it never chooses what is imported.
 """
 
 import dataclasses
+import enum
 import importlib
 import sys
 from collections.abc import Collection
@@ -29,6 +30,8 @@ def own_name(thing: Any) -> str | None:
 
 def foreign_name(thing: Any) -> str:
     """Without the module, which is `__main__` in one program and something else in the next."""
+    if isinstance(thing, enum.Enum):  # or another member in `like` would silently take its place
+        return f"{type(thing).__name__}.{thing.name}"
     return str(getattr(thing, "__name__", type(thing).__name__))
 
 

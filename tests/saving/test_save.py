@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import enum
 import json
 import os
 import zipfile
@@ -85,6 +86,20 @@ def test_users_classes_and_functions_come_from_like(path):
         ps.load(path)
     ps.save(path, made(1)[0])
     assert_same(ps.load(path, like=[Pair, max, Mine, np.sin]), made(1)[0])
+
+
+def test_like_may_hold_shapes_in_place_of_arrays(path):
+    tree = optax.adam(0.1).init(jnp.ones(2)), Mine(jnp.ones(3), np.sin)
+    ps.save(path, tree)
+    assert_same(ps.load(path, like=jax.eval_shape(lambda: tree)), tree)
+
+
+def test_another_member_of_an_enum_does_not_stand_in(path):
+    Mode = enum.Enum("Mode", "SLOW FAST")
+    ps.save(path, Mine(1, Mode.FAST))
+    assert ps.load(path, like=[Mine, *Mode]).f is Mode.FAST
+    with pytest.raises(ValueError, match=r"refers to Mode\.FAST"):
+        ps.load(path, like=Mine(1, Mode.SLOW))
 
 
 def test_functions_of_one_name_are_not_mixed_up(path):

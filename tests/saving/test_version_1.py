@@ -1,5 +1,6 @@
 """A file that the first release wrote."""
 
+import inspect
 import pathlib
 
 import jax
@@ -8,6 +9,7 @@ import pytest
 
 import pallas_sim as ps
 from pallas_sim import particles
+from pallas_sim.saving import names
 from tests.saving.samples import SAMPLES, STEPS, motion, step_of
 
 VERSION_1 = pathlib.Path(__file__).with_name("version_1.npz")
@@ -29,3 +31,16 @@ def test_all_of_that_file_opens_and_shows():
         assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((state, system)))
         if isinstance(state, particles.State):
             assert "iframe" in ps.show(state, system)._repr_html_()
+
+
+def test_every_type_and_field_of_version_1_is_still_understood():
+    """Also those that the file has no example of. A field that was added since needs a default."""
+    for line in VERSION_1.with_name("version_1_types.txt").read_text(encoding="utf-8").splitlines():
+        name, *saved = line.split()
+        fields = {names.FORMER_FIELDS.get((name, field), field) for field in saved} - {None}
+        kind = names.find(names.FORMER_TYPES.get(name, name), fields)
+        assert kind is not None, f"{name} is gone; add it to FORMER_TYPES"
+        try:
+            inspect.signature(kind).bind(**dict.fromkeys(fields))
+        except TypeError as error:
+            pytest.fail(f"{name} no longer takes its saved fields: {error}")
