@@ -87,7 +87,8 @@ class Env:
                 )
         # One NaN would reach every weight of a policy, so a blow-up ends its episode with zeros.
         is_sound = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((obs, reward))]).all()
-        is_sound &= ~jnp.any(getattr(after, "diverged", False))
+        for part in health.monitored(after):
+            is_sound &= ~jnp.any(getattr(part, "diverged", False))
         obs, reward = jax.tree.map(lambda x: jnp.where(is_sound, x, jnp.zeros_like(x)), (obs, reward))
         return after, obs, reward, terminated | ~is_sound
 

@@ -66,6 +66,18 @@ def test_rewards_have_gradients():
     assert jax.grad(lambda a: LINE.step(episodes, a).reward.sum())(ACTIONS).tolist() == [[0], [1]]
 
 
+def test_a_blow_up_is_seen_in_any_part_of_the_state():
+    blown = rigid.make_state(rigid.load("cartpole")).replace(diverged=jnp.array(True))
+    env = learning.Env(
+        start=lambda key: (blown, 1.0),
+        advance=lambda state, action: state,
+        observe=lambda state: state[1],
+        reward=lambda *_: 1.0,
+        action_size=1,
+    )
+    assert env.step(env.reset(jax.random.key(0), 1), np.zeros((1, 1))).terminated.all()
+
+
 def test_a_blow_up_ends_its_episode_and_an_overflow_is_remembered(cartpole):
     episodes = cartpole.reset(jax.random.key(0), 3)
     state = episodes.state
