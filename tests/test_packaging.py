@@ -18,7 +18,7 @@ from tests.cli.test_run import SCENE
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-HEAVY = r"PIL|casadi|flax|jax.experimental.pallas|llvmlite.binding|matplotlib|meshio|mujoco|scipy|trimesh"
+HEAVY = r"PIL|casadi|flax|jax.experimental.pallas|llvmlite|matplotlib|meshio|mujoco|scipy|trimesh"
 
 
 def run(*command, cwd, status=0):
@@ -87,7 +87,8 @@ def test_the_last_commit_from_a_git_url(tmp_path):
 
 
 def test_importing_loads_nothing_heavy_beyond_jax():
-    code = "import sys, jax; old = set(sys.modules); import pallas_sim; print(*set(sys.modules) - old)"
+    ours = "from pallas_sim import learning, particles, rigid"
+    code = f"import sys, jax; old = set(sys.modules); {ours}; print(*set(sys.modules) - old)"
     loaded = run(sys.executable, "-c", code, cwd=ROOT).split()
-    assert "pallas_sim.saving" in loaded
+    assert "pallas_sim.particles" in loaded
     assert not [name for name in loaded if re.match(HEAVY, name)]

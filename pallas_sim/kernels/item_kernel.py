@@ -180,7 +180,7 @@ def _item(
     except Unkeyable as problem:
         return Item(options.name, None, None, trace, f"it {problem}".__str__)
     parts = dict(zip(("code or captured values", "static arguments"), scope.fingerprint.digests))
-    parts |= {"argument types": repr(types), "settings": settings, "library versions": entries.VERSIONS}
+    parts |= {"argument types": repr(types), "settings": settings, "library versions": entries.versions()}
     return Item(
         options.name, entries.key_of(parts), scope, trace, lambda: entries.what_changed(options.name, parts)
     )

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jaxlib
-import llvmlite
 import numpy as np
 
 from pallas_sim.kernels import stages
@@ -29,20 +29,21 @@ def _sources() -> list[tuple[str, int]]:
     return [(path, os.stat(path).st_mtime_ns) for path in sorted(paths) if path.endswith((".py", ".ll"))]
 
 
-def _versions() -> str:
-    """This library counts by its source, since a checkout changes without a new number."""
-    source = hashlib.sha256(b"\0".join(pathlib.Path(path).read_bytes() for path, _ in _IMPORTED))
-    others = [module.__version__ for module in (jax, jaxlib, llvmlite, np)]
-    return repr((source.hexdigest(), others, sys.version))
-
-
 _IMPORTED = _sources()
-VERSIONS = _versions()
+_SOURCE = hashlib.sha256(b"\0".join(pathlib.Path(path).read_bytes() for path, _ in _IMPORTED)).hexdigest()
+
+
+@functools.cache
+def versions() -> str:
+    """This library counts by its source, since a checkout changes without a new number."""
+    import llvmlite  # not before a kernel is used
+
+    return repr((_SOURCE, [module.__version__ for module in (jax, jaxlib, llvmlite, np)], sys.version))
 
 
 def key_of(*parts: Any) -> str:
     """Each part must have a `repr` that says all about it."""
-    return hashlib.sha256(repr((VERSIONS, parts)).encode()).hexdigest()
+    return hashlib.sha256(repr((versions(), parts)).encode()).hexdigest()
 
 
 class Lookup(NamedTuple):
