@@ -38,7 +38,7 @@ class _Scene:
     r: np.ndarray
     rad: np.ndarray
     frozen: np.ndarray
-    colours: np.ndarray
+    colors: np.ndarray
     box: np.ndarray  # the channel reaches from the origin to here
     stiffness: float
     dt: float
@@ -85,7 +85,7 @@ def _draw(views: dict[str, np.ndarray], scene: _Scene, title: str) -> Any:
     bounds = np.array([np.zeros(3), scene.box])
     channel = Part(meshes.inside_out(meshes.box(bounds)), STILL, (0.93, 0.92, 0.9, 1), backdrop=True)
     spheres = Spheres(
-        np.stack([*views.values()]), scene.rad[None], np.arange(len(scene.rad))[None], scene.colours
+        np.stack([*views.values()]), scene.rad[None], np.arange(len(scene.rad))[None], scene.colors
     )
     return draw_sheet(Scene(list(views), bounds, (-64, 19), (channel,), spheres, title=title))
 
@@ -102,13 +102,13 @@ def _make_scene(grains: int) -> _Scene:
     r += rng.uniform(-1, 1, r.shape) * (_DIAMETER / 2 - rad[:, None]) / np.sqrt(3)
     frozen = np.arange(len(r)) >= grains
     layer = (r[:, 2] / box[2] * 2 * len(RAMP)).astype(int) % len(RAMP)
-    colours = np.where(frozen[:, None], _FLOOR, RAMP[layer]) * rng.uniform(0.9, 1, (len(r), 1))
+    colors = np.where(frozen[:, None], _FLOOR, RAMP[layer]) * rng.uniform(0.9, 1, (len(r), 1))
 
     # The column's weight squeezes a grain by 1%, and the briefest collision takes ten steps.
     stiffness = 100 * _mass(_DIAMETER / 2) * _GRAVITY * box[2] / _DIAMETER**2
     dt = np.pi * np.sqrt(_mass(_SMALLEST * _DIAMETER / 2) / 2 / stiffness) / 10
     duration = 4 * np.sqrt(box[2] / _GRAVITY)
-    return _Scene(r, rad, frozen, colours, box, stiffness, dt, round(duration / dt))
+    return _Scene(r, rad, frozen, colors, box, stiffness, dt, round(duration / dt))
 
 
 def _column_sites(grains: int) -> tuple[np.ndarray, np.ndarray]:

@@ -56,7 +56,7 @@ def show(
     *,
     color: Any = None,
     cmap: Any = None,
-    limits: tuple[float, float] | None = None,
+    limits: tuple[float | None, float | None] | None = None,
     envs: int | Sequence[int] | None = None,
     angles: tuple[float, float] | None = None,
     size: tuple[int, int] = (720, 480),
@@ -67,7 +67,7 @@ def show(
     Args:
         color: for grains: "speed", "x", "y", "z", a field's name, an array with a number for each grain, or a
             function from a state to that. A vector counts by its length.
-        cmap, limits: a Matplotlib colour map, and the values at its two ends.
+        cmap, limits: a Matplotlib colour map, and the values at its two ends; None lets the data decide.
         envs: for a batch of robots: how many to show, 16 by default, or which.
         angles: the camera's azimuth and elevation, in degrees.
         size: the width and height in pixels.
@@ -76,9 +76,14 @@ def show(
         raise TypeError("ps.show draws results; call it outside jit, grad and vmap")
     if np.shape(size) != (2,) or not all(isinstance(x, int | np.integer) and 16 <= x <= 4096 for x in size):
         raise ValueError(f"size is {size!r} but must be a width and a height, from 16 to 4096 pixels")
+    if angles is not None and not (np.shape(angles) == (2,) and np.isfinite(angles).all()):
+        raise ValueError(f"angles is {angles!r} but must be an azimuth and an elevation, in degrees")
+    if limits is not None and np.array(limits, object).shape != (2,):
+        raise ValueError(f"limits is {limits!r} but must be the values at the two ends of the colour map")
     suffix = None if path is None else _suffix(path)
     scene = _scene(state, system, _chooser(suffix), envs, color, cmap, limits)
-    view = View(dataclasses.replace(scene, title=str(title), angles=angles or scene.angles), size, path)
+    angles = scene.angles if angles is None else (float(angles[0]), float(angles[1]))
+    view = View(dataclasses.replace(scene, title=str(title), angles=angles), size, path)
     if path is not None:
         view.save(path)
     return view

@@ -23,11 +23,10 @@ def palette(cmap: Any) -> np.ndarray:
     return matplotlib.colormaps.get_cmap(cmap)(steps)[:, :3]
 
 
-def shades(
-    values: np.ndarray, shown: np.ndarray, label: str, limits: tuple[float, float] | None
-) -> tuple[np.ndarray, Legend]:
+def shades(values: np.ndarray, shown: np.ndarray, label: str, limits: Any) -> tuple[np.ndarray, Legend]:
     """Without `limits`, a few extreme values are left out of the range, so that they do not flatten it."""
-    low, high = _range(values[shown & np.isfinite(values)]) if limits is None else map(float, limits)
+    found, given = _range(values[shown & np.isfinite(values)]), (None, None) if limits is None else limits
+    low, high = (x if limit is None else float(limit) for x, limit in zip(found, given))
     scaled = np.nan_to_num((values - low) / (high - low)) if high != low else np.zeros(values.shape)
     return np.rint(np.clip(scaled, 0, 1) * (SHADES - 1)).astype(np.uint8), Legend(label, low, high)
 

@@ -30,10 +30,12 @@ class Frames:
         return on_host(x)[self.chosen] if self.lead else on_host(x)[None]
 
     def per_grain(self, x: Any, what: str) -> np.ndarray:
-        """(frames or 1, grains), from a number or a vector for each grain."""
+        """(frames or 1, grains), from a number or a vector for each grain, or one number for all."""
         shape, rank = np.shape(x), len(self.lead)
         if shape[: rank + 1] == (*self.lead, self.grains) and len(shape) <= rank + 2:
             values = self.pick(x)
+        elif not shape:
+            values = np.full((1, self.grains), on_host(x))
         elif shape[:1] == (self.grains,) and len(shape) <= 2:
             values = on_host(x)[None]
         else:

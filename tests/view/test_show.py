@@ -37,6 +37,12 @@ def test_grains_are_coloured_by_any_field(color, shades):
     np.testing.assert_allclose(ps.show(FRAMES, color=color)._scene.spheres.shade, [shades], atol=1)
 
 
+def test_options_as_people_type_them():
+    scene = ps.show(FRAMES | {"rad": 0.5}, color="x", limits=(0, None), angles=np.array([10, 20]))._scene
+    assert (scene.legend.low, scene.legend.high, scene.angles) == (0, 8, (10, 20))
+    assert scene.spheres.rad.tolist() == [[0.5] * 3]
+
+
 def test_a_picture_and_an_animation_need_no_display(tmp_path):
     options = {"cmap": "bwr", "color": "z", "size": (160, 120), "title": "é"}
     view = ps.show(FRAMES, grain_system(), tmp_path / "a.PNG", **options)
@@ -140,6 +146,8 @@ def test_a_batch_is_told_from_a_trajectory():
         ({"color": "hate"}, "choose one of speed, x, y, z, r, rad, v, heat"),
         ({"color": np.ones(7)}, "each of 3 grains"),
         ({"size": (10**5, 10)}, "from 16 to 4096"),
+        ({"angles": 30}, "an azimuth and an elevation"),
+        ({"limits": 1}, "the two ends"),
         ({"system": "a.png"}, "system is a str"),
         ({"state": R}, "a dict with r and rad"),
         ({"state": FRAMES | {"r": R[None]}}, "pick one world"),
