@@ -11,7 +11,8 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-_PACKAGES = ("kernels", "learning", "particles", "rigid")
+# Each package, and the module whose import defines all of its saved types.
+_PACKAGES = {name: name for name in ("kernels", "learning", "particles", "rigid")} | {"io": "io.records"}
 _FUNCTIONS = ("particles._without_params",)  # the only ones of ours that a static field may hold
 
 # Files outlive names. Whoever renames a saved type or field adds a row here.
@@ -52,7 +53,8 @@ def find(name: str, fields: Collection[str] = ()) -> Any | None:
     package, _, short = name.partition(".")
     if package not in _PACKAGES:
         return None
-    prefix = importlib.import_module(f"pallas_sim.{package}").__name__
+    importlib.import_module(f"pallas_sim.{_PACKAGES[package]}")
+    prefix = f"pallas_sim.{package}"
     found: list[Any] = [
         vars(module).get(short) for key, module in list(sys.modules.items()) if key.startswith(prefix)
     ]

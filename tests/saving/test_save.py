@@ -88,6 +88,13 @@ def test_users_classes_and_functions_come_from_like(path):
     assert_same(ps.load(path, like=[Pair, max, Mine, np.sin]), made(1)[0])
 
 
+def test_the_contents_of_a_particle_file_need_no_like(path):
+    path.with_name("two.csv").write_text("x,y,z,radius,heat\n0,0,0,0.5,7\n1,0,0,0.25,8\n")
+    ps.save(path, particles.read(path.with_name("two.csv")))
+    data = ps.load(path)
+    assert data.rad.tolist() == [0.5, 0.25] and data.extra["heat"].tolist() == [7, 8]
+
+
 def test_like_may_hold_shapes_in_place_of_arrays(path):
     tree = optax.adam(0.1).init(jnp.ones(2)), Mine(jnp.ones(3), np.sin)
     ps.save(path, tree)
