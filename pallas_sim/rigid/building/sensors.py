@@ -46,7 +46,8 @@ def unreadable(model: Model) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def sensor_tables(model: Model, disabled: tuple[str, ...], lines: LineTables | None) -> SensorTables:
-    groups, cutoffs = collections.defaultdict(list), []
+    groups: dict[str, list[tuple[int, ...]]] = collections.defaultdict(list)
+    cutoffs = []
     is_unknown = np.any([which for _, which in unreadable(model)], axis=0)
     for sensor in range(0 if "sensor" in disabled else model.nsensor):
         if is_unknown[sensor]:
