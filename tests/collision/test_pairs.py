@@ -7,6 +7,7 @@ import jax
 import mujoco
 import numpy as np
 import pytest
+from scipy.spatial import ConvexHull
 
 from pallas_sim import rigid
 from pallas_sim.rigid import launch
@@ -30,6 +31,11 @@ def agree(mine, expected, turn=2e-2):
     )
 
 
+def area(contacts):
+    across = np.linalg.svd(contacts.normal[:1])[2][1:]
+    return ConvexHull(contacts.pos @ across.T, qhull_options="QJ").volume
+
+
 @precisions
 @pytest.mark.parametrize("tilt", [None, 0.015], ids=["random", "almost square"])
 def test_every_pair_against_mujoco(is_double, tilt):
@@ -44,11 +50,14 @@ def test_every_pair_against_mujoco(is_double, tilt):
             a, b = mine[pair], expected[pair]
             # Of an overlap with more than four corners, the two may keep different ones.
             others = len(a.dist) == len(b.dist) == 4 and abs(a.normal - b.normal).max() < 1e-5
-            same[tuple(MODEL.geom_type[list(pair)])].append(agree(a, b) or (pair[0] > 0 and others))
+            is_same = agree(a, b) or (pair[0] > 0 and others and area(a) > 0.95 * area(b))
+            assert others or abs(a.dist.min() - b.dist.min()) < 5e-4
+            same[tuple(MODEL.geom_type[list(pair)])].append(is_same)
     kinds = itertools.combinations_with_replacement([0, *range(2, 8)], 2)
     assert set(same) == set(kinds) - {(0, 0), (2, 2), (3, 3), (6, 6)}  # the scene has one geom of those
+    # The rest are on the five-degree limit of lying flat, or centimetres deep in an ellipsoid.
+    assert np.concatenate([*same.values()]).mean() > 0.998
     for kind, results in same.items():
-        # The rest are on the five-degree limit of lying flat, where one contact becomes several.
         assert np.mean(results) >= (1 if kind[0] in (0, 2) else 0.98), kind
 
 

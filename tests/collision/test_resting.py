@@ -57,11 +57,15 @@ def test_steps_of_a_tumbling_pile_are_mujocos(x64):
 
 
 @pytest.mark.slow
-def test_the_gradient_of_a_landing(x64):
+@pytest.mark.parametrize(
+    ("egg", "step", "rtol"), [(1, 1e-7, 1e-5), (0.13, 3e-4, 1e-2)], ids=["flat", "curved"]
+)
+def test_the_gradient_of_a_landing(x64, egg, step, rtol):
+    """The search finds the normal of an ellipsoid on a mesh to 1e-5, which a small step would magnify."""
     model = shapes.model_of(["nut", "rock", "egg"])
     model.opt.tolerance = 1e-14
     system = rigid.load(model)
-    poses = [[0, 0, 0.029, *UPRIGHT], [0.01, 0, 0.098, 1, 0.1, 0.2, 0], [0.13, 0.01, 0.055, 1, 0.7, 0.1, 0]]
+    poses = [[0, 0, 0.029, *UPRIGHT], [0.01, 0, 0.098, 1, 0.1, 0.2, 0], [egg, 0.01, 0.055, 1, 0.7, 0.1, 0]]
     state = rigid.make_state(system).replace(qpos=np.ravel(poses))
     weights = np.random.default_rng(0).normal(size=model.nv)
 
@@ -69,6 +73,5 @@ def test_the_gradient_of_a_landing(x64):
         start = state.replace(qvel=state.qvel.at[8].set(speed).at[12].set(speed))
         return weights @ rigid.step(start, system.replace(geom_size=system.geom_size * stretch), 20).qvel
 
-    step = 3e-4  # with less, the 1e-5 to which the search finds the ellipsoid's normal would show
     expected = [(loss(-1 + x, 1 + y) - loss(-1 - x, 1 - y)) / (2 * step) for x, y in step * np.eye(2)]
-    np.testing.assert_allclose(jax.grad(loss, (0, 1))(-1.0, 1.0), expected, rtol=1e-2)
+    np.testing.assert_allclose(jax.grad(loss, (0, 1))(-1.0, 1.0), expected, rtol=rtol)
