@@ -304,6 +304,8 @@ def call_module(module: bytes, results: Sequence[Any], args: Sequence[Any]) -> l
 
 
 def _merged_call(ctx: Any, *args: Any, module: bytes, avals: Any) -> Any:
+    if b"mosaic_gpu_v2" in module:  # only this import tells XLA where Mosaic's libraries are
+        importlib.import_module("jax.experimental.mosaic.gpu")
     outer = ctx.module_context
     inner = ir.Module.parse(module, outer.module.context)
     main: Any = ir.SymbolTable(inner.operation)["main"]

@@ -95,7 +95,13 @@ def _units(peak: Array, terms: Array) -> tuple[Array, Array]:
     info = np.finfo(peak.dtype)
     exponent = jnp.clip(jnp.frexp(peak)[1], info.minexp + 1, info.maxexp - 3)
     bits = jnp.maximum(lax.clz(terms) - _HEADROOM, 1)
-    return jnp.ldexp(jnp.ones_like(peak), -exponent), jnp.ldexp(jnp.ones_like(peak), bits)
+    return _power_of_two(-exponent, peak.dtype), _power_of_two(bits, peak.dtype)
+
+
+def _power_of_two(exponent: Array, dtype: Any) -> Array:
+    """From its bits: `ldexp` goes through `pow`, which need not be exact on a GPU."""
+    info = np.finfo(dtype)
+    return lax.bitcast_convert_type((exponent.astype(_integer(dtype)) + info.maxexp - 1) << info.nmant, dtype)
 
 
 def launch_with_exact_sums(launch: Launch, kernel: FlatKernel, inputs: Sequence[Any]) -> list[Array]:
