@@ -38,6 +38,13 @@ def test_a_hand_written_kernel(backend):
 
 
 @backends
+def test_rows_changed_in_place_in_a_ragged_warp(backend):
+    x = np.arange(35 * 3, dtype=np.float32).reshape(35, 3)
+    with on(backend):
+        np.testing.assert_array_equal(jax.jit(ps.kernel(lambda row: row + 1, donate=0))(x), x + 1)
+
+
+@backends
 def test_the_sum_for_a_shared_gradient_repeats_bit_for_bit(backend):
     fn, args = programs.shared_gradient()
     got, expected = with_and_without_gpu(backend, fn, args)

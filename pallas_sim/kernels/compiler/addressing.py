@@ -1,6 +1,6 @@
 """Where a block of items finds one element of a buffer, for each memory layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ class Block:
         self.lanes = lanes or 1
         self.valid: Any = None
         self.part: Any = None  # which of the partial sums this program adds to
+        self.contested: Collection[Buffer] = ()  # where a spare lane would race with the last item's writes
         if lanes:
             self.lane = lax.iota(jnp.int32, lanes)
             self.first = program_id * _int(lanes)
@@ -93,7 +94,7 @@ class Address:
         if self.buffer.layout == "blocks" and not np.shape(index) and not isinstance(element, np.generic):
             # A loop reads only the start of each tile, a pattern that the hardware does not foresee.
             self.memory.prefetch(index, offset + self.buffer.size * TILE)
-        ragged = not self.owned and not np.shape(self.origin)
+        ragged = not self.owned and (not np.shape(self.origin) or self.buffer in self.block.contested)
         return self.memory.read(index, offset, self.block.shape, self.block.valid if ragged else None)
 
     def add(self, element: Any, offset: int, value: Any) -> None:

@@ -159,6 +159,7 @@ def compile_items(
         memories = program.memories(dict(zip(operands + outputs, [*ins[1:], *outs])), scratch)
         block = Block(program_id, lanes, ins[0].read(np.int32(0)), dialect.pads_rows)
         block.part = jax.lax.div(program_id, ins[0].read(np.int32(1))) if sums else None
+        block.contested = () if dialect.pads_rows else {*aliases, *outputs}
         vectorise(program.root, varying, dialect, block, memories)
 
     rows = {1 + k: buffer.size for k, buffer in enumerate(operands + outputs) if is_paddable(buffer)}
