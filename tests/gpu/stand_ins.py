@@ -1,6 +1,7 @@
 """Runs a GPU back end on the GPU if there is one, and otherwise in an interpreter."""
 
 import contextlib
+from unittest import mock
 
 import jax
 
@@ -19,7 +20,12 @@ def on(backend):
 
 @contextlib.contextmanager
 def on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]), ps.backend("cpu"):
+    """In the plain form of each step, since a CPU has none of those that a program may pin."""
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        ps.backend("cpu"),
+        mock.patch.object(ps.dispatch, "pin", contextlib.nullcontext),
+    ):
         yield
 
 

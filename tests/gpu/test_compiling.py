@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from functools import partial
 
 import jax
@@ -55,6 +57,26 @@ def test_counts_follow_the_live_values():
 def test_a_program_without_triton_fails():
     with pytest.raises(pytest.fail.Exception, match=r"(?s)plain_xla.*holds no kernel"):
         compile_for_gpu(two_kernels, plain_xla)
+
+
+def test_a_later_process_compiles_a_mosaic_kernel_from_the_cache(monkeypatch):
+    """It never imports the back end, which is what tells XLA where Mosaic's libraries are."""
+    for name in [name for name in os.environ if name.startswith("MOSAIC_GPU_")]:
+        monkeypatch.delenv(name)
+    # `compile_for_gpu` would import it.
+    script = """if True:
+        import pathlib, sys, tempfile, jax, pallas_sim as ps
+        from tests import gpu_compile as g
+        mesh = jax.sharding.Mesh(g._devices("sm_90"), ("gpu",))
+        with ps.backend("mosaic_gpu"), tempfile.TemporaryDirectory() as name:
+            fn, args = ps.kernel(lambda x: x * 37), (jax.numpy.ones(40),)
+            g._compile(fn, args, mesh, "mosaic_gpu", False, pathlib.Path(name))
+        print("pallas_sim.kernels.mosaic" in sys.modules)
+    """
+    gpu_compile._require_plugin()
+    command = [sys.executable, "-c", script]
+    imported = [subprocess.check_output(command, cwd=gpu_compile.ROOT).split()[-1] for _ in range(2)]
+    assert imported == [b"True", b"False"]
 
 
 @pytest.mark.slow

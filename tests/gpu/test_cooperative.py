@@ -1,6 +1,6 @@
 """A warp for each item, against NumPy's solves and against the same function under vmap."""
 
-import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,20 @@ import pallas_sim as ps
 from pallas_sim.kernels import backends
 from pallas_sim.kernels.cooperative import CholeskySolve, TreeSolve, together
 from pallas_sim.kernels.lanes import tiled_loop
-from tests.gpu.simulator import simulated_mosaic
+from tests.gpu.stand_ins import HAS_GPU, on, on_cpu
 
 PANEL = 4
-BACKENDS = {
-    "cpu": contextlib.nullcontext,
-    "simulated": simulated_mosaic,
-    "interpret": lambda: ps.backend("interpret"),
+BACKENDS = {"cpu": on_cpu, "xla": functools.partial(ps.backend, "xla")} | {
+    name: functools.partial(on, name) for name in ("triton", "mosaic_gpu")
 }
 rng = np.random.default_rng(0)
+
+
+def on_device(*values, quick=False):
+    """A case for `make test-gpu`. These need no MuJoCo, which a machine with a GPU may lack."""
+    return pytest.param(
+        *values, marks=[pytest.mark.device, *[pytest.mark.slow] * (not quick and not HAS_GPU)]
+    )
 
 
 def poisoned(*operands):
@@ -47,10 +52,10 @@ def panels(matrices):
 @pytest.mark.parametrize(
     ("backend", "n", "dtype"),
     [
-        ("simulated", 36, np.float32),
-        pytest.param("simulated", 64, np.float32, marks=pytest.mark.slow),
-        pytest.param("simulated", 40, np.float64, marks=pytest.mark.slow),
-        pytest.param("interpret", 36, np.float32, marks=pytest.mark.slow),
+        on_device("mosaic_gpu", 36, np.float32, quick=True),
+        pytest.param("mosaic_gpu", 64, np.float32, marks=pytest.mark.slow),
+        on_device("mosaic_gpu", 40, np.float64),
+        on_device("triton", 36, np.float32),
     ],
 )
 def test_cholesky_solves_as_numpy_does(backend, n, dtype):
@@ -82,7 +87,7 @@ def random_forest(n):
     return paths
 
 
-@pytest.mark.parametrize("backend", ["simulated", pytest.param("interpret", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", [on_device("mosaic_gpu", quick=True), on_device("triton")])
 def test_the_tree_solve_inverts_its_factors(backend):
     n, count, paths = 41, 3, random_forest(41)
     width = max(map(len, paths))
@@ -132,7 +137,9 @@ def test_a_kernel_is_split_inside_loops_and_branches():
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), got, expected)
 
 
-@pytest.mark.parametrize("backend", [*BACKENDS, "xla"])
+@pytest.mark.parametrize(
+    "backend", ["cpu", "xla", on_device("mosaic_gpu", quick=True), on_device("triton", quick=True)]
+)
 def test_a_tiled_loop_visits_each_row_once_and_in_order(backend):
     table, start = rng.normal(size=(100, 3)).astype(np.float32), rng.integers(0, 60, 45).astype(np.int32)
     stop = start + rng.integers(0, 41, 45).astype(np.int32)
@@ -143,7 +150,7 @@ def test_a_tiled_loop_visits_each_row_once_and_in_order(backend):
 
         return tiled_loop(start, stop, lambda j: table[j], body, jnp.zeros(3))
 
-    with BACKENDS.get(backend, lambda: ps.backend("xla"))():
+    with BACKENDS[backend]():
         got = ps.kernel(horner, (0, 0, None))(start, stop, table)
     expected = [0.5 ** np.arange(b - a)[::-1] @ table[a:b] for a, b in zip(start, stop)]
     np.testing.assert_allclose(got, expected, atol=1e-6)
