@@ -135,6 +135,29 @@ def test_large_grains_and_empty_rows():
 
 
 @pytest.mark.slow
+def test_materials_on_moving_walls_through_a_saved_file(tmp_path):
+    x = np.linspace(-4, 28, 9)
+    ends = np.stack([x, 0.03 + 0.02 * np.cos(x)], axis=1)
+    belt = particles.Mesh(ends, [[k, k + 1] for k in range(8)], velocity=[-2.0, 0.1], material=1)
+    lid = particles.Plane([0, 5.97], [0, -1], velocity=[1.0, -0.1])
+    state, system = bed([24.0, 6.0], periodic=(True, False), gravity=[0, -9], walls=[belt, lid])
+    system = system.replace(law=particles.Hooke(kn=[2000.0, 900.0], kt=600.0, friction=[0.4, 0.8]))
+    kinds = np.arange(len(state.r)) % 2
+    state = particles.make_state(
+        system, state.r, state.rad, 1.0 + kinds, state.v, state.omega, material=kinds
+    )
+    state = particles.step(state, system, 10)
+    slabs = particles.split(state, system)
+    ps.save(tmp_path / "half.npz", particles.step(slabs, system, 70))
+    after = particles.step(ps.load(tmp_path / "half.npz"), system, 80)
+    assert after.row.sharding.is_equivalent_to(slabs.row.sharding, 2)
+    assert (owners(slabs) != owners(after))[np.asarray(state.r[:, 1] < 1)].any()
+    expected = particles.step(state, system, STEPS)
+    assert_same(particles.join(after), expected)
+    np.testing.assert_array_equal(particles.join(after).material, kinds)
+
+
+@pytest.mark.slow
 def test_a_squeezed_slab_is_reported():
     state, system = bed([24.0, 6.0], strain_rate=[-1.0, 0.0])
     after = particles.step(particles.split(state, system, edges=[1.3, 9, 18]), system, 100)
