@@ -21,7 +21,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import common  # noqa: E402
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
-from workloads import DATA, STEPS, STRETCH, WORKLOADS  # noqa: E402
+from workloads import MODELS, STEPS, STRETCH, WORKLOADS  # noqa: E402
 
 import pallas_sim as ps  # noqa: E402
 
@@ -133,10 +133,10 @@ def main():
         parser.error(
             "JAX sees no GPU; install jax[cuda13], or rehearse on the CPU with make bench-gpu REHEARSE=1"
         )
-    print(
-        common.hardware(),
-        "" if DATA.exists() else "\nWithout ../shared/data, the quadruped stands in for both robots.",
-    )
+    print(common.hardware())
+    for name in args.workloads:
+        if name in MODELS and not MODELS[name].exists():
+            print(f"{name}: the quadruped stands in, because {MODELS[name]} is missing")
     results = {name: {} for name in args.workloads if importlib.util.find_spec(WORKLOADS[name].needs)}
     for name in args.workloads:
         if name not in results:

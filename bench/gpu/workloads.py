@@ -18,6 +18,7 @@ import pallas_sim as ps
 from pallas_sim import particles
 
 DATA = pathlib.Path(__file__).resolve().parents[3] / "shared" / "data"
+MODELS = {"G1": DATA / "g1" / "scene.xml", "humanoid": DATA / "humanoid.xml"}
 STRETCH = 10  # steps
 
 
@@ -35,8 +36,7 @@ class Workload(NamedTuple):
 def robot_model(name):
     from pallas_sim.rigid.loading import read_model
 
-    path = DATA / {"G1": "g1/scene.xml", "humanoid": "humanoid.xml"}[name]
-    return read_model(path if path.exists() else "quadruped")
+    return read_model(MODELS[name] if MODELS[name].exists() else "quadruped")
 
 
 def controls(model, envs, k):
@@ -101,6 +101,7 @@ def robots(name, published):
     if importlib.util.find_spec("mujoco") and importlib.util.find_spec("mujoco.mjx"):
         contenders["MJX"] = mjx_robots
     contenders = {label: functools.partial(make, name) for label, make in contenders.items()}
+    published = published if MODELS[name].exists() else None  # a stand-in must not be held against it
     return Workload(contenders, 8192, 8, 50, "env-steps", "mujoco", ("rigid.step=cooperative",), published)
 
 
