@@ -221,8 +221,9 @@ def _compile(fn, args, mesh, backend, counts, dump):
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         program = jax.jit(fn).lower(*args)
         # A wider pattern also dumps the IR after every Triton pass, which is slow for a large kernel.
+        options = {"xla_dump_to": str(dump), "xla_dump_emitter_re": "^(llvm|ptx)$"} if counts else {}
         with mock.patch.dict(os.environ, dumps):
-            hlo = program.compile({"xla_dump_to": str(dump), "xla_dump_emitter_re": "^(llvm|ptx)$"}).as_text()
+            hlo = program.compile(options).as_text()
     seconds = time.process_time() - start
     calls = [line for line in hlo.splitlines() if f'custom_call_target="{CALLS[backend]}"' in line]
     assert calls, NO_KERNEL.format(backend)
@@ -234,6 +235,8 @@ def _compile(fn, args, mesh, backend, counts, dump):
     kernels = [
         x for path in paths for x in _kernels(path, backend == "triton" and names, counts and launched)
     ]
+    if backend == "triton" and not counts:
+        kernels = list(map(Kernel, sorted(names)))
     assert kernels, "no PTX was dumped for the kernels"
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*f32>$", program.as_text(), re.MULTILINE)
     return Compiled(tuple(kernels), seconds, sum("HIGHEST" not in line for line in products))
@@ -251,8 +254,8 @@ def _kernels(path, names, shared_at_launch):
     path.write_text(ptx)
     target = re.search(r"\.target (\w+)", ptx)[1]
     for entry in re.findall(r"\.entry\s+(\w+)", ptx):
-        name = re.sub(r"(_mosaic_gpu_kernel|_{1,2}\d+)$", "", entry)
-        if names and entry not in names and name not in names:
+        name = entry if names and entry in names else re.sub(r"(_mosaic_gpu_kernel|_{1,2}\d+)$", "", entry)
+        if names and name not in names:
             continue
         assert "tf32" not in ptx, f"{name} multiplies in TF32"
         if not shared_at_launch:

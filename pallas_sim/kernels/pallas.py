@@ -104,7 +104,7 @@ class _WarpRef(_Ref):
         self.ptx.store(self.ref, self._start(index), offset, value, mask)
 
     def combine(self, how: str, index: Any, value: jax.Array, mask: Any) -> None:
-        if not self.ptx.takes(self.ref.dtype, np.shape(value)):
+        if not np.shape(value) or self.ref.dtype.itemsize < 4:
             return super().combine(how, index, value, mask)
         self.ptx.combine(how, self.ref, self._start(index), value, mask)
 

@@ -19,7 +19,7 @@ _WORD = np.dtype(np.int32)
 
 
 def takes(dtype: Any, shape: tuple[int, ...]) -> bool:
-    return bool(shape) and dtype.itemsize >= 4
+    return bool(shape) and (dtype.itemsize >= 4 or dtype.kind in "biu")
 
 
 def _access(
@@ -41,17 +41,17 @@ def _lanes(index: Any, shape: tuple[int, ...]) -> jax.Array:
 def load(
     ref: Any, index: Any, offset: int, shape: tuple[int, ...], mask: Any, is_constant: bool
 ) -> jax.Array:
-    size = ref.dtype.itemsize
-    text = f"ld.global{'.nc' * is_constant}.b{8 * size} $0, [$1+{offset * size}]"
-    clear = "" if mask is None else f"mov.b{8 * size} $0, 0; "
-    return _access(ref, _lanes(index, shape), text, ref.dtype, None, mask, clear)
+    size, is_narrow = ref.dtype.itemsize, ref.dtype.itemsize < 4  # then it passes through a whole register
+    text = f"ld.global{'.nc' * is_constant}.{'u' if is_narrow else 'b'}{8 * size} $0, [$1+{offset * size}]"
+    clear = "" if mask is None else f"mov.b{8 * max(size, 4)} $0, 0; "
+    value = _access(ref, _lanes(index, shape), text, _WORD if is_narrow else ref.dtype, None, mask, clear)
+    return value != 0 if ref.dtype == bool else value.astype(ref.dtype)
 
 
 def store(ref: Any, index: Any, offset: int, value: jax.Array, mask: Any) -> None:
-    size = ref.dtype.itemsize
-    _access(
-        ref, _lanes(index, value.shape), f"st.global.b{8 * size} [$1+{offset * size}], $2", _WORD, value, mask
-    )
+    size, is_narrow = ref.dtype.itemsize, ref.dtype.itemsize < 4
+    text = f"st.global.{'u' if is_narrow else 'b'}{8 * size} [$1+{offset * size}], $2"
+    _access(ref, _lanes(index, value.shape), text, _WORD, value.astype(_WORD) if is_narrow else value, mask)
 
 
 def combine(how: str, ref: Any, index: Any, value: jax.Array, mask: Any) -> None:
