@@ -36,6 +36,10 @@ class Monitored:
         """Problems other than overflow and non-finite values. Runs on the host."""
         return []
 
+    def _must_be_finite(self) -> Self:
+        """The state without the fields in which a NaN is no fault."""
+        return self
+
     def _for_policy(self) -> Self:
         """What a policy sees of the state."""
         return self
@@ -93,7 +97,10 @@ def check(state: Any) -> None:
     problems = []
     for node in monitored(state):
         problems += [_overflow_message(*overflow) for overflow in overflows(node)] + node._faults()
-    problems += _non_finite(state)[:3]
+    strict = jax.tree.map(
+        lambda x: x._must_be_finite() if is_monitored(x) else x, state, is_leaf=is_monitored
+    )
+    problems += _non_finite(strict)[:3]
     if problems:
         raise SimulationError("\n".join(problems))
 

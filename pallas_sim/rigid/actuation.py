@@ -129,7 +129,7 @@ def actuate(
     drive = over(_each(system), affine, (zeros, zeros))
     force, damping = custom_actuators(system, input_of, length, velocity, drive)
     drive = _limit_tendon_totals(system, force), damping
-    force, damping = over(_each(system)[tree.actuator_forcelimited[_each(system)] != 0], limit, drive)
+    force, damping = over(np.flatnonzero(tree.actuator_forcelimited).astype(np.int32), limit, drive)
     qfrc = add_actuator_forces(system, state.qpos, moments, force, gravcomp)
     qfrc, damping = _limit_joint_totals(system, qfrc, _saturate_tendons(system, force, damping))
     return Actuation(force, damping, qfrc, length, velocity, act_dot, moments)

@@ -1,5 +1,7 @@
 """What `forward` and `inverse` report."""
 
+from typing import Self
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -57,6 +59,10 @@ class Data(Struct, Monitored):
 
     def _buffers(self) -> list[Buffer]:
         return [Buffer("contacts per environment", "max_contacts", self.contact.dist.shape[-1], self.ncon)]
+
+    def _must_be_finite(self) -> Self:
+        # A sensor that is not simulated reads NaN. The others follow from fields that are checked.
+        return self.replace(sensordata=None)
 
 
 def observe(state: State, system: System) -> Data:

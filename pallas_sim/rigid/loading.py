@@ -155,6 +155,8 @@ def _options(opt: Any, choices: dict[str, Any]) -> Options:
 
 
 def _leaves(model: Model) -> dict[str, Any]:
+    from pallas_sim.rigid.building.anchors import edited_equalities
+
     names = [field.name for field in dataclasses.fields(System) if field.type is jax.Array]
     values = {name: np.array(getattr(model, name)) for name in names}
     # Every supported actuator is affine once the terms that its type ignores are zero.
@@ -164,4 +166,5 @@ def _leaves(model: Model) -> dict[str, Any]:
     )
     values["actuator_biasprm"] = np.where(affine_bias, model.actuator_biasprm[:, :3], 0)
     values["actuator_dynprm"] = model.actuator_dynprm[:, :1]
+    values["eq_data"][edited_equalities(model), 11] = -1  # so that `weights` does not derive them again
     return {name: _leaf(value) for name, value in values.items()}

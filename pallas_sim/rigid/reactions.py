@@ -57,15 +57,15 @@ class Reactions(NamedTuple):
         solved = get(self.residuals[kind], slot)
         return with_tangent(solved, computed()) if self.differentiable else solved
 
-    def on_joints(self, kind: str, qfrc: Array) -> Array:
-        """Adds the forces of "friction" or of "limits"."""
+    def on_joints(self, kind: str, qfrc: Array, part: Callable[[Array], Array] = lambda x: x) -> Array:
+        """Adds the forces of "friction" or of "limits", or a `part` of each."""
         rows: JointRows | None = getattr(self.rows, kind)
         if rows is None:
             return qfrc
 
         def push(slot: Index, qfrc: Array) -> Array:
             residual = self._residual(kind, slot, lambda: rows.times(slot, self.qacc) - get(rows.aref, slot))
-            return rows.add_force(slot, rows.law(slot).force(residual), qfrc)
+            return rows.add_force(slot, part(rows.law(slot).force(residual)), qfrc)
 
         return loop_used(rows.used, len(rows.aref), push, qfrc)
 

@@ -79,7 +79,7 @@ def inverse_weights(qpos0: Array, system: System) -> Weights:
 
 
 def _equality_data(system: System, poses: Poses) -> Array:
-    """An equality between bodies holds at qpos0, unless a weld was given its relative pose."""
+    """An equality between bodies holds at qpos0, unless its relative pose or second anchor was given."""
 
     def complete(eq: Index, is_weld: Index, a: Index, b: Index, data: Array) -> Array:
         row = get(system.eq_data, eq)
@@ -88,7 +88,8 @@ def _equality_data(system: System, poses: Poses) -> Array:
         seen = rotate(conjugate(get(poses.xquat, other)), anchor - get(poses.xpos, other))
         derived = jnp.concatenate([seen, quat_mul(conjugate(get(poses.xquat, a)), get(poses.xquat, b))])
         given = jnp.concatenate([row[3:6], unit(row[6:10])[0]])
-        return put(data, jnp.where((is_weld != 0) & (row[11] == 0), given, derived), eq, 3)
+        is_given = (row[11] < 0) | ((is_weld != 0) & (row[11] == 0))
+        return put(data, jnp.where(is_given, given, derived), eq, 3)
 
     return over(system.topology.eq_anchors, complete, system.eq_data)
 

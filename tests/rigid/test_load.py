@@ -7,10 +7,12 @@ import mujoco
 import numpy as np
 import pytest
 
+import pallas_sim as ps
 from pallas_sim import rigid
 from pallas_sim.rigid.collision import pair_table
+from pallas_sim.rigid.launch import weighed
 from pallas_sim.rigid.loading import MODELS
-from tests.rigid.scenes import FLOOR, model_of
+from tests.rigid.scenes import FLOOR, WORKSHOP, model_of
 
 ARM = '<body name="arm"><joint name="pivot"/><geom name="hand" size="0.1"/><site name="tip"/></body>'
 TENDON = '<tendon><fixed name="cable" {}><joint joint="pivot" coef="1"/></fixed></tendon>'
@@ -77,10 +79,39 @@ def test_sensors_that_are_not_simulated_read_nan_and_spare_the_others():
     sensors = '<sensor><user name="odd" dim="2"/><jointpos joint="pivot"/><contact name="feel"/></sensor>'
     with pytest.warns(UserWarning, match=r"(?s)read NaN.*contact sensors: feel.*user sensors: odd"):
         system = rigid.load(model_of(ARM, sensors))
-    read = jax.jit(lambda state: rigid.forward(state, system).sensordata)
-    np.testing.assert_array_equal(
-        read(rigid.make_state(system).replace(qpos=[2.0])), [np.nan, np.nan, 2, np.nan]
+    state = rigid.make_state(system)
+    data = rigid.forward(state.replace(qpos=[2.0]), system)
+    np.testing.assert_array_equal(data.sensordata, [np.nan, np.nan, 2, np.nan])
+    ps.check({"data": data})
+    with pytest.raises(ps.SimulationError, match="qacc is not finite"):
+        ps.check(rigid.forward(state.replace(qpos=[np.nan]), system))
+
+
+@pytest.mark.slow
+def test_a_sensor_that_reads_nan_spares_the_gradient_of_the_others():
+    with pytest.warns(UserWarning, match="read NaN"):
+        system = rigid.load(model_of(ARM, '<sensor><user dim="1"/><gyro site="tip"/></sensor>'))
+
+    def loss(qvel):
+        data = rigid.forward(rigid.make_state(system).replace(qvel=qvel), system)
+        return (data.sensordata**2)[1:].sum()
+
+    np.testing.assert_allclose(jax.grad(loss)(np.array([3.0])), [6], rtol=1e-6)
+
+
+def test_anchors_written_into_a_compiled_model_are_kept(x64):
+    bodies = (
+        '<body name="puppet" mocap="true"/><body name="b" pos="1 0 0"><freejoint/><geom size="1"/></body>'
     )
+    ties = '<weld body1="puppet" body2="b"/><connect body1="puppet" body2="b" anchor="0 1 0"/>'
+    model = model_of(bodies, f"<equality>{ties}{ties}</equality>")
+    model.eq_data[:2, 3:6] = [0.1, 0.2, 0.3]
+    model.body_ipos[2] = 0.1  # an edit that mj_setConst would refuse
+    system = rigid.load(model)
+    np.testing.assert_allclose(weighed(system)._weights.eq_data.reshape(4, 12)[:, :6], model.eq_data[:, :6])
+    moved = weighed(system.replace(qpos0=system.qpos0.at[0].set(2)))._weights.eq_data.reshape(4, 12)
+    np.testing.assert_allclose(moved[:, 3], [0.1, 0.1, 2, -2])  # the others still follow the default pose
+    assert (rigid.load(WORKSHOP).eq_data[:, 11] >= 0).all()
 
 
 def test_pgs_gets_newton_and_one_notice():

@@ -68,6 +68,18 @@ def test_disable_flags(flags):
     assert_step_matches(model, snapshots)
 
 
+@slow
+def test_odd_corners_of_the_features():
+    model = converged(mujoco.MjModel.from_xml_path(str(WORKSHOP.with_name("yard.xml"))))
+    system, snapshots = rigid.load(model), trajectory(model, push=0.02)
+    assert system.topology.islands
+    assert_step_matches(model, snapshots, system)
+    results = jax.device_get(rigid.forward(state_of(system, snapshots), system))
+    for k, now in enumerate(snapshots):
+        mujoco.mj_forward(model, now)
+        assert_data_matches(model, now, pick(results, k))
+
+
 def varied_workshop(seed):
     """The same structure, with other numbers, through MuJoCo's compiler."""
     spec, rng = mujoco.MjSpec.from_file(str(WORKSHOP)), np.random.default_rng(seed)

@@ -42,7 +42,7 @@ def unreadable(model: Model) -> Iterator[tuple[str, np.ndarray]]:
     for types, ids in ((model.sensor_objtype, target), (model.sensor_reftype, model.sensor_refid)):
         tracks = (types == mujoco.mjtObj.mjOBJ_CAMERA) & np.isin(ids, np.flatnonzero(model.cam_mode))
         yield "sensors on cameras that track a body", tracks
-    yield "sensors with a delay or an interval", (model.sensor_delay > 0) | (model.sensor_interval[:, 0] > 0)
+    yield "sensors with a delay or an interval", (model.sensor_delay != 0) | (model.sensor_interval[:, 0] > 0)
 
 
 def sensor_tables(model: Model, disabled: tuple[str, ...], lines: LineTables | None) -> SensorTables:

@@ -96,7 +96,7 @@ def _actuators(model: Model) -> Iterator[Finding]:
     yield "actuators with several activations", Obj.mjOBJ_ACTUATOR, model.actuator_actnum > 1
     on_tendon = model.actuator_trntype == patterns.TRN_TENDON
     yield "armature of actuators on tendons", Obj.mjOBJ_ACTUATOR, on_tendon & (model.actuator_armature != 0)
-    yield "actuator delays", Obj.mjOBJ_ACTUATOR, model.actuator_delay > 0
+    yield "actuator delays", Obj.mjOBJ_ACTUATOR, model.actuator_delay != 0
     yield "actuator plugins", Obj.mjOBJ_ACTUATOR, model.actuator_plugin >= 0
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from pallas_sim.rigid.collision.shapes import Shape
 from pallas_sim.rigid.constraints import limit_violation
 from pallas_sim.rigid.kinematics import site_pose
-from pallas_sim.rigid.loops import Array, Index, add, get, over, put, when
+from pallas_sim.rigid.loops import Array, Index, add, get, get_all, over, put, when
 from pallas_sim.rigid.motion import carried
 from pallas_sim.rigid.reactions import Pressed
 from pallas_sim.rigid.sensors import rays
@@ -99,7 +99,8 @@ def _scalar_limit(now: Readings, _: str) -> Reader:
     def read(which: Index, joint: Index, address: Index, dof: Index) -> Array:
         low, high = (limit_violation(now.system, now.state.qpos, end, joint, address) for end in (0, 1))
         violation, speed = jnp.where(low < 0, low, high), get(now.state.qvel, dof)
-        value = _one_of(which, violation, jnp.where(low < 0, speed, -speed), abs(get(forces, dof)))
+        force = jnp.where(low < 0, *get_all(forces, dof))
+        value = _one_of(which, violation, jnp.where(low < 0, speed, -speed), force)
         return jnp.where(violation < 0, value, 0)
 
     return read

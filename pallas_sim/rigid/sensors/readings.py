@@ -151,8 +151,10 @@ class Readings:
         return self.reactions.on_lines()
 
     @functools.cached_property
-    def limit_forces(self) -> Array:
-        return self.reactions.on_joints("limits", jnp.zeros_like(self.state.qvel))
+    def limit_forces(self) -> tuple[Array, Array]:
+        """The sizes of those at the lower and at the upper ends. With a wide margin, both act at once."""
+        add_up = functools.partial(self.reactions.on_joints, "limits", jnp.zeros_like(self.state.qvel))
+        return add_up(lambda x: jnp.where(x > 0, x, 0)), add_up(lambda x: jnp.where(x < 0, -x, 0))
 
     def _take(self, wrenches: Array, body: Index, torque: Array, force: Array, point: Array) -> Array:
         moment = torque + cross(point - get(self.poses.xipos, body), force)
@@ -214,4 +216,5 @@ class Readings:
             wrenches = self._take_loads(
                 wrenches, tree.tendons.pattern, self.smooth.tendons.loads, self._tendon_forces()
             )
-        return self._total_wrenches(wrenches)
+        # As in MuJoCo, what acts on the world itself does not count.
+        return self._total_wrenches(put(wrenches, jnp.zeros(6, wrenches.dtype), 0))
