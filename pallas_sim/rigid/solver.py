@@ -119,7 +119,7 @@ def _start(problem: Problem, warmstart: Array) -> _Point:
 
     def visit(kind: str, rows: Rows, slot: Index, rise: Array) -> Array:
         law, cold = rows.law(slot), get(residuals[kind], slot)
-        return rise + law.cost(cold + get(direction.residuals[kind], slot)) - law.cost(cold)
+        return rise + (law.cost(cold + get(direction.residuals[kind], slot)) - law.cost(cold))
 
     rise = _fold(problem, visit, space.dot(direction.qacc, direction.excess) / 2)
     point = _Point(smooth, space.map(jnp.zeros_like, smooth), space.map(jnp.zeros_like, smooth), residuals)
@@ -196,11 +196,22 @@ def _newton_step(problem: Problem, point: _Point, memory: Any) -> tuple[_Directi
     return direction, _line_search(problem, point, direction, 1.0), memory
 
 
-def _newton_is_exact(problem: Problem, point: _Point, length: Array, memory: Any) -> Array:
+def _newton_is_exact(
+    problem: Problem, point: _Point, direction: _Direction, length: Array, memory: Any
+) -> Array:
     """A full step that switched no row has reached the minimum of the quadratic that it aimed at."""
 
     def visit(kind: str, rows: Rows, slot: Index, same: Array) -> Array:
-        return same & jnp.all(_weight_change(rows, slot, point.residuals[kind], memory[1][kind])[1] == 0)
+        weights, change = _weight_change(rows, slot, point.residuals[kind], memory[1][kind])
+        kept = change == 0
+        if kind in (
+            "friction",
+            "lines",
+        ):  # friction that slips the other way has switched, at the same weight
+            law, after = rows.law(slot), get(point.residuals[kind], slot)
+            before = after - length * get(direction.residuals[kind], slot)
+            kept &= (weights != 0) | (law.force(before) * law.force(after) >= 0)
+        return same & jnp.all(kept)
 
     return _fold(problem, visit, jnp.abs(length - 1) < jnp.finfo(length.dtype).eps ** 0.4)
 
@@ -239,7 +250,7 @@ def minimize(problem: Problem, warmstart: Array) -> Solution:
         point = _move(problem, progress.point, direction, length)
         going = (gain > jnp.maximum(tolerance, noise)) & is_steep(point)
         if newton:
-            going &= ~_newton_is_exact(problem, point, length, memory)
+            going &= ~_newton_is_exact(problem, point, direction, length, memory)
         return _Progress(point, memory, progress.iterations + 1, going)
 
     point = _start(problem, warmstart)
