@@ -38,7 +38,8 @@ def percent(share: float) -> str:
 def row(check: Check) -> list[str]:
     measured, expected, error = check.worst()
     share = "{:.2g}".format if check.scale is not None else percent
-    verdict = share(check.tolerance) + ("" if check.holds else ", MISSED")
+    allowed = "not judged" if check.tolerance is None else share(check.tolerance)
+    verdict = allowed + ("" if check.holds else ", MISSED")
     return [check.name, f"{measured:.5g}", f"{expected:.5g}", share(error), verdict]
 
 

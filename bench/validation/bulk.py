@@ -140,13 +140,15 @@ def hopper(quick=False):
 
 
 def _beverloo(openings, rates, quick):
-    """k depends on the grains, and lies between 1 and 2. That range moves the power by about 8% each way."""
+    """C and k depend on the grains, so they are fitted, and held against their usual ranges."""
     clear = openings - 1.4
-    power = np.polyfit(np.log(clear), np.log(rates), 1)[0]
-    yield Check("Beverloo's law with k = 1.4: the power", power, 2.5, 0.2 if quick else 0.08)
-    yield Check("Beverloo's law with k = 1.4: C", np.mean(rates / clear**2.5), 0.58, 0.3)
-    if quick:
+    power, c = np.polyfit(np.log(clear), np.log(rates), 1)[0], np.mean(rates / clear**2.5)
+    if quick:  # two openings are too few for a fit, so k is a typical one
+        yield Check("Beverloo's law with k = 1.4: the power", power, 2.5, 0.2)
+        yield Check("Beverloo's law with k = 1.4: C", c, 0.58, 0.3)
         return
+    yield Check("Beverloo's law with k held at 1.4: the power", power, 2.5, None)
+    yield Check("Beverloo's law with k held at 1.4: C", c, 0.58, None)
     slope, offset = np.polyfit(openings, rates**0.4, 1)
     fitted = (slope * openings + offset) ** 2.5
     yield Check("Beverloo's law with the power 5/2: fitted C", slope**2.5, 0.6, 0.05 / 0.6)

@@ -11,7 +11,7 @@ class Check(NamedTuple):
     name: str
     measured: Any
     expected: Any
-    tolerance: float
+    tolerance: float | None  # None for a figure that is reported but not judged
     scale: Any = None
 
     def _arrays(self) -> list[np.ndarray]:
@@ -27,7 +27,7 @@ class Check(NamedTuple):
 
     @property
     def holds(self) -> bool:
-        return self.worst()[2] <= self.tolerance
+        return self.tolerance is None or self.worst()[2] <= self.tolerance
 
 
 class Plot(NamedTuple):
