@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_sim import rigid
+from pallas_sim.io import formats
 from pallas_sim.io.scene import read_scene
 
 ROBOT_SETTINGS: dict[str, Any] = {"envs": 1024, "keyframe": None, "control": "random", "seed": 0}
@@ -42,7 +43,17 @@ def is_scene(source: str) -> bool:
     return source.lower().endswith(".toml")
 
 
+def is_particle_file(source: str) -> bool:
+    """By its name. `data.chute` is one, but `data.xml` is a robot."""
+    return bool(formats.named(source)) and not source.lower().endswith((".toml", ".xml", ".urdf", ".mjcf"))
+
+
 def job_of(source: str, settings: dict[str, Any]) -> Job:
+    if is_particle_file(source):
+        raise ValueError(
+            f"{source} holds grains but no law or time step; run a scene.toml that names it as the "
+            "`file` of its [[grains]]"
+        )
     with jax.enable_x64(bool(settings.get("float64")) or jax.config.read("jax_enable_x64")):
         return (_scene if is_scene(source) else _robots)(source, settings)
 

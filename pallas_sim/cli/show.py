@@ -1,4 +1,4 @@
-"""Draw a run, a saved state, a scene or a robot, as a 3D page, a picture or an animation."""
+"""Draw a run, a saved state, a particle file, a scene or a robot, as a 3D page, a picture or an animation."""
 
 import argparse
 import os
@@ -6,10 +6,11 @@ import pathlib
 from typing import Any
 
 import jax
+import numpy as np
 
 import pallas_sim as ps
 from pallas_sim import particles, rigid
-from pallas_sim.cli.jobs import job_of
+from pallas_sim.cli.jobs import is_particle_file, job_of
 from pallas_sim.cli.options import count, output_file
 from pallas_sim.rigid.state import Frame
 from pallas_sim.running.outputs import CHECKPOINT
@@ -20,7 +21,7 @@ _STATES, _SYSTEMS = (particles.State, particles.Slabs, rigid.State, Frame), (par
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", help="a run's folder, a file from ps.save, or anything that `run` takes")
+    add("source", help="a run's folder, a file from ps.save, a particle file, or anything that `run` takes")
     add(
         "-o",
         "--output",
@@ -37,10 +38,24 @@ def run(args: argparse.Namespace) -> None:
     if path.is_dir() or path.suffix.lower() == ".npz":
         with jax.enable_x64(True):
             ps.show(*_saved(path), args.output, color=args.color, envs=args.envs)
+    elif is_particle_file(args.source):
+        ps.show(_grains(path), None, args.output, color=args.color, envs=args.envs)
     else:
         job = job_of(args.source, {"envs": args.envs or 1})
         ps.show(job.state, job.system, args.output, color=args.color, envs=args.envs)
     print(f"wrote {args.output}")
+
+
+def _grains(path: pathlib.Path) -> dict[str, Any]:
+    """The last frame of a particle file. One whose grains all have the same z is drawn flat."""
+    data = particles.read(path)
+    if not len(data.r):
+        raise ValueError(f"{path} has no grains in its last frame, so there is nothing to show")
+    if data.rad is None or not data.rad.any():
+        raise ValueError(f"{path} has no sizes to draw the grains with; add a column of radii or diameters")
+    if not np.ptp(data.r[:, 2]):
+        data = particles.read(path, dim=2)
+    return {**data.extra, **vars(data)}
 
 
 def _saved(path: pathlib.Path) -> tuple[Any, Any]:

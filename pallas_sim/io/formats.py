@@ -30,7 +30,7 @@ _EMPTY = "the file holds no data; check that it is the right one and was fully w
 _RESERVED = ("step", "timestep", "frame", "time", "pos", "velo", "velocity")
 
 
-def _suffix(path: str | os.PathLike[str]) -> str | None:
+def named(path: str | os.PathLike[str]) -> str | None:
     """LAMMPS users also put it first, as in data.chute."""
     words = pathlib.Path(path).name.lower().split(".")
     if len(words) > 2 and words[-1] in COMPRESSORS:
@@ -41,7 +41,7 @@ def _suffix(path: str | os.PathLike[str]) -> str | None:
 
 
 def suffix(path: str | os.PathLike[str]) -> str:
-    if found := _suffix(path):
+    if found := named(path):
         return found
     raise ValueError(
         f"{path}: the name must end in one of .{', .'.join(_TEXT)}, .vtu or .pvd, to choose a format"
@@ -49,8 +49,8 @@ def suffix(path: str | os.PathLike[str]) -> str:
 
 
 def _format(path: str | os.PathLike[str], head: Sequence[str]) -> ModuleType:
-    lines, named = [text for _, text in content(head)], _suffix(path)
-    if named in ("vtu", "pvd") or (lines and lines[0].startswith(("<?xml", "<VTK"))):
+    lines, by_name = [text for _, text in content(head)], named(path)
+    if by_name in ("vtu", "pvd") or (lines and lines[0].startswith(("<?xml", "<VTK"))):
         raise BadLine(0, "VTK files are written, for viewers, but not read; write a .dump or .xyz file too")
     if len(head) < delimited.TITLE_ROWS and not "".join(head).strip():
         raise BadLine(0, _EMPTY)
@@ -58,11 +58,11 @@ def _format(path: str | os.PathLike[str], head: Sequence[str]) -> ModuleType:
         return lammps_dump
     if any(map(_DATA_HEADER.fullmatch, lines)):
         return lammps_data
-    if named != "csv" and lines and xyz.is_count(lines[0]):
+    if by_name != "csv" and lines and xyz.is_count(lines[0]):
         return xyz
-    if named in (None, "csv") and any(delimited.headings(*line) for line in enumerate(head, 1)):
+    if by_name in (None, "csv") and any(delimited.headings(*line) for line in enumerate(head, 1)):
         return delimited
-    return _TEXT.get(named or "", lammps_data)
+    return _TEXT.get(by_name or "", lammps_data)
 
 
 def _frames(path: str | os.PathLike[str], file: Iterable[str]) -> Iterator[Frame]:

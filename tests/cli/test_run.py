@@ -88,12 +88,24 @@ def test_a_scene_resumes_with_the_same_files(monkeypatch):
     assert len(Image.open("gas.png").getcolors(10**6)) > 1000
 
 
+@pytest.mark.parametrize("z", [0, 3])
+def test_a_particle_file_is_shown_if_it_has_sizes(z, capsys):
+    pathlib.Path("bed.csv").write_text(f"x,y,z,radius,mass,heat\n0,0,0,1,1,5\n3,0,{z},0.5,1,7\n")
+    ps.particles.write("data.bed", ps.particles.read("bed.csv"))
+    assert main(["show", "bed.csv", "-o", "bed.png", "--color", "heat"]) == 0
+    assert len(Image.open("bed.png").getcolors(10**6)) > 200
+    assert main(["show", "data.bed", "--color", "kind"]) == 0
+    pathlib.Path("points.csv").write_text("x,y,z\n0,0,0\n")
+    assert main(["show", "points.csv"]) == 1 and "no sizes" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("argv", "words"),
     [
         (["run", "cartpole", "--resume"], "no cartpole.run/checkpoint.npz to resume from"),
         (["run", "gas.toml", "--envs", "2"], "--envs is for robots"),
         (["run", "absent.toml"], "absent.toml"),
+        (["run", "bed.data"], "run a scene.toml that names it"),
         (["show", "absent.npz"], "absent.npz: No such file"),
     ],
 )
