@@ -53,10 +53,12 @@ def main() -> None:
         steps[name] = functools.partial(cpu_seconds, functools.partial(particles.step, state, system, 40), 1)
     searched, stepped = common.interleave(searches), common.interleave(steps)
     costs = {name: 1e9 * searched[name].seconds / contacts[name] for name in SIZES}
+    per_grain = {name: 1e9 * searched[name].seconds / count for name in SIZES}
+    print("CPU ns of a search, and of a whole step:")
     common.print_table(
-        ["Sizes", "Contacts", "Search, CPU ns per contact", "Over equal sizes", "Step, CPU ns per contact"],
+        ["Sizes", "Contacts", "Per grain", "Per contact", "Over equal sizes", "Step, per contact"],
         [
-            [x, n, costs[x], costs[x] / costs["equal"], 1e9 * stepped[x].seconds / 40 / n]
+            [x, n, per_grain[x], costs[x], costs[x] / costs["equal"], 1e9 * stepped[x].seconds / 40 / n]
             for x, n in contacts.items()
         ],
     )
