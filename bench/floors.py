@@ -125,6 +125,7 @@ def main():
         jax.clear_caches()
         time = best_seconds(f, *args) / items
         needed, issued = (operations(f, args, width) / items for width in (0, 1))
+        needed = min(needed, issued)  # a block of one item repeats for each what a whole block does once
         floor = max(needed / peak, size / speed)
         bound = "arithmetic" if floor > size / speed else "memory"
         rows.append(

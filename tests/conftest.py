@@ -1,3 +1,4 @@
+import gc
 import os
 import pathlib
 import shutil
@@ -8,6 +9,7 @@ import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(100_000, 20, 100)  # tracing makes millions of objects, which Python would keep rescanning
 
 TESTS = pathlib.Path(__file__).resolve().parent
 DATA = TESTS.parents[1] / "shared" / "data"
