@@ -252,7 +252,6 @@ def _kernels(path, names, shared_at_launch):
     """Those in a PTX file: all, or those with one of the `names`, to which XLA may add a number."""
     ptx = path.read_text().replace("\0", "")
     path.write_text(ptx)
-    target = re.search(r"\.target (\w+)", ptx)[1]
     for entry in re.findall(r"\.entry\s+(\w+)", ptx):
         name = entry if names and entry in names else re.sub(r"(_mosaic_gpu_kernel|_{1,2}\d+)$", "", entry)
         if names and name not in names:
@@ -261,6 +260,7 @@ def _kernels(path, names, shared_at_launch):
         if not shared_at_launch:
             yield Kernel(name)
             continue
+        target = re.search(r"\.target (\w+)", ptx)[1]
         command = [_ptxas(), "--verbose", f"--gpu-name={target}", f"--entry={entry}", path, "-o", os.devnull]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         patterns = r"Used (\d+) reg", r"(\d+) bytes spill stores", r"(\d+) bytes stack", r"(\d+) bytes smem"

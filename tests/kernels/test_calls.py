@@ -234,3 +234,15 @@ def test_the_backend_context_reaches_functions_that_were_already_compiled():
 def test_bad_calls_name_the_cause(options, message):
     with pytest.raises(ValueError, match=message):
         ps.kernel(pull, **options)(scene(5)[0], *scene(7))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "interpret"])
+def test_the_padding_of_blocks_is_zero_after_writes_in_a_branch(backend):
+    def filled(x, k):
+        return jax.lax.cond(x > 0, lambda: jnp.full(100, x).at[k].set(1.0), lambda: jnp.full(100, 2.0))
+
+    x, k = np.linspace(-1, 1, 37, dtype=np.float32), np.arange(37)
+    for _ in range(3):
+        jnp.full((2, 100, 32), np.nan).block_until_ready()  # for the result to find, once it is freed
+        packed = ps.kernel(filled, out_layout="blocks", backend=backend)(x, k)
+        np.testing.assert_array_equal(packed.data[0], ps.pack(jax.vmap(filled)(x, k), "blocks").data[0])

@@ -49,6 +49,7 @@ class Address:
         self.origin: Any = _START
         self.stride: Any = _UNIT
         self.owned = buffer.kind == "scratch"  # whether spare lanes have memory of their own
+        self.skips_padding = False
         if self.owned:
             self.stride = _int(block.lanes)
         elif buffer.layout == "blocks":
@@ -107,6 +108,13 @@ class Address:
         if self.buffer.layout == "blocks" and mask is self.block.valid:
             # Padding is zero, so that equal states are equal bit for bit.
             value, mask = lax.select(mask, value, lax.full_like(value, 0)), self.in_a_tile
+        elif self.buffer.layout == "blocks":
+            self.skips_padding = True
         elif self.owned and mask is self.block.valid:
             mask = None
         self.memory.write(index, offset, value, mask, self.owned)
+
+    def clear(self, spare: Any, element: Any, _: None) -> None:
+        mask = spare if self.owned else lax.bitwise_and(spare, self.in_a_tile)
+        zeros = self.block.spread(self.buffer.dtype.type(0))
+        self.memory.write(*self._locate(element, 0), zeros, mask, self.owned)

@@ -5,6 +5,7 @@ their writes are masked and their results are not selected.
 """
 
 import collections
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -35,7 +36,9 @@ def vectorise(
     program: Region, varying: set[Value], dialect: Dialect, block: Block, memories: Mapping[Buffer, Memory]
 ) -> None:
     """Traces the program, for one block, into the Pallas kernel being built."""
-    _Vectoriser(program, varying, dialect, block, memories).run(program, block.valid)
+    vectoriser = _Vectoriser(program, varying, dialect, block, memories)
+    vectoriser.run(program, block.valid)
+    vectoriser.clear_padding()
 
 
 class _Vectoriser:
@@ -99,6 +102,18 @@ class _Vectoriser:
             else:
                 self.env.update(zip(op.results, getattr(self, f"_{op.name}")(op, mask, *args) or ()))
         return [self.get(value) for value in region.results]
+
+    def clear_padding(self) -> None:
+        """Masked writes skip the spare lanes of the last tile, which would keep whatever was in memory."""
+        if not (skipped := [address for address in self.addresses.values() if address.skips_padding]):
+            return
+        spare = lax.bitwise_not(self.block.valid)
+
+        def clear() -> None:
+            for address in skipped:
+                repeat(address.buffer.size, self.scoped(functools.partial(address.clear, spare)), None)
+
+        lax.cond(self.dialect.any(spare), clear, lambda: None)
 
     def _program_id(self, op: Op, mask: Any) -> list[Any]:
         return [self.block.program_id]
