@@ -2,6 +2,7 @@ import gc
 import os
 import pathlib
 import shutil
+import signal
 import tempfile
 
 import jax
@@ -10,6 +11,7 @@ import pytest
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(100_000, 20, 100)  # tracing makes millions of objects, which Python would keep rescanning
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a job in the background
 
 TESTS = pathlib.Path(__file__).resolve().parent
 DATA = TESTS.parents[1] / "shared" / "data"
