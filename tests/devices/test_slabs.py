@@ -29,6 +29,7 @@ def compare(state, system, steps=STEPS, **options):
     return owners(slabs), owners(after)
 
 
+@pytest.mark.smoke
 def test_uneven_slabs_across_a_seam():
     state, system = bed([24.0, 6.0])
     state = particles.step(state, system, 10)  # so that the contacts have a history to be split with

@@ -32,6 +32,7 @@ def test_float64(name, backend, x64):
     assert_same(*with_and_without_gpu(backend, ps.kernel(f, in_axes), args))
 
 
+@pytest.mark.smoke
 @backends
 def test_a_hand_written_kernel(backend):
     assert_same(*with_and_without_gpu(backend, *lane_program()))
