@@ -20,10 +20,11 @@ ROOT = pathlib.Path(__file__).resolve().parents[1]
 
 def test_threads_compile_and_call_at_once():
     """Each has a kernel of its own and all share one, in two precisions and on two back ends."""
-    start, x = threading.Barrier(6), np.linspace(0, 1, 30_000).reshape(-1, 3)
+    start, grid = threading.Barrier(6), np.linspace(0, 1, 30_000).reshape(-1, 3)
     shared = ps.kernel(lambda x, k: jnp.sin(k * x).sum(), (0, None))
 
     def work(k):
+        x = grid.copy()  # JAX remembers one precision for each NumPy array
         own = ps.kernel(lambda x: jax.lax.fori_loop(0, k + 1, lambda _, y: y * x + 1, x))
         expected = np.polyval([1] + [0] + [1] * (k + 1), x)
         with jax.enable_x64(k % 2 == 1), ps.backend("xla" if k == 4 else "auto"):
@@ -36,7 +37,9 @@ def test_threads_compile_and_call_at_once():
         return float(slope)
 
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
-        np.testing.assert_allclose(list(pool.map(work, range(6))), (x * np.cos(x)).sum(1).mean(), rtol=1e-5)
+        np.testing.assert_allclose(
+            list(pool.map(work, range(6))), (grid * np.cos(grid)).sum(1).mean(), rtol=1e-5
+        )
 
 
 SMALL_STACK = """
