@@ -58,7 +58,7 @@ class Address:
             self.origin = self._in_tiles(
                 block.first if self.owned else lax.min(block.first + block.lane, last)
             )
-            self.in_a_tile = None if self.owned else block.first + block.lane <= last
+            self.in_a_tile: Any = None if self.owned else block.first + block.lane <= last
         elif is_paddable(buffer) and block.padded:
             self.origin, self.owned = block.first * _int(buffer.size), True
             if buffer.size > 1:

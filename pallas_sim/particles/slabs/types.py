@@ -109,8 +109,33 @@ def on_each(f: Callable[..., Any], slabs: Slabs, *shared: Any) -> Any:
         return jax.vmap(lambda slab: f(slab, *shared, "slabs"), axis_name="slabs")(slabs)
     (name,) = mesh.axis_names
 
-    def local(own: Slabs, shared: Any) -> Any:
-        return jax.tree.map(lambda x: x[None], f(jax.tree.map(lambda x: x[0], own), *shared, name))
+    # Under JAX 0.11, XLA crashes on an empty array that passes into or out of a shard_map.
+    def local(own: Any, shared: Any) -> Any:
+        results = f(jax.tree.map(lambda x: x[0], _restored(own)), *_restored(shared), name)
+        return _without_empty(jax.tree.map(lambda x: x[None], results), len(slabs.row))
 
     specs = jax.P(name), jax.P()
-    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)(slabs, shared)
+    spread = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+    return _restored(spread(_without_empty(slabs, 1), _without_empty(shared)))
+
+
+class _Empty(Struct):
+    shape: tuple[int, ...] = static()
+    dtype: Any = static()
+
+
+def _without_empty(tree: Any, leading: int | None = None) -> Any:
+    """With only the shapes of its empty arrays, which are to come back with this `leading` size."""
+
+    def hidden(x: Any) -> Any:
+        shape = np.shape(x) if leading is None else (leading, *np.shape(x)[1:])
+        return x if np.size(x) else _Empty(shape, x.dtype)
+
+    return jax.tree.map(hidden, tree)
+
+
+def _restored(tree: Any) -> Any:
+    def is_empty(x: Any) -> bool:
+        return isinstance(x, _Empty)
+
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype) if is_empty(x) else x, tree, is_leaf=is_empty)
