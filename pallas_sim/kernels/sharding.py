@@ -88,7 +88,29 @@ def by_types(bind: Local, batch: Batch, args: Sequence[Any], results: Sequence[A
     with compat.under_mesh(mesh):
         args = [jax.reshard(x, spec) for x, spec in zip(args, ins)]
         run = batch.on_shard(lambda count, *xs: bind(count, *compat.varying_alike(xs)), mesh, names)
-        return jax.shard_map(run, in_specs=tuple(ins), out_specs=outs)(*args) if names else run(*args)
+        return _shard_map(run, mesh, args, ins, results, outs) if names else run(*args)
+
+
+def _shard_map(run: Any, mesh: Any, args: Any, ins: list[Any], results: Any, outs: list[Any]) -> list[Any]:
+    """Under JAX 0.11, XLA crashes on an empty array that passes into or out of a `shard_map`."""
+
+    def filled(arrays: Any, like: Any) -> list[Any]:
+        return [x if math.prod(getattr(y, "shape", ())) else None for x, y in zip(arrays, like)]
+
+    def local(given: list[Any]) -> list[Any]:
+        made = [
+            jax.numpy.zeros(NamedSharding(mesh, spec).shard_shape(like.shape), like.dtype) if x is None else x
+            for x, like, spec in zip(given, args, ins)
+        ]
+        return filled(run(*made), results)
+
+    found = jax.shard_map(local, in_specs=(filled(ins, args),), out_specs=filled(outs, results))(
+        filled(args, args)
+    )
+    return [
+        jax.numpy.zeros(like.shape, like.dtype, out_sharding=spec) if x is None else x
+        for x, like, spec in zip(found, results, outs)
+    ]
 
 
 def by_callback(local: Local, batch: Batch, args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
