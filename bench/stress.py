@@ -46,7 +46,8 @@ def crowd(size):
 
 def chain(size):
     """One tree, whose mass matrix is dense: the job itself grows as the cube."""
-    link = '<body pos=".1 0 0"><joint axis="0 1 0" damping=".01"/><geom size=".02" contype="0"/>'
+    # Without armature, the long chain's mass matrix is too ill-conditioned for float32.
+    link = '<body pos=".1 0 0"><joint axis="0 1 0" armature=".1"/><geom size=".02" contype="0"/>'
     count = 12 * size
     xml = f"<mujoco><worldbody>{link * count}{'</body>' * count}</worldbody></mujoco>"
     return robots_for(mujoco.MjModel.from_xml_string(xml), 256, 100)

@@ -115,7 +115,7 @@ def gradient(rounds):
 def cores(rounds):
     require("two cores that can be chosen", common.cores() > 1 and sys.platform == "linux")
     for name in threads.WORK:
-        one, two, crowded = threads.race(name, rounds).values()
+        one, two, _, crowded = threads.race(name, rounds).values()
         yield Row(f"2 threads: {name}", "our 1 thread", two.speedups(one), 1.8)
         yield Row(f"2 threads, one core taken: {name}", "our 1 thread", crowded.speedups(one), 1)
 

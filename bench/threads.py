@@ -70,9 +70,11 @@ def taken(core):
 def race(name, rounds=5):
     cores, spawn = sorted(os.sched_getaffinity(0))[:2], multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
-        one, two = (stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, spawn)) for _ in range(2))
+        one, other, two = (
+            stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, spawn)) for _ in range(3)
+        )
         started = []
-        for pool, own in ((one, cores[:1]), (two, cores)):
+        for pool, own in ((one, cores[:1]), (other, cores[1:]), (two, cores)):
             with confined(own):
                 started.append(pool.submit(start, name))
         for future in started:
@@ -82,8 +84,13 @@ def race(name, rounds=5):
             with taken(cores[1]):
                 return two.submit(run).result()
 
+        def apart():
+            """The most that two threads could gain: virtual cores may share a real one."""
+            futures = [pool.submit(run) for pool in (one, other)]
+            return common.Seconds(1 / sum(1 / future.result() for future in futures))
+
         runs = {"1 thread": lambda: one.submit(run).result(), "2 threads": lambda: two.submit(run).result()}
-        return common.interleave(runs | {"2 threads, one core taken": crowded}, rounds)
+        return common.interleave(runs | {"2 processes": apart, "2 threads, one core taken": crowded}, rounds)
 
 
 def main():
