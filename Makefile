@@ -49,7 +49,7 @@ validate: $(DEV_VENV)/has-validate
 	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 test-gpu:
-	$(if $(REHEARSE),JAX_PLATFORMS=cpu,REQUIRE_GPU=1) $(PYTHON) -m pytest tests/gpu tests/casadi/test_foreign.py \
+	$(if $(REHEARSE),JAX_PLATFORMS=cpu,REQUIRE_GPU=1) $(PYTHON) -m pytest tests/kernels/gpu tests/casadi/test_foreign.py \
 	    -m 'device or gpu' $(PYTEST_ARGS)
 
 bench-gpu:

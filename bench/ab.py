@@ -1,4 +1,4 @@
-"""Is B faster than A? Compares two variants or two git revisions; docs/comparing.md is the manual.
+"""Is B faster than A? Compares two variants or two git revisions; docs/internals/comparing.md is the manual.
 
     python bench/ab.py robot chute -a rev=HEAD           the working tree against the last commit
     python bench/ab.py gas -a search=cells -b search=sap

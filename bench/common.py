@@ -59,7 +59,7 @@ def hardware() -> str:
 
 def without_avx512() -> None:
     """From now on, kernels are compiled as for the same processor with AVX2 alone."""
-    from pallas_sim.kernels.cpu import machine
+    from pallas_sim.kernels.targets.cpu import machine
 
     narrower = machine.host()._replace(
         features=re.sub(r"\+(avx512|avx10|evex)", r"-\1", machine.host().features)

@@ -19,10 +19,10 @@ import rigid as robots
 
 import pallas_sim as ps
 from pallas_sim import particles, rigid
-from pallas_sim.kernels import backends
-from pallas_sim.kernels.cpu.translate import Translator
-from pallas_sim.kernels.memory_limit import bytes_of
-from pallas_sim.rigid.loading import read_model
+from pallas_sim.kernels.base.memory_limit import bytes_of
+from pallas_sim.kernels.targets import backends
+from pallas_sim.kernels.targets.cpu.translate import Translator
+from pallas_sim.rigid.loading.mjcf import read_model
 
 OPERATIONS = {"add": 1, "sub": 1, "mul": 1, "rounded_mul": 1, "div": 1, "sqrt": 1, "rsqrt": 2, "fma": 2}
 

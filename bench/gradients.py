@@ -19,7 +19,7 @@ import rigid as robots
 
 import pallas_sim as ps
 from pallas_sim import particles, rigid
-from pallas_sim.rigid.loading import read_model
+from pallas_sim.rigid.loading.mjcf import read_model
 
 
 def robot(args, envs=None):

@@ -12,7 +12,7 @@ import mujoco
 import numpy as np
 
 from pallas_sim import rigid
-from pallas_sim.rigid.loading import read_model
+from pallas_sim.rigid.loading.mjcf import read_model
 
 G1 = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data" / "g1" / "scene.xml"
 

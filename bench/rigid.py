@@ -25,8 +25,9 @@ import numpy as np
 import pallas_sim as ps
 from pallas_sim import rigid
 from pallas_sim.kernels import builtin_kernel
-from pallas_sim.rigid import dynamics, inertia
-from pallas_sim.rigid.loading import read_model
+from pallas_sim.rigid.loading.mjcf import read_model
+from pallas_sim.rigid.pipeline import forward
+from pallas_sim.rigid.smooth import inertia
 
 DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
 FILES = {"G1": DATA / "g1" / "scene.xml", "humanoid": DATA / "humanoid.xml"}
@@ -128,7 +129,7 @@ def mass(args, envs=8192):
     state = state.replace(qpos=state.qpos + rng.uniform(-0.5, 0.5, state.qpos.shape))
     b, dense = jnp.asarray(rng.normal(size=state.qvel.shape)), rigid.mass_matrix(state, system)
     factorize = builtin_kernel(
-        lambda q: inertia.factorize(tree, dynamics.mass_of(system, q)), out_layout="blocks"
+        lambda q: inertia.factorize(tree, forward.mass_of(system, q)), out_layout="blocks"
     )
     programs = {
         "JAX: Cholesky and solve": (

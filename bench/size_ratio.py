@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from pallas_sim import particles
-from pallas_sim.particles import neighbors, verlet
+from pallas_sim.particles.integrate import verlet
+from pallas_sim.particles.neighbors import rebuild
 
 LOOSE, SWELLING = 0.55, 1.06  # grains are packed without overlap, then grown until they press on each other
 SIZES = {
@@ -47,7 +48,7 @@ def main() -> None:
         state, system = packing(count, sizes)
         contacts[name] = int(particles.contacts(state, system).count)
         work, prepared = jax.jit(verlet.enter)(state, system)
-        search = functools.partial(neighbors.rebuild, work.grains, work.neighbors, prepared)
+        search = functools.partial(rebuild.rebuild, work.grains, work.neighbors, prepared)
         jax.block_until_ready(search())
         searches[name] = functools.partial(cpu_seconds, search, 5)
         steps[name] = functools.partial(cpu_seconds, functools.partial(particles.step, state, system, 40), 1)

@@ -17,7 +17,7 @@ from scenes import lattice_gas, make_gas
 
 import pallas_sim as ps
 from pallas_sim import particles, rigid
-from pallas_sim.rigid.loading import read_model
+from pallas_sim.rigid.loading.mjcf import read_model
 
 
 def robots_for(model, envs, steps):

@@ -23,7 +23,7 @@ import jax
 import rigid as robots
 import threads
 
-from pallas_sim.rigid.loading import read_model
+from pallas_sim.rigid.loading.mjcf import read_model
 
 PRECISIONS = ("float32", "float64")
 

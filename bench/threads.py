@@ -15,7 +15,7 @@ import common
 import rigid as robots
 
 from pallas_sim import particles
-from pallas_sim.rigid.loading import read_model
+from pallas_sim.rigid.loading.mjcf import read_model
 
 worker = {}  # what a worker process keeps between calls
 

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from pallas_sim import kernels
 from pallas_sim.health import on_host
-from pallas_sim.kernels import compat
 
 
 def to_numpy(tree: Any) -> Any:
@@ -35,4 +35,4 @@ def to_torch(tree: Any) -> Any:
 def _plain(x: jax.Array) -> jax.Array:
     if isinstance(x, jax.core.Tracer):
         raise TypeError("only results can be converted; do it outside jit, grad and vmap")
-    return jax.random.key_data(x) if compat.is_key(x.dtype) else x
+    return jax.random.key_data(x) if kernels.is_key(x.dtype) else x

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_sim.kernels import compat
-from pallas_sim.kernels.batching import in_any_member
+from pallas_sim import kernels
+from pallas_sim.kernels import in_any_member
 
 _SHORT = 16  # trips: so few keep every carry
 
@@ -41,8 +41,8 @@ def checkpointed_scan(f: Callable[[Any, Array], tuple[Any, Any]], carry: Any, le
 
 def alike(tree: Any, *others: Any) -> Any:
     """Inside a `shard_map`, where a carry's type must not change: as if all leaves varied alike."""
-    leaves, structure = compat.flatten(tree)
-    return structure.unflatten(compat.varying_alike([*leaves, *jax.tree.leaves(others)[:1]])[: len(leaves)])
+    leaves, structure = kernels.flatten(tree)
+    return structure.unflatten(kernels.varying_alike([*leaves, *jax.tree.leaves(others)[:1]])[: len(leaves)])
 
 
 def when(condition: Array, change: Callable[..., Any], x: Any, *rest: Any) -> Any:
@@ -88,7 +88,7 @@ def differentiated_as(
 
 def sparse_jvp(f: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
     """`jax.jvp`, for tangents of which some are symbolic zeros."""
-    leaves, tree = compat.flatten(primals)
+    leaves, tree = kernels.flatten(primals)
     moved = {k: t for k, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
 
     def narrowed(given: dict[int, Array]) -> Any:

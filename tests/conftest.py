@@ -31,7 +31,7 @@ def pytest_configure(config):
 
 def pytest_itemcollected(item):
     # The interpreter is slow to compile, and the later versions get its few cases in other files.
-    if item.path.resolve().is_relative_to(TESTS / "kernels") and "-interpret-False" not in item.name:
+    if item.path.resolve().parent == TESTS / "kernels" and "-interpret-False" not in item.name:
         item.add_marker("smoke")
 
 

@@ -1,4 +1,4 @@
-"""The code keeps to the layers in docs/architecture.md, and the docs cover every public name."""
+"""The code keeps to the layers in docs/internals/architecture.md, and the docs cover every public name."""
 
 import ast
 import pathlib
@@ -15,7 +15,7 @@ PACKAGE = ROOT / "pallas_sim"
 
 def depths():
     """Of each part in the diagram, whose remarks start after a wide gap."""
-    diagram = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").split("```")[1].strip()
+    diagram = (ROOT / "docs/internals/architecture.md").read_text(encoding="utf-8").split("```")[1].strip()
     return {part: k for k, line in enumerate(diagram.splitlines()) for part in line.split(" " * 4)[0].split()}
 
 
@@ -46,5 +46,5 @@ def test_imports_point_down():
 
 @pytest.mark.parametrize("module", [ps, particles, rigid, learning, ps.casadi], ids=lambda x: x.__name__)
 def test_every_public_name_is_documented(module):
-    docs = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
+    docs = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/**/*.md"))
     assert not [name for name in module.__all__ if not re.search(rf"[`.]{name}\b", docs)]

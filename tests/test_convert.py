@@ -9,7 +9,7 @@ import pytest
 
 import pallas_sim as ps
 from pallas_sim import rigid
-from pallas_sim.rigid.loading import read_model
+from pallas_sim.rigid.loading.mjcf import read_model
 
 STATE = {"r": jnp.arange(6000.0).reshape(-1, 3), "on": jnp.ones(9, bool), "key": jax.random.key(3), "n": 5}
 

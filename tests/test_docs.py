@@ -6,7 +6,7 @@ import re
 import pytest
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PRINTED = {
     "README": r"-?0\.\d+\n",
     "cache": r"(?s).*: \d+ hits in .*",
@@ -32,7 +32,7 @@ def test_the_examples_run(page, capsys, tmp_path, monkeypatch):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme]
+    assert not [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

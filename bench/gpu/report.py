@@ -13,9 +13,9 @@ sys.path[1:1] = [str(ROOT / "bench"), str(ROOT)]
 
 import common  # noqa: E402
 
-from tests.gpu import programs  # noqa: E402
-from tests.gpu.stand_ins import BACKENDS  # noqa: E402
-from tests.gpu_compile import TARGETS, compile_for_gpu  # noqa: E402
+from tests.kernels.gpu import programs  # noqa: E402
+from tests.kernels.gpu.compiling import TARGETS, compile_for_gpu  # noqa: E402
+from tests.kernels.gpu.stand_ins import BACKENDS  # noqa: E402
 
 G1 = ROOT.parent / "shared" / "data" / "g1" / "scene.xml"
 ROBOT = G1 if G1.exists() else "quadruped"

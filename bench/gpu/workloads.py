@@ -34,7 +34,7 @@ class Workload(NamedTuple):
 
 
 def robot_model(name):
-    from pallas_sim.rigid.loading import read_model
+    from pallas_sim.rigid.loading.mjcf import read_model
 
     return read_model(MODELS[name] if MODELS[name].exists() else "quadruped")
 

@@ -1,1 +1,1 @@
-"""The experiments of docs/validation.md. Tests assert them; `python -m bench.validation` reports."""
+"""The granular experiments. Tests assert them; `python -m bench.validation` reports."""

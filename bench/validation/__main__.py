@@ -1,4 +1,4 @@
-"""Runs the experiments and prints the table of docs/validation.md. Needs LAMMPS, and takes some minutes."""
+"""Runs the experiments and prints their table for the docs. Needs LAMMPS, and takes some minutes."""
 
 import argparse
 import pathlib
@@ -47,7 +47,9 @@ def main() -> None:
     experiments = {f.__name__: f for f in (*impacts.EXPERIMENTS, *bulk.EXPERIMENTS)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(experiments)} (default: all)")
-    parser.add_argument("--plots", type=pathlib.Path, help="a PNG file to draw, such as docs/validation.png")
+    parser.add_argument(
+        "--plots", type=pathlib.Path, help="a PNG file to draw, such as docs/internals/validation.png"
+    )
     args, results = parser.parse_args(), []
     if unknown := set(args.names) - set(experiments):
         parser.error(f"there is no experiment {min(unknown)!r}; choose from {', '.join(experiments)}")

@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from pallas_sim import kernels
 from pallas_sim.casadi.graph import Node, Program, Term
 from pallas_sim.casadi.operations import BRANCHES, GIVE_TRUTH, PARTIALS, TAKE_TRUTH, TAME, VALUES
-from pallas_sim.kernels import collector
-from pallas_sim.kernels.products import absorbing_mul, rounded_mul
+from pallas_sim.kernels import absorbing_mul, rounded_mul
 
 Slopes = dict[Node, list[tuple[Node, Term]]]  # for an operation, each argument that moves it and how much
 
@@ -27,7 +27,7 @@ def differentiable(program: Program, dtype: np.dtype, in_branch: bool = False) -
     return f
 
 
-@collector.paused()
+@kernels.gc_paused()
 def _values(program: Program, dtype: np.dtype, inputs: Sequence[Any]) -> list[Any]:
     zero, operations = dtype.type(0), _AS_CASADI_ROUNDS if dtype == np.float64 else VALUES
     numbers = _Converting(lambda node: lax.convert_element_type(truths[node], dtype))
@@ -60,7 +60,7 @@ def _entry(table: np.ndarray, index: Any) -> jax.Array:
     return lax.dynamic_index_in_dim(table, position, keepdims=False, allow_negative_indices=False)
 
 
-@collector.paused()
+@kernels.gc_paused()
 def _tangents(
     program: Program, dtype: np.dtype, in_branch: bool, inputs: Sequence[Any], seeds: Sequence[Any]
 ) -> tuple[list[Any], list[Any]]:

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from pallas_sim import kernels
 from pallas_sim.casadi import matrix_nodes, tables
 from pallas_sim.casadi.graph import ZERO, Node, Program, apply, const, select, total
 from pallas_sim.casadi.library import casadi
 from pallas_sim.casadi.operations import VALUES
 from pallas_sim.casadi.stream import Fields
-from pallas_sim.kernels import collector
 
 MAX_OPERATIONS = 1_000_000
 
@@ -24,7 +24,7 @@ _SMALL_DETERMINANT = 4  # rows: up to here CasADi's expansion by minors is the s
 _ROOT_FINDERS = ("Newton", "FastNewton", "KinsolInterface", "ImplicitToNlp", "Bisection")
 
 
-@collector.paused()
+@kernels.gc_paused()
 def expand(function: Any) -> Program:
     """From the nonzeros of all inputs to those of all outputs. ValueError says why there is none."""
     if function.has_free():

@@ -5,7 +5,7 @@ PALLAS_SIM_CACHE_DIR moves the folder, and PALLAS_SIM_CACHE_MB sets its size; 0 
 
 import argparse
 
-from pallas_sim.kernels.cache import store
+from pallas_sim.kernels import disk_cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,16 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.action == "clear":
         contents = _contents()
-        store.clear()
-        print(f"{store.folder()}: removed {contents}")
+        disk_cache.clear()
+        print(f"{disk_cache.folder()}: removed {contents}")
     else:
         print(described())
 
 
 def described() -> str:
-    return f"{store.folder()}: {_contents()} of at most {store.limit() / 1e6:g} MB"
+    return f"{disk_cache.folder()}: {_contents()} of at most {disk_cache.limit() / 1e6:g} MB"
 
 
 def _contents() -> str:
-    sizes = [status.st_size for _, status in store.files()]
+    sizes = [status.st_size for _, status in disk_cache.files()]
     return f"{len(sizes):,} entries, {sum(sizes) / 1e6:.1f} MB"

@@ -9,9 +9,9 @@ import shutil
 import jax
 import numpy as np
 
+from pallas_sim import kernels
 from pallas_sim.cli import cache
-from pallas_sim.kernels import backends, compat, kernel
-from pallas_sim.kernels.cache import store
+from pallas_sim.kernels import disk_cache, kernel
 
 _EXTRAS = {"rigid": "mujoco", "casadi": "casadi", "view": "matplotlib", "gymnasium": "gymnasium"}
 
@@ -31,10 +31,11 @@ def run(args: argparse.Namespace) -> None:
     packages = [f"{name} {version(name) or '?'}" for name in ("pallas-sim", "jax", "jaxlib", "llvmlite")]
     _section("Versions", [", ".join(packages), f"Python {platform.python_version()}, {platform.platform()}"])
     _section("Devices", _devices())
-    outcomes = {name: _tried(name) for name in backends.BACKENDS}
+    outcomes = {name: _tried(name) for name in kernels.BACKENDS}
     _section("Back ends", [f"{name}: {outcome}" for name, outcome in outcomes.items()])
     _section(
-        "Cache", [cache.described(), *([] if _can_cache() else ["it cannot be written; set " + store.FOLDER])]
+        "Cache",
+        [cache.described(), *([] if _can_cache() else ["it cannot be written; set " + disk_cache.FOLDER])],
     )
     _section("Extras", [_extra(name, package) for name, package in _EXTRAS.items()])
     if outcomes["auto"] != "works":
@@ -46,10 +47,9 @@ def _section(title: str, lines: list[str]) -> None:
 
 
 def _devices() -> list[str]:
-    from pallas_sim.kernels import cpu
-
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    lines = [f"CPU: {cpu.host().name}, {cores} cores, {8 * cpu.host().vector_bytes}-bit vectors"]
+    processor = kernels.host_processor()
+    lines = [f"CPU: {processor.name}, {cores} cores, {8 * processor.vector_bytes}-bit vectors"]
     lines += [f"{device}: {device.device_kind}" for device in jax.devices() if device.platform != "cpu"]
     if len(lines) == 1:
         is_there = shutil.which("nvidia-smi") and not version("jax-cuda13-plugin")
@@ -63,9 +63,9 @@ def _tried(backend: str) -> str:
     has_gpu = jax.default_backend() == "gpu"
     if backend in ("triton", "mosaic_gpu") and not has_gpu:
         return "needs a GPU"
-    if backend == "mosaic_gpu" and not compat.has_mosaic_device():
+    if backend == "mosaic_gpu" and not kernels.has_mosaic_device():
         return "needs a newer GPU"
-    if backend == "triton" and not compat.has_triton():
+    if backend == "triton" and not kernels.has_triton():
         return "is not in this version of JAX"
     x = np.arange(100, dtype=np.float32)
     try:
@@ -77,7 +77,7 @@ def _tried(backend: str) -> str:
 
 
 def _can_cache() -> bool:
-    folder = store.folder().absolute()
+    folder = disk_cache.folder().absolute()
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     return nearest.is_dir() and os.access(nearest, os.W_OK)
 

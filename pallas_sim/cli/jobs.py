@@ -10,7 +10,7 @@ import numpy as np
 
 from pallas_sim import rigid
 from pallas_sim.io import formats
-from pallas_sim.io.scene import read_scene
+from pallas_sim.scenes import read_scene
 
 ROBOT_SETTINGS: dict[str, Any] = {"envs": 1024, "keyframe": None, "control": "random", "seed": 0}
 _ROBOT_STEPS = 500

@@ -12,7 +12,7 @@ import pallas_sim as ps
 from pallas_sim import particles, rigid
 from pallas_sim.cli.jobs import is_particle_file, job_of
 from pallas_sim.cli.options import count, output_file
-from pallas_sim.rigid.state import Frame
+from pallas_sim.rigid.model.state import Frame
 from pallas_sim.running.outputs import CHECKPOINT
 from pallas_sim.saving import frames
 

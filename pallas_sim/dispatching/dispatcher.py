@@ -16,13 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_sim import kernels
 from pallas_sim.dispatching.race import Choice, race
-from pallas_sim.kernels import backends, compat
-from pallas_sim.kernels.cache import store
-from pallas_sim.kernels.cache.entries import key_of
-from pallas_sim.kernels.cache.fingerprint import Fingerprint
-from pallas_sim.kernels.cache.trust import Unkeyable
-from pallas_sim.kernels.item_kernel import name_of
+from pallas_sim.kernels import Fingerprint, Unkeyable, disk_cache, key_of, name_of
 
 PIN = "PALLAS_SIM_PIN"
 _FIRST = "first"
@@ -99,7 +95,7 @@ class dispatch:
         return own._choice(args, kwargs, math.inf)
 
     def _geometry(self, args: Any, kwargs: Any) -> Hashable:
-        leaves, tree = compat.flatten((args, kwargs))
+        leaves, tree = kernels.flatten((args, kwargs))
         return tree, tuple(map(_described, leaves))
 
     def _described(self, geometry: Any) -> str:
@@ -116,7 +112,7 @@ class dispatch:
         """With a budget, the implementations are timed even if they have been before."""
         pins = _parsed(f"{os.environ.get(PIN, '')},{_pins.value}")
         pin = pins.get(self.name, pins.get("")) if budget is None else None
-        where = self._geometry(args, kwargs), backends.requested("auto"), pin
+        where = self._geometry(args, kwargs), kernels.requested_backend("auto"), pin
         if budget is not None or where not in self._made:
             with self._lock:
                 self._made[where] = self._choose(where, args, kwargs, budget)
@@ -145,11 +141,11 @@ class dispatch:
             _machine(),
         )
         if budget is None:
-            with contextlib.suppress(store.Absent):
-                return dataclasses.replace(first, source="disk", **json.loads(store.read(key)))
+            with contextlib.suppress(disk_cache.Absent):
+                return dataclasses.replace(first, source="disk", **json.loads(disk_cache.read(key)))
             if (budget := self._first_budget()) is None:
                 return first
-        with compat.outside_traces():
+        with kernels.outside_traces():
             runs = {name: self._timed_call(f, args, kwargs) for name, f in zip(fitting, functions)}
             found = dict(zip(("chosen", "seconds", "dropped"), race(runs, self._tolerance, budget)))
         choice = dataclasses.replace(first, source="timed", **found)  # type: ignore[arg-type]
@@ -160,14 +156,14 @@ class dispatch:
                 warnings.warn(
                     f"{self.name} does without its implementation {name!r}, which {why}", stacklevel=4
                 )
-        store.write(key, json.dumps(found).encode())
+        disk_cache.write(key, json.dumps(found).encode())
         return choice
 
     def _timed_call(self, f: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
         if self._example and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
             shapes = jax.tree.map(lambda x: _stand_in(x) if _is_data(x) else x, (args, kwargs))
             args, kwargs = self._example(*shapes[0], **shapes[1]), shapes[1]
-        leaves, tree = compat.flatten((args, kwargs))
+        leaves, tree = kernels.flatten((args, kwargs))
         data = {k: jax.device_put(_stand_in(x, k)) for k, x in enumerate(leaves) if hasattr(x, "dtype")}
 
         @jax.jit
@@ -217,8 +213,8 @@ def _stand_in(x: Any, seed: int = 0) -> Any:
     if not isinstance(x, jax.core.Tracer):
         return x
     rng = np.random.default_rng(seed)
-    if compat.is_key(x.dtype):
-        return jax.random.split(jax.random.key(seed, impl=compat.key_generator(x.dtype)), x.shape)
+    if kernels.is_key(x.dtype):
+        return jax.random.split(jax.random.key(seed, impl=kernels.key_generator(x.dtype)), x.shape)
     is_float = jnp.issubdtype(x.dtype, jnp.inexact)
     return np.asarray(rng.uniform(0.5, 1.5, x.shape) if is_float else rng.integers(0, 2, x.shape), x.dtype)
 
@@ -234,8 +230,6 @@ def _digest(x: Any) -> str:
 
 def _machine() -> tuple[Any, ...]:
     if jax.default_backend() != "cpu":
-        return (compat.described_devices(),)
-    from pallas_sim.kernels import cpu
-
+        return (kernels.described_devices(),)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return cpu.host(), cores, compat.described_devices()
+    return kernels.host_processor(), cores, kernels.described_devices()

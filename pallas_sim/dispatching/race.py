@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_sim.kernels import compat
+from pallas_sim import kernels
 
 _SAMPLE = 2e-3  # seconds: a shorter call is repeated, so that the clock and the launch matter less
 _ROUNDS = 15
@@ -93,13 +93,13 @@ def winner(samples: Mapping[str, Sequence[float]]) -> str:
 
 def disagreement(result: Any, reference: Any, tolerance: float | None) -> str | None:
     """Floats are compared relative to the largest entry of their array, and all else exactly."""
-    if compat.flatten(result)[1] != compat.flatten(reference)[1]:
+    if kernels.flatten(result)[1] != kernels.flatten(reference)[1]:
         return "the results have another structure"
     for (path, x), y in zip(jax.tree.leaves_with_path(result), jax.tree.leaves(reference)):
         name = f"result{jax.tree_util.keystr(path)}"
         if (x.shape, x.dtype) != (y.shape, y.dtype):
             return f"{name} is {x.dtype}{list(x.shape)}, not {y.dtype}{list(y.shape)}"
-        ours, theirs = (np.asarray(jax.random.key_data(z) if compat.is_key(z.dtype) else z) for z in (x, y))
+        ours, theirs = (np.asarray(jax.random.key_data(z) if kernels.is_key(z.dtype) else z) for z in (x, y))
         if jnp.issubdtype(x.dtype, jnp.inexact):
             ours, theirs = (z.astype(np.result_type(z.dtype, np.float32)) for z in (ours, theirs))
             relative = 3 * float(jnp.finfo(x.dtype).eps) ** 0.5 if tolerance is None else tolerance

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import jax
 
+from pallas_sim import kernels
 from pallas_sim.dispatching.dispatcher import dispatch
-from pallas_sim.kernels import backends
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -81,20 +81,20 @@ def _under(setting: Callable[[], Any], f: Callable[..., Any]) -> Callable[..., A
 
 def at_width(width: float, f: Callable[..., Any], applies: Condition = _always) -> Any:
     """An implementation that runs `f` with blocks of `width` vector registers. Only a CPU has that choice."""
-    return _under(lambda: backends.width(width), f), lambda *args: backends.is_on_cpu() and applies(*args)
+    return _under(lambda: kernels.block_width(width), f), lambda *args: kernels.is_on_cpu() and applies(*args)
 
 
 def for_gpu(
     name: str, f: Callable[..., Any], applies: Condition, usual: Callable[..., Any] | None = None
 ) -> dict[str, Any]:
     """Implementations that run `f` with lanes that cooperate, called `name`, and either on Mosaic GPU."""
-    together = _under(lambda: backends.cooperates(True), f)
-    mosaic = functools.partial(backends.backend, "mosaic_gpu")
+    together = _under(lambda: kernels.cooperates(True), f)
+    mosaic = functools.partial(kernels.backend, "mosaic_gpu")
     return {
-        "mosaic_gpu": (_under(mosaic, usual or f), lambda *_: backends.may_use_mosaic()),
-        name: (together, lambda *args: backends.has_warps() and applies(*args)),
+        "mosaic_gpu": (_under(mosaic, usual or f), lambda *_: kernels.may_use_mosaic()),
+        name: (together, lambda *args: kernels.has_warps() and applies(*args)),
         f"{name}_mosaic_gpu": (
             _under(mosaic, together),
-            lambda *args: backends.may_use_mosaic() and applies(*args),
+            lambda *args: kernels.may_use_mosaic() and applies(*args),
         ),
     }

@@ -1,4 +1,4 @@
-"""LAMMPS data files of atom_style sphere. docs/files.md describes the format."""
+"""LAMMPS data files of atom_style sphere. docs/guide/files.md describes the format."""
 
 import difflib
 import math

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from pallas_sim.kernels import backends
+from pallas_sim.kernels.targets import backends
 
 
 def _of_block(name: str, alone: Callable[..., Any]) -> Callable[..., jax.Array]:

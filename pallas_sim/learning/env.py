@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim import health
-from pallas_sim.kernels import compat
+from pallas_sim import health, kernels
 from pallas_sim.pytree import Struct
 
 
@@ -63,7 +62,7 @@ class Env:
     def _started(self, key: Array) -> tuple[Array, Any, Any]:
         key, now = jax.random.split(key)
         state = jax.tree.map(
-            lambda x: x if compat.is_key(jax.typeof(x).dtype) else _strong(x), self.start(now)
+            lambda x: x if kernels.is_key(jax.typeof(x).dtype) else _strong(x), self.start(now)
         )
         return key, state, self.observe(state)
 
@@ -121,5 +120,5 @@ def _chosen(mask: Array, new: Any, old: Any) -> Any:
         x = x if x.dtype == y.dtype else x.astype(y.dtype)
         return jnp.where(mask.reshape(-1, *[1] * (y.ndim - 1)), x, y)
 
-    leaves, tree = compat.flatten(old)
+    leaves, tree = kernels.flatten(old)
     return tree.unflatten([choose(x, y) for x, y in zip(jax.tree.leaves(new), leaves, strict=True)])

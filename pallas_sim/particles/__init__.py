@@ -1,19 +1,26 @@
 """Granular matter: spheres in 3D and discs in 2D, with rotation, friction, cohesion and walls."""
 
 from pallas_sim.io.formats import read
-from pallas_sim.particles.contact_list import contacts, coordination
-from pallas_sim.particles.create import make_state, make_system
-from pallas_sim.particles.files import read_mesh, write
 from pallas_sim.particles.fire import minimize
 from pallas_sim.particles.laws import DMT, JKR, WCA, Contact, Hertz, Hooke, Law, LennardJones
-from pallas_sim.particles.measure import box, energies, packing_fraction, profile, stress, wall_loads
-from pallas_sim.particles.packings import lattice, random_packing, sample_radii
-from pallas_sim.particles.population import bond, insert, remove
+from pallas_sim.particles.measurement.contact_list import contacts, coordination
+from pallas_sim.particles.measurement.measure import (
+    box,
+    energies,
+    packing_fraction,
+    profile,
+    stress,
+    wall_loads,
+)
+from pallas_sim.particles.model.types import BodyForce, Bond, Langevin, State, System
+from pallas_sim.particles.setup.create import make_state, make_system
+from pallas_sim.particles.setup.files import read_mesh, write
+from pallas_sim.particles.setup.packings import lattice, random_packing, sample_radii
+from pallas_sim.particles.setup.population import bond, insert, remove
+from pallas_sim.particles.setup.timestep import suggest_dt
 from pallas_sim.particles.slabs.parts import join, split
 from pallas_sim.particles.slabs.types import Slabs
 from pallas_sim.particles.stepping import step
-from pallas_sim.particles.timestep import suggest_dt
-from pallas_sim.particles.types import BodyForce, Bond, Langevin, State, System
 from pallas_sim.particles.walls.shapes import Box, Cone, Cylinder, Mesh, Plane
 
 __all__ = [

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_sim.kernels import compat
+from pallas_sim import kernels
+from pallas_sim.geometry.vectors import ratio, root
 from pallas_sim.loops import checkpointed_scan, differentiated_as
 from pallas_sim.particles import checks
 from pallas_sim.particles.laws import BuiltIn
+from pallas_sim.particles.laws.base import INERTIA
+from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.stepping import step
-from pallas_sim.particles.types import State, System
-from pallas_sim.particles.vectors import INERTIA, ratio, root
 from pallas_sim.pytree import Struct
 
 _PATIENCE, _GROWTH, _SHRINKAGE, _STEERING, _FADING = 5, 1.1, 0.5, 0.1, 0.99
@@ -38,7 +39,7 @@ def minimize(state: State, system: System, steps: int = 10_000, tolerance: Any =
     checks.require_count("steps", steps, 0)
     if tolerance is not None:
         checks.require("tolerance", jnp.asarray(tolerance, float), *checks.NOT_NEGATIVE)
-    if not compat.is_tracing():
+    if not kernels.is_tracing():
         return _minimized(state, system, tolerance, steps)
     twin = functools.partial(_minimized_reversibly, steps=steps)
     return differentiated_as(twin, functools.partial(_minimized, steps=steps))(state, system, tolerance)

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_sim import kernels
 from pallas_sim.dispatching.steps import StepDispatcher, at_width, for_gpu
-from pallas_sim.kernels import compat
-from pallas_sim.kernels.sharding import independent
+from pallas_sim.kernels import independent
 from pallas_sim.loops import alike, checkpointed_scan, differentiated_as, when
-from pallas_sim.particles import verlet
-from pallas_sim.particles.consistency import check_fit
+from pallas_sim.particles.integrate import verlet
+from pallas_sim.particles.integrate.consistency import check_fit
+from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.slabs import stepping as slabs
 from pallas_sim.particles.slabs.parts import join
 from pallas_sim.particles.slabs.types import Slabs
-from pallas_sim.particles.types import State, System
 from pallas_sim.running import repeats
 
 S = TypeVar("S", State, Slabs)
@@ -65,7 +65,7 @@ def _reversible_step(state: Any, system: System, n: int) -> Any:
 def _steps(search: str, state: Any, system: System, n: Any) -> Any:
     if system.search == "auto":
         system = dataclasses.replace(system, search=search)
-    if not compat.is_tracing():
+    if not kernels.is_tracing():
         return _step(state, system, n)
     plain = _step if isinstance(state, Slabs) else independent(_step)
     if isinstance(n, jax.core.Tracer):

@@ -1,13 +1,13 @@
 """Batched articulated rigid bodies, with MuJoCo's model, names and conventions."""
 
-from pallas_sim.rigid.api import forward, inverse, linearize, mass_matrix, solve_mass, step
-from pallas_sim.rigid.custom import add_force, set_actuator
-from pallas_sim.rigid.data import Data
-from pallas_sim.rigid.loading import load, read_urdf
-from pallas_sim.rigid.mjdata import from_mujoco, to_mujoco
-from pallas_sim.rigid.planning import clearance, forward_kinematics, inverse_kinematics, jacobian
-from pallas_sim.rigid.state import State, make_state, reset
-from pallas_sim.rigid.system import System
+from pallas_sim.rigid.api.calls import forward, inverse, linearize, mass_matrix, solve_mass, step
+from pallas_sim.rigid.api.mjdata import from_mujoco, to_mujoco
+from pallas_sim.rigid.api.planning import clearance, forward_kinematics, inverse_kinematics, jacobian
+from pallas_sim.rigid.loading.mjcf import load, read_urdf
+from pallas_sim.rigid.model.state import State, make_state, reset
+from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.pipeline.data import Data
+from pallas_sim.rigid.smooth.custom import add_force, set_actuator
 
 __all__ = [
     "Data",

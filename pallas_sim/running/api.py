@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_sim import kernels
 from pallas_sim.files import Path, as_path
-from pallas_sim.kernels import compat
 from pallas_sim.loops import checkpointed_scan
 from pallas_sim.running import host
 from pallas_sim.running.outputs import InFolder, InMemory, Output, Streamed
@@ -56,7 +56,7 @@ def rollout(
     plan = Plan(ByIdentity(step), policy, ByIdentity(record), every, truncate)
     if resume and output is None:
         raise ValueError("resume=True needs output=, the folder that holds the run")
-    if compat.is_tracing():
+    if kernels.is_tracing():
         if output is not None or on_frame is not None:
             raise TypeError("output= and on_frame= work on the host; call this rollout outside jit and grad")
         return _traced(plan, steps, state, system, sequence)

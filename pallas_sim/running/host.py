@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from pallas_sim import health
 from pallas_sim.hosts import agreed
-from pallas_sim.kernels.memory_limit import bytes_of, require_memory
+from pallas_sim.kernels import bytes_of, require_memory
 from pallas_sim.running.outputs import Output
 from pallas_sim.running.plan import ByIdentity, Plan
 from pallas_sim.running.watching import Interrupted, Progress, deferred

@@ -10,11 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_sim import saving
+from pallas_sim import kernels, saving
 from pallas_sim.convert import to_numpy
 from pallas_sim.health import on_host
 from pallas_sim.hosts import agreed, wait_for_hosts
-from pallas_sim.kernels import compat
 from pallas_sim.running.plan import default_frame
 from pallas_sim.saving import frames as on_disk
 
@@ -71,7 +70,7 @@ class Streamed(Output):
     def take(self, buffer: Any, first: int, end: int) -> None:
         if self.on_frame and end > first:
             # Copies, because the buffer is used again and the function may keep what it gets.
-            leaves, tree = compat.flatten(to_numpy(buffer))
+            leaves, tree = kernels.flatten(to_numpy(buffer))
             for k in range(end - first):
                 self.on_frame(tree.unflatten([np.array(x[k]) for x in leaves]))
 
@@ -142,7 +141,7 @@ class InFolder(Checkpointed):
 
     def take(self, buffer: Any, first: int, end: int) -> None:
         def ready(x: Any) -> Any:
-            return (x if compat.is_key(x.dtype) else on_host(x))[: end - first]
+            return (x if kernels.is_key(x.dtype) else on_host(x))[: end - first]
 
         if end > first or not self.is_open:
             on_disk.write(self.folder, jax.tree.map(ready, buffer), first)

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim import health
-from pallas_sim.kernels import compat
+from pallas_sim import health, kernels
 from pallas_sim.loops import checkpointed_scan
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -52,7 +51,7 @@ class _Policy:
 
 
 def split_policy(policy: Any) -> tuple[_Policy, list[Any]]:
-    leaves, tree = compat.flatten(policy)
+    leaves, tree = kernels.flatten(policy)
     weights = [x if isinstance(x, jax.Array | np.ndarray) else None for x in leaves]
     return _Policy(
         tree, tuple(ByIdentity(x) if w is None else None for x, w in zip(leaves, weights))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from pallas_sim.kernels import compat
+from pallas_sim import kernels
 from pallas_sim.saving import names
 from pallas_sim.saving.encode import Encoded, Slot
 
@@ -152,7 +152,7 @@ class _Decoder:
             array = jax.device_put(host)
         if "key" in node:
             return jax.random.wrap_key_data(array, impl=node["key"])
-        return compat.weakly_typed(array) if node.get("weak") else array
+        return kernels.weakly_typed(array) if node.get("weak") else array
 
     def _as_mesh(self, node: Any) -> Mesh | AbstractMesh:
         """On the same devices, or else on others, or without any if there are too few."""

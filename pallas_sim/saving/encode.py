@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial, PyTreeDef
 
-from pallas_sim.kernels import compat
+from pallas_sim import kernels
 from pallas_sim.saving import names
 
 
@@ -110,7 +110,7 @@ class Encoded:
             node |= {"mesh": _mesh(x.sharding.mesh), "spec": _spec(x.sharding.spec)}
         if kind == "jax" and jax.typeof(x).weak_type:
             node["weak"] = True
-        if compat.is_key(x.dtype):
+        if kernels.is_key(x.dtype):
             node["key"], x = str(jax.random.key_impl(x)), jax.random.key_data(x)
         elif x.dtype.hasobject:
             raise TypeError(f"tree{path} is an array of Python objects, which only pickle could save")

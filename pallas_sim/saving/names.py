@@ -16,7 +16,7 @@ _PACKAGES = {name: name for name in ("kernels", "learning", "particles", "rigid"
 _FUNCTIONS = ("particles._without_params",)  # the only ones of ours that a static field may hold
 
 # Files outlive names. Whoever renames a saved type or field adds a row here.
-FORMER_TYPES: dict[str, str] = {}  # {"particles.Old": "particles.New"}
+FORMER_TYPES: dict[str, str] = {"particles.Members": "kernels.Members"}
 FORMER_FIELDS: dict[tuple[str, str], str | None] = {}  # {(type, old field): new field, or None to drop it}
 
 

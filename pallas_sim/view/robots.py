@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from pallas_sim.health import on_host
-from pallas_sim.rigid import State, System, tables
-from pallas_sim.rigid.kinematics import geom_frames, kinematics
-from pallas_sim.rigid.launch import run
+from pallas_sim.rigid import State, System
+from pallas_sim.rigid.api.launch import run
+from pallas_sim.rigid.model import tables
+from pallas_sim.rigid.smooth.kinematics import geom_frames, kinematics
 from pallas_sim.view import meshes
 from pallas_sim.view.scene import Mesh, Part, Scene, captions
 from pallas_sim.view.stage import arranged

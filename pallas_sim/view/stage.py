@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from pallas_sim.rigid import System, tables
+from pallas_sim.rigid import System
+from pallas_sim.rigid.model import tables
 from pallas_sim.view import meshes
 from pallas_sim.view.scene import Part, corners
 

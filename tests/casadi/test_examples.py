@@ -10,7 +10,7 @@ import pallas_sim as ps
 from pallas_sim import particles
 from pallas_sim.casadi import examples
 from tests.casadi import reference, test_matrix_graphs, test_operations
-from tests.gpu_compile import Float64, compile_for_gpu
+from tests.kernels.gpu.compiling import Float64, compile_for_gpu
 
 THRUST = np.array([20.0, 5, -3, 0.1, 0.2, 0.5])
 START = np.array([0, 0, 5, 0.1, -0.2, 0.3, 0.2, 0, 0.1, 0.3, 0, -0.2])

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_sim.kernels.cpu import machine
+from pallas_sim.kernels.targets.cpu import machine
 from tests.kernels.processors import LAUNCH, without_cache
 
 _GUARD = 2**26  # bytes on each side, which cost only addresses

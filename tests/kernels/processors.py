@@ -8,14 +8,14 @@ from unittest import mock
 import jax
 import pytest
 
-from pallas_sim.kernels.cpu import machine
+from pallas_sim.kernels.targets.cpu import machine
 
 AARCH64 = machine.Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
 _X86_FEATURES = {"haswell": "+avx,+avx2,+fma", "x86-64": "+sse2"}
 _PROCESSOR = jax.make_user_context("host")  # part of the key of JAX's caches
 
 LAUNCH = importlib.import_module(
-    "pallas_sim.kernels.cpu.launch"
+    "pallas_sim.kernels.targets.cpu.launch"
 )  # the package exports a function of this name
 
 

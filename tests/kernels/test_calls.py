@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import pallas_sim as ps
-from pallas_sim.kernels import stages
+from pallas_sim.kernels.base import stages
 from pallas_sim.pytree import Struct, static
 from tests.kernels.test_against_vmap import assert_same
 

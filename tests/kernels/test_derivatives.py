@@ -10,9 +10,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 import pallas_sim as ps
-from pallas_sim.kernels import stages
-from tests.gpu_compile import lower_for_gpu
+from pallas_sim.kernels.base import stages
 from tests.kernels.cases import build
+from tests.kernels.gpu.compiling import lower_for_gpu
 from tests.kernels.test_against_vmap import assert_same
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_sim as ps
-from pallas_sim.kernels import stages
+from pallas_sim.kernels.base import stages
 
 
 def shuffle(xp, values, scale):

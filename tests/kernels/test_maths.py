@@ -9,7 +9,7 @@ import pallas_sim as ps
 from tests.kernels import accuracy
 from tests.kernels.processors import running_as
 
-# In units in the last place, as docs/maths.md promises.
+# In units in the last place, as docs/guide/maths.md promises.
 BOUNDS = {
     **dict.fromkeys(accuracy.NAMES, 2.5),
     **dict.fromkeys(["exp", "exp2", "log", "pow", "cbrt", "erf"], 1.5),

@@ -4,8 +4,8 @@ import jax
 import pytest
 
 import pallas_sim as ps
-from pallas_sim.kernels.cpu import machine
-from pallas_sim.kernels.cpu.launch import runtime_text
+from pallas_sim.kernels.targets.cpu import machine
+from pallas_sim.kernels.targets.cpu.launch import runtime_text
 from tests.kernels import accuracy, cases
 from tests.kernels.guard_pages import behind_guard_pages
 from tests.kernels.processors import AARCH64, compiling_for, running_as

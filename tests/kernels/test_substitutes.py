@@ -11,8 +11,8 @@ from jax import lax
 import pallas_sim as ps
 from pallas_sim.kernels.compiler.scalar_ops import SCALAR_OPS
 from pallas_sim.kernels.compiler.scalarise import DTYPES
-from tests.gpu_compile import Float64, compile_for_gpu
 from tests.kernels import accuracy, library_cases
+from tests.kernels.gpu.compiling import Float64, compile_for_gpu
 
 _NOT_FOR_FLOATS = ("and", "or", "xor", "not", "population_count", "clz", "shift")
 _ONLY_FOR_FLOATS = (*accuracy.FUNCTIONS, "floor", "ceil", "sqrt", "rsqrt")

@@ -7,7 +7,7 @@ import pytest
 
 import pallas_sim as ps
 from pallas_sim import particles
-from tests.gpu_compile import lower_for_gpu
+from tests.kernels.gpu.compiling import lower_for_gpu
 from tests.particles.scenes import ROUGH, random_scene
 
 

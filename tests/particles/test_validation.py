@@ -1,4 +1,4 @@
-"""The experiments of docs/validation.md."""
+"""The experiments of docs/internals/validation.md."""
 
 import pytest
 

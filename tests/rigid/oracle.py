@@ -9,7 +9,10 @@ import mujoco
 import numpy as np
 
 from pallas_sim import rigid
-from pallas_sim.rigid import data, dynamics, inertia, launch, laws
+from pallas_sim.rigid.api import launch
+from pallas_sim.rigid.constraints import costs
+from pallas_sim.rigid.pipeline import data, forward
+from pallas_sim.rigid.smooth import inertia
 
 STATE = ("time", "qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "qacc_warmstart")
 STATE += ("mocap_pos", "mocap_quat", "eq_active")
@@ -63,7 +66,7 @@ def assert_close(found, expected, name, rtol=1e-6):
 
 
 def _stages(state, system):
-    found = dynamics.forward_dynamics(state, system)
+    found = forward.forward_dynamics(state, system)
     return data.report(state, system, found), inertia.to_dense(system.topology, found.mass), found.constraints
 
 
@@ -72,7 +75,7 @@ stages = jax.jit(lambda state, system: launch.run(_stages, state, launch.weighed
 
 def has_pyramids(constraints):
     """Only these contact rows are laid out as MuJoCo's. The others are checked by their forces."""
-    return constraints.contacts is not None and isinstance(constraints.contacts.laws, laws.Pyramid)
+    return constraints.contacts is not None and isinstance(constraints.contacts.laws, costs.Pyramid)
 
 
 def dense_rows(constraints, nv):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from pallas_sim import rigid
-from pallas_sim.rigid.launch import weighed
-from pallas_sim.rigid.loading import read_model
+from pallas_sim.rigid.api.launch import weighed
+from pallas_sim.rigid.loading.mjcf import read_model
 from tests.rigid.oracle import (
     assert_close,
     assert_stages_match,

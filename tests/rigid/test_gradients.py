@@ -10,7 +10,7 @@ import pytest
 
 import pallas_sim as ps
 from pallas_sim import rigid
-from pallas_sim.rigid.loading import read_model
+from pallas_sim.rigid.loading.mjcf import read_model
 from tests.rigid.oracle import assert_close, by_islands, converged, state_of, trajectory
 from tests.rigid.scenes import FLOOR, model_of, random_scene, workshop
 

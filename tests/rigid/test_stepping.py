@@ -8,8 +8,8 @@ import pytest
 
 import pallas_sim as ps
 from pallas_sim import rigid
-from pallas_sim.rigid import cholesky
-from pallas_sim.rigid.loading import read_model
+from pallas_sim.rigid.constraints import cholesky
+from pallas_sim.rigid.loading.mjcf import read_model
 from tests.rigid.oracle import assert_close, full_mass, pick, state_of, trajectory
 from tests.rigid.scenes import FLOOR, model_of, scattered_boxes, stack
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from pallas_sim.kernels import backends, compat, layouts
-from pallas_sim.kernels.arguments import broadcast_prefix, is_array
+from pallas_sim.kernels.base import compat, layouts
 from pallas_sim.kernels.blocks.primitive import Launch, Operand, block_p
-from pallas_sim.kernels.item_kernel import name_of
+from pallas_sim.kernels.items.arguments import broadcast_prefix, is_array
+from pallas_sim.kernels.items.kernel import name_of
+from pallas_sim.kernels.targets import backends
 
 
 def pallas_call(

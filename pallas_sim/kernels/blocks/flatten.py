@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_sim.kernels import compat
+from pallas_sim.kernels.base import compat
+from pallas_sim.kernels.base.errors import Unsupported
 from pallas_sim.kernels.blocks.windows import Window
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var, walk
 from pallas_sim.kernels.compiler.vectorise import repeat
-from pallas_sim.kernels.errors import Unsupported
 
 
 class Flattener:

@@ -11,13 +11,14 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from pallas_sim.kernels import backends, compat
+from pallas_sim.kernels.base import compat
+from pallas_sim.kernels.base.flat import MAX_ELEMENTS, Dialect, FlatKernel, Memory
 from pallas_sim.kernels.blocks.flatten import Flattener
 from pallas_sim.kernels.blocks.windows import Window
 from pallas_sim.kernels.compiler.graph import Graph, walk
 from pallas_sim.kernels.compiler.inline import inline
 from pallas_sim.kernels.compiler.rewrites import REWRITES
-from pallas_sim.kernels.flat import MAX_ELEMENTS, Dialect, FlatKernel, Memory
+from pallas_sim.kernels.targets import backends
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

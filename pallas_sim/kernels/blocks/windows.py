@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_sim.kernels import compat
-from pallas_sim.kernels.errors import Unsupported
-from pallas_sim.kernels.flat import Memory
+from pallas_sim.kernels.base import compat
+from pallas_sim.kernels.base.errors import Unsupported
+from pallas_sim.kernels.base.flat import Memory
 
 Guard = Callable[[Any], Any]
 

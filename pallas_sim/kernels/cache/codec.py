@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_sim.kernels import compat
+from pallas_sim.kernels.base import compat
 from pallas_sim.kernels.cache import trust
 from pallas_sim.kernels.cache.store import Absent
 

@@ -17,7 +17,7 @@ import jax
 import jaxlib
 import numpy as np
 
-from pallas_sim.kernels import stages
+from pallas_sim.kernels.base import stages
 from pallas_sim.kernels.cache import store
 
 T = TypeVar("T")

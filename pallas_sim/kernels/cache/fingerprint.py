@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_sim.kernels import compat
+from pallas_sim.kernels.base import compat
 from pallas_sim.kernels.cache import bytecode
 from pallas_sim.kernels.cache.trust import WHOLE_MODULES, Unkeyable, is_versioned, library_name
 

@@ -19,7 +19,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_sim.kernels import compat
+from pallas_sim.kernels.base import compat
 from pallas_sim.kernels.cache.fingerprint import MISSING, Fingerprint, cell_value
 from pallas_sim.kernels.cache.trust import Unkeyable
 

@@ -12,7 +12,7 @@ _STATEFUL_MODULES = (
     *("numpy.random", "numpy.ctypeslib", "numpy.lib.format", "numpy.lib.npyio", "numpy.testing"),
     *("jax._src.config", "jax._src.xla_bridge", "jax._src.distributed", "jax._src.debugg", "jax._src.ffi"),
     *("pallas_sim.io", "pallas_sim.rigid.loading", "pallas_sim.casadi.registry", "pallas_sim.kernels.cache"),
-    "pallas_sim.dispatching",
+    *("pallas_sim.dispatching", "pallas_sim.scenes"),
 )
 _STATEFUL_NAMES = {
     *(

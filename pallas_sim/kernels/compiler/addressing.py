@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_sim.kernels.base.flat import Memory
+from pallas_sim.kernels.base.layouts import TILE
 from pallas_sim.kernels.compiler.ir import Buffer
-from pallas_sim.kernels.flat import Memory
-from pallas_sim.kernels.layouts import TILE
 
 _int = np.int32
 _START, _UNIT = _int(0), _int(1)

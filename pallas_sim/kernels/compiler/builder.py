@@ -16,7 +16,7 @@ _SMALL_OFFSET = 2**16
 
 class Builder:
     def __init__(self) -> None:
-        self.root = self.region = Region(self)
+        self.root = self.region = Region(self.index_op)
         self.tables: dict[Buffer, np.ndarray] = {}  # the inputs whose contents are known
         self._table_values: dict[tuple[np.dtype, bytes], Value] = {}
         self._constants: dict[tuple[np.dtype, bytes], Value] = {}
@@ -168,7 +168,7 @@ class Builder:
         self.region.ops.append(Op(name, args, [], attr))
 
     def child(self, is_loop: bool = False) -> Region:
-        return Region(self, self.region, is_loop, self.region.depth + 1)
+        return Region(self.index_op, self.region, is_loop, self.region.depth + 1)
 
     @contextlib.contextmanager
     def inside(self, region: Region) -> Iterator[None]:

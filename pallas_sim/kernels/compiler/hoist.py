@@ -6,7 +6,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pallas_sim.kernels import compat
+from pallas_sim.kernels.base import compat
 from pallas_sim.kernels.compiler.graph import Node, Var
 
 _HEAVY = 64  # elements

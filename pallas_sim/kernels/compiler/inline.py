@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from pallas_sim.kernels import compat
+from pallas_sim.kernels.base import compat
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var, constant
 from pallas_sim.kernels.compiler.hoist import Hoister
 from pallas_sim.kernels.compiler.rewrites import REWRITES

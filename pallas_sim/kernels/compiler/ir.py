@@ -23,13 +23,10 @@ Arrays are immutable until `allocate` places them in buffers and leaves these in
 """
 
 import dataclasses
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from pallas_sim.kernels.compiler.builder import Builder
 
 BOOL, INDEX = np.dtype(bool), np.dtype(np.int32)
 EFFECTS = frozenset({"accumulate", "put", "put_all", "write", "move"})
@@ -64,7 +61,7 @@ class Value:
 
     def _combine(self, name: str, other: "Index") -> "Index":
         assert self.region is not None
-        return self.region.builder.index_op(name, self, other)
+        return self.region.index_op(name, self, other)
 
     def __add__(self, other: "Index") -> "Index":
         return self._combine("add", other)
@@ -95,7 +92,7 @@ class Op:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Region:
-    builder: "Builder"
+    index_op: Callable[[str, Index, Index], Index]  # the builder's, through which indices do arithmetic
     parent: "Region | None" = None
     is_loop: bool = False
     depth: int = 0

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_sim.kernels import compat, layouts, stages
+from pallas_sim.kernels.base import compat, layouts, stages
+from pallas_sim.kernels.base.flat import MAX_ELEMENTS, Dialect, FlatKernel, Memory
+from pallas_sim.kernels.base.sharding import SUMMED, Batch
 from pallas_sim.kernels.compiler import graph as graphs
 from pallas_sim.kernels.compiler import ir
 from pallas_sim.kernels.compiler.additions import sink_additions
@@ -26,8 +28,6 @@ from pallas_sim.kernels.compiler.scalarise import is_supported, scalarise
 from pallas_sim.kernels.compiler.sums import accumulate_into
 from pallas_sim.kernels.compiler.uniformity import find_varying
 from pallas_sim.kernels.compiler.vectorise import vectorise
-from pallas_sim.kernels.flat import MAX_ELEMENTS, Dialect, FlatKernel, Memory
-from pallas_sim.kernels.sharding import SUMMED, Batch
 
 
 @dataclasses.dataclass(frozen=True)

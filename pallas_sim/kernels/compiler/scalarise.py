@@ -1,18 +1,17 @@
 """Pass: graph to scalar program. Small arrays become scalars; large ones become loops over memory."""
 
-import collections
 from collections.abc import Sequence
 
 import numpy as np
 
-from pallas_sim.kernels import compat
-from pallas_sim.kernels.compiler.arrays import SMALL, Array, Formula, Registers, Stored, Undefined, reusable
+from pallas_sim.kernels.base import compat
+from pallas_sim.kernels.base.errors import Unsupported
+from pallas_sim.kernels.compiler.arrays import SMALL, Array, Registers, Stored
 from pallas_sim.kernels.compiler.builder import Builder
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var, walk
 from pallas_sim.kernels.compiler.ir import Buffer, Value
 from pallas_sim.kernels.compiler.rules import RULES
-from pallas_sim.kernels.compiler.usage import Usage
-from pallas_sim.kernels.errors import Unsupported
+from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 DTYPES = {np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")}
 
@@ -42,7 +41,7 @@ def _is_unrolled(x: Array) -> bool:
 def scalarise(graph: Graph, inputs: dict[Var, Buffer], outputs: Sequence[Buffer]) -> Builder:
     """The program that computes the graph's results from `inputs` and puts them in `outputs`."""
     _check_supported(graph)
-    scalariser = Scalariser(graph, inputs)
+    scalariser = Scalariser(graph, inputs, RULES)
     b = scalariser.b
     results = scalariser.run(graph, [])
     # Everything is computed before anything is put, because an output may share memory with an input.
@@ -54,60 +53,3 @@ def scalarise(graph: Graph, inputs: dict[Var, Buffer], outputs: Sequence[Buffer]
             for offset, value in enumerate(result):
                 b.effect("put", [value], (buffer, offset))
     return b
-
-
-class Scalariser:
-    def __init__(self, graph: Graph, inputs: dict[Var, Buffer]) -> None:
-        self.b = Builder()
-        self.usage = Usage(graph)
-        self.buffers = inputs
-        self._env: dict[Var, Array] = {}
-        self._readers: dict[Value, list[tuple[Formula, Var]]] = collections.defaultdict(list)
-        self._place = 0
-
-    def __getitem__(self, var: Var) -> Array:
-        if var not in self._env:
-            with self.b.inside(self.b.root):
-                self._env[var] = self._outside(var)
-        return self._env[var]
-
-    def _outside(self, var: Var) -> Array:
-        if var.value is None:
-            return Stored(self.b, var.shape, self.b.input(self.buffers[var]))
-        if var.size > SMALL:
-            return Stored(self.b, var.shape, self.b.table(var.value))
-        return Registers(self.b, var.shape, var.dtype, [self.b.const(x, var.dtype) for x in var.value.flat])
-
-    def run(self, graph: Graph, args: Sequence[Array]) -> list[Array]:
-        self._env.update(zip(graph.ins, args))
-        for node in graph.nodes:
-            self._place = self.usage.place[node]
-            try:
-                results = self._apply(node)
-            except Unsupported as error:
-                raise Unsupported(error.what, error.line or compat.source_line(node.source)) from None
-            for var, result in zip(node.outs, results, strict=True):
-                self._bind(var, result)
-        return [self[var] for var in graph.outs]
-
-    def _apply(self, node: Node) -> Sequence[Array]:
-        if node.outs and not node.bodies and not any(var.size for var in node.outs):
-            return [Undefined(self.b, var.shape, var.dtype) for var in node.outs]
-        results = RULES[node.name](self, node, *map(self.__getitem__, node.ins))
-        return [results] if isinstance(results, Array) else results
-
-    def _bind(self, var: Var, array: Array) -> None:
-        # The bound on a formula with one use keeps the recursion through a long chain shallow.
-        self._env[var] = reusable(array) if self.usage.count[var] > 1 else reusable(array, cost=48)
-        if isinstance(array, Formula):
-            for memory in array.reads:
-                self._readers[memory].append((array, var))
-
-    def overwritable(self, x: Array) -> Value:
-        """`x` in memory that is about to change. Formulas that still need its present contents settle."""
-        memory = x.written()
-        if not (memory.op and memory.op.name == "input" and memory.op.attr.layout is None):
-            for formula, var in self._readers.pop(memory, ()):
-                if self.usage.last.get(var, 0) >= self._place:
-                    formula.settle()
-        return memory

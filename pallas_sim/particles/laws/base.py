@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_sim.particles.vectors import root, spin_shape
+from pallas_sim.geometry.vectors import root, spin_shape
 from pallas_sim.pytree import Struct, static
+
+INERTIA = {2: 1 / 2, 3: 2 / 5}  # of a disc and a sphere, over m R^2
 
 
 class Contact(Struct):

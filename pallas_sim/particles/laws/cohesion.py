@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_sim.geometry.vectors import root
 from pallas_sim.particles.laws.base import BuiltIn, Contact, Response
 from pallas_sim.particles.laws.elastic import Elastic
 from pallas_sim.particles.laws.friction import spring_energy
-from pallas_sim.particles.vectors import root
 
 _NEWTON_STEPS = 4  # from a guess within 15%, enough for float64
 

@@ -8,11 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.kernels import Packed, unpack
-from pallas_sim.kernels.layouts import items_at, with_items
-from pallas_sim.kernels.sorting import sort_into_bins
+from pallas_sim.kernels import Packed, items_at, sort_into_bins, unpack, with_items
+from pallas_sim.particles.model.types import System
 from pallas_sim.particles.slabs.types import NOWHERE, Halo
-from pallas_sim.particles.types import System
 from pallas_sim.pytree import Struct, static
 
 _DOWN, _BOTH, _UP, _EMPTY, _STAYS = range(5)

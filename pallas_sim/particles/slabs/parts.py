@@ -10,14 +10,15 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from pallas_sim import health
-from pallas_sim.kernels import compat
-from pallas_sim.particles import checks, clock, laws, neighbors
-from pallas_sim.particles.consistency import check_fit
+from pallas_sim import health, kernels
+from pallas_sim.particles import checks, laws
+from pallas_sim.particles.integrate.consistency import check_fit
+from pallas_sim.particles.model import prescribed_motion
+from pallas_sim.particles.model.types import State, System, padded
+from pallas_sim.particles.neighbors import rebuild
 from pallas_sim.particles.slabs import cuts, tables
 from pallas_sim.particles.slabs.stepping import check_axis
 from pallas_sim.particles.slabs.types import Slabs, filled, no_halo, whole_tiles
-from pallas_sim.particles.types import State, System, padded
 
 
 def split(
@@ -48,9 +49,9 @@ def split(
     axis = cuts.chosen_axis(axis, r[active], system)
     check_axis(axis, system)
     extent, gather = laws.extent(system.law, state.rad), _gather if local else _alone
-    counts, skin = gather(len(r)), 2 * neighbors.SKIN * gather(rad.mean()).mean()
+    counts, skin = gather(len(r)), 2 * rebuild.SKIN * gather(rad.mean()).mean()
     largest = gather(np.asarray(rad if extent is None else extent, float)[active].max(initial=0)).max()
-    anchor, length = (float(x[axis]) for x in clock.box(system, state.clock))
+    anchor, length = (float(x[axis]) for x in prescribed_motion.box(system, state.clock))
     line = cuts.Line(anchor, length, system.periodic[axis], 2 * largest + _number(system.skin, skin))
     faces = line.faces(r[active, axis], edges, len(devices))
     # Empty rows never move, so they are dealt out evenly.
@@ -90,7 +91,7 @@ def _check(state: State, system: System, devices: list[Any], lacks_cuts: bool) -
         raise TypeError(
             f"split takes a State and a System, not {type(state).__name__} and {type(system).__name__}"
         )
-    if compat.is_tracing():
+    if kernels.is_tracing():
         raise TypeError("split chooses sizes from the positions, so call it outside jit and grad")
     check_fit(state, system)
     health.check(state)
@@ -150,7 +151,7 @@ def join(slabs: Slabs) -> State:
     """The whole state, or frames, in the rows given to `split`. Each process gets it, and all must call."""
     if not isinstance(slabs, Slabs):
         raise TypeError(f"join takes the result of split, not {type(slabs).__name__}")
-    if not compat.is_tracing():
+    if not kernels.is_tracing():
         if health.overflows(slabs) or slabs._faults():  # the whole state could not tell of them
             health.check(slabs)
         slabs = jax.tree.map(health.on_host, slabs)

@@ -11,12 +11,14 @@ from jax import Array, lax
 
 from pallas_sim.kernels import Packed, builtin_kernel
 from pallas_sim.loops import rarely
-from pallas_sim.particles import laws, neighbors, verlet
-from pallas_sim.particles.consistency import check_fit
-from pallas_sim.particles.forces import ABSENT, Grain
+from pallas_sim.particles import laws
+from pallas_sim.particles.forces.contacts import ABSENT, Grain
+from pallas_sim.particles.integrate import verlet
+from pallas_sim.particles.integrate.consistency import check_fit
+from pallas_sim.particles.model.types import System
+from pallas_sim.particles.neighbors import rebuild
 from pallas_sim.particles.slabs import exchange, tables
 from pallas_sim.particles.slabs.types import Halo, Slabs, on_each
-from pallas_sim.particles.types import System
 from pallas_sim.pytree import Struct
 
 _MOVING = ("r", "v", "a", "omega", "alpha")  # these live in slots during a call
@@ -50,7 +52,7 @@ def _rebuilt(carry: Any, place: exchange.Place, system: System) -> Any:
     grains, links = held.packed
     held, halo = exchange.with_ghosts(held.replace(packed=(grains,)), halo, place, system)
     grains = _empty(held.packed[0], held.rows["active"][known.order])
-    grains, known = neighbors.rebuild(grains, known.replace(links=links), system, held.rows["row"])
+    grains, known = rebuild.rebuild(grains, known.replace(links=links), system, held.rows["row"])
     return grains, known, held.rows, halo.replace(listed=jnp.ones((), bool))
 
 

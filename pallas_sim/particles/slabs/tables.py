@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_sim.kernels import pack, unpack
-from pallas_sim.particles.types import Anchor, Links, State, padded
+from pallas_sim.particles.model.types import Anchor, Links, State, padded
 from pallas_sim.pytree import Struct
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from pallas_sim.health import Buffer, Monitored, on_host
-from pallas_sim.kernels.layouts import TILE
+from pallas_sim.kernels import TILE
+from pallas_sim.particles.model.types import State, with_margin
 from pallas_sim.particles.slabs import tables
-from pallas_sim.particles.types import State, with_margin
 from pallas_sim.pytree import Struct, static
 
 NOWHERE = np.int32(2**30)  # a row beyond any table: reading it gives some row, and writing it nothing

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.particles.vectors import row, with_row
-from pallas_sim.particles.walls.surfaces import from_face, hides
+from pallas_sim.geometry.distances import from_face, hides
+from pallas_sim.kernels import row, with_row
 from pallas_sim.particles.walls.tables import Faces
 from pallas_sim.pytree import Struct
 

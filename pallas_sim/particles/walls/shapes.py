@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_sim.geometry.vectors import perpendicular, spin_shape, unit_or
 from pallas_sim.particles import checks
-from pallas_sim.particles.vectors import perpendicular, spin_shape, unit
 from pallas_sim.pytree import Struct, static
 
 
@@ -55,7 +55,7 @@ class Wall(Struct):
 
 
 def _direction(x: Array) -> Array:
-    return unit(x, 0)[0]
+    return unit_or(x, 0)[0]
 
 
 class Plane(Wall):

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.particles.vectors import rotation, row, spin_shape, times
+from pallas_sim.geometry.distances import NEAREST, from_face
+from pallas_sim.geometry.quaternions import rotation
+from pallas_sim.geometry.vectors import matvec, spin_shape
+from pallas_sim.kernels import row
 from pallas_sim.particles.walls.shapes import Mesh, Wall
-from pallas_sim.particles.walls.surfaces import NEAREST, from_face
 from pallas_sim.pytree import Struct, static
 
 
@@ -61,10 +63,10 @@ class Walls(Struct):
         change = jax.vmap(lambda q: rotation(q, dim) - np.eye(dim, dtype=q.dtype))(turn)
 
         def moved(points: Array, wall: Array) -> Array:
-            return points + (shift[wall] + times(change[wall], points - self.pivot[wall]))
+            return points + (shift[wall] + matvec(change[wall], points - self.pivot[wall]))
 
         parts = tuple(
-            p.replace(point=moved(p.point, p.wall), axes=p.axes + times(change[p.wall][:, None], p.axes))
+            p.replace(point=moved(p.point, p.wall), axes=p.axes + matvec(change[p.wall][:, None], p.axes))
             for p in self.parts
         )
         faces = self.faces and self.faces.replace(

@@ -10,13 +10,23 @@ from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from pallas_sim.rigid.collision.shapes import Shape
-from pallas_sim.rigid.loops import Array, Index, get, loop, over, put, when
-from pallas_sim.rigid.spatial import dot, matvec, vecmat
-from pallas_sim.rigid.system import System, Topology
-from pallas_sim.rigid.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, HFIELD, MESH, PLANE, SPHERE, Table
+from pallas_sim.geometry.colliders.shapes import Shape
+from pallas_sim.geometry.vectors import dot, matvec, vecmat
+from pallas_sim.kernels import Index, get, loop, over, put, when
+from pallas_sim.rigid.model.system import System, Topology
+from pallas_sim.rigid.model.tables import (
+    BOX,
+    CAPSULE,
+    CYLINDER,
+    ELLIPSOID,
+    HFIELD,
+    MESH,
+    PLANE,
+    SPHERE,
+    Table,
+)
 
 T = TypeVar("T")
 _SHORTEST_RUN = 4  # below this, the test of the run costs about what it saves

@@ -1,62 +1,35 @@
 """The pairs of geoms that may touch: their colliders, their margins and the frames of their contacts."""
 
 import jax.numpy as jnp
-import numpy as np
+from jax import Array
 
-from pallas_sim.rigid.collision import box_box, boxes, cylinders, shapes
-from pallas_sim.rigid.collision.shapes import Touch
-from pallas_sim.rigid.loops import Array, Index, get
-from pallas_sim.rigid.spatial import TINY, cross, dot, unit
-from pallas_sim.rigid.system import System, Topology
-from pallas_sim.rigid.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, HFIELD, MESH, PLANE, SPHERE
+from pallas_sim.geometry.colliders import box_box, boxes, cylinders, shapes
+from pallas_sim.geometry.colliders.shapes import Touch
+from pallas_sim.geometry.vectors import TINY, cross, dot, unit
+from pallas_sim.kernels import Index, get
+from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.model.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, PLANE, SPHERE
 
-# For each pair of shapes that has a closed form: the collider, and the most contacts that it can make.
+# The collider of each pair of shapes that has a closed form.
 COLLIDERS = {
-    (PLANE, SPHERE): (shapes.plane_sphere, 1),
-    (PLANE, CAPSULE): (shapes.plane_capsule, 2),
-    (PLANE, ELLIPSOID): (cylinders.plane_ellipsoid, 1),
-    (PLANE, CYLINDER): (cylinders.plane_cylinder, 4),
-    (PLANE, BOX): (boxes.plane_box, 4),
-    (SPHERE, SPHERE): (shapes.sphere_sphere, 1),
-    (SPHERE, CAPSULE): (shapes.sphere_capsule, 1),
-    (SPHERE, CYLINDER): (cylinders.sphere_cylinder, 1),
-    (SPHERE, BOX): (boxes.sphere_box, 1),
-    (CAPSULE, CAPSULE): (shapes.capsule_capsule, 2),
-    (CAPSULE, BOX): (boxes.capsule_box, 2),
-    (BOX, BOX): (box_box.box_box, 8),
+    (PLANE, SPHERE): shapes.plane_sphere,
+    (PLANE, CAPSULE): shapes.plane_capsule,
+    (PLANE, ELLIPSOID): cylinders.plane_ellipsoid,
+    (PLANE, CYLINDER): cylinders.plane_cylinder,
+    (PLANE, BOX): boxes.plane_box,
+    (SPHERE, SPHERE): shapes.sphere_sphere,
+    (SPHERE, CAPSULE): shapes.sphere_capsule,
+    (SPHERE, CYLINDER): cylinders.sphere_cylinder,
+    (SPHERE, BOX): boxes.sphere_box,
+    (CAPSULE, CAPSULE): shapes.capsule_capsule,
+    (CAPSULE, BOX): boxes.capsule_box,
+    (BOX, BOX): box_box.box_box,
 }
-# Contacts per moving geom in a dense pile, with some to spare.
-_USUAL_CONTACTS = {PLANE: 0, HFIELD: 0, SPHERE: 5, CAPSULE: 3, ELLIPSOID: 5, CYLINDER: 8, BOX: 12, MESH: 8}
-MOST_ON_TERRAIN = 50  # contacts of one geom with a height field, as in MuJoCo
 
 
 def is_general(kind: tuple[int, int]) -> bool:
     """Whether a pair of shapes goes to the general collider."""
     return kind not in COLLIDERS and kind[0] != PLANE
-
-
-def _most_contacts(kind: tuple[int, int]) -> int:
-    if kind in COLLIDERS:
-        return COLLIDERS[kind][1]
-    if kind[0] == HFIELD:
-        return MOST_ON_TERRAIN
-    return 1 if SPHERE in kind or ELLIPSOID in kind else 2 if CAPSULE in kind else 4
-
-
-def pair_table(tree: Topology) -> np.ndarray:
-    return np.concatenate([np.zeros((0, 3), np.int32), *(pairs.table for pairs in tree.pairs)])
-
-
-def default_capacity(tree: Topology) -> int:
-    possible = sum(len(pairs.table) * _most_contacts(pairs.shapes) for pairs in tree.pairs)
-    geoms = np.unique(pair_table(tree)[:, :2])
-    moving = geoms[tree.body_lastdof[tree.geom_bodyid[geoms]] >= 0]
-    usual = max(32, sum(_USUAL_CONTACTS[shape] for shape in tree.geom_type[moving]))
-    # A flat side that rests on a height field has contacts at every seam.
-    flat = sum(
-        len(x.table) for x in tree.pairs if x.shapes[0] == HFIELD and x.shapes[1] not in (SPHERE, ELLIPSOID)
-    )
-    return max(1, min(possible, usual + MOST_ON_TERRAIN * min(flat, 3)))
 
 
 def pair_margin(system: System, a: Index, b: Index, explicit: Index, name: str) -> Array:

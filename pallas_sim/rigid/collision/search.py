@@ -10,21 +10,22 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from pallas_sim.rigid.collision import broad_phase, marks, sweep
+from pallas_sim.geometry.colliders.shapes import Shape, Touch
+from pallas_sim.geometry.vectors import dot
+from pallas_sim.kernels import Index, choose, get, get_all, over, when
+from pallas_sim.rigid.collision import bitset, broad_phase, sweep
 from pallas_sim.rigid.collision.broad_phase import Bounds, Plan
+from pallas_sim.rigid.collision.contact_buffer import Found, nothing_found
 from pallas_sim.rigid.collision.convex import planes
 from pallas_sim.rigid.collision.convex.collider import GeneralCollider
 from pallas_sim.rigid.collision.convex.solids import in_precision
-from pallas_sim.rigid.collision.found import Found, nothing_found
-from pallas_sim.rigid.collision.pairs import COLLIDERS, is_general, pair_margin, pair_table
-from pallas_sim.rigid.collision.shapes import Shape, Touch
-from pallas_sim.rigid.kinematics import Poses, geom_frame, geom_frames
-from pallas_sim.rigid.loops import Array, Index, choose, get, get_all, over, when
-from pallas_sim.rigid.spatial import dot
-from pallas_sim.rigid.system import System, Topology
-from pallas_sim.rigid.tables import HFIELD, MESH, PLANE, Hulls, Table
+from pallas_sim.rigid.collision.pairs import COLLIDERS, is_general, pair_margin
+from pallas_sim.rigid.model.capacity import pair_table
+from pallas_sim.rigid.model.system import System, Topology
+from pallas_sim.rigid.model.tables import HFIELD, MESH, PLANE, Hulls, Table
+from pallas_sim.rigid.smooth.kinematics import Poses, geom_frame, geom_frames
 
 Kind = tuple[int, int] | None  # the shapes, or None for all pairs of the general collider
 _SWEEP_COST = 20  # for each geom, in tests of a pair
@@ -120,14 +121,14 @@ class _Scene(NamedTuple):
         def try_boxes(marked: Array) -> Array:
             halves = broad_phase.bounding_boxes(self.system)
             a, b = (self.shape(geom)._replace(size=get(halves, geom)) for geom in row[1:3])
-            return marks.mark(
+            return bitset.mark(
                 marked, 32 * first_word + k, broad_phase.box_clearance(a, b) <= self.margin(row)
             )
 
         return when(self.is_near(group, row), try_boxes, marked)
 
     def collide_marked(self, group: _Group, marked: Array, words: range, found: Found) -> Found:
-        return marks.over_marked(
+        return bitset.over_marked(
             marked, words, lambda k, x: self.narrow(group.kind, get(group.rows, k), x), found
         )
 
@@ -151,7 +152,7 @@ def collide(system: System, poses: Poses, capacity: int) -> Found:
         else:
             found = scene.collide_directly(group, bounds, found)
     if later:
-        starts = np.cumsum([0, *(marks.words_for(len(group.rows)) for group in later)]).tolist()
+        starts = np.cumsum([0, *(bitset.words_for(len(group.rows)) for group in later)]).tolist()
         marked = (_swept_marks if swept else _planned_marks)(scene, bounds, later, starts)
         for group, start, stop in zip(later, starts, starts[1:]):
             found = scene.collide_marked(group, marked, range(start, stop), found)
@@ -159,7 +160,7 @@ def collide(system: System, poses: Poses, capacity: int) -> Found:
 
 
 def _planned_marks(scene: _Scene, bounds: Bounds, groups: list[_Group], starts: list[int]) -> Array:
-    marked = marks.no_marks(starts[-1])
+    marked = bitset.no_marks(starts[-1])
     for group, start in zip(groups, starts):
         test = functools.partial(scene.mark_if_near, group, start)
         marked = broad_phase.over_candidates(group.plan, bounds, test, marked)
@@ -167,7 +168,7 @@ def _planned_marks(scene: _Scene, bounds: Bounds, groups: list[_Group], starts: 
 
 
 def _swept_marks(scene: _Scene, bounds: Bounds, groups: list[_Group], starts: list[int]) -> Array:
-    marked, entries = marks.no_marks(starts[-1]), []
+    marked, entries = bitset.no_marks(starts[-1]), []
     for group, start in zip(groups, starts):
         # An explicit pair has a margin of its own, and a height field spans the whole sweep.
         apart = (group.rows[:, 3] >= 0) | (scene.system.topology.geom_type[group.rows[:, 1]] == HFIELD)
@@ -183,13 +184,13 @@ def _swept_marks(scene: _Scene, bounds: Bounds, groups: list[_Group], starts: li
 
     def meet(i: Index, j: Index, marked: Array) -> Array:
         bit = get(bits, i, j)
-        return marks.mark(marked, jnp.maximum(bit, 0), bit >= 0)
+        return bitset.mark(marked, jnp.maximum(bit, 0), bit >= 0)
 
     return sweep.over_overlaps(bounds, geoms, meet, marked)
 
 
 def _candidates(kind: tuple[int, int], a: Shape, b: Shape) -> list[Touch]:
-    touches = COLLIDERS[kind][0](a, b)
+    touches = COLLIDERS[kind](a, b)
     return [t._replace(tangent=jnp.zeros_like(t.normal)) if t.tangent is None else t for t in touches]
 
 

@@ -9,13 +9,13 @@ from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from pallas_sim.rigid.collision.boxes import largest
+from pallas_sim.geometry.colliders.boxes import largest
+from pallas_sim.geometry.vectors import dot
+from pallas_sim.kernels import Index, choose, get, get_all, loop, over, put, put_all, when
 from pallas_sim.rigid.collision.broad_phase import Bounds
-from pallas_sim.rigid.loops import Array, Index, choose, get, get_all, loop, over, put, put_all, when
-from pallas_sim.rigid.spatial import dot
-from pallas_sim.rigid.tables import Table, table
+from pallas_sim.rigid.model.tables import Table, table
 
 T = TypeVar("T")
 

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from pallas_sim.rigid.loops import Array, Index, get
-from pallas_sim.rigid.system import System
+from pallas_sim.kernels import Index, get
+from pallas_sim.rigid.model.system import System
 
 
 class Terrain(NamedTuple):

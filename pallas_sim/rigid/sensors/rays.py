@@ -4,15 +4,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from pallas_sim.rigid.collision.shapes import Shape
+from pallas_sim.geometry.colliders.shapes import Shape
+from pallas_sim.geometry.vectors import TINY, cross, dot, sign, vecmat
+from pallas_sim.kernels import Index, choose, get, loop, over, when
 from pallas_sim.rigid.collision.terrain import Terrain, terrain_of
-from pallas_sim.rigid.kinematics import Poses, geom_frame
-from pallas_sim.rigid.loops import Array, Index, choose, get, loop, over, when
-from pallas_sim.rigid.spatial import TINY, cross, dot, sign, vecmat
-from pallas_sim.rigid.system import System
-from pallas_sim.rigid.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, HFIELD, MESH, PLANE
+from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.model.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, HFIELD, MESH, PLANE
+from pallas_sim.rigid.smooth.kinematics import Poses, geom_frame
 
 MISS = 1e18
 Span = tuple[Array, Array]  # where the ray enters and leaves a convex shape

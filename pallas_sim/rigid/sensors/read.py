@@ -5,16 +5,18 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from pallas_sim.rigid.collision.shapes import Shape
-from pallas_sim.rigid.constraints import limit_violation
-from pallas_sim.rigid.kinematics import site_pose
-from pallas_sim.rigid.loops import Array, Index, add, get, get_all, over, put, when
-from pallas_sim.rigid.motion import carried
-from pallas_sim.rigid.reactions import Pressed
+from pallas_sim.geometry.colliders.shapes import Shape
+from pallas_sim.geometry.quaternions import conjugate, quat_mul, quat_to_mat, rotate
+from pallas_sim.geometry.vectors import cross, unit
+from pallas_sim.kernels import Index, add, get, get_all, over, put, when
+from pallas_sim.rigid.constraints.assemble import limit_violation
+from pallas_sim.rigid.constraints.reactions import Pressed
 from pallas_sim.rigid.sensors import rays
 from pallas_sim.rigid.sensors.readings import Readings
-from pallas_sim.rigid.spatial import conjugate, cross, quat_mul, quat_to_mat, rotate, unit
+from pallas_sim.rigid.smooth.kinematics import site_pose
+from pallas_sim.rigid.smooth.motion import carried
 
 Reader = Callable[..., Array]  # from a row of its group, without the address, to the value
 

@@ -6,18 +6,18 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from pallas_sim.rigid.dynamics import Smooth
-from pallas_sim.rigid.forces import gravity_of, mass_times
-from pallas_sim.rigid.kinematics import Pose, Poses, attached, inertial_axes
-from pallas_sim.rigid.loops import Array, Index, add, get, get_all, loop, over, put
-from pallas_sim.rigid.motion import carried, link_rates, point_acceleration
-from pallas_sim.rigid.reactions import Pressed, Reactions
-from pallas_sim.rigid.spatial import TINY, cross, dot, matvec, vecmat
-from pallas_sim.rigid.state import State
-from pallas_sim.rigid.system import System
-from pallas_sim.rigid.tables import Pattern
+from pallas_sim.geometry.vectors import TINY, cross, dot, matvec, vecmat
+from pallas_sim.kernels import Index, add, get, get_all, loop, over, put
+from pallas_sim.rigid.constraints.reactions import Pressed, Reactions
+from pallas_sim.rigid.model.state import State
+from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.model.tables import Pattern
+from pallas_sim.rigid.smooth.dynamics import Smooth
+from pallas_sim.rigid.smooth.forces import gravity_of, mass_times
+from pallas_sim.rigid.smooth.kinematics import Pose, Poses, attached, inertial_axes
+from pallas_sim.rigid.smooth.motion import carried, link_rates, point_acceleration
 
 
 @dataclasses.dataclass

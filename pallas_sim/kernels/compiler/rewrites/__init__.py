@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from pallas_sim.kernels import compat
+from pallas_sim.kernels.base import compat
 from pallas_sim.kernels.compiler.rewrites import arrays, elementwise, keys, linalg, windows
 
 REWRITES: dict[str, Callable[..., Any]] = {

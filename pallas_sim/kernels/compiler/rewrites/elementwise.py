@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.kernels import compat
+from pallas_sim.kernels.base import compat
+from pallas_sim.kernels.base.products import zero_wins
 from pallas_sim.kernels.compiler.rewrites.loops import each_element
 from pallas_sim.kernels.maths.fits import bernoulli
-from pallas_sim.kernels.products import zero_wins
 
 _DIGAMMA_TERMS = {4: (4, 4), 8: (10, 7)}  # by itemsize: of the recurrence, and of the asymptotic series
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.kernels import compat
+from pallas_sim.kernels.base import compat
+from pallas_sim.kernels.base.errors import Unsupported
 from pallas_sim.kernels.compiler.rewrites.loops import each_element
-from pallas_sim.kernels.errors import Unsupported
 
 # Threefry-2x32 with 20 rounds, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pallas_sim.kernels.compiler.arrays import REGISTERS, SMALL, Array, Registers, Stored
 from pallas_sim.kernels.compiler.builder import Builder
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var
 from pallas_sim.kernels.compiler.ir import Value
-
-if TYPE_CHECKING:
-    from pallas_sim.kernels.compiler.scalarise import Scalariser
+from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 
 def _in_memory(s: Scalariser, var: Var, *versions: Array) -> bool:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pallas_sim.kernels.base.errors import Unsupported
 from pallas_sim.kernels.compiler.arrays import Array, Position, computed, reusable
 from pallas_sim.kernels.compiler.builder import Builder
 from pallas_sim.kernels.compiler.graph import Node
 from pallas_sim.kernels.compiler.ir import BOOL, Value
 from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS, SCALAR_OPS
-from pallas_sim.kernels.errors import Unsupported
-
-if TYPE_CHECKING:
-    from pallas_sim.kernels.compiler.scalarise import Scalariser
+from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 
 def _elementwise(scalar: Callable[..., Value]) -> Callable[..., Array]:

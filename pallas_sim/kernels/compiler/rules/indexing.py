@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jax.lax import GatherScatterMode
 
+from pallas_sim.kernels.base.errors import Unsupported
 from pallas_sim.kernels.compiler.arrays import (
     REGISTERS,
     SMALL,
@@ -27,10 +28,7 @@ from pallas_sim.kernels.compiler.graph import Node, Var
 from pallas_sim.kernels.compiler.ir import Index, Value
 from pallas_sim.kernels.compiler.rules import elementwise
 from pallas_sim.kernels.compiler.rules.elementwise import combine
-from pallas_sim.kernels.errors import Unsupported
-
-if TYPE_CHECKING:
-    from pallas_sim.kernels.compiler.scalarise import Scalariser
+from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 # From a position in the update to its position in the target, and whether it is written.
 Destination = Callable[[Position], tuple[Position, Value]]

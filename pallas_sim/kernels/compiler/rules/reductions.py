@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +25,7 @@ from pallas_sim.kernels.compiler.builder import Builder
 from pallas_sim.kernels.compiler.graph import Node, Var
 from pallas_sim.kernels.compiler.ir import Value
 from pallas_sim.kernels.compiler.rules.elementwise import combine
-
-if TYPE_CHECKING:
-    from pallas_sim.kernels.compiler.scalarise import Scalariser
+from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 _UNROLLED_TERMS = 512  # in all, where the operands are small or in registers
 

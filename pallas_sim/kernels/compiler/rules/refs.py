@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pallas_sim.kernels.compiler.arrays import SMALL, Array, Formula, Position, Registers, computed, sweep
 from pallas_sim.kernels.compiler.graph import Node
 from pallas_sim.kernels.compiler.ir import Index, Value
 from pallas_sim.kernels.compiler.rules.elementwise import combine
-
-if TYPE_CHECKING:
-    from pallas_sim.kernels.compiler.scalarise import Scalariser
+from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 
 def _address(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pallas_sim.kernels.compiler.arrays import (
     REGISTERS,
@@ -24,9 +24,7 @@ from pallas_sim.kernels.compiler.arrays import (
 from pallas_sim.kernels.compiler.graph import Node
 from pallas_sim.kernels.compiler.ir import Index, Value
 from pallas_sim.kernels.compiler.rules.indexing import Sparse, overwrite
-
-if TYPE_CHECKING:
-    from pallas_sim.kernels.compiler.scalarise import Scalariser
+from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 
 def _view(x: Array, shape: Shape, source: Callable[[Position], Any]) -> Array:

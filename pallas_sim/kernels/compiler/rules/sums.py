@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pallas_sim.kernels.compiler.arrays import SMALL, Array, Position, Registers, flat, sweep
 from pallas_sim.kernels.compiler.graph import Node
 from pallas_sim.kernels.compiler.ir import Value
 from pallas_sim.kernels.compiler.rules.indexing import destination
 from pallas_sim.kernels.compiler.rules.shapes import regrouping
+from pallas_sim.kernels.compiler.scalariser import Scalariser
 from pallas_sim.kernels.compiler.sums import Hop, indices_of
-
-if TYPE_CHECKING:
-    from pallas_sim.kernels.compiler.scalarise import Scalariser
 
 
 def _moved(s: Scalariser, hop: Hop, position: Position) -> tuple[Position, Value]:

@@ -7,19 +7,20 @@ import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
+from pallas_sim.geometry.colliders.shapes import FAR, Shape, Touch
+from pallas_sim.geometry.vectors import dot, unit
+from pallas_sim.kernels import Index, choose, get, get_all, loop, put_all, when
+from pallas_sim.rigid.collision.contact_buffer import Found
 from pallas_sim.rigid.collision.convex import epa, gjk, ground, patches
 from pallas_sim.rigid.collision.convex.features import NEITHER, Feature, lone_feature, moved
 from pallas_sim.rigid.collision.convex.solids import Nearest, Solid, make_solid
-from pallas_sim.rigid.collision.found import Found
-from pallas_sim.rigid.collision.pairs import MOST_ON_TERRAIN, is_general
-from pallas_sim.rigid.collision.shapes import FAR, Shape, Touch
+from pallas_sim.rigid.collision.pairs import is_general
 from pallas_sim.rigid.collision.terrain import Terrain, terrain_of
-from pallas_sim.rigid.loops import Array, Index, choose, get, get_all, loop, put_all, when
-from pallas_sim.rigid.spatial import dot, unit
-from pallas_sim.rigid.system import System
-from pallas_sim.rigid.tables import ELLIPSOID, HFIELD, SPHERE, Hulls
+from pallas_sim.rigid.model.capacity import MOST_ON_TERRAIN
+from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.model.tables import ELLIPSOID, HFIELD, SPHERE, Hulls
 
 _ROUND = frozenset([SPHERE, ELLIPSOID])
 _Listed = tuple[Array, Feature]  # a count, and room for four

@@ -7,12 +7,12 @@ origin need not be inside at first, and shapes that line up exactly are no speci
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
+from pallas_sim.geometry.colliders.shapes import FAR
+from pallas_sim.geometry.vectors import cross, dot, matvec, unit
+from pallas_sim.kernels import Index, choose, get, get_all, loop, put, put_all, when
 from pallas_sim.rigid.collision.convex.solids import Corner, Nearest, Solid, across, furthest
-from pallas_sim.rigid.collision.shapes import FAR
-from pallas_sim.rigid.loops import Array, Index, choose, get, get_all, loop, put, put_all, when
-from pallas_sim.rigid.spatial import cross, dot, matvec, unit
 
 _CORNERS = 64
 _FACES = 2 * _CORNERS

@@ -7,13 +7,13 @@ contact again with the slopes of the implicit function theorem.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
+from pallas_sim.geometry.colliders.shapes import Touch
+from pallas_sim.geometry.vectors import cross, dot, matvec, unit, vecmat
+from pallas_sim.kernels import choose
 from pallas_sim.rigid.collision.convex.solids import Nearest, Solid, across, curved_part
-from pallas_sim.rigid.collision.shapes import Touch
-from pallas_sim.rigid.loops import Array, choose
-from pallas_sim.rigid.spatial import cross, dot, matvec, unit, vecmat
-from pallas_sim.rigid.tables import CAPSULE, CYLINDER, ELLIPSOID
+from pallas_sim.rigid.model.tables import CAPSULE, CYLINDER, ELLIPSOID
 
 # Whose a slide is, or whose face sets the normal. With BOTH the normal is B's, and `toward` is A's.
 NEITHER, A, B, BOTH = range(4)

@@ -7,12 +7,12 @@ Directions come from cross products, which stay accurate when the distance is ti
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
+from pallas_sim.geometry.colliders.shapes import FAR
+from pallas_sim.geometry.vectors import cross, dot, unit
+from pallas_sim.kernels import choose, when
 from pallas_sim.rigid.collision.convex.solids import Corner, Nearest, Solid, furthest
-from pallas_sim.rigid.collision.shapes import FAR
-from pallas_sim.rigid.loops import Array, choose, when
-from pallas_sim.rigid.spatial import cross, dot, unit
 
 _ITERATIONS = 64
 

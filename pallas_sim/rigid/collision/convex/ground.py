@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from pallas_sim.rigid.collision.boxes import largest
+from pallas_sim.geometry.colliders.boxes import largest
+from pallas_sim.geometry.colliders.shapes import Shape, Touch
+from pallas_sim.geometry.vectors import cross, dot, matvec, unit, vecmat
+from pallas_sim.kernels import Index, choose, get, loop, when
 from pallas_sim.rigid.collision.convex.solids import Corner, Nearest, Placement, Solid, support
-from pallas_sim.rigid.collision.shapes import Shape, Touch
 from pallas_sim.rigid.collision.terrain import Terrain
-from pallas_sim.rigid.loops import Array, Index, choose, get, loop, when
-from pallas_sim.rigid.spatial import cross, dot, matvec, unit, vecmat
-from pallas_sim.rigid.tables import PRISM_VERTEX
+from pallas_sim.rigid.model.tables import PRISM_VERTEX
 
 _RING = np.array([[1, 0], [1, 1], [0, 1], [-1, 0], [-1, -1], [0, -1]], np.int32)  # the neighbours of a node
 _LEAN = 1e-3  # angles and fractions of a cell below this count as none

@@ -7,14 +7,14 @@ import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
+from pallas_sim.geometry.vectors import cross, dot, matvec, unit, vecmat
+from pallas_sim.kernels import Index, choose, get, loop, put
 from pallas_sim.rigid.collision.convex.features import BOTH, NEITHER, A, B, Feature
 from pallas_sim.rigid.collision.convex.polygons import Outline, Overlap, four_corners, overlap
 from pallas_sim.rigid.collision.convex.solids import Nearest, Placement, Solid, across
-from pallas_sim.rigid.loops import Array, Index, choose, get, loop, put
-from pallas_sim.rigid.spatial import cross, dot, matvec, unit, vecmat
-from pallas_sim.rigid.tables import CAPSULE, CYLINDER, Hulls
+from pallas_sim.rigid.model.tables import CAPSULE, CYLINDER, Hulls
 
 _COSINE, _SINE = math.cos(0.0889), math.sin(0.0889)
 

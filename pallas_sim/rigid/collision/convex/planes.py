@@ -1,13 +1,14 @@
 """A mesh on a plane. A contact's candidate is its vertex."""
 
 import jax.numpy as jnp
+from jax import Array
 
+from pallas_sim.geometry.colliders.shapes import Shape, Touch, plane_ball
+from pallas_sim.geometry.vectors import dot, vecmat
+from pallas_sim.kernels import Index, choose, get, loop, when
+from pallas_sim.rigid.collision.contact_buffer import Found
 from pallas_sim.rigid.collision.convex.solids import Solid, climb, make_solid
-from pallas_sim.rigid.collision.found import Found
-from pallas_sim.rigid.collision.shapes import Shape, Touch, plane_ball
-from pallas_sim.rigid.loops import Array, Index, choose, get, loop, when
-from pallas_sim.rigid.spatial import dot, vecmat
-from pallas_sim.rigid.tables import MESH, Hulls
+from pallas_sim.rigid.model.tables import MESH, Hulls
 
 
 def mesh_solid(hulls: Hulls, geom: Index, shape: Shape) -> Solid:

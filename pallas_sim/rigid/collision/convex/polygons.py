@@ -6,10 +6,10 @@ A point is x and y in the plane of the base outline, and a height above it.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from pallas_sim.rigid.collision.shapes import FAR
-from pallas_sim.rigid.loops import Array, Index, choose, get, loop, put_all, when
+from pallas_sim.geometry.colliders.shapes import FAR
+from pallas_sim.kernels import Index, choose, get, loop, put_all, when
 
 # Only a clear gain counts. Symmetric faces have several best corners, and swapping them would shake a stack.
 _CLEAR = 1e-3

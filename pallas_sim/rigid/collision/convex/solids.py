@@ -9,12 +9,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from pallas_sim.rigid.collision.shapes import Shape
-from pallas_sim.rigid.loops import Array, Index, choose, get, loop, when
-from pallas_sim.rigid.spatial import TINY, cross, dot, matvec, sign, unit, vecmat
-from pallas_sim.rigid.tables import (
+from pallas_sim.geometry.colliders.shapes import Shape
+from pallas_sim.geometry.vectors import TINY, cross, dot, matvec, sign, unit, vecmat
+from pallas_sim.kernels import Index, choose, get, loop, when
+from pallas_sim.rigid.model.tables import (
     BOX,
     CAPSULE,
     CUBE_VERTEX,

@@ -1,0 +1,1 @@
+"""Vectors, rotations, shapes and searches in space. Nothing here knows a System."""

@@ -1,0 +1,1 @@
+"""The contacts of two posed shapes that have a closed form."""

@@ -1,0 +1,1 @@
+"""Algorithms over all items, which solvers share."""

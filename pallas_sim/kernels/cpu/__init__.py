@@ -1,5 +1,0 @@
-"""The native CPU back end: a flat Pallas kernel becomes SIMD machine code that XLA calls on its threads."""
-
-from pallas_sim.kernels.cpu.launch import Code, call, choose_lanes, generate, host, launch, loaded
-
-__all__ = ["Code", "call", "choose_lanes", "generate", "host", "launch", "loaded"]

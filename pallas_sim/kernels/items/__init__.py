@@ -1,0 +1,1 @@
+"""`kernel`: from a function of one item to a call of compiled code."""

@@ -1,5 +1,0 @@
-"""The Mosaic GPU back end: a flat kernel as the code of one thread, in MLIR."""
-
-from pallas_sim.kernels.mosaic.launch import launch
-
-__all__ = ["launch"]

@@ -1,0 +1,149 @@
+"""Compiles a flat kernel for this processor, once per distinct program, and calls it through XLA's FFI."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.resources
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pallas_sim.kernels.base import stages
+from pallas_sim.kernels.base.flat import Dialect, FlatKernel
+from pallas_sim.kernels.base.memory_limit import bytes_of, require_memory
+from pallas_sim.kernels.base.products import rounded_mul
+from pallas_sim.kernels.cache.entries import Entry, key_of
+from pallas_sim.kernels.cache.store import Absent
+from pallas_sim.kernels.compiler import ir, refs
+from pallas_sim.kernels.compiler.element_loops import one_element_at_a_time
+from pallas_sim.kernels.compiler.graph import Graph
+from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS
+from pallas_sim.kernels.targets.cpu import machine
+from pallas_sim.kernels.targets.cpu.module import HANDLER, module_text, plan
+from pallas_sim.kernels.targets.cpu.translate import is_lane_form
+
+_WORK_PER_THREAD = 40_000  # instructions: less is done sooner than another thread wakes up
+_UNKNOWN_TRIPS = 16
+_DIALECT = Dialect(
+    lambda mask: jax.lax.reduce_or(mask, (0,)),
+    refs.pick,
+    np.dtype(bool),
+    {"rounded_mul": rounded_mul},
+    pads_rows=True,
+)
+
+_lock = threading.Lock()
+_targets: set[str] = set()
+_handlers: dict[str, int] = {}  # the address for each module's hash
+
+
+class Code(NamedTuple):
+    target: str  # its name in XLA's FFI, which ends in the hash of its module
+    work: int
+
+
+def host() -> machine.Processor:
+    return machine.host()
+
+
+def choose_lanes(program: ir.Region, varying: set[ir.Value], width: float = 1) -> int:
+    """As many as fill `width` vector registers with the widest floats that vary, and at least one."""
+    wide = any(value.dtype == np.float64 for value in varying)
+    return max(1, int(width * max(4, host().vector_bytes // (8 if wide else 4))))
+
+
+def launch(kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
+    """For a kernel whose values may have any shape."""
+    graph = _graph(kernel, inputs)
+    if is_lane_form(graph):
+        return call(generate(kernel, inputs, graph), kernel, inputs)
+    kernel, inputs = one_element_at_a_time(kernel, inputs, graph)
+    return call(generate(kernel, inputs), kernel, inputs)
+
+
+def _graph(kernel: FlatKernel, inputs: Sequence[Any]) -> Graph:
+    return refs.graph_of(kernel, inputs, _DIALECT, "cpu")
+
+
+def generate(kernel: FlatKernel, inputs: Sequence[Any], graph: Graph | None = None) -> Code:
+    graph = graph or _graph(kernel, inputs)
+    text = module_text(kernel, graph, len(inputs))
+    stages.report(kernel.name, "translate", lambda: text)
+    return Code(_target(kernel.name, text), _work(graph))
+
+
+def call(code: Code, kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
+    size = bytes_of([x for k, x in enumerate(kernel.outputs) if k not in kernel.aliases.values()])
+    require_memory(size, f"the results of the kernel {kernel.name}", "split the items between several calls")
+    workers = 1 if kernel.sequential else kernel.programs * code.work // _WORK_PER_THREAD
+    shapes = {source: kernel.outputs[target].shape for source, target in kernel.aliases.items()}
+    inputs = [x.reshape(shapes.get(k, x.shape)) for k, x in enumerate(inputs)]
+    aliases = {source + 1: target for source, target in kernel.aliases.items()}
+    run = jax.ffi.ffi_call(code.target, list(kernel.outputs), input_output_aliases=aliases)
+    return list(run(plan(kernel, workers), *inputs))
+
+
+def _work(graph: Graph) -> int:
+    """A rough count of the instructions that one program executes."""
+    total = 0
+    for node in graph.nodes:
+        trips = (node.params["trips"] or _UNKNOWN_TRIPS) if node.name == "loop" else 1
+        slow = node.name in FUNCTIONS or (node.name in ("read", "write") and node.ins[1].shape)
+        total += (16 if slow else 1) + trips * sum(map(_work, node.bodies))
+    return total
+
+
+def loaded(name: str, code: Code) -> Code:
+    """Code that an earlier process generated. Raises `Absent` if the cache has lost it."""
+    _register(name, code.target, None)
+    return code
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(f"{host()}{text}".encode()).hexdigest()[:24]
+
+
+def _target(name: str, text: str) -> str:
+    target = f"pallas_sim_{name}_{_digest(text)}"
+    _register(name, target, text)
+    return target
+
+
+def _register(name: str, target: str, text: str | None) -> None:
+    with _lock:
+        if target not in _targets:
+            _load_runtime()
+            if (digest := target.rpartition("_")[2]) not in _handlers:
+                _handlers[digest] = machine.load(_machine_code(name, digest, text), HANDLER)
+            handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_handlers[digest])
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
+            _targets.add(target)
+
+
+def _machine_code(name: str, digest: str, text: str | None) -> bytes:
+    entry = Entry(name, "machine code", key_of("machine code", digest))
+    if (code := entry.load(lambda _, code: code)) is not None:
+        return code
+    if text is None:
+        raise Absent(f"for its machine code, {entry.why or 'the entry has been evicted'}")
+    report = functools.partial(stages.report, name) if name != "runtime" else lambda *_: None
+    code = machine.compile_object(text, host(), report)
+    entry.save([], code)
+    return code
+
+
+def runtime_text() -> str:
+    text = importlib.resources.files(__package__).joinpath("runtime.ll").read_text(encoding="utf-8")
+    lines = text.splitlines(keepends=True)
+    return "".join(line for line in lines if sys.platform == "linux" or "@madvise" not in line)
+
+
+@functools.cache
+def _load_runtime() -> None:
+    text = runtime_text()
+    code = _machine_code("runtime", _digest(text), text)
+    machine.export("pallas_sim_launch", machine.load(code, "pallas_sim_launch"))

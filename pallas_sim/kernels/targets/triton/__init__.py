@@ -1,0 +1,1 @@
+"""The back ends that Pallas itself provides: Triton, and the interpreter."""

@@ -1,0 +1,1 @@
+"""A kernel under JAX's transformations: vmap and derivatives."""

@@ -1,0 +1,1 @@
+"""What a granular scene is: its pytrees, its box and its prescribed motion."""

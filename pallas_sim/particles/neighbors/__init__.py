@@ -1,0 +1,1 @@
+"""The neighbour list, and the searches that build it."""

@@ -1,0 +1,1 @@
+"""Making and changing systems and states."""

@@ -1,0 +1,195 @@
+"""Starting positions and sizes. These run on the host and return NumPy arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_sim.health import overflows
+from pallas_sim.kernels import builtin_kernel
+from pallas_sim.particles import checks
+from pallas_sim.particles.fire import minimize
+from pallas_sim.particles.laws import Law
+from pallas_sim.particles.measurement.contact_list import contacts
+from pallas_sim.particles.model.types import State, System
+from pallas_sim.particles.setup.create import make_state, make_system
+from pallas_sim.particles.walls.shapes import Plane, Wall
+from pallas_sim.particles.walls.tables import clearance, tabulated
+
+MOST_GRAINS = 10**8
+_HALF = 0.5
+# The sides of a cell, in distances between nearest sites, and the sites within it, in fractions of those.
+_LATTICES = {
+    "square": ((1, 1), [(0, 0)]),
+    "hexagonal": ((1, 3**0.5), [(0, 0), (_HALF, _HALF)]),
+    "cubic": ((1, 1, 1), [(0, 0, 0)]),
+    "bcc": ((2 / 3**0.5,) * 3, [(0, 0, 0), (_HALF, _HALF, _HALF)]),
+    "fcc": ((2**0.5,) * 3, [(0, 0, 0), (_HALF, _HALF, 0), (_HALF, 0, _HALF), (0, _HALF, _HALF)]),
+    "hcp": (
+        (1, 3**0.5, (8 / 3) ** 0.5),
+        [(0, 0, 0), (_HALF, _HALF, 0), (0, 1 / 3, _HALF), (_HALF, 5 / 6, _HALF)],
+    ),
+}
+_SWELLING = 1.004  # grains are pushed apart at this size, so that they need not come to rest exactly
+_ROUNDS, _ROUND = 30, 200  # of FIRE, and the steps in each
+
+
+def _region(box_anchor: Any, box_length: Any) -> tuple[np.ndarray, np.ndarray]:
+    anchor, length = np.asarray(box_anchor, float), np.asarray(box_length, float)
+    if length.shape not in ((2,), (3,)):
+        raise ValueError(f"box_length has shape {length.shape}; give one side for each of 2 or 3 axes")
+    checks.require_shape("box_anchor", anchor, length.shape, "it is the box's lowest corner")
+    checks.require("box_anchor", anchor)
+    checks.require("box_length", length, *checks.POSITIVE)
+    return anchor, length
+
+
+def lattice(box_anchor: Any, box_length: Any, spacing: float, kind: str | None = None) -> np.ndarray:
+    """Sites `spacing` apart and half of that inside the box, from the bottom up along its last axis.
+
+    `kind` is "square" or "hexagonal" in 2D, and "cubic", "bcc", "fcc" or "hcp" in 3D; by default the first.
+    """
+    anchor, length = _region(box_anchor, box_length)
+    checks.require("spacing", float(spacing), *checks.POSITIVE)
+    kinds = [name for name, (cell, _) in _LATTICES.items() if len(cell) == len(length)]
+    if (kind := kind or kinds[0]) not in kinds:
+        raise ValueError(f"kind is {kind!r}; in {len(length)}D choose one of {', '.join(map(repr, kinds))}")
+    cell, basis = spacing * np.array(_LATTICES[kind][0]), np.array(_LATTICES[kind][1])
+    counts = np.ceil(length / cell)
+    if counts.prod() * len(basis) > MOST_GRAINS:
+        raise ValueError(
+            f"a spacing of {spacing:g} gives over {MOST_GRAINS:,} sites in this box; check its units"
+        )
+    corners = np.indices(counts.astype(int)).reshape(len(cell), -1).T
+    sites = ((corners[:, None] + basis) * cell).reshape(-1, len(cell))
+    sites = sites[(sites <= length - spacing * (1 - 1e-9)).all(1)]
+    return anchor + spacing / 2 + sites[np.lexsort(sites.T)]
+
+
+def sample_radii(
+    count: int, rad: Any, shares: Any = None, *, by: str = "number", dim: int = 3, seed: int = 0
+) -> np.ndarray:
+    """`count` radii in random order, which follow a size distribution as closely as so many can.
+
+    With one of `shares` for each of `rad`, those are the only sizes. With one fewer, `rad` are the ascending
+    edges of bins, as from sieves, and by default there is an equal share in each. Shares are `by` "number"
+    or by "mass", which in `dim` 2 goes with the area; within a bin, that quantity is spread evenly.
+    """
+    checks.require_count("count", count, 0)
+    sizes = np.atleast_1d(np.asarray(rad, float))
+    shares = np.ones(max(1, len(sizes) - 1)) if shares is None else np.atleast_1d(np.asarray(shares, float))
+    checks.require("rad", sizes, *checks.POSITIVE)
+    checks.require("shares", shares, lambda x: (x >= 0) & (x.sum() > 0), "zero or more, and not all zero")
+    if by not in ("number", "mass") or dim not in (2, 3):
+        raise ValueError(f"by is {by!r} and dim is {dim!r}; choose 'number' or 'mass', and 2 or 3")
+    if count > MOST_GRAINS or sizes.ndim > 1 or shares.shape not in (sizes.shape, (len(sizes) - 1,)):
+        raise ValueError(
+            f"there are {sizes.size} radii and {shares.size} shares for {count:,} grains; give a share "
+            f"for each radius or for each bin between two, and at most {MOST_GRAINS:,} grains"
+        )
+    binned = len(shares) < len(sizes)
+    if binned and (np.diff(sizes) <= 0).any():
+        raise ValueError(
+            "rad holds the edges of bins, so it must ascend; for separate sizes give each a share"
+        )
+    low, high = (sizes[:-1], sizes[1:]) if binned else (sizes, sizes)
+    power = 1 if by == "number" else 1 - dim  # the number below a radius goes with this power of it
+    numbers = shares * (
+        1 if by == "number" else (low**power - high**power) / (high - low) if binned else low**-dim
+    )
+    edges, quantiles = np.concatenate([[0], np.cumsum(numbers)]), (np.arange(count) + 0.5) / max(count, 1)
+    k = np.searchsorted(edges, quantiles * edges[-1], side="right") - 1
+    within = (quantiles * edges[-1] - edges[k]) / numbers[k]
+    radii = (
+        (low[k] ** power + within * (high[k] ** power - low[k] ** power)) ** (1 / power) if binned else low[k]
+    )
+    return np.random.default_rng(seed).permutation(radii)
+
+
+def _spring(contact: Any, _: None) -> Any:
+    return contact.mass * contact.overlap * contact.normal  # every pair has the same period
+
+
+_clearance = builtin_kernel(clearance, (None, 0))
+
+
+def clearances(system: System, r: np.ndarray) -> np.ndarray:
+    """From each point to the nearest wall; negative inside a solid."""
+    if not system.walls or not len(r):
+        return np.full(len(r), np.inf)
+    return np.asarray(_clearance(jax.jit(tabulated)(system.walls), jnp.asarray(r, system.dt.dtype)))
+
+
+def random_packing(
+    box_anchor: Any,
+    box_length: Any,
+    rad: Any,
+    periodic: bool | Sequence[bool] = False,
+    walls: Sequence[Wall] = (),
+    *,
+    seed: int = 0,
+) -> np.ndarray:
+    """Random positions in the box at which grains of radii `rad` overlap neither each other nor the `walls`.
+
+    They are scattered and then pushed apart, which reaches a packing fraction of about 0.6, or 0.8 in 2D.
+    """
+    (anchor, length), rad = _region(box_anchor, box_length), np.asarray(rad, float)
+    checks.require_shape("rad", rad, (rad.size,), "give one radius for each grain, as from sample_radii")
+    checks.require("rad", rad, *checks.POSITIVE)
+    dim = len(length)
+    fraction = (np.pi * rad**dim * (4 / 3 if dim == 3 else 1)).sum() / length.prod()
+    too_dense = (
+        f"these {len(rad):,} grains, which take up {fraction:.3g} of the box, do not fit without overlap; "
+    )
+    too_dense += "use fewer or smaller grains, or a larger box"
+    if fraction > 0.92:
+        raise ValueError(too_dense)
+    if not len(rad):
+        return np.zeros((0, dim))
+    system = make_system(0.15, anchor, length, Law(_spring), periodic, walls=walls)
+    sides = [(anchor, 1), (anchor + length, -1)]
+    lids = [
+        Plane(corner, sign * axis)
+        for corner, sign in sides
+        for axis, wraps in zip(np.eye(dim), system.periodic)
+        if not wraps
+    ]
+    system = system.replace(walls=[*(wall.replace(material=0) for wall in system.walls), *lids])
+    state = make_state(
+        system,
+        _scattered(system, rad, np.random.default_rng(seed)),
+        _SWELLING * rad,
+        (rad / rad.mean()) ** dim,
+    )
+    for _ in range(_ROUNDS):
+        state = _relaxed(state, system)
+        found = contacts(state, system)
+        if (
+            found.overlap < 0.9 * (_SWELLING - 1) * (rad[found.i] + np.where(found.j < 0, 0, rad[found.j]))
+        ).all():
+            return np.asarray(state.r, float)
+    raise ValueError(too_dense)
+
+
+def _scattered(system: System, rad: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Uniformly random points, each on the grains' side of every wall."""
+    anchor, length = np.asarray(system.box_anchor, float), np.asarray(system.box_length, float)
+    found = np.zeros((0, len(length)))
+    for _ in range(1000):
+        r = anchor + length * rng.random((max(len(rad), 1000), len(length)))
+        found = np.concatenate([found, r[clearances(system, r) > rad.min() / 2]])
+        if len(found) >= len(rad):
+            return found[: len(rad)]
+    raise ValueError(
+        "the walls leave no room for grains in this box; check the box, and which side each wall faces"
+    )
+
+
+def _relaxed(state: State, system: System) -> State:
+    while True:
+        after = minimize(state, system, _ROUND, 0.0)
+        if not (needed := {buffer.option: room for buffer, room in overflows(after)}):
+            return after
+        state = state._with_room(needed)

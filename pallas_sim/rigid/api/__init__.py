@@ -1,0 +1,1 @@
+"""The public calls, which run functions of one environment over a batch."""

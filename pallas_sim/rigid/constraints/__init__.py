@@ -1,0 +1,1 @@
+"""The rows of equalities, friction loss, limits and contacts."""

@@ -1,0 +1,134 @@
+"""Dense Cholesky factorisation, H = U^T U, in tiles whose accumulators stay in registers.
+
+A matrix is stored as panels of columns, (tiles, n, TILE), so that the inner loop reads two runs of memory.
+Only the upper triangle is used. The factor keeps the reciprocals of its diagonal.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_sim.geometry.vectors import matvec, outer, vecmat
+from pallas_sim.kernels import CholeskySolve, Index, add, get, loop, loop_down, put, together
+from pallas_sim.rigid.model.system import MOST_NUMBERS, TILE, Topology
+
+
+def _place(row: Index, column: Index) -> tuple[Index, Index, Index]:
+    return lax.div(column, jnp.int32(TILE)), row, lax.rem(column, jnp.int32(TILE))
+
+
+def add_entry(matrix: Array, value: Array, row: Index, column: Index) -> Array:
+    return add(matrix, value, *_place(row, column))
+
+
+def _tile(matrix: Array, row: Index, column: Index) -> Array:
+    return get(matrix, column, row * TILE, size=TILE)
+
+
+def zeros(n: int, dtype: jnp.dtype, tiles: Index) -> Array:
+    """Room for a matrix of n rows, of which the first `tiles` tiles are zero."""
+    if n * n > MOST_NUMBERS:
+        raise ValueError(
+            f"Newton and gradients take up to {math.isqrt(MOST_NUMBERS) // TILE * TILE} DoFs, but the "
+            f'scene has about {n}; step it with solver="cg", or split it into several environments'
+        )
+
+    def clear_panel(column: Index, matrix: Array) -> Array:
+        block = jnp.zeros((TILE, TILE), dtype)
+        return loop(0, column + 1, lambda row, matrix: put(matrix, block, column, row * TILE), matrix)
+
+    return loop(0, tiles, clear_panel, lax.empty((n // TILE, n, TILE), dtype))
+
+
+def from_sparse(tree: Topology, sparse: Array) -> Array:
+    """A matrix in the mass matrix's layout, padded to whole tiles with the identity."""
+
+    def spread_row(dof: Index, matrix: Array) -> Array:
+        def spread(level: Index, matrix: Array) -> Array:
+            return put(matrix, get(sparse, dof, level), *_place(get(tree.dof_path, dof, level), dof))
+
+        return loop(0, get(tree.dof_depth, dof) + 1, spread, matrix)
+
+    n = tree.padded_nv
+    matrix = zeros(n, sparse.dtype, n // TILE)
+    for k in range(tree.nv, n):
+        matrix = put(matrix, 1, k // TILE, k, k % TILE)
+    return loop(0, tree.nv, spread_row, matrix)
+
+
+def factorize(matrix: Array, tiles: Index | None = None) -> Array:
+    """With `tiles`, only that leading part of the matrix counts."""
+    tiles = len(matrix) if tiles is None else tiles
+
+    def remainder(factor: Array, row: Index, column: Index) -> Array:
+        def subtract(k: Index, tile: Array) -> Array:
+            return tile - outer(get(factor, row, k), get(factor, column, k))
+
+        return loop(0, row * TILE, subtract, _tile(matrix, row, column))
+
+    def eliminate(row: Index, factor: Array) -> Array:
+        corner = _factor_tile(remainder(factor, row, row), _tile(matrix, row, row))
+        factor = put(factor, corner, row, row * TILE)
+
+        def beside(column: Index, factor: Array) -> Array:
+            tile = remainder(factor, row, column)
+            return put(factor, _solve_lower(_tile(factor, row, row), tile), column, row * TILE)
+
+        return loop(row + 1, tiles, beside, factor)
+
+    return loop(0, tiles, eliminate, lax.empty(matrix.shape, matrix.dtype))
+
+
+def _factor_tile(tile: Array, original: Array) -> Array:
+    rest, rows = list(tile), []
+    for k in range(TILE):
+        # A pivot lost to rounding is replaced by the size of that rounding.
+        scale = lax.rsqrt(jnp.maximum(rest[k][k], jnp.finfo(tile.dtype).eps * jnp.abs(original[k, k])))
+        row = rest[k] * scale
+        rest[k + 1 :] = [rest[i] - row[i] * row for i in range(k + 1, TILE)]
+        rows.append(jnp.concatenate([jnp.zeros(k, tile.dtype), scale[None], row[k + 1 :]]))
+    return jnp.stack(rows)
+
+
+def _solve_lower(corner: Array, b: Array) -> Array:
+    """Solves corner^T x = b, for a vector or for each column of a tile."""
+    x = list(b)
+    for k in range(TILE):
+        x[k] = x[k] * corner[k, k]
+        x[k + 1 :] = [x[i] - corner[k, i] * x[k] for i in range(k + 1, TILE)]
+    return jnp.stack(x)
+
+
+def _solve_upper(corner: Array, b: Array) -> Array:
+    x = list(b)
+    for k in reversed(range(TILE)):
+        x[k] = x[k] * corner[k, k]
+        x[:k] = [x[i] - corner[i, k] * x[k] for i in range(k)]
+    return jnp.stack(x)
+
+
+def solve(factor: Array, b: Array, tiles: Index | None = None) -> Array:
+    tiles = len(factor) if tiles is None else tiles
+
+    def part(x: Array, tile: Index) -> Array:
+        return get(x, tile * TILE, size=TILE)
+
+    def forwards(k: Index, x: Array) -> Array:
+        rest = loop(0, k, lambda i, rest: rest - vecmat(part(x, i), _tile(factor, i, k)), part(x, k))
+        return put(x, _solve_lower(_tile(factor, k, k), rest), k * TILE)
+
+    def backwards(k: Index, x: Array) -> Array:
+        rest = loop(k + 1, tiles, lambda i, rest: rest - matvec(_tile(factor, k, i), part(x, i)), part(x, k))
+        return put(x, _solve_upper(_tile(factor, k, k), rest), k * TILE)
+
+    return loop_down(tiles, backwards, loop(0, tiles, forwards, b))
+
+
+def solve_once(matrix: Array, b: Array, tiles: Index | None = None) -> Array:
+    """For a matrix that is not yet factorised. On a GPU a warp may do this, with the factor in registers."""
+
+    def alone(matrix: Array, b: Array) -> Array:
+        return solve(factorize(matrix, tiles), b, tiles)
+
+    return together(CholeskySolve(len(b), TILE), alone, matrix, b) if tiles is None else alone(matrix, b)

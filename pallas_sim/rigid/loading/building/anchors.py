@@ -1,0 +1,29 @@
+"""Finds the equalities whose anchors were written into a compiled model, as is common for a mocap weld."""
+
+import mujoco
+import numpy as np
+
+from pallas_sim.rigid.loading.building.common import Model
+from pallas_sim.rigid.loading.building.patterns import anchored_equalities
+
+
+def edited_equalities(model: Model) -> list[int]:
+    """Those that MuJoCo's compiler made hold in the default pose, but that hold there no longer."""
+    rows = [row for row in anchored_equalities(model).tolist() if not row[1] or model.eq_data[row[0], 11]]
+    if not rows:
+        return []
+    now = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, now)
+
+    def holds(eq: int, is_weld: int, a: int, b: int) -> bool:
+        data, turned = model.eq_data[eq], np.zeros(4)
+        first, second = (
+            now.xpos[body] + now.xmat[body].reshape(3, 3) @ anchor
+            for body, anchor in zip((b, a) if is_weld else (a, b), (data[:3], data[3:6]))
+        )
+        mujoco.mju_mulQuat(turned, now.xquat[a], data[6:10])
+        return np.allclose(first, second, 0, 1e-9) and (
+            not is_weld or np.allclose(turned, now.xquat[b], 0, 1e-9)
+        )
+
+    return [row[0] for row in rows if not holds(*row)]

@@ -1,0 +1,111 @@
+"""Finds the features of a MuJoCo model that would change its motion or its readings but are not simulated."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from pallas_sim.rigid.loading.building import patterns, sensors
+from pallas_sim.rigid.loading.building.common import Model, enum_name, flag_names
+from pallas_sim.rigid.loading.building.topology import geom_pairs
+from pallas_sim.rigid.model.system import CHOICES
+from pallas_sim.rigid.model.tables import MESH
+
+Obj = mujoco.mjtObj
+Finding = tuple[str, Any, Any]  # what it is, the kind of element, and which elements (a mask or indices)
+
+# These only add outputs, or act only together with something that is refused anyway.
+_HARMLESS_FLAGS = ("override", "energy", "fwdinv", "ipc", "primalnoslip")
+
+
+def unsupported_features(model: Model, disabled: tuple[str, ...]) -> list[str]:
+    """One line for each feature, naming the first few elements that use it."""
+    findings = [
+        *_mechanisms(model, disabled),
+        *_actuators(model),
+        *_contacts(model, disabled),
+        *_tendons(model),
+    ]
+    return [*_options(model), *_described(model, findings)]
+
+
+def unsupported_sensors(model: Model, disabled: tuple[str, ...]) -> list[str]:
+    found = [] if "sensor" in disabled else sensors.unreadable(model)
+    return _described(model, [(feature, Obj.mjOBJ_SENSOR, which) for feature, which in found])
+
+
+def _described(model: Model, findings: list[Finding]) -> list[str]:
+    lines = []
+    for feature, kind, which in findings:
+        ids = np.flatnonzero(which) if which.dtype == bool else np.unique(which)
+        if len(ids):
+            names = [mujoco.mj_id2name(model, kind, int(i)) or f"#{i}" for i in ids[:4]]
+            more = f" and {len(ids) - 4} more" if len(ids) > 4 else ""
+            lines.append(f"{feature}: {', '.join(names)}{more}")
+    return lines
+
+
+def _options(model: Model) -> Iterator[str]:
+    opt = model.opt
+    integrator = enum_name(mujoco.mjtIntegrator, opt.integrator)
+    if integrator not in CHOICES["integrator"]:
+        yield f'integrator="{integrator}" (use Euler, implicitfast or RK4)'
+    if opt.noslip_iterations > 0:
+        yield "the noslip solver (set noslip_iterations to 0)"
+    for flag in flag_names(opt.enableflags, mujoco.mjtEnableBit):
+        if flag not in _HARMLESS_FLAGS:
+            yield f'the flag {flag}="enable"'
+
+
+def _mechanisms(model: Model, disabled: tuple[str, ...]) -> Iterator[Finding]:
+    if {"equality", "constraint"}.isdisjoint(disabled):
+        yield "equalities on flexes", Obj.mjOBJ_EQUALITY, model.eq_type > patterns.TENDON
+    in_fluid = model.opt.density > 0 or model.opt.viscosity > 0
+    yield (
+        'the ellipsoid fluid model (use fluidshape="none")',
+        Obj.mjOBJ_GEOM,
+        (model.geom_fluid[:, 0] > 0) & in_fluid,
+    )
+    yield "flexes", Obj.mjOBJ_FLEX, np.arange(model.nflex)
+    yield "plastic joint springs", Obj.mjOBJ_JOINT, model.jnt_plasticadr >= 0
+    yield "plugins on bodies", Obj.mjOBJ_BODY, model.body_plugin >= 0
+    plugins = [model.body_plugin, model.geom_plugin, model.actuator_plugin, model.sensor_plugin]
+    yield "plugins", Obj.mjOBJ_PLUGIN, np.setdiff1d(np.arange(model.nplugin), np.concatenate(plugins))
+
+
+def _tendons(model: Model) -> Iterator[Finding]:
+    owners = np.repeat(np.arange(model.ntendon), model.tendon_num)
+    yield "tendons that wrap around geoms", Obj.mjOBJ_TENDON, owners[model.wrap_type > patterns.WRAP_SITE]
+    yield "capstan friction on tendons", Obj.mjOBJ_TENDON, model.tendon_capnum > 0
+    yield "tendon armature", Obj.mjOBJ_TENDON, model.tendon_armature != 0
+    yield "plastic tendon springs", Obj.mjOBJ_TENDON, model.tendon_plasticadr >= 0
+
+
+def _actuators(model: Model) -> Iterator[Finding]:
+    for what, enum, types, supported in (
+        ("transmission", mujoco.mjtTrn, model.actuator_trntype, ("joint", "jointinparent", "tendon", "site")),
+        ("dynamics", mujoco.mjtDyn, model.actuator_dyntype, ("none", "integrator", "filter", "filterexact")),
+        ("gain", mujoco.mjtGain, model.actuator_gaintype, ("fixed", "affine")),
+        ("bias", mujoco.mjtBias, model.actuator_biastype, ("none", "affine")),
+    ):
+        for value in np.unique(types):
+            if enum_name(enum, value) not in supported:
+                yield f"actuators with {enum_name(enum, value)} {what}", Obj.mjOBJ_ACTUATOR, types == value
+    yield "actuators with several inputs or none", Obj.mjOBJ_ACTUATOR, model.actuator_ctrlnum != 1
+    yield "actuators with several activations", Obj.mjOBJ_ACTUATOR, model.actuator_actnum > 1
+    on_tendon = model.actuator_trntype == patterns.TRN_TENDON
+    yield "armature of actuators on tendons", Obj.mjOBJ_ACTUATOR, on_tendon & (model.actuator_armature != 0)
+    yield "actuator delays", Obj.mjOBJ_ACTUATOR, model.actuator_delay != 0
+    yield "actuator plugins", Obj.mjOBJ_ACTUATOR, model.actuator_plugin >= 0
+
+
+def _contacts(model: Model, disabled: tuple[str, ...]) -> Iterator[Finding]:
+    rows = np.concatenate([np.zeros((0, 3), int), *(pairs.table for pairs in geom_pairs(model, disabled))])
+    geoms = np.unique(rows[:, :2])
+    yield "collisions with sdf geoms", Obj.mjOBJ_GEOM, geoms[model.geom_type[geoms] > MESH]
+    yield "surface velocity on geoms", Obj.mjOBJ_GEOM, geoms[model.geom_surfacevel[geoms].any(axis=1)]
+    yield "adhesion on geoms", Obj.mjOBJ_GEOM, geoms[model.geom_adhesion[geoms] != 0]
+
+    explicit = rows[rows[:, 2] >= 0, 2]
+    yield "adhesion on pairs", Obj.mjOBJ_PAIR, explicit[model.pair_adhesion[explicit] != 0]

@@ -1,0 +1,1 @@
+"""What a scene is: its System, its tables and its State."""

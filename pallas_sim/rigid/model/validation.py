@@ -1,0 +1,49 @@
+"""Checks the leaves of a System, which may hold one value for all environments or one for each."""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_sim.rigid.model.system import System
+
+# Leaves that are None in a model without the feature, so that it costs nothing, and how to get them.
+_OPTIONAL = {
+    ("density", "viscosity", "wind"): "a fluid; give its <option> a density or a viscosity",
+    ("actuator_armature", "actuator_damping", "actuator_dampingpoly"): "these; give an actuator some",
+}
+
+
+def checked_system(system: System, batch: tuple[int, ...]) -> System:
+    shapes = system.topology.leaf_shapes
+    if tuple(getattr(leaf, "shape", None) for leaf in jax.tree.leaves(system)) == shapes:
+        return system
+    # A list or a tuple, as in gravity=(0, 0, -1), stands for one array.
+    fixed = jax.tree.map(
+        jnp.asarray, system.replace(params={}), is_leaf=lambda x: isinstance(x, list | tuple)
+    )
+    system = fixed.replace(params=jax.tree.map(jnp.asarray, system.params))
+    leaves = jax.tree.leaves_with_path(system)
+    if len(leaves) != len(shapes):
+        raise ValueError(_other_leaves(system))
+    for (path, array), shape in zip(leaves, shapes):
+        if array.shape not in (shape, batch + shape):
+            each = (
+                f", or {batch + shape} for a value in each environment"
+                if batch
+                else "; for a value in each environment, give the state n_envs"
+            )
+            raise ValueError(
+                f"system{jax.tree_util.keystr(path)} has shape {array.shape}, but needs {shape}{each}"
+            )
+    return system
+
+
+def _other_leaves(system: System) -> str:
+    loaded = system.topology.optional_leaves
+    for names, cure in _OPTIONAL.items():
+        for name in names:
+            is_set = getattr(system if hasattr(system, name) else system.opt, name) is not None
+            if is_set and name not in loaded:
+                return f"{name} is set, but the model was loaded without {cure}, and load it again"
+    return (
+        "the system has gained or lost leaves; replace arrays with arrays, and add parameters with add_force"
+    )

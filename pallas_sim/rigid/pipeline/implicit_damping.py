@@ -1,0 +1,115 @@
+"""The implicit part of Euler and implicitfast: the acceleration solves (M + dt D) qacc = force.
+
+D holds the joints' damping. Under implicitfast it also holds that of actuators, tendons and fluid, and the
+gyroscopic terms of loose bodies, which are not symmetric.
+"""
+
+from collections.abc import Callable, Iterator
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_sim.geometry.quaternions import quat_to_mat
+from pallas_sim.geometry.vectors import cross, dot, matvec, unit
+from pallas_sim.kernels import Index, add, get, loop, over, put
+from pallas_sim.rigid.model.state import State
+from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.model.tables import Pattern
+from pallas_sim.rigid.smooth import fluid, inertia, sparse_jacobian
+from pallas_sim.rigid.smooth.actuation import over_damping_blocks
+from pallas_sim.rigid.smooth.dynamics import Smooth
+from pallas_sim.rigid.smooth.spatial import inertia_times
+
+
+def is_implicit(system: System) -> bool:
+    return system.opt.integrator == "implicitfast" or system.topology.enabled("eulerdamp", "damper")
+
+
+def solver(state: State, system: System, smooth: Smooth, mass: Array) -> Callable[..., Array]:
+    """Factorises M + dt D, and returns the function that solves with it or with its transpose."""
+    tree, dt, fast = system.topology, system.opt.timestep, system.opt.integrator == "implicitfast"
+
+    def add_block(dof: Index, block: Array, matrix: Array) -> Array:
+        for k, row in enumerate(block):
+            matrix = add(matrix, dt * row[: k + 1], dof + k, get(tree.dof_depth, dof))
+        return matrix
+
+    matrix = loop(0, tree.nv, lambda dof, m: add_block(dof, get(smooth.damping, dof, size=1)[None], m), mass)
+    if fast:
+        matrix = over_damping_blocks(system, state.qpos, smooth.actuation.damping, add_block, matrix)
+        for pattern, values, weights in _sparse_dampers(system, smooth):
+            matrix = sparse_jacobian.add_coupling(pattern, values, dt * weights, matrix)
+        if smooth.drag is not None:
+            matrix = fluid.add_damping(system, smooth.poses, smooth.drag, matrix)
+    factor = inertia.factorize(tree, matrix)
+
+    def solve(force: Array, transposed: bool = False) -> Array:
+        def spin(_: Index, address: Index, dof: Index, qacc: Array) -> Array:
+            block = _free_block(matrix, dof) + dt * _gyroscopic_slope(state, smooth, address, dof)
+            return put(qacc, _solve_small(block.T if transposed else block, get(force, dof, size=6)), dof)
+
+        qacc = inertia.back_solve(tree, factor, force)
+        return over(tree.loose_bodies, spin, qacc) if fast else qacc
+
+    return solve
+
+
+def times(state: State, system: System, smooth: Smooth, x: Array) -> Array:
+    """D x."""
+
+    def add_block(dof: Index, block: Array, product: Array) -> Array:
+        return add(product, matvec(block, get(x, dof, size=len(block))), dof)
+
+    def spin(_: Index, address: Index, dof: Index, product: Array) -> Array:
+        return add_block(dof, _gyroscopic_slope(state, smooth, address, dof), product)
+
+    product = smooth.damping * x
+    if system.opt.integrator != "implicitfast":
+        return product
+    product = over_damping_blocks(system, state.qpos, smooth.actuation.damping, add_block, product)
+    for pattern, values, weights in _sparse_dampers(system, smooth):
+        product = sparse_jacobian.add_coupled(pattern, values, weights, x, product)
+    if smooth.drag is not None:
+        product += fluid.damping_times(system, smooth.poses, smooth.drag, x)
+    return over(system.topology.loose_bodies, spin, product)
+
+
+def _sparse_dampers(system: System, smooth: Smooth) -> Iterator[tuple[Pattern, Array, Array]]:
+    """The Jacobian and the damping of the tendons, and of the actuators that are not on joints."""
+    tree = system.topology
+    if tree.tendons is not None and smooth.tendons is not None:
+        yield tree.tendons.pattern, smooth.tendons.jacobian, smooth.tendon_damping
+    if tree.drives is not None:
+        yield tree.drives.pattern, smooth.actuation.moments, smooth.actuation.damping[tree.drives.actuators]
+
+
+def _free_block(matrix: Array, dof: Index) -> Array:
+    rows = [list(get(matrix, dof + i, 0, size=i + 1)) for i in range(6)]
+    return jnp.stack([jnp.stack([rows[max(i, j)][min(i, j)] for j in range(6)]) for i in range(6)])
+
+
+def _gyroscopic_slope(state: State, smooth: Smooth, address: Index, dof: Index) -> Array:
+    """The derivative of a free body's bias force by its velocity; left out, a tumbling body gains energy.
+
+    With C and I the coupling and rotational blocks of its mass matrix, the bias is ((R w) x C w, w x I w).
+    """
+    axes, spin = quat_to_mat(unit(get(state.qpos, address + 3, size=4))[0]), get(state.qvel, dof + 3, size=3)
+    turns = [get(smooth.poses.motion, dof + 3 + k) for k in range(3)]
+    momenta = [inertia_times(get(smooth.links, dof + 5), turn) for turn in turns]
+    coupling = jnp.stack([momentum[3:] for momentum in momenta], axis=1)
+    rotational = jnp.array([[dot(turn, momentum) for momentum in momenta] for turn in turns])
+    columns = [jnp.zeros(6, spin.dtype)] * 3
+    for k, direction in enumerate(jnp.eye(3, dtype=spin.dtype)):
+        force = cross(axes[:, k], matvec(coupling, spin)) + cross(matvec(axes, spin), coupling[:, k])
+        torque = cross(direction, matvec(rotational, spin)) + cross(spin, rotational[:, k])
+        columns.append(jnp.concatenate([force, torque]))
+    return jnp.stack(columns, axis=1)
+
+
+def _solve_small(matrix: Array, b: Array) -> Array:
+    """Gauss-Jordan elimination. The matrix is close to a mass matrix, so it needs no pivoting."""
+    rows = list(jnp.concatenate([matrix, b[:, None]], axis=1))
+    for k in range(len(rows)):
+        pivot_row = rows[k] * (1 / rows[k][k])
+        rows = [pivot_row if i == k else row - row[k] * pivot_row for i, row in enumerate(rows)]
+    return jnp.stack([row[-1] for row in rows])

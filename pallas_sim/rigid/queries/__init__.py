@@ -1,0 +1,1 @@
+"""Questions about one configuration, which need no dynamics."""

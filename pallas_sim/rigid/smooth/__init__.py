@@ -1,0 +1,1 @@
+"""The dynamics without constraints: kinematics, inertia, passive forces and actuators."""

@@ -1,0 +1,56 @@
+"""All that acts on one environment before any constraint does."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_sim.rigid.model.state import State
+from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.smooth import fluid, forces, inertia, sparse_jacobian
+from pallas_sim.rigid.smooth.actuation import Actuation, actuate
+from pallas_sim.rigid.smooth.custom import add_custom_forces
+from pallas_sim.rigid.smooth.kinematics import Poses, kinematics
+from pallas_sim.rigid.smooth.tendons import Tendons, measure_tendons, tendon_springs
+
+
+class Smooth(NamedTuple):
+    """All that needs no equation solved."""
+
+    poses: Poses
+    links: Array  # (nv, 10) their inertias
+    qfrc_bias: Array
+    qfrc_passive: Array
+    damping: Array  # (nv,) of the joints
+    actuation: Actuation
+    qfrc: Array  # every force but the constraints'
+    drag: fluid.Drag | None
+    tendons: Tendons | None
+    tendon_force: Any  # (ntendon,) of springs and dampers, or None
+    tendon_damping: Any
+
+
+def smooth_dynamics(state: State, system: System) -> Smooth:
+    tree, qpos, qvel = system.topology, state.qpos, state.qvel
+    poses = kinematics(system, qpos, state._mocap)
+    links, tendons = inertia.link_inertias(system, poses), measure_tendons(system, poses, qpos, qvel)
+    bias = forces.bias_forces(system, poses, links, qvel)
+    gravcomp, by_actuators = forces.gravity_compensation(system, poses), tree.dof_actgravcomp != 0
+    dampers, damping = forces.damper_forces(system, system.dof_damping, system.dof_dampingpoly, qvel)
+    passive = forces.spring_forces(system, qpos) + dampers + jnp.where(by_actuators, 0, gravcomp)
+
+    drag = pull = slowing = None
+    if tree.tendons is not None and tendons is not None:
+        coefficients = system.tendon_damping, system.tendon_dampingpoly
+        pull, slowing = forces.damper_forces(system, *coefficients, tendons.velocity)
+        pull += tendon_springs(system, tendons.length)
+        passive = sparse_jacobian.add_forces(tree.tendons.pattern, tendons.jacobian, pull, passive)
+    if system.opt.density is not None and tree.has_passive_forces:
+        drag = fluid.fluid_drag(system, poses, qvel)
+        passive += fluid.drag_forces(system, poses, drag)
+    passive = add_custom_forces(state, system, poses, passive)
+
+    actuation = actuate(state, system, poses, tendons, jnp.where(by_actuators, gravcomp, 0))
+    applied = state.qfrc_applied + forces.applied_forces(system, poses, state.xfrc_applied)
+    qfrc = passive + actuation.qfrc + applied - bias
+    return Smooth(poses, links, bias, passive, damping, actuation, qfrc, drag, tendons, pull, slowing)

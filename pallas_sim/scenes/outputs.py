@@ -1,0 +1,104 @@
+"""What a scene writes as it runs: frames of the grains, and tables of measurements."""
+
+import dataclasses
+import pathlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_sim import particles
+from pallas_sim.io import columns, formats
+from pallas_sim.io.text import write_text
+from pallas_sim.particles import State, System
+from pallas_sim.scenes.sections import Section
+
+OUTPUT_KEYS = ("file", "every", "interval", "measure")
+_FRAMES = 100  # of a run, unless the scene says otherwise
+
+
+def _amount(state: State, system: System) -> dict[str, Any]:
+    moving = ~state.frozen if state.active is None else ~state.frozen & state.active
+    return {"count": moving.sum(), "mass": jnp.where(moving, state.mass, 0).sum()}
+
+
+def _wall_loads(state: State, system: System) -> dict[str, Any]:
+    loads = particles.wall_loads(state, system)
+    found: dict[str, Any] = {}
+    for k in range(len(system.walls)):
+        for name, vector in (("force", loads.force[k]), ("torque", loads.torque[k])):
+            parts = zip("xyz", vector) if vector.ndim else [("z", vector)]
+            found |= {f"wall{k}_{name}_{axis}": value for axis, value in parts}
+    return found
+
+
+def _stress(state: State, system: System) -> dict[str, Any]:
+    tensor = particles.stress(state, system)
+    return {f"stress_{a}{b}": value for a, row in zip("xyz", tensor) for b, value in zip("xyz", row)}
+
+
+MEASURES: dict[str, Callable[[State, System], dict[str, Any]]] = {
+    "amount": _amount,
+    "energies": lambda *scene: {f"{name}_energy": x for name, x in vars(particles.energies(*scene)).items()},
+    "wall_loads": _wall_loads,
+    "stress": _stress,
+    "packing_fraction": lambda *scene: {"packing_fraction": particles.packing_fraction(*scene)},
+    "coordination": lambda *scene: {"coordination": particles.coordination(*scene)},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    path: pathlib.Path
+    every: int | None  # steps; None for a format of one frame, which gets the last
+    measures: tuple[str, ...]  # none for the grains themselves
+
+    def write(self, state: State, system: System, measured: dict[str, dict[str, Any]]) -> None:
+        append = self.every is not None and int(state.clock.steps) > 0 and self.path.exists()
+        if not self.measures:
+            return particles.write(self.path, state, system, append=append)
+        row = {"step": state.clock.steps, "time": state.time}
+        row |= {name: x for measure in self.measures for name, x in sorted(measured[measure].items())}
+        lines = columns.rows([np.asarray(x)[None] for x in row.values()], ",")
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(self.path, lines if append else [",".join(row) + "\n", *lines], append)
+
+
+def _output(section: Section, steps: int, dt: float) -> Output:
+    path, names = section.file(exists=False), section.values.get("measure", [])
+    measures = [
+        section.among("measure", x, MEASURES) for x in (names if isinstance(names, list) else [names])
+    ]
+    with section.blamed():
+        kind = formats.suffix(path)
+    if measures and kind != "csv":
+        raise section.bad("file", "measurements make a table, so the file's name must end in .csv")
+    if kind not in formats.SERIES and (key := section.one_of("every", "interval", needed=False)):
+        raise section.bad(
+            key, f"a .{kind} file holds the last frame only; leave {key} out, or write a .pvd file"
+        )
+    every = section.steps("every", "interval", dt, 0) if kind in formats.SERIES else None
+    return Output(path, every, tuple(dict.fromkeys(measures)))
+
+
+def outputs_of(
+    sections: Sequence[Section], inputs: Sequence[pathlib.Path], steps: int, dt: float
+) -> tuple[list[Output], int]:
+    """The outputs, and the steps between the frames that serve them all."""
+    outputs, taken = [_output(section, steps, dt) for section in sections], [x.resolve() for x in inputs]
+    least = min((output.every for output in outputs if output.every), default=max(1, steps // _FRAMES))
+    for k, (section, output) in enumerate(zip(sections, outputs)):
+        if output.path.resolve() in taken or output.path.is_dir():
+            raise section.bad(
+                "file", f"{output.path} is an input, a folder or another output; choose a new name"
+            )
+        taken.append(output.path.resolve())
+        if "every" in section and (output.every or 0) % least:
+            raise section.wrong(
+                "every", f"a multiple of {least}, the steps between the most frequent outputs"
+            )
+        if output.every is not None:
+            multiple = max(1, round((output.every or steps / _FRAMES) / least))
+            outputs[k] = dataclasses.replace(output, every=multiple * least)
+    return outputs, least

@@ -1,0 +1,114 @@
+"""The system of a scene. Its keys are the arguments of the same things in Python."""
+
+import dataclasses
+from typing import Any
+
+from pallas_sim import particles
+from pallas_sim.io.records import ParticleData
+from pallas_sim.particles.integrate import consistency
+from pallas_sim.scenes.sections import REQUIRED, Section
+
+SYSTEM_KEYS = "dt box_anchor box_length periodic gravity search skin shear_rate strain_rate spare".split()  # noqa: SIM905
+_LAWS = {
+    "hooke": particles.Hooke,
+    "hertz": particles.Hertz,
+    "jkr": particles.JKR,
+    "dmt": particles.DMT,
+    "lennard_jones": particles.LennardJones,
+    "wca": particles.WCA,
+}
+_WALLS = {
+    "plane": particles.Plane,
+    "box": particles.Box,
+    "cylinder": particles.Cylinder,
+    "cone": particles.Cone,
+    "mesh": particles.Mesh,
+}
+
+
+def _arguments(section: Section, kind: type, *more: str, without: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The fields of a dataclass. The section may also have `more` keys."""
+    fields = [field for field in dataclasses.fields(kind) if field.name not in without]
+    section.allow([*more, *(field.name for field in fields)])
+
+    def value(field: dataclasses.Field) -> Any:
+        if field.name == "inside":
+            return section.flag("inside", True)
+        if field.name == "material":
+            return section.count("material", 0, least=0)
+        return section.numbers(
+            field.name, REQUIRED if field.default is dataclasses.MISSING else field.default
+        )
+
+    return {field.name: value(field) for field in fields}
+
+
+def _kind(section: Section, kinds: dict[str, Any]) -> Any:
+    if "kind" not in section:  # it may be misspelt
+        section.allow(
+            {"kind", "file", "scale"} | {x.name for kind in kinds.values() for x in dataclasses.fields(kind)}
+        )
+    return kinds[section.choice("kind", kinds)]
+
+
+def _wall(section: Section) -> Any:
+    if (kind := _kind(section, _WALLS)) is particles.Mesh and "vertices" not in section:
+        motion = _arguments(section, kind, "kind", "file", "scale", without=("vertices", "faces"))
+        return particles.read_mesh(section.file(), section.positive("scale", 1), **motion)
+    return kind(**_arguments(section, kind, "kind"))
+
+
+def dimension(section: Section) -> int:
+    """That of the first vector in [system]."""
+    for key in ("box_length", "box_anchor", "gravity", "periodic"):
+        if isinstance(vector := section.values.get(key), list):
+            if len(vector) not in (2, 3):
+                raise section.wrong(key, "a list with an entry for each of 2 or 3 axes")
+            return len(vector)
+    return 3
+
+
+def _bare(section: Section, data: ParticleData | None) -> particles.System:
+    """The box may come from a file of grains. The law and a missing time step are filled in later."""
+    vector = (dimension(section),)
+    from_file = data is not None and "box_length" not in section
+    anchor, length = (data.box_anchor, data.box_length) if data and from_file else ([0] * vector[0], REQUIRED)
+    return particles.make_system(
+        section.positive("dt", 1),
+        section.numbers("box_anchor", anchor, vector),
+        section.numbers("box_length", length, vector),
+        particles.Hooke(kn=1),
+        section.flag("periodic", data.periodic if data and from_file and data.periodic else True, vector[0]),
+        section.numbers("gravity", None, vector),
+        search=section.choice("search", ("auto", "cells", "sap", "all_pairs"), "auto"),
+        skin=section.numbers("skin", None, ()),
+        shear_rate=section.numbers("shear_rate", None, ()),
+        strain_rate=section.numbers("strain_rate", None, vector),
+    )
+
+
+def _with(system: particles.System, **changes: Any) -> particles.System:
+    system = system.replace(**changes)
+    consistency.check_system_shapes(system, len(system.periodic))
+    consistency.check_system_values(system)
+    return system
+
+
+def system_of(scene: Section, data: ParticleData | None) -> particles.System:
+    """It grows part by part, so that a complaint is known to be about the last."""
+    with (section := scene.table("system")).blamed():
+        system = _bare(section, data)
+    with (section := scene.table("law")).blamed():
+        kind = _kind(section, _LAWS)
+        system = _with(system, law=kind(**_arguments(section, kind, "kind")))
+    for name, kind, more in (
+        ("thermostat", particles.Langevin, ()),
+        ("bond", particles.Bond, ("gap", "pairs")),
+    ):
+        if name in scene:
+            with (section := scene.table(name)).blamed():
+                system = _with(system, **{name: kind(**_arguments(section, kind, *more))})
+    for section in scene.tables("walls"):
+        with section.blamed():
+            system = _with(system, walls=[*system.walls, _wall(section)])
+    return system

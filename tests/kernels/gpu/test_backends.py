@@ -1,0 +1,72 @@
+"""Both GPU back ends against the CPU's results. Without a GPU, interpreters stand in for it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_sim as ps
+from tests.kernels.cases import CASES, build
+from tests.kernels.gpu import programs
+from tests.kernels.gpu.stand_ins import BACKENDS, HAS_GPU, on, with_and_without_gpu
+from tests.kernels.test_against_vmap import assert_same
+from tests.kernels.test_pallas_call import lane_program
+
+pytestmark = pytest.mark.device
+rehearsal = () if HAS_GPU else pytest.mark.slow
+# tests/kernels already runs Triton's kernels in the interpreter.
+backends = pytest.mark.parametrize("backend", [pytest.param("triton", marks=rehearsal), "mosaic_gpu"])
+
+
+@backends
+@pytest.mark.parametrize("name", CASES)
+def test_every_rule(name, backend):
+    f, in_axes, args = build(name)
+    assert_same(*with_and_without_gpu(backend, ps.kernel(f, in_axes), args))
+
+
+@backends
+@pytest.mark.parametrize("name", ["functions", "rounding", "ragged_loops"])
+def test_float64(name, backend, x64):
+    f, in_axes, args = build(name)
+    assert_same(*with_and_without_gpu(backend, ps.kernel(f, in_axes), args))
+
+
+@pytest.mark.smoke
+@backends
+def test_a_hand_written_kernel(backend):
+    assert_same(*with_and_without_gpu(backend, *lane_program()))
+
+
+@backends
+def test_rows_changed_in_place_in_a_ragged_warp(backend):
+    x = np.arange(35 * 3, dtype=np.float32).reshape(35, 3)
+    with on(backend):
+        np.testing.assert_array_equal(jax.jit(ps.kernel(lambda row: row + 1, donate=0))(x), x + 1)
+
+
+@backends
+def test_the_sum_for_a_shared_gradient_repeats_bit_for_bit(backend):
+    fn, args = programs.shared_gradient()
+    got, expected = with_and_without_gpu(backend, fn, args)
+    assert_same(got, expected)
+    with on(backend):
+        np.testing.assert_array_equal(jax.jit(fn)(*args), got)
+
+
+@backends
+def test_a_matrix_product_keeps_all_of_float32(backend):
+    """TF32 has 10 bits, so it would round this factor to 1."""
+    factor = np.float32(1 + 2**-14)
+    with on(backend):
+        product = ps.kernel(jnp.matmul)(np.full((40, 16, 16), factor), np.ones((40, 16, 16), np.float32))
+    np.testing.assert_array_equal(product, 16 * factor)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=rehearsal) for name in programs.CORE])
+def test_built_in_programs(name, backend):
+    got, expected = with_and_without_gpu(backend, *programs.BUILT_IN[name]())
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        # A few steps of stiff contact amplify a different rounding about a thousand times.
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=5e-4 * np.abs(theirs * 1.0).max(initial=0))
