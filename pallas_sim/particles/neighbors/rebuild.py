@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_sim.geometry import sweep
 from pallas_sim.kernels import Packed, builtin_kernel, pack, ragged_loop, row, unpack, with_row
 from pallas_sim.particles.forces.contacts import ABSENT, Grain, history_length
 from pallas_sim.particles.model import periodic_box
 from pallas_sim.particles.model.types import Anchor, Frame, Large, Links, Neighbors, System
-from pallas_sim.particles.neighbors import cells, levels, sweep
+from pallas_sim.particles.neighbors import cells, levels
 from pallas_sim.particles.walls import meshes
 from pallas_sim.particles.walls.tables import tabulated
 from pallas_sim.pytree import Struct, static
@@ -35,7 +36,11 @@ def _all_pairs(r: Array, reach: Array, system: System) -> tuple[Array, Array, _A
 
 
 # Each gives a new order of the grains, its inverse, and something that can `visit` a grain's candidates.
-SEARCHES = {"sap": sweep.prepare, "cells": cells.prepare, "all_pairs": _all_pairs}
+def _sweep(r: Array, reach: Array, system: System) -> tuple[Array, Array, sweep.Sweep]:
+    return sweep.sorted_points(r, system.box_anchor, periodic_box.period(system))
+
+
+SEARCHES = {"sap": _sweep, "cells": cells.prepare, "all_pairs": _all_pairs}
 
 
 class _Ball(Struct):

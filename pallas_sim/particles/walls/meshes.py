@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_sim.geometry.box_tree import BoxTree, box_tree, z_order
 from pallas_sim.geometry.distances import from_face, hides
 from pallas_sim.kernels import row, with_row
 from pallas_sim.particles.walls.tables import Faces
 from pallas_sim.pytree import Struct
 
-_BRANCHES = 8
 _SAME_CONTACT = 0.9  # the least cosine between a contact's normals at one step and the next
 
 
@@ -36,14 +36,9 @@ class FaceList(Struct):
 
 
 def unlisted(faces: Faces) -> FaceList:
-    """Orders the faces along a Z-curve."""
-    centers = lax.stop_gradient(faces.vertices)[faces.corners].mean(1)
-    centers -= centers.min(0, keepdims=True)
-    cell = (1023 * centers / jnp.maximum(centers.max(), np.finfo(centers.dtype).tiny)).astype(jnp.int32)
-    bit, axis = np.indices((1, 10, cell.shape[1]), np.int32)[1:]
-    code = (((cell[:, None] >> bit) & 1) << (3 * bit + axis)).sum((1, 2))
-    order = jnp.argsort(code).astype(jnp.int32)
-    return FaceList(order, lax.stop_gradient(faces.vertices), faces.corners, jnp.int32(0))
+    vertices = lax.stop_gradient(faces.vertices)
+    order = z_order(vertices[faces.corners])
+    return FaceList(order=order, vertices=vertices, corners=faces.corners, needed=jnp.int32(0))
 
 
 def have_moved(faces: Faces, known: FaceList, skin: Array) -> Array:
@@ -51,54 +46,34 @@ def have_moved(faces: Faces, known: FaceList, skin: Array) -> Array:
 
 
 class Tree(Struct):
-    """Bounding boxes of runs of faces, the widest first. All lanes walk it together."""
+    """The faces in the order of their tree of boxes."""
 
-    boxes: tuple[Array, ...]  # each (nodes, 2, d): the lower and upper corners
-    corners: Array  # (faces, d, d), in the tree's order
-    order: Array
+    boxes: BoxTree
+    corners: Array  # (faces, d, d)
+    order: Array  # (faces,) the index of each in the walls' table
 
-    def near(self, r: Array, reach: Array, found: Any) -> Any:
+    def near(self, r: Array, reach: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
         """Appends the faces within `reach` of r to `found`, which holds their indices and their number."""
 
-        def leaf(k: Array, found: Any) -> Any:
-            (index, count), distance = found, from_face(r, row(self.corners, k), 0 * reach)[1]
+        def is_near(lower: Array, upper: Array, _: object) -> Array:
+            gap = jnp.maximum(jnp.maximum(lower - r, r - upper), 0)
+            return gap @ gap < reach * reach
+
+        def measure(k: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+            index, count = found
+            distance = from_face(r, row(self.corners, k), 0 * reach)[1]
             return lax.cond(
                 distance < reach,
                 lambda: (with_row(index, count, row(self.order, k)), count + 1),
                 lambda: found,
             )
 
-        def descend(depth: int, parent: Any, found: Any) -> Any:
-            def child(k: Array, found: Any) -> Any:
-                node = parent * _BRANCHES + k
-                lower, upper = row(self.boxes[depth], node)
-                gap = jnp.maximum(jnp.maximum(lower - r, r - upper), 0)
-                last = depth + 1 == len(self.boxes)
-                return lax.cond(
-                    (gap @ gap < reach * reach) & (lower[0] <= upper[0]),
-                    lambda: leaf(node, found) if last else descend(depth + 1, node, found),
-                    lambda: found,
-                )
-
-            return lax.fori_loop(np.int32(0), np.int32(_BRANCHES), child, found)
-
-        return descend(0, np.int32(0), found)
+        return self.boxes.walk(np.int32(0), np.int32(len(self.order)), is_near, measure, found)
 
 
 def tree(faces: Faces, order: Array) -> Tree:
     corners = faces.vertices[faces.corners[order]]
-    lower, upper = corners.min(1), corners.max(1)
-    boxes: list[Array] = []
-    while not boxes or len(lower) > 1:
-        spare = [(0, -len(lower) % _BRANCHES), (0, 0)]
-        lower, upper = (
-            jnp.pad(lower, spare, constant_values=np.inf),
-            jnp.pad(upper, spare, constant_values=-np.inf),
-        )
-        boxes.append(jnp.stack([lower, upper], 1))
-        lower, upper = (x.reshape(-1, _BRANCHES, x.shape[1]) for x in (lower, upper))
-        lower, upper = lower.min(1), upper.max(1)
-    return Tree(tuple(reversed(boxes)), corners, order)
+    return Tree(boxes=box_tree(corners), corners=corners, order=order)
 
 
 def search(tree: Tree, r: Array, reach: Array, jump: Array, periodic: tuple[bool, ...], capacity: int) -> Any:

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_sim.geometry import sweep
 from pallas_sim.geometry.colliders.shapes import Shape, Touch
 from pallas_sim.geometry.vectors import dot
 from pallas_sim.kernels import Index, choose, get, get_all, over, when
-from pallas_sim.rigid.collision import bitset, broad_phase, sweep
+from pallas_sim.rigid.collision import bitset, broad_phase
 from pallas_sim.rigid.collision.broad_phase import Bounds, Plan
 from pallas_sim.rigid.collision.contact_buffer import Found, nothing_found
 from pallas_sim.rigid.collision.convex import planes
@@ -186,7 +187,7 @@ def _swept_marks(scene: _Scene, bounds: Bounds, groups: list[_Group], starts: li
         bit = get(bits, i, j)
         return bitset.mark(marked, jnp.maximum(bit, 0), bit >= 0)
 
-    return sweep.over_overlaps(bounds, geoms, meet, marked)
+    return sweep.over_overlaps(bounds.centers[geoms], bounds.radii[geoms], meet, marked)
 
 
 def _candidates(kind: tuple[int, int], a: Shape, b: Shape) -> list[Touch]:

@@ -1,104 +1,44 @@
 """Where a ray first meets a geom. Distances are in multiples of the ray's direction."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from pallas_sim.geometry.colliders.shapes import Shape
-from pallas_sim.geometry.vectors import TINY, cross, dot, sign, vecmat
-from pallas_sim.kernels import Index, choose, get, loop, over, when
+from pallas_sim.geometry.rays import (
+    MISS,
+    Hit,
+    Span,
+    first_crossing,
+    nearer,
+    seen_from,
+    through_ball,
+    through_both,
+    through_box,
+    to_mesh,
+    to_plane,
+    to_triangle,
+)
+from pallas_sim.geometry.vectors import TINY, cross, dot, sign
+from pallas_sim.kernels import Index, choose, get, over, when
 from pallas_sim.rigid.collision.terrain import Terrain, terrain_of
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, HFIELD, MESH, PLANE
 from pallas_sim.rigid.smooth.kinematics import Poses, geom_frame
-
-MISS = 1e18
-Span = tuple[Array, Array]  # where the ray enters and leaves a convex shape
-Hit = tuple[Array, Array]  # a distance, and the part of a mesh or height field that is there
-
-
-def seen_from(shape: Shape, start: Array, way: Array) -> tuple[Array, Array]:
-    return vecmat(start - shape.pos, shape.mat), vecmat(way, shape.mat)
-
-
-def _ball(start: Array, way: Array) -> Span:
-    """The unit ball, in any number of dimensions."""
-    speed = jnp.maximum(dot(way, way), TINY)
-    middle = -dot(start, way) / speed
-    room = 1 - dot(start + middle * way, start + middle * way)
-    half = jnp.sqrt(jnp.where(room > 0, room, 1) / speed)
-    return jnp.where(room > 0, middle - half, MISS), jnp.where(room > 0, middle + half, -MISS)
-
-
-def _slabs(size: Array, start: Array, way: Array) -> Span:
-    pace = 1 / jnp.maximum(jnp.abs(way), 1e-12)
-    return jnp.max((-size - sign(way) * start) * pace), jnp.min((size - sign(way) * start) * pace)
-
-
-def _both(a: Span, b: Span) -> Span:
-    enter, leave = jnp.maximum(a[0], b[0]), jnp.minimum(a[1], b[1])
-    return jnp.where(enter <= leave, enter, MISS), jnp.where(enter <= leave, leave, -MISS)
-
-
-def _first(span: Span) -> Array:
-    enter, leave = span
-    return jnp.where((enter > leave) | (leave < 0), MISS, jnp.where(enter >= 0, enter, leave))
 
 
 def to_primitive(kind: Index, size: Array, start: Array, way: Array) -> Array:
     """In the frame of a sphere, capsule, ellipsoid, cylinder or box."""
     radii = jnp.where(kind == ELLIPSOID, size, size[0])
     radii = jnp.where(radii > 0, radii, 1)
-    tube = _both(_ball(start[:2] / radii[:2], way[:2] / radii[:2]), _slabs(size[1:2], start[2:], way[2:]))
+    tube = through_both(
+        through_ball(start[:2] / radii[:2], way[:2] / radii[:2]), through_box(size[1:2], start[2:], way[2:])
+    )
     lift = jnp.array([0, 0, 1], size.dtype) * jnp.where(kind == CAPSULE, size[1], 0)
-    top, bottom = (_ball((start + end) / radii, way / radii) for end in (-lift, lift))
+    top, bottom = (through_ball((start + end) / radii, way / radii) for end in (-lift, lift))
     capsule = jnp.stack([top[0], bottom[0], tube[0]]).min(), jnp.stack([top[1], bottom[1], tube[1]]).max()
     span = choose(kind == CAPSULE, capsule, choose(kind == CYLINDER, tube, top))
-    return _first(choose(kind == BOX, _slabs(size, start, way), span))
-
-
-def _to_plane(size: Array, start: Array, way: Array) -> Array:
-    """Only from the front, and only the part that is drawn."""
-    descends = way[2] < -TINY
-    distance = -start[2] / jnp.where(descends, way[2], -1)
-    within = jnp.all((size[:2] <= 0) | (jnp.abs(start[:2] + distance * way[:2]) <= size[:2]))
-    return jnp.where(descends & within & (distance >= 0), distance, MISS)
-
-
-def _to_triangle(corners: Array, start: Array, way: Array) -> tuple[Array, Array]:
-    """The distance to its plane, and whether the ray meets the triangle there."""
-    a, b, c = corners - start[None]
-    normal = cross(b - a, c - a)
-    closing = dot(normal, way)
-    crosses = jnp.abs(closing) > TINY
-    distance = dot(normal, a) / jnp.where(crosses, closing, 1)
-    sides = jnp.stack([dot(cross(p, q - p), way) for p, q in ((a, b), (b, c), (c, a))]) * sign(closing)
-    return distance, crosses & (distance >= 0) & jnp.all(
-        sides >= -64 * jnp.finfo(way.dtype).eps * jnp.abs(closing)
-    )
-
-
-def _nearer(hit: Hit, part: Index, distance: Array, meets: Any) -> Hit:
-    return choose(meets & (distance < hit[0]), (distance, jnp.asarray(part, jnp.int32)), hit)
-
-
-def _search_mesh(system: System, first: Index, stop: Index, start: Array, way: Array, hit: Hit) -> Hit:
-    """In the mesh's unit cube."""
-    scenery = system.topology.sensors.scenery
-    assert scenery is not None
-    spheres, triangles = scenery.spheres.astype(way.dtype), scenery.triangles.astype(way.dtype)
-
-    def try_clump(k: Index, hit: Hit) -> Hit:
-        def try_triangle(part: Index, hit: Hit) -> Hit:
-            return _nearer(hit, part, *_to_triangle(get(triangles, part), start, way))
-
-        sphere, (begin, end) = get(spheres, k), get(scenery.clumps, k)
-        enter, leave = _ball((start - sphere[:3]) / sphere[3], way / sphere[3])
-        return when((leave >= 0) & (enter < hit[0]), lambda h: loop(begin, end, try_triangle, h), hit)
-
-    return loop(first, stop, try_clump, hit)
+    return first_crossing(choose(kind == BOX, through_box(size, start, way), span))
 
 
 def _terrain_sides(terrain: Terrain, start: Array, way: Array) -> Array:
@@ -107,9 +47,9 @@ def _terrain_sides(terrain: Terrain, start: Array, way: Array) -> Array:
 
     def box(height: Array) -> Span:
         middle = jnp.array([0, 0, 1], x.dtype) * height / 2
-        return _slabs(jnp.stack([x, y, abs(height) / 2]), start - middle, way)
+        return through_box(jnp.stack([x, y, abs(height) / 2]), start - middle, way)
 
-    return jnp.stack([*box(top), _first(box(-base))])
+    return jnp.stack([*box(top), first_crossing(box(-base))])
 
 
 def _search_terrain(terrain: Terrain, start: Array, way: Array, hit: Hit) -> Hit:
@@ -119,8 +59,8 @@ def _search_terrain(terrain: Terrain, start: Array, way: Array, hit: Hit) -> Hit
         point = start + distance * way
         a, b, c = terrain.triangle(terrain.part_at(point))
         is_below = dot(cross(b - a, c - a), point - a) < 0
-        hit = _nearer(hit, part, distance, (distance >= 0) & (enter <= leave) & is_below)
-    hit, begin = _nearer(hit, -3, to_base, True), jnp.maximum(enter, 0)
+        hit = nearer(hit, part, distance, (distance >= 0) & (enter <= leave) & is_below)
+    hit, begin = nearer(hit, -3, to_base, True), jnp.maximum(enter, 0)
     cell = terrain.cell_at(start + begin * way)
     forward, pace = way[:2] >= 0, 1 / jnp.maximum(jnp.abs(way[:2]), 1e-12)
 
@@ -132,7 +72,7 @@ def _search_terrain(terrain: Terrain, start: Array, way: Array, hit: Hit) -> Hit
         cell, _, hit = carry
         for half in range(2):
             part = terrain.part(cell, half)
-            hit = _nearer(hit, part, *_to_triangle(terrain.triangle(part), start, way))
+            hit = nearer(hit, part, *to_triangle(terrain.triangle(part), start, way))
         walls = (terrain.ground(cell + forward) - start[:2]) * sign(way[:2]) * pace
         crosses = jnp.stack([walls[0] <= walls[1], ~(walls[0] <= walls[1])])
         return cell + jnp.where(crosses, 2 * forward.astype(jnp.int32) - 1, 0), jnp.min(walls), hit
@@ -154,15 +94,17 @@ def _search(system: System, poses: Poses, start: Array, way: Array, body: Index)
 
     def try_geom(geom: Index, first: Index, stop: Index, best: tuple[Array, Hit]) -> tuple[Array, Hit]:
         kind, size, *ray = _local_ray(system, poses, geom, start, way)
-        hit = when(kind == PLANE, lambda hit: _nearer(hit, 0, _to_plane(size, *ray), True), best[1])
+        hit = when(kind == PLANE, lambda hit: nearer(hit, 0, to_plane(size, *ray), True), best[1])
         hit = when(
             (kind > HFIELD) & (kind < MESH),
-            lambda h: _nearer(h, 0, to_primitive(kind, size, *ray), True),
+            lambda h: nearer(h, 0, to_primitive(kind, size, *ray), True),
             hit,
         )
         if MESH in kinds:
-            near = (kind == MESH) & (_first(_slabs(jnp.full(3, 1.001, size.dtype), *ray)) < MISS)
-            hit = when(near, lambda hit: _search_mesh(system, first, stop, ray[0], ray[1], hit), hit)
+            near = (kind == MESH) & (first_crossing(through_box(jnp.full(3, 1.001, size.dtype), *ray)) < MISS)
+            triangles = scenery.triangles.astype(way.dtype)
+            first, stop = get(scenery.clumps, first)[0], get(scenery.clumps, jnp.maximum(stop - 1, 0))[1]
+            hit = when(near, lambda hit: to_mesh(triangles, first, stop, ray[0], ray[1], hit), hit)
         if HFIELD in kinds:
             hit = when(
                 kind == HFIELD, lambda h: _search_terrain(terrain_of(system, geom), ray[0], ray[1], h), hit
@@ -180,15 +122,15 @@ def cast(system: System, poses: Poses, start: Array, way: Array, body: Index) ->
         return -jnp.ones((), way.dtype)
     geom, (_, part) = _search(*lax.stop_gradient((system, poses, start, way)), body)
     kind, size, *ray = _local_ray(system, poses, jnp.maximum(geom, 0), start, way)
-    distance = jnp.where(kind == PLANE, _to_plane(size, *ray), to_primitive(kind, size, *ray))
+    distance = jnp.where(kind == PLANE, to_plane(size, *ray), to_primitive(kind, size, *ray))
     if len(scenery.triangles):
         corners = get(scenery.triangles.astype(way.dtype), jnp.maximum(part, 0))
-        distance = jnp.where(kind == MESH, _to_triangle(corners, *ray)[0], distance)
+        distance = jnp.where(kind == MESH, to_triangle(corners, *ray)[0], distance)
     if np.any(tree.geom_type == HFIELD):
 
         def on_terrain(_: Array) -> Array:
             terrain = terrain_of(system, jnp.maximum(geom, 0))
-            on_top = _to_triangle(terrain.triangle(jnp.maximum(part, 0)), *ray)[0]
+            on_top = to_triangle(terrain.triangle(jnp.maximum(part, 0)), *ray)[0]
             return jnp.where(part < 0, get(_terrain_sides(terrain, *ray), jnp.maximum(-1 - part, 0)), on_top)
 
         distance = when(kind == HFIELD, on_terrain, distance)

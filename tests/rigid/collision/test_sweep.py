@@ -6,17 +6,7 @@ import pytest
 
 from pallas_sim import rigid
 from pallas_sim.rigid.collision.search import is_swept
-from pallas_sim.rigid.collision.sweep import sorting_network
 from tests.rigid.collision import shapes
-
-
-@pytest.mark.parametrize("count", [2, 3, 7, 16, 17, 100, 257])
-def test_the_network_sorts(count):
-    keys = np.random.default_rng(count).integers(0, count, (count, 200))
-    expected = np.sort(keys, axis=0)
-    for i, j in sorting_network(count):
-        keys[[i, j]] = np.sort(keys[[i, j]], axis=0)
-    np.testing.assert_array_equal(keys, expected)
 
 
 def crowd(count, geoms):
