@@ -69,7 +69,9 @@ def run(args: argparse.Namespace) -> None:
 
 def _simulate(job: Job, output: Any) -> Any:
     options = {"control": job.control, "record": job.record, "progress": True if job.scene else None}
-    state, _ = ps.rollout(job.step, job.state, job.system, job.steps, job.every, output=output, **options)
+    state, _ = ps.rollout(
+        job.step, job.state, job.system, job.steps, job.every, output=output, on_frame=output.write, **options
+    )
     if job.scene:
         job.scene.write(job.record(state))
     return state
@@ -108,7 +110,7 @@ class _Output(Checkpointed):
     def __init__(
         self, job: Job, folder: pathlib.Path, resume: bool, settings: dict[str, Any], is_named: bool
     ) -> None:
-        super().__init__(self._write, folder, resume)
+        super().__init__(None, folder, resume)
         self.job, self.kept_every = job, settings.get("every")
         self.fixed |= {"settings": settings, "steps": job.steps}
         self.is_lasting = bool(is_named or resume or job.scene or self.kept_every or folder.exists())
@@ -127,7 +129,7 @@ class _Output(Checkpointed):
             scene.write(scene.record(state))
         return state, self.first
 
-    def _write(self, frame: tuple[Any, ...]) -> None:
+    def write(self, frame: tuple[Any, ...]) -> None:
         self.frame_step += self.job.every
         if self.job.scene:
             self.job.scene.write(frame)

@@ -40,6 +40,10 @@ def rollout(
     grows as the square root of `steps`.
 
     Args:
+        step: a function `step(state, system)` that returns the next state, such as `rigid.step`.
+        state: the state to start from: any pytree that `step` takes.
+        system: passed to `step` unchanged.
+        steps: how many steps to take, up to 2**31 - 1.
         every: steps from one frame to the next. The first frame is the state after `every` steps.
         control: arrays that lead with `steps`, or a policy, `control(state)` or `control(state, t)`.
             Its value at each step becomes `state.ctrl` or, for a state without one, `step`'s third argument.
@@ -49,7 +53,11 @@ def rollout(
         output: a folder for the frames, which then stay on the disk, and for a checkpoint every minute.
         resume: goes on from the checkpoint in `output`, if there is one, until `steps` are done in all.
         on_frame: is called with each frame, as NumPy arrays. Without `output`, no frames are then kept.
+
+    Returns:
+        The final state, and the frames, whose arrays lead with an axis of length `steps // every`.
     """
+    _check_kinds(step, record, on_frame, progress, resume)
     steps, every = _count("steps", steps, 0), _count("every", every, 1)
     truncate = None if truncate is None else _count("truncate", truncate, 1)
     policy, sequence = split_policy(control) if callable(control) else (None, _sequence(control, steps))
@@ -60,14 +68,25 @@ def rollout(
         if output is not None or on_frame is not None:
             raise TypeError("output= and on_frame= work on the host; call this rollout outside jit and grad")
         return _traced(plan, steps, state, system, sequence)
-    sink: Output = InMemory() if on_frame is None else Streamed(on_frame)
+    sink: Output = InMemory() if on_frame is None else Streamed(None)
     if output is not None:  # the command brings an Output of its own
-        sink = output if isinstance(output, Output) else InFolder(on_frame, as_path(output), resume)
-    return host.Run(plan, steps, system, sequence, sink).finish(state, progress)
+        sink = output if isinstance(output, Output) else InFolder(None, as_path(output), resume)
+    return host.Run(plan, steps, system, sequence, sink, on_frame).finish(state, progress)
+
+
+def _check_kinds(step: Any, record: Any, on_frame: Any, progress: Any, resume: Any) -> None:
+    if not callable(step):
+        raise TypeError(f"step must be a function such as rigid.step, not {type(step).__name__}")
+    for name, function in {"record": record, "on_frame": on_frame}.items():
+        if not (function is None or callable(function)):
+            raise TypeError(f"{name} must be a function of one argument, but is {function!r}")
+    for name, flag in {"progress": progress, "resume": resume}.items():
+        if np.ndim(flag) or flag not in (None, True, False):
+            raise TypeError(f"{name} must be True or False, but is {flag!r}")
 
 
 def _count(name: str, value: Any, least: int) -> int:
-    if not (isinstance(value, int | np.integer) and least <= value <= _MOST_STEPS):
+    if isinstance(value, bool) or not (isinstance(value, int | np.integer) and least <= value <= _MOST_STEPS):
         raise ValueError(
             f"{name} is {value!r} but must be a whole number from {least} to 2**31 - 1, and static under jit"
         )

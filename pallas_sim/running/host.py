@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim import health
+from pallas_sim.convert import to_numpy
 from pallas_sim.hosts import agreed
-from pallas_sim.kernels import bytes_of, require_memory
+from pallas_sim.kernels import bytes_of, flatten, require_memory
 from pallas_sim.running.outputs import Output
 from pallas_sim.running.plan import ByIdentity, Plan
 from pallas_sim.running.watching import Interrupted, Progress, deferred
@@ -21,11 +23,21 @@ from pallas_sim.running.watching import Interrupted, Progress, deferred
 _SECONDS = 0.4  # that a stretch should take
 _SHORTEST = 16  # steps in a stretch: a call of the granular step costs a few steps more, to sort its grains
 _GROWTH = 32  # from one stretch to the next, at most
+_OUTPUT_SECONDS = 0.4  # that the output of its frames should take; at twice that, it is cut short
+
+OnFrame = Callable[[Any], Any]
 
 
 class Run:
-    def __init__(self, plan: Plan, steps: int, system: Any, sequence: Any, output: Output) -> None:
-        self.plan, self.steps, self.system, self.sequence, self.output = plan, steps, system, sequence, output
+    def __init__(
+        self, plan: Plan, steps: int, system: Any, sequence: Any, output: Output, on_frame: OnFrame | None
+    ) -> None:
+        self.plan = plan
+        self.steps = steps
+        self.system = system
+        self.sequence = sequence
+        self.output = output
+        self.on_frame = on_frame
 
     def finish(self, state: Any, progress: bool | None) -> tuple[Any, Any]:
         if any(map(health.overflows, health.monitored(state))):
@@ -58,6 +70,7 @@ class Run:
     def _begin(self, state: Any) -> None:
         self.state, self.done = self.output.start(state, self.system, self.steps, self.plan.every)
         self.initial, self.length = self.state, _SHORTEST
+        self.frames_at_once = _SHORTEST
         self.is_compiled = self.output.keeps_buffer and self.steps <= _SHORTEST  # or nobody needs its time
         self.form = jax.eval_shape(self.plan.frame, self.state)
         self.rows = self.output.rows(self.form, self.steps // self.plan.every)
@@ -80,15 +93,43 @@ class Run:
         every = self.plan.every
         stop = min(self.done + self.length, self.steps)
         if not self.output.keeps_buffer:
-            stop = min(stop, (self.done // every + self.rows) * every)
+            stop = min(stop, (self.done // every + min(self.rows, self.frames_at_once)) * every)
         after, seconds = self._attempt(stop)
         if (roomier := health.grown(self.state, after)) is not None:
             self._make_room(roomier, after)
         elif self.done or not self._tune(stop, seconds):
-            self.output.take(self.buffer, self.done // every, stop // every)
             fitting = int((stop - self.done) * min(_SECONDS / seconds, _GROWTH))
-            self.state, self.done, self.length = after, stop, max(fitting, _SHORTEST)
+            self.length = max(fitting, _SHORTEST)
+            delivered = self._deliver(stop)
+            if delivered < stop:  # the state must not run ahead of the frames
+                stop, after = delivered, self._attempt(delivered)[0]
+            self.state, self.done = after, stop
             self.output.reached(after, stop, seconds)
+
+    def _deliver(self, stop: int) -> int:
+        """Hands over the frames of a stretch, as far as time allows. Returns the step that this reached."""
+        began = time.perf_counter()
+        first, last = self.done // self.plan.every, stop // self.plan.every
+        end = first + self._announce(last - first)
+        self.output.take(self.buffer, first, end)
+        if end > first:
+            seconds = agreed(time.perf_counter() - began + 1e-9)
+            self.frames_at_once = max(int((end - first) * min(_OUTPUT_SECONDS / seconds, _GROWTH)), 1)
+        return stop if end == last else end * self.plan.every
+
+    def _announce(self, count: int) -> int:
+        """Calls `on_frame` with the buffer's first frames, and returns how many it took in time."""
+        if not (self.on_frame and count):
+            return count
+        deadline = time.perf_counter() + 2 * _OUTPUT_SECONDS
+        is_alone = jax.process_count() == 1  # several hosts must all stop at the same step
+        leaves, tree = flatten(to_numpy(self.buffer))
+        for k in range(count):
+            # Copies, because the buffer is used again and the function may keep what it gets.
+            self.on_frame(tree.unflatten([np.array(x[k]) for x in leaves]))
+            if is_alone and time.perf_counter() > deadline:
+                return k + 1
+        return count
 
     def _attempt(self, stop: int) -> tuple[Any, float]:
         """The state at step `stop` or at an overflow before it, and the seconds that this took."""

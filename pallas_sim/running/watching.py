@@ -14,7 +14,13 @@ _PATIENCE = 2.0  # seconds before a bar appears unasked
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C ended a rollout after `steps` steps. `state` and `frames` are its results up to there."""
+    """Ctrl-C ended a rollout early. The exception holds the results up to there.
+
+    Attributes:
+        state: the state at which the rollout stopped.
+        frames: the frames so far, or None if they were only passed to `on_frame`.
+        steps: how many steps were done.
+    """
 
     def __init__(self, message: str, state: Any = None, frames: Any = None, steps: int = 0) -> None:
         super().__init__(message)

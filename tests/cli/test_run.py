@@ -39,6 +39,7 @@ every = 20
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(host, "_SECONDS", 0)
+    monkeypatch.setattr(host, "_OUTPUT_SECONDS", 1e9)
 
 
 def stopped(argv, number, monkeypatch):

@@ -1,6 +1,7 @@
 import re
 import signal
 import tracemalloc
+import types
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,7 @@ def run(steps=100, every=7, **options):
 @pytest.fixture(autouse=True)
 def short_stretches(monkeypatch):
     monkeypatch.setattr(host, "_SECONDS", 0)
+    monkeypatch.setattr(host, "_OUTPUT_SECONDS", 1e9)
 
 
 @pytest.fixture
@@ -106,6 +108,40 @@ def test_checkpoints_come_by_the_clock(tmp_path, at_step, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         run(output=tmp_path)
     assert ps.load(tmp_path / "checkpoint.npz")["step"] == 64
+
+
+@pytest.mark.parametrize("slow_from", [0, 2000], ids=["always", "suddenly"])
+def test_slow_output_does_not_delay_ctrl_c(tmp_path, monkeypatch, slow_from):
+    """On a clock of the test's own, by which a frame takes a tenth of a second to draw."""
+    now, seen = [0.0], []
+    monkeypatch.setattr(host, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(host, "_SECONDS", 0.4)
+    monkeypatch.setattr(host, "_OUTPUT_SECONDS", 0.4)
+
+    def draw(frame):
+        seen.append(frame["x"])
+        now[0] += 0.1 * (len(seen) > slow_from)
+        if len(seen) == slow_from + 30:
+            ctrl_c()
+
+    with pytest.raises(ps.Interrupted) as caught:
+        run(10**6, 2, on_frame=draw, output=tmp_path)
+    assert len(seen) <= slow_from + 30 + 10  # within a second
+    assert caught.value.steps == ps.load(tmp_path / "checkpoint.npz")["step"] == 2 * len(seen)
+    final, frames = run(caught.value.steps, 2)
+    np.testing.assert_array_equal(caught.value.state["x"], final["x"])
+    np.testing.assert_array_equal(caught.value.frames["x"], frames["x"])
+    np.testing.assert_array_equal(seen, frames["x"])
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [{"steps": True}, {"resume": "no"}, {"progress": "False"}, {"record": "x"}, {"on_frame": []}],
+    ids=str,
+)
+def test_an_argument_of_the_wrong_kind_is_named(odd):
+    with pytest.raises((TypeError, ValueError), match=next(iter(odd))):
+        run(**odd)
 
 
 def test_a_folder_is_neither_overwritten_nor_resumed_wrongly(tmp_path):
