@@ -1,6 +1,8 @@
 """LLVM itself: the processor to compile for, the optimiser, and loading machine code into this process."""
 
 import functools
+import mmap
+import sys
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,9 +10,17 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 _LONG_PROGRAM = 6000  # instructions: beyond this the full optimiser costs far more time than it gains
+_RESERVE = 2**20  # bytes of address space that are taken at a time, for code and for its constants
+
+# To align a section, LLVM maps that much more than it needs. It then puts later sections into the rest.
+_RESERVATION = f"""
+@constants = constant i8 0, align {_RESERVE}
+define void @code() nounwind align {_RESERVE} {{
+  ret void
+}}
+"""
 
 _lock = threading.RLock()
-_engines: list[llvm.ExecutionEngine] = []  # compiled XLA programs may call their code at any later time
 
 
 class Processor(NamedTuple):
@@ -68,14 +78,37 @@ def compile_object(
         return machine.emit_object(module)
 
 
+class _Linker:
+    """Holds all loaded code for good, since a compiled XLA program may call it at any later time.
+
+    Linux allows a process some 65,000 memory maps. Left alone, LLVM would take two for each kernel.
+    """
+
+    def __init__(self) -> None:
+        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(host()))
+        self.room = 0
+
+    def add(self, code: bytes) -> None:
+        size = -(-len(code) // mmap.PAGESIZE) * mmap.PAGESIZE
+        if self.room < size < _RESERVE and sys.platform == "linux":
+            self._link(_target_machine(host()).emit_object(llvm.parse_assembly(_RESERVATION)))
+            self.room = _RESERVE - mmap.PAGESIZE
+        self.room -= size
+        self._link(code)
+
+    def _link(self, code: bytes) -> None:
+        self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self.engine.finalize_object()
+
+
+_linker = functools.cache(_Linker)
+
+
 def load(code: bytes, symbol: str) -> int:
     """Links object code into the process, and returns the address of one of its functions."""
     with _lock:
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(host()))
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        _engines.append(engine)
-        return engine.get_function_address(symbol)
+        _linker().add(code)
+        return _linker().engine.get_function_address(symbol)  # the latest definition of that name
 
 
 def export(symbol: str, address: int) -> None:
