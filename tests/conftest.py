@@ -15,6 +15,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it f
 
 TESTS = pathlib.Path(__file__).resolve().parent
 DATA = TESTS.parents[1] / "shared" / "data"
+SMOKE = [TESTS / "kernels" / x for x in ("", "blocks", "compiler", "items", "maths", "targets", "transforms")]
 
 
 def pytest_configure(config):
@@ -31,7 +32,7 @@ def pytest_configure(config):
 
 def pytest_itemcollected(item):
     # The interpreter is slow to compile, and the later versions get its few cases in other files.
-    if item.path.resolve().parent == TESTS / "kernels" and "-interpret-False" not in item.name:
+    if item.path.resolve().parent in SMOKE and "-interpret-False" not in item.name:
         item.add_marker("smoke")
 
 

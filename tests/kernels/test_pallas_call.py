@@ -171,6 +171,13 @@ def test_an_unsupported_primitive_warns_under_auto_and_raises_by_name():
             r"block shape \(4, 4\) but its array has the shape \(8,\)",
         ),
         ({"input_output_aliases": {3: 0}}, "pairs input leaf 3"),
+        ({"input_output_aliases": {False: 0}}, "pairs input leaf False"),
+        ({"input_output_aliases": {0: 0, 1: 0}}, "as one input only"),
+        ({"in_specs": pl.BlockSpec((True,), lambda i: i)}, "block size True"),
+        ({"scratch_shapes": [(8,)]}, r"scratch_shapes\[0\]\[0\] is 8"),
+        ({"scratch_shapes": np.ones(8)}, "must be a tuple or a list"),
+        ({"name": 3}, "name must be one line of text"),
+        *(({"grid": x}, "grid must hold sizes") for x in (True, 2.0, "2", {2}, (2, -1))),
     ],
 )
 def test_bad_specs_are_named(options, message):

@@ -30,7 +30,7 @@ def is_packed(node: Any) -> bool:
 
 
 def check_layout(layout: Any) -> None:
-    if layout not in LAYOUTS:
+    if not isinstance(layout, str) or layout not in LAYOUTS:
         raise ValueError(f"unknown layout {layout!r}; choose one of {', '.join(map(repr, LAYOUTS))}")
 
 

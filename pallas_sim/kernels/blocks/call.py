@@ -10,7 +10,7 @@ from jax.tree_util import keystr
 
 from pallas_sim.kernels.base import compat, layouts
 from pallas_sim.kernels.blocks.primitive import Launch, Operand, block_p
-from pallas_sim.kernels.items.arguments import broadcast_prefix, is_array
+from pallas_sim.kernels.items.arguments import broadcast_prefix, is_array, is_size
 from pallas_sim.kernels.items.kernel import name_of
 from pallas_sim.kernels.targets import backends
 
@@ -42,10 +42,18 @@ def pallas_call(
         compiler_params: for Triton; the other back ends ignore them.
     """
     backends.check_backend(backend)
-    grid = (grid,) if isinstance(grid, int | np.integer) else tuple(grid)
-    if not all(isinstance(size, int | np.integer) and size >= 0 for size in grid):
-        raise ValueError(f"grid must hold sizes that are known when the kernel is traced, not {grid}")
-    sizes, aliases = tuple(map(int, grid)), dict(input_output_aliases or {})
+    if not callable(body):
+        raise TypeError(f"pallas_call needs a function as its body, not {body!r:.80}")
+    if name is not None and not (isinstance(name, str) and name.isprintable()):
+        raise ValueError(f"name must be one line of text, not {name!r}")
+    sizes: tuple[Any, ...] = tuple(grid) if isinstance(grid, Sequence | np.ndarray) else (grid,)
+    if not all(map(is_size, sizes)):
+        raise ValueError(f"grid must hold sizes that are known when the kernel is traced, not {grid!r}")
+    if not isinstance(scratch_shapes, Sequence):
+        raise TypeError(f"scratch_shapes must be a tuple or a list, not {scratch_shapes!r:.80}")
+    _check_types(out_shape, "out_shape")
+    _check_types(scratch_shapes, "scratch_shapes")
+    sizes, aliases = tuple(map(int, sizes)), dict(input_output_aliases or {})
     results, out_tree = compat.flatten(out_shape)
     outputs = _operands(out_specs, out_shape, "out_specs", len(sizes))
     scratch, scratch_tree = compat.flatten(tuple(scratch_shapes))
@@ -75,6 +83,12 @@ def pallas_call(
         return out_tree.unflatten(block_p.bind(*compat.varying_alike(arrays), launch=launch))
 
     return run
+
+
+def _check_types(tree: Any, what: str) -> None:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+            raise TypeError(f"{what}{keystr(path)} is {leaf!r:.80}; use a jax.ShapeDtypeStruct or an array")
 
 
 def _seen(leaf: Any, ref: Any, dereference: bool) -> Any:
@@ -129,7 +143,7 @@ def _operand(spec: Any, array: Any, name: str, grid_rank: int) -> Operand:
 def _block_size(size: Any, name: str) -> int | None:
     kind = type(size).__name__
     size = None if kind == "Squeezed" else size.block_size if kind == "Blocked" else size
-    if size is not None and not (isinstance(size, int | np.integer) and size > 0):
+    if size is not None and not (is_size(size) and size > 0):
         raise ValueError(
             f"{name} has the block size {size!r}; use a positive integer, or None to drop the axis"
         )
@@ -137,8 +151,10 @@ def _block_size(size: Any, name: str) -> int | None:
 
 
 def _check_aliases(aliases: Mapping[int, int], inputs: Sequence[Operand], outputs: Sequence[Operand]) -> None:
+    if len(set(aliases.values())) < len(aliases):
+        raise ValueError(f"input_output_aliases is {aliases}, but an output can start as one input only")
     for source, target in aliases.items():
-        pair = [x[k] for x, k in ((inputs, source), (outputs, target)) if 0 <= k < len(x)]
+        pair = [x[k] for x, k in ((inputs, source), (outputs, target)) if is_size(k) and k < len(x)]
         if len(pair) < 2 or len({(x.shape, x.dtype) for x in pair}) > 1:
             raise ValueError(
                 f"input_output_aliases pairs input leaf {source} with output leaf {target}; both must "

@@ -55,6 +55,11 @@ def is_array(leaf: Any) -> bool:
     )
 
 
+def is_size(x: Any) -> bool:
+    """Whether `x` can be a length or a position. A boolean is taken for a mistake."""
+    return isinstance(x, int | np.integer) and not isinstance(x, bool) and bool(x >= 0)
+
+
 @dataclasses.dataclass
 class Arguments:
     """A call's leaves. Each is per item or shared, and a packed one stands for several arrays."""

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -74,10 +74,12 @@ class _Kernel:
                 f"kernel needs a function but got {f!r}; as a decorator, write @kernel(in_axes=...)"
             )
         backends.check_backend(backend)
-        for layout in jax.tree.leaves(out_layout):
+        for layout in jax.tree.leaves(out_layout) or [out_layout]:
             layouts.check_layout(layout)
         self.f, self.in_axes, self.backend, self.out_layout = f, in_axes, backend, out_layout
-        self.donate = (donate,) if isinstance(donate, int) else tuple(donate)
+        self.donate = tuple(donate) if isinstance(donate, Iterable) else (donate,)
+        if not all(map(arguments.is_size, self.donate)):
+            raise ValueError(f"donate must hold positions of arguments, counted from 0, not {donate!r}")
         self.may_fall_back = may_fall_back
         self.compiled = jax.jit(self._on_arrays, static_argnums=(0, 1))
 
@@ -108,6 +110,8 @@ class _Kernel:
         except (TypeError, ValueError):
             parameters = {}.values()  # type: ignore[assignment]
         known = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        if max(self.donate, default=-1) >= (count := max(len(args), len(known))):
+            raise ValueError(f"donate is {self.donate}, but the function has {count} positional arguments")
         roots = [
             (known[k] if k < len(known) else f"args[{k}]", x, k in self.donate) for k, x in enumerate(args)
         ]

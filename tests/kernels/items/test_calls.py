@@ -229,6 +229,9 @@ def test_the_backend_context_reaches_functions_that_were_already_compiled():
         ({"in_axes": None}, "at least one per-item array"),
         ({"in_axes": AXES, "backend": "gpu"}, "unknown backend 'gpu'; choose one of"),
         ({"in_axes": AXES, "out_layout": "soa"}, "unknown layout 'soa'"),
+        ({"in_axes": AXES, "out_layout": None}, "unknown layout None"),
+        ({"in_axes": AXES, "donate": 3}, "the function has 3 positional arguments"),
+        *(({"in_axes": AXES, "donate": x}, "must hold positions") for x in (True, -1, "own", 0.0, [None])),
     ],
 )
 def test_bad_calls_name_the_cause(options, message):
