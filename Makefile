@@ -8,7 +8,7 @@
 #   make bench-gpu  their speed. These two install nothing and use PYTHON as it is; REHEARSE=1 needs no GPU
 #   make gpu-report registers, spills and shared memory of the kernels; needs no GPU
 #   make lint       ruff and mypy
-#   make bench      the table of speed targets; or other benchmarks: BENCH="bench/floors.py bench/gas.py"
+#   make bench      the table of speed targets; or other benchmarks: BENCH="floors gas"
 #   make clean      remove the environments and caches
 #
 # PYTHON=python3.12 picks the interpreter, and JAX='jax==0.11.2' the JAX version, for a new VENV=folder.
@@ -19,7 +19,7 @@ VENV ?= .venv
 GPU_COMPILE ?= $(CI)
 TORCH ?=
 PYTEST_ARGS ?=
-BENCH ?= bench/targets.py
+BENCH ?= targets
 
 # Without cuDNN, JAX's CUDA plugin logs an error at start-up. So it gets an environment of its own, which
 # the demo and the benchmarks never use, and there JAX is told to run on the CPU.
@@ -65,8 +65,10 @@ lint: $(DEV)
 	$(DEV_VENV)/bin/mypy
 
 bench: $(VENV)/has-bench
-	@status=0; for script in $(BENCH); do \
-	    echo; echo "== $$script"; $(VENV)/bin/python $$script || status=1; \
+	@status=0; for name in $(basename $(notdir $(BENCH))); do \
+	    module=$$(find bench -name "$$name.py" | sed 's/\.py$$//; s|/|.|g'); \
+	    echo; echo "== $${module:-there is no benchmark named $$name}"; \
+	    [ -n "$$module" ] && $(VENV)/bin/python -m $$module || status=1; \
 	done; exit $$status
 
 clean:

@@ -14,15 +14,16 @@ import math
 import pathlib
 import signal
 import sys
+import tempfile
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import ab_fingerprint
-import ab_sides
-import ab_stats
-import common
-from ab_sides import Failure, Variant, Worker
-from ab_workloads import WORKLOADS
+sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1]))  # a plain checkout needs no install
+
+from bench import common
+from bench.compare import fingerprint, stats
+from bench.compare.sides import Failure, Variant, Worker, library, parse_variant, worker
+from bench.compare.workloads import WORKLOADS
 
 WARM_UP_CALLS = 2
 
@@ -33,21 +34,23 @@ class Side(NamedTuple):
     package: pathlib.Path
 
 
-def set_up_request(workload: str, side: Side, args: argparse.Namespace) -> dict:
+def set_up_request(workload: str, side: Side, args: argparse.Namespace, folder: str) -> dict:
     defaults, variant = WORKLOADS[workload], side.variant
     options = {"size": args.size or defaults.size, "steps": args.steps or defaults.steps}
     options |= {name: value for name, value in variant.options.items() if name in defaults.settings}
     if workload == "robot" and args.model:
         options["model"] = args.model
+    if workload == "drum":
+        options["folder"] = folder
     settings = {"precision": variant.precision, "backend": variant.backend}
     return {"workload": workload, "package": str(side.package), "options": options, **settings}
 
 
 def run_trials(workers: Sequence[Worker], args: argparse.Namespace) -> list[common.Timing]:
-    fastest = min(worker.ask(calls=WARM_UP_CALLS)["seconds"] for worker in workers)
+    fastest = min(each.ask(calls=WARM_UP_CALLS)["seconds"] for each in workers)
     calls = math.ceil(args.seconds / fastest)
     samples: list[list[float]] = [[], []]
-    for order in ab_stats.balanced_order(args.trials, args.seed):
+    for order in stats.balanced_order(args.trials, args.seed):
         for k in order:
             samples[k].append(workers[k].ask(calls=calls)["seconds"])
     return [common.Timing(tuple(seconds)) for seconds in samples]
@@ -55,11 +58,11 @@ def run_trials(workers: Sequence[Worker], args: argparse.Namespace) -> list[comm
 
 def report(facts: Sequence[dict], timings: Sequence[common.Timing], args, tolerance: float) -> bool:
     """Prints the evidence and the verdict. Returns whether the results agree."""
-    changed = ab_fingerprint.changed(*(side["fingerprint"] for side in facts))
-    differences = ab_stats.differences(*(side["summary"] for side in facts))
+    changed = fingerprint.changed(*(side["fingerprint"] for side in facts))
+    differences = stats.differences(*(side["summary"] for side in facts))
     agree = all(size <= tolerance for _, size in differences)
     ratios = [a / b for a, b in zip(*(timing.samples for timing in timings))]
-    speedup = ab_stats.median_interval(ratios, args.confidence)
+    speedup = stats.median_interval(ratios, args.confidence)
 
     rows = []
     for name, side, timing in zip("AB", facts, timings):
@@ -77,18 +80,19 @@ def report(facts: Sequence[dict], timings: Sequence[common.Timing], args, tolera
             f"{args.confidence * 100:g}% interval {speedup.low:.3f} to {speedup.high:.3f}, "
             f"{len(ratios)} trials"
         )
-    print("Verdict:", ab_stats.verdict(speedup, identical=not changed, agree=agree, margin=args.margin))
+    print("Verdict:", stats.verdict(speedup, identical=not changed, agree=agree, margin=args.margin))
     return agree
 
 
 def compare(workload: str, sides: Sequence[Side], args: argparse.Namespace) -> bool:
     """Returns False if the results disagree."""
-    requests = [set_up_request(workload, side, args) for side in sides]
-    print(f"\n{workload}:", "size {size:,}, {steps} steps".format(**requests[0]["options"]), flush=True)
     with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pallas-sim-ab-"))
+        requests = [set_up_request(workload, side, args, folder) for side in sides]
+        print(f"\n{workload}:", "size {size:,}, {steps} steps".format(**requests[0]["options"]), flush=True)
         workers, facts = [], []
         for side, request in zip(sides, requests):
-            workers.append(stack.enter_context(ab_sides.worker(*side, args.timeout)))
+            workers.append(stack.enter_context(worker(*side, args.timeout)))
             facts.append(workers[-1].ask(**request))
             if "skipped" in facts[-1]:
                 print("Skipped:", facts[-1]["skipped"])
@@ -133,7 +137,7 @@ def check_arguments(args: argparse.Namespace, variants: Sequence[Variant]) -> No
         if not set(takers) & set(args.workloads):
             raise Failure(f"{setting}= has no effect here; name the workload {' or '.join(takers)}")
     try:
-        ab_stats.require_trials(args.trials, args.confidence)
+        stats.require_trials(args.trials, args.confidence)
     except ValueError as error:
         raise Failure(f"{error} (see --trials and --confidence)") from None
 
@@ -141,11 +145,11 @@ def check_arguments(args: argparse.Namespace, variants: Sequence[Variant]) -> No
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(argv)
     try:
-        variants = [ab_sides.parse_variant(args.both + words) for words in (args.a, args.b)]
+        variants = [parse_variant(args.both + words) for words in (args.a, args.b)]
         check_arguments(args, variants)
         with contextlib.ExitStack() as stack:
             sides = [
-                Side(name, variant, stack.enter_context(ab_sides.library(variant.rev)))
+                Side(name, variant, stack.enter_context(library(variant.rev)))
                 for name, variant in zip("AB", variants)
             ]
             for side in sides:

@@ -15,6 +15,9 @@ import jax
 # Compile times are those of a first run, unless the caller asks for the cache.
 os.environ.setdefault("PALLAS_SIM_CACHE_MB", "0")
 
+ROOT = pathlib.Path(__file__).resolve().parents[1]
+DATA = ROOT.parent / "shared" / "data"  # models made by others, which the project does not ship
+
 
 class Seconds(float):
     """Returned by a contender that times itself, such as a program whose start-up should not count."""

@@ -14,15 +14,13 @@ import sys
 import tempfile
 from typing import NamedTuple
 
-import casadi_functions
-import chute
-import common
-import drum
-import gradients
 import jax
-import rigid as robots
-import threads
 
+from bench import common
+from bench.costs import gradients, threads
+from bench.grains import chute, drum
+from bench.kernels import casadi_functions
+from bench.robots import rigid as robots
 from pallas_sim.rigid.loading.mjcf import read_model
 
 PRECISIONS = ("float32", "float64")

@@ -9,10 +9,9 @@ import pathlib
 import sys
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
-sys.path[1:1] = [str(ROOT / "bench"), str(ROOT)]
+sys.path[1:1] = [str(ROOT)]
 
-import common  # noqa: E402
-
+from bench import common  # noqa: E402
 from tests.kernels.gpu import programs  # noqa: E402
 from tests.kernels.gpu.compiling import TARGETS, compile_for_gpu  # noqa: E402
 from tests.kernels.gpu.stand_ins import BACKENDS  # noqa: E402

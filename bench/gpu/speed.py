@@ -14,16 +14,15 @@ import subprocess
 import sys
 import time
 
-HERE = pathlib.Path(__file__).resolve().parent
-sys.path[1:1] = [str(HERE.parent), str(HERE.parents[1])]  # so that a plain checkout needs no install
+sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[2]))  # a plain checkout needs no install
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-import common  # noqa: E402
-import jax  # noqa: E402
-import numpy as np  # noqa: E402
-from workloads import MODELS, STEPS, STRETCH, WORKLOADS  # noqa: E402
+import jax
+import numpy as np
 
-import pallas_sim as ps  # noqa: E402
+import pallas_sim as ps
+from bench import common
+from bench.gpu.workloads import MODELS, STEPS, STRETCH, WORKLOADS
 
 LONGEST = 70  # seconds for one contender, with its compile
 TIMED = 8  # seconds, after which it need not finish its steps

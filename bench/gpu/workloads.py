@@ -79,8 +79,9 @@ def mjx_robots(name, envs):
 
 
 def mujoco_robots(name, envs):
-    import common
     import mujoco.rollout
+
+    from bench import common
 
     model, full = robot_model(name), mujoco.mjtState.mjSTATE_FULLPHYSICS
     start, datas = (

@@ -1,8 +1,6 @@
-import importlib
 import os
 import pathlib
 import subprocess
-import sys
 import tempfile
 
 import jax
@@ -11,15 +9,11 @@ import numpy as np
 import pytest
 
 import pallas_sim as ps
+from bench import ab, common
+from bench.compare import fingerprint as prints
+from bench.compare import sides, stats, worker, workloads
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
-
-with pytest.MonkeyPatch.context() as patch:  # bench/ has plain module names, which other tests must not see
-    patch.setattr(sys, "path", [str(ROOT / "bench"), *sys.path])
-    ab, common, prints, sides, stats, worker, workloads = map(
-        importlib.import_module,
-        ["ab", "common", "ab_fingerprint", "ab_sides", "ab_stats", "ab_worker", "ab_workloads"],
-    )
 
 TINY = ["--size", "64", "--steps", "2", "--trials", "6", "--seconds", "0.001"]
 

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tests.kernels.blocks.test_pallas_call import lane_program
 
 import pallas_sim as ps
 from tests.kernels.cases import CASES, build
 from tests.kernels.gpu import programs
 from tests.kernels.gpu.stand_ins import BACKENDS, HAS_GPU, on, with_and_without_gpu
 from tests.kernels.test_against_vmap import assert_same
-from tests.kernels.test_pallas_call import lane_program
 
 pytestmark = pytest.mark.device
 rehearsal = () if HAS_GPU else pytest.mark.slow

@@ -3,12 +3,12 @@
 import functools
 
 import pytest
+from tests.kernels.blocks.test_pallas_call import lane_program
 
 from tests.kernels.cases import CASES
 from tests.kernels.gpu import programs
 from tests.kernels.gpu.compiling import Float64, compile_for_gpu, lower_for_gpu
 from tests.kernels.gpu.stand_ins import BACKENDS
-from tests.kernels.test_pallas_call import lane_program
 
 # XLA's own GPU form of its eigenvalues needs a library that a machine without a GPU lacks.
 RULES = [functools.partial(programs.rule, name) for name in CASES if name != "heavy_shared_work"]

@@ -4,10 +4,10 @@ import argparse
 import functools
 import time
 
-import common
 import jax
 import numpy as np
 
+from bench import common
 from pallas_sim import particles
 from pallas_sim.particles.integrate import verlet
 from pallas_sim.particles.neighbors import rebuild

@@ -5,16 +5,16 @@ Each sorts the same soft spheres, sweeps, and returns their accelerations. Nothi
 
 import argparse
 
-import common
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
-from scenes import LAWS, SOLID_FRACTION, STIFFNESS
 
 import pallas_sim as ps
+from bench import common
+from bench.grains.scenes import LAWS, SOLID_FRACTION, STIFFNESS
 from pallas_sim import particles
 
 

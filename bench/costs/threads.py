@@ -10,10 +10,9 @@ import os
 import subprocess
 import sys
 
-import chute
-import common
-import rigid as robots
-
+from bench import common
+from bench.grains import chute
+from bench.robots import rigid as robots
 from pallas_sim import particles
 from pallas_sim.rigid.loading.mjcf import read_model
 

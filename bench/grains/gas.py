@@ -4,14 +4,14 @@ import argparse
 import itertools
 import warnings
 
-import common
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax_md import energy, partition, simulate, space
-from scenes import DT, LAWS, STIFFNESS, Gas, lattice_gas, make_gas, set_up
 
 import pallas_sim as ps
+from bench import common
+from bench.grains.scenes import DT, LAWS, STIFFNESS, Gas, lattice_gas, make_gas, set_up
 
 COUNT, STEPS, MELT_STEPS = 32768, 200, 1000
 

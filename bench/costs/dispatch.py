@@ -6,13 +6,13 @@ The choice is made first. Then each implementation is pinned and timed again, on
 import argparse
 import functools
 
-import chute
-import common
 import jax
 import numpy as np
-import rigid as robots
 
 import pallas_sim as ps
+from bench import common
+from bench.grains import chute
+from bench.robots import rigid as robots
 from pallas_sim import particles, rigid
 from pallas_sim.rigid.loading.mjcf import read_model
 

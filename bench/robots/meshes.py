@@ -1,6 +1,6 @@
 """A pile of convex meshes against MuJoCo's C engine on all cores, for hulls of several sizes.
 
-    python bench/meshes.py [--vertices 16 128 2048] [--bodies 6] [--envs 256] [--steps 500]
+    python -m bench.robots.meshes [--vertices 16 128 2048] [--bodies 6] [--envs 256] [--steps 500]
 
 Each environment drops the same rocks into a bowl of four planes, from its own random poses, so the run has
 falling, tumbling and resting in it, and no two environments touch alike.
@@ -8,7 +8,6 @@ falling, tumbling and resting in it, and no two environments touch alike.
 
 import argparse
 
-import common
 import jax
 import jax.numpy as jnp
 import mujoco
@@ -16,6 +15,7 @@ import mujoco.rollout
 import numpy as np
 
 import pallas_sim as ps
+from bench import common
 from pallas_sim import rigid
 
 

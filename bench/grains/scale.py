@@ -9,11 +9,11 @@ import multiprocessing
 import resource
 import sys
 
-import common
 import numpy as np
-from scenes import lattice_gas, make_gas, set_up
 
 import pallas_sim as ps
+from bench import common
+from bench.grains.scenes import lattice_gas, make_gas, set_up
 
 SIZES = (100_000, 1_000_000)
 STEPS = 100  # several list rebuilds

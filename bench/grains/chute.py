@@ -11,14 +11,14 @@ import shutil
 import subprocess
 import tempfile
 
-import common
 import numpy as np
-from scenes import set_up
 
 import pallas_sim as ps
+from bench import common
+from bench.grains.scenes import set_up
 from pallas_sim import particles
 
-DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data" / "chute" / "data.chute"
+DATA = common.DATA / "chute" / "data.chute"
 STEPS, CHECK_STEP = 500, 100
 DT, SLOPE, KN, GAMMA_N, FRICTION = 1e-4, 26, 2e5, 50, 0.5
 FLOOR = 2  # the atom type of the frozen grains

@@ -1,6 +1,6 @@
 """CasADi functions at N = 80,000, against CasADi's threaded map, its generated C and plain jit(vmap).
 
-python bench/casadi_functions.py [arm vehicle inertial_quantities compile] [--all-xla] [--files FOLDER]
+python -m bench.kernels.casadi_functions [arm vehicle inertial_quantities compile] [--all-xla] [--files DIR]
 """
 
 import argparse
@@ -11,17 +11,17 @@ import subprocess
 import tempfile
 
 import casadi as ca
-import common
 import jax
 import numpy as np
 
 import pallas_sim as ps
+from bench import common
 from pallas_sim.casadi import examples
 
 N = 80_000
 STEPS = 10
 CASES = ("arm", "vehicle", "inertial_quantities")
-FILES = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data" / "casadi"
+FILES = common.DATA / "casadi"
 
 
 @dataclasses.dataclass

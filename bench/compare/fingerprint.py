@@ -64,7 +64,7 @@ def fingerprint(
     }
     # A kernel's target name covers its LLVM IR, but not how that is optimised or launched.
     for name, code_of in (("runtime.ll", _llvm_code), ("machine.py", _python_code)):
-        path = package / "kernels" / "cpu" / name
+        path = next(package.glob(f"kernels/**/cpu/{name}"), package / name)  # revisions differ in layout
         parts[name] = code_of(path.read_text(encoding="utf-8")) if path.exists() else None
     return {name: _hash(value) for name, value in parts.items()}
 

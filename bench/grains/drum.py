@@ -7,13 +7,12 @@ import argparse
 import functools
 import shutil
 
-import common
 import jax
-import lmp
 import numpy as np
-from scenes import set_up
 
 import pallas_sim as ps
+from bench import common, lmp
+from bench.grains.scenes import set_up
 from pallas_sim import particles
 
 RADIUS, LENGTH, RAD, DENSITY = 0.06, 0.08, (0.0018, 0.0022), 2500  # m and kg; the axis is z, and periodic

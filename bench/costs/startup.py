@@ -6,15 +6,12 @@ The baseline is a process that imports JAX and MuJoCo and runs one operation.
 import argparse
 import functools
 import os
-import pathlib
 import subprocess
 import sys
 import tempfile
 
-import common
+from bench import common
 
-BENCH = pathlib.Path(__file__).resolve().parent
-DATA = BENCH.parents[1] / "shared" / "data"
 BASELINE = "import jax, mujoco; jax.numpy.arange(3.0).sum().block_until_ready()"
 
 ROBOT = """
@@ -23,7 +20,7 @@ system = rigid.load(path)
 result = jax.jit(rigid.step)(rigid.make_state(system, 1024, 0), system)
 """
 CHUTE = """
-from chute import make_chute, particles
+from bench.grains.chute import make_chute, particles
 result = jax.jit(particles.step)(*make_chute(particles.read(path)))
 """
 CASADI = """
@@ -37,10 +34,10 @@ state = rigid.make_state(system, 1024, 0)
 result = jax.jit(jax.grad(lambda ctrl: rigid.step(state.replace(ctrl=ctrl), system).qvel.sum()))(state.ctrl)
 """
 PROGRAMS = {
-    "G1": (ROBOT, DATA / "g1" / "scene.xml"),
-    "Chute": (CHUTE, DATA / "chute" / "data.chute"),
-    "inertial_quantities": (CASADI, DATA / "casadi" / "inertial_quantities.casadi"),
-    "Gradient of G1": (GRADIENT, DATA / "g1" / "scene.xml"),
+    "G1": (ROBOT, common.DATA / "g1" / "scene.xml"),
+    "Chute": (CHUTE, common.DATA / "chute" / "data.chute"),
+    "inertial_quantities": (CASADI, common.DATA / "casadi" / "inertial_quantities.casadi"),
+    "Gradient of G1": (GRADIENT, common.DATA / "g1" / "scene.xml"),
 }
 
 
@@ -49,7 +46,9 @@ def launch(code, folder=None):
     with tempfile.TemporaryDirectory() as empty:
         settings = {"PALLAS_SIM_CACHE_DIR": folder or empty, "PALLAS_SIM_CACHE_MB": "1024"}
         environment = os.environ | settings | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-        return subprocess.check_output([sys.executable, "-c", code], cwd=BENCH, env=environment, text=True)
+        return subprocess.check_output(
+            [sys.executable, "-c", code], cwd=common.ROOT, env=environment, text=True
+        )
 
 
 def program(body, path):

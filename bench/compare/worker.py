@@ -9,11 +9,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-import ab_fingerprint
-import ab_stats
-import ab_workloads
-import common
 import jax
+
+from bench import common
+from bench.compare import fingerprint, stats, workloads
 
 
 def require_copy(package: pathlib.Path) -> None:
@@ -40,7 +39,7 @@ def _prepare(request: dict) -> tuple[Callable[[], Any], dict]:
     jax.config.update("jax_enable_x64", request["precision"] == "float64")
     start = time.perf_counter()
     with ps.backend(request["backend"]):
-        job = ab_workloads.WORKLOADS[request["workload"]].make(**request["options"])
+        job = workloads.WORKLOADS[request["workload"]].make(**request["options"])
         lowered = jax.jit(job.run).lower(job.state, job.system)
     program = lowered.compile()
     seconds = time.perf_counter() - start
@@ -50,8 +49,8 @@ def _prepare(request: dict) -> tuple[Callable[[], Any], dict]:
     return lambda: program(*args), {
         "set_up": seconds,
         "hardware": common.hardware(),
-        "fingerprint": ab_fingerprint.fingerprint(lowered.as_text(), parameters, package),
-        "summary": ab_stats.summarise(job.results(program(*args))),
+        "fingerprint": fingerprint.fingerprint(lowered.as_text(), parameters, package),
+        "summary": stats.summarise(job.results(program(*args))),
     }
 
 
@@ -62,7 +61,7 @@ def _answers(requests: TextIO) -> Iterator[dict]:
         for line in requests:
             calls = json.loads(line)["calls"]
             yield {"seconds": sum(common.timed(run)[0] for _ in range(calls)) / calls}
-    except ab_workloads.Skipped as reason:
+    except workloads.Skipped as reason:
         yield {"skipped": str(reason)}
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]

@@ -2,12 +2,12 @@
 
 import functools
 
-import common
 import jax
 import numpy as np
 from jax import lax
 
 import pallas_sim as ps
+from bench import common
 from pallas_sim.kernels.maths import ROUTINES
 
 COUNT = 2**18

@@ -1,6 +1,6 @@
 """Value and gradient of a rollout, beside the rollout itself and beside plain XLA.
 
-    python bench/gradients.py [g1] [g1_xla] [chute] [chute_xla]
+    python -m bench.costs.gradients [g1] [g1_xla] [chute] [chute_xla]
 
 G1: random controls; the loss is the final distance of the pelvis from where it began, and the gradient is by
 every control and every mass. Chute: the loss is the final kinetic energy, and the gradient is by every
@@ -10,14 +10,14 @@ initial velocity and the law's parameters. The parts that add XLA take minutes, 
 import argparse
 import resource
 
-import chute
-import common
 import jax
 import jax.numpy as jnp
 import numpy as np
-import rigid as robots
 
 import pallas_sim as ps
+from bench import common
+from bench.grains import chute
+from bench.robots import rigid as robots
 from pallas_sim import particles, rigid
 from pallas_sim.rigid.loading.mjcf import read_model
 

@@ -8,14 +8,14 @@ import multiprocessing
 import pathlib
 import re
 
-import common
 import jax
 import jax.numpy as jnp
 import mujoco
-import rigid as robots
-from scenes import lattice_gas, make_gas
 
 import pallas_sim as ps
+from bench import common
+from bench.grains.scenes import lattice_gas, make_gas
+from bench.robots import rigid as robots
 from pallas_sim import particles, rigid
 from pallas_sim.rigid.loading.mjcf import read_model
 

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-import common
 import numpy as np
 
+from bench import common
 from pallas_sim import particles
 
 SOLID_FRACTION = 0.3

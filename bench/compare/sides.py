@@ -17,7 +17,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-BENCH = pathlib.Path(__file__).resolve().parent
+ROOT = pathlib.Path(__file__).resolve().parents[2]
 SETTINGS = ("rev", "precision", "backend", "solver", "search", "skin")
 
 
@@ -68,7 +68,7 @@ def _length(text: str) -> float:
 
 
 @contextlib.contextmanager
-def library(rev: str | None, repository: pathlib.Path = BENCH.parent) -> Iterator[pathlib.Path]:
+def library(rev: str | None, repository: pathlib.Path = ROOT) -> Iterator[pathlib.Path]:
     """The folder of the package: the working tree's, or a temporary copy of a revision's."""
     if rev is None:
         yield repository / "pallas_sim"
@@ -124,8 +124,8 @@ class Worker:
 
 @contextlib.contextmanager
 def worker(name: str, variant: Variant, package: pathlib.Path, timeout: float) -> Iterator[Worker]:
-    paths = [str(package.parent), str(BENCH)]
-    code = f"import sys; sys.path[:0] = {paths!r}; import ab_worker; ab_worker.serve()"
+    paths = [str(package.parent), str(ROOT)]
+    code = f"import sys; sys.path[:0] = {paths!r}; from bench.compare import worker; worker.serve()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     command, environment = [sys.executable, "-P", "-c", code], os.environ | variant.environment
     with (

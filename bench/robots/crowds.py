@@ -1,6 +1,6 @@
 """Scenes of many separate bodies, beside MuJoCo's C engine on all cores.
 
-    python bench/crowds.py [boxes] [humanoids]
+    python -m bench.robots.crowds [boxes] [humanoids]
 
 Boxes are dropped on a floor, each environment's with other velocities; any two may collide. The humanoids are
 those of mujoco-mjx's test data, with MuJoCo's default solver settings.
@@ -9,13 +9,13 @@ those of mujoco-mjx's test data, with MuJoCo's default solver settings.
 import argparse
 import pathlib
 
-import common
 import jax
 import mujoco
 import mujoco.rollout
 import numpy as np
 
 import pallas_sim as ps
+from bench import common
 from pallas_sim import rigid
 
 THEIRS, OURS = "MuJoCo C, float64", "pallas_sim, float32"

@@ -4,17 +4,16 @@ Without ../shared/data, the bundled quadruped stands in for the G1.
 """
 
 import argparse
-import pathlib
 
-import common
 import jax
 import mujoco
 import numpy as np
 
+from bench import common
 from pallas_sim import rigid
 from pallas_sim.rigid.loading.mjcf import read_model
 
-G1 = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data" / "g1" / "scene.xml"
+G1 = common.DATA / "g1" / "scene.xml"
 
 
 def configurations(model, count):

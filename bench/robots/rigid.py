@@ -1,6 +1,6 @@
 """Batched robots against MuJoCo's C engine on all cores, and against MJX.
 
-    python bench/rigid.py [speed] [sweep] [mass] [mjx] [full]
+    python -m bench.robots.rigid [speed] [sweep] [mass] [mjx] [full]
 
 Robots get fresh random controls at every step, with self-collision on and the model's own solver settings.
 Without ../shared/data, the bundled quadruped stands in for the G1 and the humanoid.
@@ -10,12 +10,10 @@ import argparse
 import functools
 import json
 import os
-import pathlib
 import resource
 import subprocess
 import sys
 
-import common
 import jax
 import jax.numpy as jnp
 import mujoco
@@ -23,14 +21,14 @@ import mujoco.rollout
 import numpy as np
 
 import pallas_sim as ps
+from bench import common
 from pallas_sim import rigid
 from pallas_sim.kernels import builtin_kernel
 from pallas_sim.rigid.loading.mjcf import read_model
 from pallas_sim.rigid.pipeline import forward
 from pallas_sim.rigid.smooth import inertia
 
-DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
-FILES = {"G1": DATA / "g1" / "scene.xml", "humanoid": DATA / "humanoid.xml"}
+FILES = {"G1": common.DATA / "g1" / "scene.xml", "humanoid": common.DATA / "humanoid.xml"}
 ROBOTS = {name: path for name, path in FILES.items() if path.exists()} or {"quadruped": "quadruped"}
 FIRST = next(iter(ROBOTS))
 MJX_ENVS = 8  # with 64 on two cores, MJX's step was seen to hang with all of XLA's threads waiting
@@ -201,10 +199,16 @@ def full_run(envs=8192, steps=500):
 
 
 def in_fresh_process(function, *inputs):
-    command = [sys.executable, __file__, "--child", json.dumps([function.__name__, *inputs])]
+    command = [
+        sys.executable,
+        "-m",
+        "bench.robots.rigid",
+        "--child",
+        json.dumps([function.__name__, *inputs]),
+    ]
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     output = subprocess.run(
-        command, env=environment, stdout=subprocess.PIPE, text=True, check=True, timeout=900
+        command, cwd=common.ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True, timeout=900
     ).stdout
     return json.loads(output.splitlines()[-1])
 

@@ -3,6 +3,7 @@
 Each imports the library itself: the command reads this table too, and must not load either side's copy.
 """
 
+import pathlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -84,8 +85,7 @@ def _grains(start: Any, system: Any, steps: int, period: np.ndarray) -> Job:
 
 
 def gas(size: int, steps: int, **search: Any) -> Job:
-    import scenes
-
+    from bench.grains import scenes
     from pallas_sim import particles
 
     r, v, side = scenes.lattice_gas(size)
@@ -98,8 +98,7 @@ def gas(size: int, steps: int, **search: Any) -> Job:
 
 def chute(size: int, steps: int, **search: Any) -> Job:
     """The lowest `size` grains of the chute flow."""
-    import chute as scene
-
+    from bench.grains import chute as scene
     from pallas_sim import particles
 
     if not scene.DATA.exists():
@@ -121,6 +120,20 @@ def chute(size: int, steps: int, **search: Any) -> Job:
     fields = {name: getattr(data, name)[kept] for name in ("r", "v", "omega", "rad", "mass")}
     start = particles.make_state(system, **fields, frozen=data.kind[kept] == scene.FLOOR)
     return _grains(start, system, steps, np.where(periodic, data.box_length, 0))
+
+
+def drum(size: int, steps: int, folder: str) -> Job:
+    """The cascading drum. The first side runs the lead-in and leaves it in `folder`, so both start alike."""
+    from bench.grains import drum as scene
+
+    path = pathlib.Path(folder, "flowing.npz")
+    if not path.exists():
+        np.savez(path, *scene.flowing())
+    with np.load(path) as arrays:
+        start, system = scene.make_drum(*arrays.values())
+    if size != len(start.r):
+        raise ValueError(f"the drum has {len(start.r)} grains; leave out --size")
+    return _grains(start, system, steps, np.array([0, 0, scene.LENGTH]))
 
 
 def casadi(size: int, steps: int) -> Job:
@@ -154,6 +167,7 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "robot": Workload(robot, 256, 20, 1e-2, ("solver",)),
     "chute": Workload(chute, 32_000, 100, 1e-2, ("search", "skin")),
+    "drum": Workload(drum, 9229, 200, 1e-2),
     "gas": Workload(gas, 4096, 100, 1e-2, ("search", "skin")),
     "casadi": Workload(casadi, 20_000, 10, 1e-4),
 }

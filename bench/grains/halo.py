@@ -5,11 +5,11 @@ The counts and sizes are measured. The times are a model, from the hardware figu
 
 import argparse
 
-import common
 import jax
 import numpy as np
 
 import pallas_sim as ps
+from bench import common
 from pallas_sim import particles
 
 BOX, STEPS, TOTAL = np.array([48, 20, 20]), 400, 1e9

@@ -9,15 +9,14 @@ import contextlib
 import ctypes
 from unittest import mock
 
-import casadi_functions
-import chute
-import common
-import drum
 import jax
 import jax.numpy as jnp
-import rigid as robots
 
 import pallas_sim as ps
+from bench import common
+from bench.grains import chute, drum
+from bench.kernels import casadi_functions
+from bench.robots import rigid as robots
 from pallas_sim import particles, rigid
 from pallas_sim.kernels.base.memory_limit import bytes_of
 from pallas_sim.kernels.targets import backends
