@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tests.kernels.blocks.test_pallas_call import lane_program
 
 import pallas_sim as ps
+from tests.kernels.blocks.test_pallas_call import lane_program
 from tests.kernels.cases import CASES, build
 from tests.kernels.gpu import programs
 from tests.kernels.gpu.stand_ins import BACKENDS, HAS_GPU, on, with_and_without_gpu

@@ -3,8 +3,8 @@
 import functools
 
 import pytest
-from tests.kernels.blocks.test_pallas_call import lane_program
 
+from tests.kernels.blocks.test_pallas_call import lane_program
 from tests.kernels.cases import CASES
 from tests.kernels.gpu import programs
 from tests.kernels.gpu.compiling import Float64, compile_for_gpu, lower_for_gpu

@@ -19,6 +19,7 @@ from tests.rigid.collision.shapes import ALONG_X, GEOMS, UPRIGHT, YAWED, ours, r
 MODEL = shapes.rough_model(GEOMS)
 NAMES = ["floor", "hills", *GEOMS]
 PILES = shapes.scattered(512, len(GEOMS), [-0.2, -0.2, 0], [0.2, 0.2, 0.25])
+LYING_FLAT = np.radians(5)  # within this angle, a contact takes the normal of a face
 precisions = pytest.mark.parametrize("is_double", [True, False], ids=["float64", "float32"])
 
 
@@ -36,6 +37,21 @@ def area(contacts):
     return ConvexHull(contacts.pos @ across.T, qhull_options="QJ").volume
 
 
+def overlap(pose, pair, directions):
+    """How far the second geom must move along each direction to clear the first."""
+    data = mujoco.MjData(MODEL)
+    data.qpos = pose.ravel()
+    mujoco.mj_kinematics(MODEL, data)
+    return reach(MODEL, data, pair[0], directions) + reach(MODEL, data, pair[1], -directions)
+
+
+def assert_as_good(pose, pair, mine, expected):
+    """Contacts that differ are still as deep, and their normal is the same or as short a way apart."""
+    assert abs(mine.dist.min() - expected.dist.min()) < 5e-4
+    own, other = overlap(pose, pair, np.stack([mine.normal[0], expected.normal[0]]))
+    assert mine.normal[0] @ expected.normal[0] > np.cos(LYING_FLAT + 0.01) or own < other + 1e-4
+
+
 @precisions
 @pytest.mark.parametrize("tilt", [None, 0.015], ids=["random", "almost square"])
 def test_every_pair_against_mujoco(is_double, tilt):
@@ -43,7 +59,7 @@ def test_every_pair_against_mujoco(is_double, tilt):
     with jax.enable_x64(is_double):
         found = ours(MODEL, poses)
     same = collections.defaultdict(list)
-    for mine, expected in zip(found, theirs(MODEL, poses)):
+    for pose, mine, expected in zip(poses, found, theirs(MODEL, poses)):
         for pair in mine.keys() ^ expected.keys():
             assert (mine | expected)[pair].dist.min() > -1e-6
         for pair in mine.keys() & expected.keys():
@@ -52,6 +68,8 @@ def test_every_pair_against_mujoco(is_double, tilt):
             others = len(a.dist) == len(b.dist) == 4 and abs(a.normal - b.normal).max() < 1e-5
             is_same = agree(a, b) or (pair[0] > 0 and others and area(a) > 0.95 * area(b))
             assert others or abs(a.dist.min() - b.dist.min()) < 5e-4
+            if not is_same:
+                assert_as_good(pose, pair, a, b)
             same[tuple(MODEL.geom_type[list(pair)])].append(is_same)
     kinds = itertools.combinations_with_replacement([0, *range(2, 8)], 2)
     assert set(same) == set(kinds) - {(0, 0), (2, 2), (3, 3), (6, 6)}  # the scene has one geom of those
@@ -83,6 +101,7 @@ def test_no_direction_is_a_shorter_way_apart(is_double, tilt):
             # Deep in a round shape the polytope stops at its largest size, a little short.
             is_shortest = along <= min(others) * 1.02 + 1e-5
             assert is_shortest or not {2, 4} & set(MODEL.geom_type[[a, b]]), (NAMES[a], NAMES[b])
+            assert along - min(others) <= np.sin(LYING_FLAT) * (MODEL.geom_rbound[a] + MODEL.geom_rbound[b])
             shortest += [is_shortest] * (len(dist) == 1)
     # Faces that are almost parallel take the normal of one of them, as in MuJoCo, even for one contact.
     assert len(shortest) > 300 and np.mean(shortest) > 0.97

@@ -10,6 +10,7 @@ from pallas_sim.kernels.indexing import loop, put
 from pallas_sim.rigid.api import launch
 from pallas_sim.rigid.collision import collide, touch_again
 from pallas_sim.rigid.model.capacity import pair_table
+from pallas_sim.rigid.model.tables import CYLINDER, ELLIPSOID
 from pallas_sim.rigid.smooth.kinematics import kinematics
 from tests.rigid.collision import shapes
 from tests.rigid.collision.shapes import CAPACITY, GEOMS, HILLS
@@ -79,6 +80,10 @@ def test_slopes_by_pose_and_size(poses):
     for kind in np.unique(kinds[smooth], axis=0):
         which = smooth & (kinds == kind[None, None]).all(axis=2)
         assert close[which].mean() > 0.97, (kind, close[which].mean(), which.sum())
+    # The rest are so deep in a curved shape that the search is cut short. Their depth has its slope too.
+    missed = smooth & ~close
+    assert np.isin(kinds[missed], [ELLIPSOID, CYLINDER]).any(axis=1).all() and (here[missed, 0] < -0.01).all()
+    assert (abs(found - expected)[missed, 0] < 0.03 * scale[missed]).all()
 
 
 def test_slopes_are_finite_where_shapes_line_up_exactly():

@@ -23,12 +23,16 @@ def on_hills(found):
 @pytest.mark.parametrize("roughness", [0, 0.1, 1])
 def test_the_deepest_contact_is_mujocos(x64, roughness):
     model, same = shapes.rough_model(GEOMS, roughness), {}
-    for mine, expected in zip(map(on_hills, ours(model, POSES)), map(on_hills, theirs(model, POSES))):
+    found = map(on_hills, ours(model, POSES)), map(on_hills, theirs(model, POSES))
+    for pose, mine, expected in zip(POSES, *found):
         for geom, (dist, _, normal) in expected.items():
             if dist.min() > -0.01:
                 best = mine[geom].dist.argmin()
                 is_same = abs(mine[geom].dist[best] - dist.min()) < 1e-6
                 is_same &= abs(normal - mine[geom].normal[best]).max(axis=1).min() < 5e-3
+                if not is_same:  # never much shallower than MuJoCo's, nor deeper than the geom truly lies
+                    assert mine[geom].dist[best] < dist.min() + 5e-4
+                    assert -mine[geom].dist[best] < depth_of(model, pose, geom, surface(model, geom)) + 2e-3
                 same.setdefault(model.geom_type[geom], []).append(is_same)
     assert set(same) == set(range(2, 8))
     # The rest straddle a seam, where the two filter the prisms' contacts differently.
@@ -63,19 +67,25 @@ def surface(model, geom):
     return (ways * np.array(lengths)[:, None]) @ data.geom_xmat[geom].reshape(3, 3)
 
 
+def depth_of(model, pose, geom, points):
+    """How far the lowest of these points of a geom lies under the ground."""
+    data = mujoco.MjData(model)
+    data.qpos = pose.ravel()
+    mujoco.mj_kinematics(model, data)
+    placed = data.geom_xpos[geom] + points @ data.geom_xmat[geom].reshape(3, 3).T
+    return (heights(model, placed) - placed[:, 2]).max()
+
+
 @pytest.mark.parametrize("is_double", [True, False], ids=["float64", "float32"])
 @pytest.mark.parametrize("roughness", [0, 1])
 def test_what_is_under_the_ground_is_pushed_up(roughness, is_double):
     model, count = shapes.rough_model(GEOMS, roughness), 0
     with jax.enable_x64(is_double):
         found = ours(model, POSES)
-    data, points = mujoco.MjData(model), {geom: surface(model, geom) for geom in range(2, model.ngeom)}
+    points = {geom: surface(model, geom) for geom in range(2, model.ngeom)}
     for pose, contacts in zip(POSES[:128], map(on_hills, found)):
-        data.qpos = pose.ravel()
-        mujoco.mj_kinematics(model, data)
         for geom, local in points.items():
-            placed = data.geom_xpos[geom] + local @ data.geom_xmat[geom].reshape(3, 3).T
-            depth = (heights(model, placed) - placed[:, 2]).max()
+            depth = depth_of(model, pose, geom, local)
             assert geom in contacts or depth < 1e-6
             if geom in contacts and depth < 0.04:  # deeper, the normal leads well to the side
                 count += 1

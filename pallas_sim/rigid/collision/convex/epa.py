@@ -163,23 +163,37 @@ def _witness(polytope: _Polytope, best: _Face, tolerance: Array) -> Nearest:
     return Nearest(-best.plane[3], normal, (p, q, r), weights / jnp.sum(weights))
 
 
+class _Search(NamedTuple):
+    polytope: _Polytope
+    going: Array
+    height: Array  # of the lowest face so far, which the depth is not below
+    best: _Face
+    error: Array  # how far A - B reaches beyond the best face, which bounds its error
+
+
 def penetration(a: Solid, b: Solid, corners: Triangle, tolerance: Array) -> Nearest:
     """The shortest way apart, from the corners at which `gjk.distance` found an overlap."""
-    Carry = tuple[Array, _Face, _Polytope]
 
-    def step(carry: Carry) -> Carry:
-        _, best, polytope = carry
+    def step(search: _Search) -> _Search:
+        polytope = search.polytope
         face = _lowest(polytope)
+        normal, height = face.plane[:3], face.plane[3]
         # With the origin inside, the lowest face only rises, unless rounding has spoilt the polytope.
-        spoilt = (best.plane[3] > tolerance) & (face.plane[3] < best.plane[3] - 4 * tolerance)
-        normal = face.plane[:3]
+        spoilt = (search.height > tolerance) & (height < search.height - 4 * tolerance)
         new = furthest(a, b, normal)
         gain = dot(new.point, normal) - jnp.max(matvec(polytope.points(face.corners), normal))
         going = ~spoilt & (gain > tolerance) & (polytope.ncorner < _CORNERS)
         polytope = when(going, lambda polytope: _expanded(polytope, new, tolerance / 2), polytope)
-        return going, choose(spoilt, best, face), polytope
+        # A search that is cut short may end on a face that is far from the surface.
+        best, error = choose(~spoilt & (gain < search.error), (face, gain), (search.best, search.error))
+        return _Search(polytope=polytope, going=going, height=height, best=best, error=error)
 
-    polytope = _flat(_widened(a, b, corners, tolerance))
-    nothing = _Face(jnp.zeros(4, tolerance.dtype), jnp.zeros(3, jnp.int32))
-    _, best, polytope = lax.while_loop(lambda carry: carry[0], step, (jnp.bool(True), nothing, polytope))
-    return _witness(polytope, best, tolerance)
+    start = _Search(
+        polytope=_flat(_widened(a, b, corners, tolerance)),
+        going=jnp.bool(True),
+        height=jnp.zeros_like(tolerance),
+        best=_Face(plane=jnp.zeros(4, tolerance.dtype), corners=jnp.zeros(3, jnp.int32)),
+        error=jnp.asarray(FAR, tolerance.dtype),
+    )
+    end = lax.while_loop(lambda search: search.going, step, start)
+    return _witness(end.polytope, end.best, tolerance)
