@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import pathlib
 import warnings
 from typing import Any, cast
 
@@ -10,12 +9,11 @@ import jax
 import numpy as np
 
 from pallas_sim.rigid.loading.building.common import Model, enum_name, flag_names
+from pallas_sim.rigid.loading.sources import import_mujoco, model_path
 from pallas_sim.rigid.loading.urdf.document import is_urdf
-from pallas_sim.rigid.loading.urdf.paths import Packages
+from pallas_sim.rigid.loading.urdf.reading import read_urdf
 from pallas_sim.rigid.model.appearance import appearance_of
 from pallas_sim.rigid.model.system import Options, System
-
-MODELS = pathlib.Path(__file__).parents[1] / "models"
 
 
 def load(source: str | os.PathLike[str] | Model, **urdf_options: Any) -> System:
@@ -24,7 +22,7 @@ def load(source: str | os.PathLike[str] | Model, **urdf_options: Any) -> System:
     A URDF takes the keywords of `read_urdf`. Raises NotImplementedError, listing them all, if the model has
     features that would change its motion but are not simulated. Precision follows `jax_enable_x64`.
     """
-    mujoco = _import_mujoco()
+    mujoco = import_mujoco()
     from pallas_sim.rigid.loading.building.topology import build_topology
     from pallas_sim.rigid.loading.building.unsupported import unsupported_features, unsupported_sensors
 
@@ -69,19 +67,11 @@ def load(source: str | os.PathLike[str] | Model, **urdf_options: Any) -> System:
     )
 
 
-def _import_mujoco() -> Any:
-    try:
-        import mujoco
-    except ImportError as error:
-        raise ImportError("reading a robot needs MuJoCo's parser: pip install 'pallas-sim[rigid]'") from error
-    return mujoco
-
-
 def read_model(source: str | os.PathLike[str] | Model, **urdf_options: Any) -> Model:
     """The compiled MuJoCo model of whatever `load` takes."""
-    mujoco = _import_mujoco()
+    mujoco = import_mujoco()
     is_parsed = isinstance(source, mujoco.MjModel | mujoco.MjSpec)
-    if not is_parsed and is_urdf(path := _model_path(source)):
+    if not is_parsed and is_urdf(path := model_path(source)):
         from pallas_sim.rigid.loading.urdf.scene import compiled
 
         return compiled(read_urdf(path, **urdf_options), path)
@@ -95,46 +85,6 @@ def read_model(source: str | os.PathLike[str] | Model, **urdf_options: Any) -> M
         return mujoco.MjModel.from_xml_path(str(path))
     except ValueError as error:
         raise ValueError(f"{path} is not a valid MJCF or URDF model: {str(error).strip()}") from None
-
-
-def read_urdf(
-    path: str | os.PathLike[str],
-    *,
-    floating: bool | None = None,
-    ground: bool = False,
-    actuators: str | None = None,
-    kp: float | None = None,
-    packages: Packages = None,
-    self_collision: bool = True,
-    visuals: bool = True,
-    max_hull_vertices: int | None = None,
-) -> Any:
-    """A URDF file as a `mujoco.MjSpec`, to which more can be added before `load` takes it.
-
-    `floating` frees or fixes the base, and `ground` adds a plane at z = 0. `actuators` is "motor", or
-    "position" with the gain `kp`. `packages` says where package:// leads: a folder, several, or a dict by
-    name. Warns of everything that it repairs or leaves out.
-    """
-    _import_mujoco()
-    from pallas_sim.rigid.loading.urdf.scene import Choices, build_spec
-
-    choices = Choices(floating, ground, actuators, kp, packages, self_collision, visuals, max_hull_vertices)
-    spec, notes = build_spec(file := _model_path(path), choices)
-    for note in notes:
-        warnings.warn(f"{file.name}: {note}", stacklevel=2)
-    return spec
-
-
-def _model_path(source: Any) -> pathlib.Path:
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"expected the path of a model file or a mujoco.MjModel, not {type(source).__name__}")
-    if str(source).lstrip().startswith("<"):
-        raise ValueError("expected a path but found XML; pass mujoco.MjModel.from_xml_string(text) instead")
-    bundled = {path.stem: path for path in sorted(MODELS.glob("*.xml"))}
-    path = pathlib.Path(source).expanduser()
-    if not path.is_file() and str(source) not in bundled:
-        raise FileNotFoundError(f"{path} is not a file, nor a bundled model ({', '.join(bundled)})")
-    return path if path.is_file() else bundled[str(source)]
 
 
 def _leaf(value: Any) -> Any:

@@ -10,7 +10,7 @@ import pytest
 import pallas_sim as ps
 from pallas_sim import rigid
 from pallas_sim.rigid.api.launch import weighed
-from pallas_sim.rigid.loading.mjcf import MODELS
+from pallas_sim.rigid.loading.sources import MODELS
 from pallas_sim.rigid.model.capacity import pair_table
 from tests.rigid.scenes import FLOOR, WORKSHOP, model_of
 
