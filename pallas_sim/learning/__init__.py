@@ -9,9 +9,26 @@ __all__ = ["Env", "Episodes", "to_gymnasium"]
 
 
 def to_gymnasium(env: Env, n_envs: int | None = None, *, autoreset_mode: Any = "NextStep") -> Any:
-    """A `gymnasium.vector.VectorEnv` of `n_envs` environments or, without that, one `gymnasium.Env`."""
+    """Puts an `Env` behind Gymnasium's interface, on NumPy arrays. It needs the `gymnasium` extra.
+
+    Seeds work as in Gymnasium's `SyncVectorEnv`. `reset(seed=s)` gives the environments the seeds
+    `s, s + 1, ...`, and a list gives each its own. An environment whose seed is None goes on with the
+    random numbers that it has.
+
+    Args:
+        env: the task.
+        n_envs: how many environments step together. None gives a single one.
+        autoreset_mode: when a vector restarts an episode that has ended: "NextStep", "SameStep" or
+            "Disabled", or the `gymnasium.vector.AutoresetMode` of that name.
+
+    Returns:
+        A `gymnasium.vector.VectorEnv`, whose attribute `episodes` holds the present `Episodes`; or a
+        `gymnasium.Env` if `n_envs` is None.
+    """
+    if not isinstance(env, Env):
+        raise TypeError(f"env is a {type(env).__name__} but must be a learning.Env")
     if importlib.util.find_spec("gymnasium") is None:
         raise ImportError("this needs Gymnasium; install it with: pip install 'pallas-sim[gymnasium]'")
     from pallas_sim.learning import adapters
 
-    return adapters.Single(env) if n_envs is None else adapters.Vector(env, n_envs, autoreset_mode)
+    return adapters.adapter(env, n_envs, autoreset_mode)

@@ -15,49 +15,108 @@ from pallas_sim.pytree import Struct
 
 
 class Episodes(Struct):
-    """Every field leads with the environments. Where an episode has just ended, the next has begun."""
+    """A batch of running episodes. Where one has just ended, the next has already begun.
+
+    Attributes:
+        state: the present state of each environment; every leaf leads with n_envs.
+        obs: what to act on next; every leaf leads with n_envs.
+        reward: (n_envs,) the reward for the last step.
+        terminated: (n_envs,) bool: the last step failed or finished the task, or the simulation blew up.
+        truncated: (n_envs,) bool: the last step was the final one that `max_steps` allows.
+        final_obs: what the last step led to, before any restart. Bootstrap a value from this.
+        steps: (n_envs,) int32: the steps taken so far in the present episode.
+        key: (n_envs,) random keys, from which the next starts are drawn.
+    """
 
     state: Any
-    obs: Any  # what to act on next
-    reward: Array  # for the last step
-    terminated: Array  # bool: that step failed or finished the task, or the simulation blew up
-    truncated: Array  # bool: it was the last that `max_steps` allows
-    final_obs: Any  # what it led to, before any restart: the observation to bootstrap from
-    steps: Array  # int32, so far in the present episode
+    obs: Any
+    reward: Array
+    terminated: Array
+    truncated: Array
+    final_obs: Any
+    steps: Array
     key: Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Env:
-    """Each function is written for one environment, and `state` is any pytree."""
+    """A task for reinforcement learning, given as functions of one environment and run for a batch.
 
-    start: Callable[[Array], Any]  # (key) -> state
-    advance: Callable[[Any, Array], Any]  # (state, action) -> state; the action is clipped to [-1, 1]
-    observe: Callable[[Any], Any]  # (state) -> an array, or a dict or tuple of them
-    reward: Callable[[Any, Array, Any], Any]  # (state, action, next state) -> a number
+    A state is any pytree. `reset` and `step` are pure, so they work under `jit`, `scan` and `grad`.
+
+    Attributes:
+        start: `start(key)` returns the first state of an episode.
+        advance: `advance(state, action)` returns the next state. The action has shape (action_size,), and
+            has been clipped to [-1, 1].
+        observe: `observe(state)` returns what the policy sees: an array, or a dict or tuple of arrays.
+        reward: `reward(state, action, next_state)` returns one number.
+        action_size: the length of an action.
+        terminated: `terminated(state)` returns whether the episode is over. None means never.
+        max_steps: the number of steps after which an episode is truncated.
+    """
+
+    start: Callable[[Array], Any]
+    advance: Callable[[Any, Array], Any]
+    observe: Callable[[Any], Any]
+    reward: Callable[[Any, Array, Any], Any]
     action_size: int
-    terminated: Callable[[Any], Any] | None = None  # (state) -> bool
+    terminated: Callable[[Any], Any] | None = None
     max_steps: int = 1000
 
     def __post_init__(self) -> None:
+        for name in ("start", "advance", "observe", "reward"):
+            _require_function(name, getattr(self, name))
+        if self.terminated is not None:
+            _require_function("terminated", self.terminated)
         _require_count("action_size", self.action_size)
         _require_count("max_steps", self.max_steps)
 
     def reset(self, key: Array, n_envs: int) -> Episodes:
+        """Begins an episode in each of a batch of environments.
+
+        Args:
+            key: one random key, such as `jax.random.key(0)`. It decides these starts and all later ones.
+            n_envs: the number of environments.
+
+        Returns:
+            The episodes before their first step.
+        """
+        _require_key(key)
         _require_count("n_envs", n_envs)
         return self._reset(key, n_envs)
 
     @functools.partial(jax.jit, static_argnums=0)
     def step(self, episodes: Episodes, action: Array) -> Episodes:
-        """One step of every environment, under actions (n_envs, action_size). It also works inside jit."""
+        """Takes one step in every environment, and restarts the episodes that end with it.
+
+        Args:
+            episodes: the result of `reset`, or of the last `step`.
+            action: (n_envs, action_size) the actions, which are clipped to [-1, 1].
+
+        Returns:
+            The episodes after the step.
+        """
+        if not isinstance(episodes, Episodes):
+            raise TypeError(f"episodes is a {type(episodes).__name__}; pass the result of reset or step")
         after = self._advanced(episodes, action)
         return self._restarted(after, after.terminated | after.truncated)
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
     def _reset(self, key: Array, n_envs: int) -> Episodes:
-        key, state, obs = jax.vmap(self._started)(jax.random.split(key, n_envs))
-        no = jnp.zeros(n_envs, bool)
-        return Episodes(state, obs, jnp.zeros(n_envs), no, no, obs, jnp.zeros(n_envs, jnp.int32), key)
+        return self._begun(jax.random.split(key, n_envs))
+
+    def _begun(self, keys: Array) -> Episodes:
+        keys, state, obs = jax.vmap(self._started)(keys)
+        return Episodes(
+            state=state,
+            obs=obs,
+            reward=jnp.zeros(len(keys)),
+            terminated=jnp.zeros(len(keys), bool),
+            truncated=jnp.zeros(len(keys), bool),
+            final_obs=obs,
+            steps=jnp.zeros(len(keys), jnp.int32),
+            key=keys,
+        )
 
     def _started(self, key: Array) -> tuple[Array, Any, Any]:
         key, now = jax.random.split(key)
@@ -72,11 +131,20 @@ class Env:
         if action.shape != shape:
             raise ValueError(f"action has shape {action.shape} but must have (n_envs, action_size), {shape}")
         state, obs, reward, terminated = jax.vmap(self._one_step)(episodes.state, jnp.clip(action, -1, 1))
-        steps, reward = episodes.steps + 1, reward.astype(episodes.reward.dtype)
-        return Episodes(state, obs, reward, terminated, steps >= self.max_steps, obs, steps, episodes.key)
+        steps = episodes.steps + 1
+        return episodes.replace(
+            state=state,
+            obs=obs,
+            reward=reward.astype(episodes.reward.dtype),
+            terminated=terminated,
+            truncated=steps >= self.max_steps,
+            final_obs=obs,
+            steps=steps,
+        )
 
     def _one_step(self, state: Any, action: Array) -> tuple[Any, Any, Array, Array]:
         after = self.advance(state, action)
+        _require_same_shapes(state, after)
         obs, reward = self.observe(after), jnp.asarray(self.reward(state, action, after), float)
         terminated = jnp.asarray(self.terminated(after) if self.terminated else False, bool)
         for name, value in (("reward", reward), ("terminated", terminated)):
@@ -100,9 +168,30 @@ class Env:
         return lax.cond(mask.any(), restart, lambda: episodes)
 
 
+def _require_function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} is a {type(value).__name__} but must be a function of one environment")
+
+
 def _require_count(name: str, value: Any) -> None:
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise ValueError(f"{name} is {value!r} but must be a whole number, 1 or more")
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value < 2**31:
+        raise ValueError(f"{name} is {value!r} but must be a whole number from 1 to 2**31 - 1")
+
+
+def _require_key(key: Any) -> None:
+    is_typed = isinstance(key, Array) and kernels.is_key(key.dtype) and key.ndim == 0
+    is_raw = isinstance(key, Array | np.ndarray) and key.dtype == np.uint32 and key.ndim == 1
+    if not (is_typed or is_raw):
+        raise TypeError(f"key is {key!r} but must be one random key, such as jax.random.key(0)")
+
+
+def _require_same_shapes(before: Any, after: Any) -> None:
+    given, returned = ([jnp.shape(x) for x in jax.tree.leaves(state)] for state in (before, after))
+    if given != returned:
+        raise ValueError(
+            f"advance returns arrays of shapes {returned} but was given {given}; it must return the next "
+            "state, in the form that start gives it"
+        )
 
 
 def _strong(x: Any) -> Array:

@@ -23,6 +23,7 @@ LINE = learning.Env(
     action_size=1,
     max_steps=3,
 )
+RANDOM_LINE = dataclasses.replace(LINE, start=jax.random.uniform)
 ACTIONS = np.array([[5.0], [0.5]], np.float32)
 
 
@@ -102,24 +103,90 @@ def test_mistakes_are_named():
         learning.to_gymnasium(LINE, 2).step(ACTIONS)
 
 
-def test_gymnasiums_checks_pass_without_a_warning(cartpole):
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: dataclasses.replace(LINE, start=0.0), "start is a float"),
+        (lambda: dataclasses.replace(LINE, terminated=False), "terminated is a bool"),
+        (lambda: dataclasses.replace(LINE, action_size=True), "action_size is True"),
+        (lambda: dataclasses.replace(LINE, max_steps=np.int64(2**32 + 3)), "max_steps is"),
+        (lambda: LINE.reset(0, 2), "key is 0"),
+        (lambda: LINE.reset(jax.random.split(jax.random.key(0)), 2), "one random key"),
+        (lambda: LINE.step(jnp.zeros(2), ACTIONS), "pass the result of reset"),
+        (lambda: begun(dataclasses.replace(LINE, advance=jnp.add)).step(ACTIONS), "advance returns"),
+        (lambda: learning.to_gymnasium("CartPole-v1"), "env is a str"),
+        (lambda: learning.to_gymnasium(LINE, True), "n_envs is True"),
+        (lambda: learning.to_gymnasium(LINE, 2, autoreset_mode="next"), "choose one of NextStep"),
+        (lambda: learning.to_gymnasium(LINE, autoreset_mode="SameStep"), "give n_envs"),
+        (lambda: learning.to_gymnasium(dataclasses.replace(LINE, observe=lambda x: None)), "observe returns"),
+        (lambda: learning.to_gymnasium(LINE).step(0.5), r"action has shape \(\)"),
+        (lambda: begun(LINE).reset(seed=[1, 2, 3]), "a list of 2"),
+        (lambda: begun(LINE).reset(seed=[1.5, 2]), "a seed is 1.5"),
+        (lambda: begun(LINE).reset(seed=-1), "a seed is -1"),
+        (lambda: begun(LINE).reset(options={"reset_mask": [0, 1]}), "must be 2 booleans"),
+        (lambda: begun(LINE).reset(options={"reset_mask": [True]}), "must be 2 booleans"),
+    ],
+)
+def test_odd_arguments_are_refused(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+def begun(env):
+    envs = learning.to_gymnasium(env, 2)
+    envs.reset()
+    return envs
+
+
+def test_gymnasiums_checks_pass(cartpole):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        # Gymnasium says this of any unbounded observation, as of those of its own MuJoCo tasks.
+        warnings.filterwarnings("ignore", ".*observation space m.*imum value is -?infinity")
         for env in (LINE, cartpole):
             check_env(learning.to_gymnasium(env), skip_render_check=True)
 
 
+def test_observations_are_unbounded():
+    assert not learning.to_gymnasium(LINE, 2).single_observation_space["x"].is_bounded()
+
+
 @pytest.mark.parametrize("mode", gymnasium.vector.AutoresetMode)
-def test_the_vector_behaves_as_gymnasiums_own(mode):
-    ours = learning.to_gymnasium(LINE, 2, autoreset_mode=mode)
-    theirs = SyncVectorEnv([lambda: learning.to_gymnasium(LINE)] * 2, autoreset_mode=mode)
+def test_the_vector_behaves_and_seeds_as_gymnasiums_own(mode):
+    ours = learning.to_gymnasium(RANDOM_LINE, 2, autoreset_mode=mode)
+    theirs = SyncVectorEnv([lambda: learning.to_gymnasium(RANDOM_LINE)] * 2, autoreset_mode=mode)
     assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
-    assert data_equivalence(ours.reset(seed=1), theirs.reset(seed=1), exact=True)
-    for _ in range(9):
-        result = ours.step(ACTIONS)
-        assert data_equivalence(result, theirs.step(ACTIONS), exact=True)
-        if mode.name == "DISABLED" and (ended := result[2] | result[3]).any():
-            assert data_equivalence(*(env.reset(options={"reset_mask": ended}) for env in (ours, theirs)))
+
+    def reset_both(seed, mask=None):
+        options = {} if mask is None else {"reset_mask": np.array(mask)}
+        results = [envs.reset(seed=seed, options=dict(options)) for envs in (ours, theirs)]
+        assert data_equivalence(*results, exact=True)
+        assert ours.np_random_seed == theirs.np_random_seed
+
+    for arguments in [
+        (1,),
+        (None,),
+        ([7, 2**70],),
+        ([None, 7],),
+        (4, [False, True]),
+        ([8, 9], [True, False]),
+    ]:
+        reset_both(*arguments)
+        for _ in range(7):
+            result = ours.step(ACTIONS)
+            assert data_equivalence(result, theirs.step(ACTIONS), exact=True)
+            if mode.name == "DISABLED" and (ended := result[2] | result[3]).any():
+                reset_both(None, ended)
+
+
+def test_a_seed_decides_the_starts_of_its_own_environment_alone():
+    def starts(n_envs, seed):
+        return learning.to_gymnasium(RANDOM_LINE, n_envs).reset(seed=seed)[0]["x"][:, 0].tolist()
+
+    first, second, third = starts(3, 5)
+    assert len({first, second, third}) == 3
+    assert starts(2, np.array([7, 5])) == [third, first]
+    assert starts(2, None) != starts(2, None)
 
 
 def test_gymnasiums_wrappers_take_the_vector():
