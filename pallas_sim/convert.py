@@ -10,12 +10,29 @@ from pallas_sim.health import on_host
 
 
 def to_numpy(tree: Any) -> Any:
-    """`tree` with read-only NumPy arrays. They share its memory if that is on one CPU device."""
+    """Turns the JAX arrays of a state, or of any pytree, into NumPy arrays.
+
+    Args:
+        tree: any pytree. Random keys become their raw bits, and leaves that are not JAX arrays are kept.
+
+    Returns:
+        The same structure with read-only NumPy arrays. They share the memory of arrays that are on one CPU
+        device, and are copies of the others.
+    """
     return jax.tree.map(lambda x: on_host(_plain(x)) if isinstance(x, jax.Array) else x, tree)
 
 
 def to_torch(tree: Any) -> Any:
-    """`tree` with PyTorch tensors that share its memory, on any device. Clone one before writing to it."""
+    """Turns the arrays of a state, or of any pytree, into PyTorch tensors.
+
+    Args:
+        tree: any pytree. Random keys become their raw bits, and leaves that are not arrays are kept.
+
+    Returns:
+        The same structure with tensors that share the arrays' memory, on the same device. Clone a tensor
+        before writing to it, because JAX assumes that its arrays never change. An array that is spread over
+        several devices is gathered first.
+    """
     try:
         import torch
     except ImportError as error:

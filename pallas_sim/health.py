@@ -9,7 +9,7 @@ import numpy as np
 
 
 class SimulationError(RuntimeError):
-    """A buffer overflowed, or the state is no longer finite."""
+    """Raised by `check` when a buffer has overflowed, or when the state is no longer finite."""
 
 
 class Buffer(NamedTuple):
@@ -91,7 +91,17 @@ def grown(before: Any, after: Any) -> Any | None:
 
 
 def check(state: Any) -> None:
-    """Raises SimulationError if a buffer of `state`, any pytree, overflowed or a value is not finite."""
+    """Raises an error if a simulation has gone wrong. Call it on a result, outside `jit`.
+
+    A compiled step cannot raise errors, so it leaves a record in the state, which this reads.
+
+    Args:
+        state: a state, the frames of a rollout, or any pytree that holds them.
+
+    Raises:
+        SimulationError: a buffer overflowed, a value is not finite, or the state reports another fault. The
+            message names the field and the cure.
+    """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
         raise TypeError("ps.check reads values on the host; call it on a result, outside jit, scan and vmap")
     problems = []

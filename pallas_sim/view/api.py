@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import html
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,13 +22,21 @@ _SUFFIXES = (".html", ".png", ".gif")
 
 
 class View:
-    """As the last value of a notebook's cell, it shows in 3D, or as the picture that was written."""
+    """What `show` returns.
+
+    As the last value of a notebook's cell it appears in 3D, or as the picture that was written.
+    """
 
     def __init__(self, scene: Scene, size: tuple[int, int], path: Path | None) -> None:
         self._scene, self._size, self._path = scene, size, path
 
     def save(self, path: Path) -> None:
-        """Writes a page that works offline (.html), the last frame (.png) or an animation (.gif)."""
+        """Writes the view to a file.
+
+        Args:
+            path: ends in .html for a page that works offline, .png for the last frame, or .gif for an
+                animation.
+        """
         suffix = _suffix(path)
         with replacing(path) as file:
             if suffix == ".html":
@@ -62,31 +70,59 @@ def show(
     size: tuple[int, int] = (720, 480),
     title: str = "",
 ) -> View:
-    """Shows a state or a rollout's frames in a notebook, or writes them to an .html, .png or .gif `path`.
+    """Draws grains or robots: in a notebook, or to a page, a picture or an animation.
 
     Args:
-        color: for grains: "speed", "x", "y", "z", a field's name, an array with a number for each grain, or a
-            function from a state to that. A vector counts by its length.
-        cmap, limits: a Matplotlib colour map, and the values at its two ends; None lets the data decide.
-        envs: for a batch of robots: how many to show, 16 by default, or which.
+        state: a state, or the frames of a rollout. For grains, any dict or object with `r` and `rad` will
+            do. For a robot, so will an array of `qpos`, (frames, nq).
+        system: the system, which holds the walls or the robot's shapes. Grains can be drawn without it.
+        path: a file to write. It ends in .html for a page that works offline, .png for the last frame, or
+            .gif for an animation.
+        color: what colours the grains: "speed", "x", "y", "z", the name of a field, an array of shape (n,)
+            or (frames, n), or a function from one frame to an array (n,). A vector counts by its length.
+            The default is the speed, or the height if all grains are at rest.
+        cmap: a Matplotlib colour map or its name, for grains. It needs the `view` extra.
+        limits: the values of `color` at the two ends of the colour map. For an end that is None, the data
+            decide, leaving out the most extreme 0.2% of a large set.
+        envs: for a batch of robots: how many to show, 16 by default, or a list of their numbers.
         angles: the camera's azimuth and elevation, in degrees.
-        size: the width and height in pixels.
+        size: the width and the height in pixels, each from 16 to 4096.
+        title: a line of text above the view.
+
+    Returns:
+        A view, which shows itself in a notebook and has `.save(path)`.
     """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, system))):
         raise TypeError("ps.show draws results; call it outside jit, grad and vmap")
-    if np.shape(size) != (2,) or not all(isinstance(x, int | np.integer) and 16 <= x <= 4096 for x in size):
-        raise ValueError(f"size is {size!r} but must be a width and a height, from 16 to 4096 pixels")
-    if angles is not None and not (np.shape(angles) == (2,) and np.isfinite(angles).all()):
-        raise ValueError(f"angles is {angles!r} but must be an azimuth and an elevation, in degrees")
-    if limits is not None and np.array(limits, object).shape != (2,):
-        raise ValueError(f"limits is {limits!r} but must be the values at the two ends of the colour map")
+    _check_options(size, angles, limits)
     suffix = None if path is None else _suffix(path)
     scene = _scene(state, system, _chooser(suffix), envs, color, cmap, limits)
     angles = scene.angles if angles is None else (float(angles[0]), float(angles[1]))
-    view = View(dataclasses.replace(scene, title=str(title), angles=angles), size, path)
+    caption = "" if title is None else str(title)
+    view = View(dataclasses.replace(scene, title=caption, angles=angles), size, path)
     if path is not None:
         view.save(path)
     return view
+
+
+def _check_options(size: Any, angles: Any, limits: Any) -> None:
+    if not _is_pair(size, lambda x: isinstance(x, int | np.integer) and 16 <= x <= 4096):
+        raise ValueError(f"size is {size!r} but must be a width and a height, from 16 to 4096 pixels")
+    if angles is not None and not _is_pair(angles, _is_number):
+        raise ValueError(f"angles is {angles!r} but must be an azimuth and an elevation, in degrees")
+    if limits is not None and not _is_pair(limits, lambda x: x is None or _is_number(x)):
+        raise ValueError(
+            f"limits is {limits!r} but must be the values at the two ends of the colour map, each a finite "
+            "number or None"
+        )
+
+
+def _is_pair(pair: Any, is_valid: Callable[[Any], bool]) -> bool:
+    return np.array(pair, object).shape == (2,) and all(map(is_valid, pair))
+
+
+def _is_number(x: Any) -> bool:
+    return np.ndim(x) == 0 and np.asarray(x).dtype.kind in "iuf" and bool(np.isfinite(x))
 
 
 def _as_image(path: Path) -> str | None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import jax
@@ -64,13 +64,16 @@ def _mocap(source: Any, lead: tuple[int, ...]) -> list[np.ndarray]:
 
 
 def _chosen_envs(envs: Any, count: int) -> list[int]:
-    envs = _ENVS if envs is None else envs
-    chosen = list(range(min(envs, count)) if isinstance(envs, int | np.integer) else map(int, envs))
-    if not chosen or not all(-count <= env < count for env in chosen):
-        raise ValueError(
-            f"envs is {envs!r}; give how many of the {count} to show, or a list of their numbers"
-        )
-    return chosen
+    envs = list(envs) if isinstance(envs, Iterator | Set) else envs
+    given = np.asarray(_ENVS if envs is None else envs)
+    if given.dtype.kind in "iu" and given.ndim <= 1:
+        chosen = given.tolist() if given.ndim else list(range(min(int(given), count)))
+        if chosen and all(-count <= env < count for env in chosen):
+            return chosen
+    cure = "; for a mask, pass np.flatnonzero(mask)" if given.dtype == bool and given.ndim else ""
+    raise ValueError(
+        f"envs is {envs!r}; give how many of the {count} to show, or a list of their numbers{cure}"
+    )
 
 
 def _visible(system: System) -> np.ndarray:

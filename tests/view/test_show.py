@@ -135,6 +135,9 @@ def test_a_batch_is_told_from_a_trajectory():
     assert scene.captions == ["t = 0.02", "t = 0.04", "t = 0.06"] and scene.rate == pytest.approx(50)
     with pytest.raises(ValueError, match="how many of the 3"):
         ps.show(batch, system, envs=[3])
+    for odd in (True, 2.0, "12", [0.5], [[0, 1]], [], 0, -1, np.array([True, False, True])):
+        with pytest.raises(ValueError, match="how many of the 3"):
+            ps.show(batch, system, envs=odd)
     with pytest.raises(TypeError, match=r"ps.show\(state, system\)"):
         ps.show(batch)
 
@@ -147,7 +150,10 @@ def test_a_batch_is_told_from_a_trajectory():
         ({"color": np.ones(7)}, "each of 3 grains"),
         ({"size": (10**5, 10)}, "from 16 to 4096"),
         ({"angles": 30}, "an azimuth and an elevation"),
+        ({"angles": ("north", 30)}, "an azimuth and an elevation"),
         ({"limits": 1}, "the two ends"),
+        ({"limits": (0, np.nan)}, "a finite number or None"),
+        ({"limits": ("0", "1")}, "a finite number or None"),
         ({"system": "a.png"}, "system is a str"),
         ({"state": R}, "a dict with r and rad"),
         ({"state": FRAMES | {"r": R[None]}}, "pick one world"),
