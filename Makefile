@@ -7,6 +7,7 @@
 #   make test-gpu   both GPU back ends against the CPU's results, and
 #   make bench-gpu  their speed. These two install nothing and use PYTHON as it is; REHEARSE=1 needs no GPU
 #   make gpu-report registers, spills and shared memory of the kernels; needs no GPU
+#   make docs       write docs/reference from the docstrings
 #   make lint       ruff and mypy
 #   make bench      the table of speed targets; or other benchmarks: BENCH="floors gas"
 #   make clean      remove the environments and caches
@@ -34,7 +35,7 @@ endif
 DEV := $(DEV_VENV)/has-dev
 PYTEST := $(DEV_ENV) REQUIRE_TORCH=$(TORCH) $(DEV_VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-gpu bench-gpu gpu-report validate lint bench clean
+.PHONY: demo test test-gpu bench-gpu gpu-report validate lint docs bench clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -63,6 +64,9 @@ lint: $(DEV)
 	$(DEV_VENV)/bin/ruff check .
 	$(DEV_VENV)/bin/ruff format --check .
 	$(DEV_VENV)/bin/mypy
+
+docs: $(DEV)
+	$(DEV_VENV)/bin/python docs/make_reference.py
 
 bench: $(VENV)/has-bench
 	@status=0; for name in $(basename $(notdir $(BENCH))); do \

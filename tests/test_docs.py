@@ -1,46 +1,99 @@
-"""The Python blocks of each page run, one after another, in an empty folder."""
+"""The Python blocks of each page run, one after another, in an empty folder. Its links lead somewhere."""
 
+import ast
+import collections
 import pathlib
 import re
+import subprocess
 
 import pytest
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+WRITTEN = [page for page in PAGES if page.parent.name != "reference"]  # there, the blocks are signatures
+RELEASE = "0f43e85"
+NO_NAN = r"(?s)(?!.*\bnan\b).*"
 PRINTED = {
     "README": r"-?0\.\d+\n",
     "cache": r"(?s).*: \d+ hits in .*",
-    "gradients": r"\[ 0\. +3\. 12\. 27\.\]\n",
+    "getting-started": r"\(10, 100, 2\)\nTrue\n\(64, 2\)\n\[ 46  91 136\]\n",
+    "gradients": r"0\.500 0\.125\n\[ 0\. +3\. 12\. 27\.\]\n",
     "learning": r"\[100 100 100\]\n",
     "laws": r"250\n\[False\]\n",
+    "maths": r"\(100, 3\)\n",
     "migrating": r"True\n",
     "running": r"\(20, 64, 2\)\nTrue \(20, 64, 2\)\n",
     "saving": r"0\.5\nndarray\n",
 }
 
 
-def code_of(page):
-    return "".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+def text_of(page):
+    return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.stem)
-def test_the_examples_run(page, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(code_of(page), {"__name__": "__main__"})
-    assert re.fullmatch(PRINTED.get(page.stem, r"(?s)(?!.*\bnan\b).*"), capsys.readouterr().out)
+def code_in(text):
+    return "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert not [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme]
+def prose_of(page):
+    return re.sub(r"```.*?```", "", text_of(page), flags=re.DOTALL)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.fixture
+def printed_by(capsys, tmp_path, monkeypatch):
+    def run(code):
+        monkeypatch.chdir(tmp_path)
+        exec(code, {"__name__": "__main__"})
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("page", [x for x in WRITTEN if code_in(text_of(x))], ids=lambda page: page.stem)
+def test_the_examples_run(page, printed_by):
+    assert re.fullmatch(PRINTED.get(page.stem, NO_NAN), printed_by(code_in(text_of(page))))
+
+
+def git(*arguments):
+    return subprocess.run(
+        ["git", *arguments], cwd=ROOT, capture_output=True, encoding="utf-8", check=True
+    ).stdout
+
+
+def released_pages():
+    """Those with examples."""
+    try:
+        found = git("grep", "--files-with-matches", "^```python", RELEASE, "--", "README.md", "docs/*.md")
+    except (OSError, subprocess.CalledProcessError):
+        return [pytest.param("", marks=pytest.mark.skip(reason=f"needs a git clone that holds {RELEASE}"))]
+    return found.splitlines()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", released_pages())
+def test_the_examples_of_the_release_run_unchanged(page, printed_by):
+    table = re.search(r"(?s)PRINTED = (\{.*?\n\})", git("show", f"{RELEASE}:tests/test_docs.py"))[1]
+    expected = ast.literal_eval(table).get(pathlib.PurePath(page.partition(":")[2]).stem, NO_NAN)
+    assert re.fullmatch(expected, printed_by(code_in(git("show", page))))
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    names = [page.relative_to(index.parent).as_posix() for page in PAGES[1:] if page != index]
+    assert not [name for name in names if f"({name})" not in text_of(index)]
+
+
+def anchors_of(page):
+    """As GitHub makes them: a heading that repeats gets a number."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    counts = collections.Counter(re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings)
+    return {f"{name}-{k}" if k else name for name, count in counts.items() for k in range(count)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    prose = re.sub(r"`[^`]*`", "", prose_of(page))
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / name if name else page
         assert target.exists(), name
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], name
+        assert not anchor or anchor in anchors_of(target), f"{name}#{anchor}"
