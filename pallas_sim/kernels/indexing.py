@@ -23,7 +23,7 @@ from pallas_sim.kernels.lanes import ragged_loop
 
 Index = Any  # an int, or an int32 scalar
 T = TypeVar("T")
-_Run = type(jax.ds(0, 1))  # a start, which may be traced, and a fixed size
+_Run: Any = type(jax.ds(0, 1))  # a start, which may be traced, and a fixed size
 
 
 def _int32(index: Index) -> Index:
@@ -187,7 +187,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return indexed(lax.empty(shape, dtype))
 
 
-def row(arrays: T, index: Index) -> T:
+def row(arrays: Any, index: Index) -> Any:
     """`x[index]` for every array `x` of a pytree."""
     return jax.tree.map(lambda x: _read(x, (index,)), plain(arrays))
 
