@@ -221,3 +221,12 @@ def cell_value(cell: types.CellType) -> Any:
 
 def _digest(parts: list[str]) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def fingerprint(x: Any) -> str:
+    """A digest of as much of `x` as can be read. It suits a key whose staleness costs only speed."""
+    try:
+        return Fingerprint(x).digests[0]
+    except Unkeyable:
+        code = getattr(x, "__code__", None)
+        return Fingerprint(code).digests[0] if code else type(x).__name__ if callable(x) else repr(x)
