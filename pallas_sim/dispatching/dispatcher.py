@@ -56,6 +56,7 @@ class dispatch:
         if not (budget >= 0 and (tolerance is None or tolerance >= 0)):
             raise ValueError(f"budget is {budget!r} and tolerance {tolerance!r}, but neither may be negative")
         self._example, self._tolerance, self._budget = example, tolerance, budget
+        self._former_names: Mapping[str, str] = {}  # of implementations that are gone, with what replaces each
         self._made: dict[Hashable, Choice] = {}
         self._lock = threading.RLock()
         _everyone.add(self)
@@ -120,6 +121,7 @@ class dispatch:
 
     def _choose(self, where: Any, args: Any, kwargs: Any, budget: float | None) -> Choice:
         geometry, backend, pin = where
+        pin = self._former_names.get(pin, pin)
         fitting = [name for name, (_, applies) in self._options.items() if applies(*args, **kwargs)]
         first = Choice(self.name, self._described(geometry), fitting[0] if fitting else "", _FIRST)
         if not fitting or pin not in (None, _FIRST, *fitting):

@@ -24,9 +24,12 @@ class StepDispatcher(dispatch):
         implementations: Mapping[str, Any],
         geometry: Callable[[Any, Any], dict[str, Any]],
         trial: Callable[..., Any],
+        former_names: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(implementations, name=name, tolerance=1e-2)
-        self._geometry_of, self._trial_of = geometry, trial
+        self._geometry_of = geometry
+        self._trial_of = trial
+        self._former_names = former_names or {}
 
     def serves(self, step: F) -> F:
         """Lets `dispatch.tune` and `rollout` find this dispatcher from the public step."""
@@ -82,6 +85,11 @@ def _under(setting: Callable[[], Any], f: Callable[..., Any]) -> Callable[..., A
 def at_width(width: float, f: Callable[..., Any], applies: Condition = _always) -> Any:
     """An implementation that runs `f` with blocks of `width` vector registers. Only a CPU has that choice."""
     return _under(lambda: kernels.block_width(width), f), lambda *args: kernels.is_on_cpu() and applies(*args)
+
+
+def one_item_at_a_time(f: Callable[..., Any], applies: Condition) -> tuple[Callable[..., Any], Condition]:
+    """An implementation that runs `f` without vector instructions. Only a CPU has that choice."""
+    return _under(lambda: kernels.block_width(0), f), lambda *args: kernels.is_on_cpu() and applies(*args)
 
 
 def for_gpu(

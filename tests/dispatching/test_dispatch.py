@@ -126,23 +126,25 @@ def test_within_noise_the_first_stays():
     assert wins(1.15) > 0.97
 
 
-@pytest.mark.parametrize(
-    "form",
-    [
-        "single",
-        "staged",
-        *(pytest.param(x, marks=pytest.mark.slow) for x in ("narrow", "wide", "staged_batch_last")),
-    ],
-)
+@pytest.mark.parametrize("form", ["single", "staged"])
 def test_every_form_of_the_rigid_step_matches_mujoco(form):
     model = read_model("quadruped")
-    system, snapshots = rigid.load(model), trajectory(model, count=37 if form == "wide" else 7, every=30)
+    system, snapshots = rigid.load(model), trajectory(model, count=7, every=30)
     with ps.dispatch.pin({"rigid.step": form}):
         after = rigid.step(state_of(system, snapshots), system)
     for qvel, now in zip(after.qvel, snapshots):
         mujoco.mj_step(model, now)
         assert_close(qvel, now.qvel, "qvel", 1e-4)  # float32
     assert after.ncon.sum() == sum(now.ncon for now in snapshots) > 0
+
+
+@pytest.mark.parametrize(
+    ("former", "present"), [("narrow", "fused"), ("wide", "fused"), ("staged_batch_last", "staged")]
+)
+def test_a_pin_may_name_a_form_that_is_gone(former, present):
+    system = rigid.load("cartpole")
+    with ps.dispatch.pin({"rigid.step": former}):
+        assert rigid.step._dispatcher.chosen(rigid.make_state(system), system) == present
 
 
 def test_only_a_long_rollout_times_the_forms_of_a_step(monkeypatch):

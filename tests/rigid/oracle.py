@@ -11,7 +11,7 @@ import numpy as np
 from pallas_sim import rigid
 from pallas_sim.rigid.api import launch
 from pallas_sim.rigid.constraints import costs
-from pallas_sim.rigid.pipeline import data, forward
+from pallas_sim.rigid.pipeline import data, step
 from pallas_sim.rigid.smooth import inertia
 
 STATE = ("time", "qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "qacc_warmstart")
@@ -66,8 +66,9 @@ def assert_close(found, expected, name, rtol=1e-6):
 
 
 def _stages(state, system):
-    found = forward.forward_dynamics(state, system)
-    return data.report(state, system, found), inertia.to_dense(system.topology, found.mass), found.constraints
+    dynamics = step.forward_dynamics(state, system)
+    mass = inertia.to_dense(system.topology, dynamics.problem.mass.matrix)
+    return data.report(state, system, dynamics), mass, dynamics.problem.constraints
 
 
 stages = jax.jit(lambda state, system: launch.run(_stages, state, launch.weighed(system)))

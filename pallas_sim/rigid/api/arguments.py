@@ -1,27 +1,61 @@
 """Checks the arguments of the public calls, and brings them to their full shapes."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
-from pallas_sim.rigid.model.state import State, field_dtype, field_shapes
+from pallas_sim.rigid.model.state import MOST_COUNT, State, field_dtype, field_shapes
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.validation import checked_system
 
-Array = jax.Array
+
+def step_count(n: int | Array) -> int | Array:
+    is_whole = isinstance(n, int | np.integer | Array) and jnp.issubdtype(jnp.result_type(n), jnp.integer)
+    if not is_whole or np.ndim(n) or not (isinstance(n, jax.core.Tracer) or 0 <= int(n) <= MOST_COUNT):
+        raise ValueError(
+            f"n is a number of steps, so it must be a whole number, 0 or more and below 2**31, but is {n!r}"
+        )
+    return n if isinstance(n, Array) else int(n)
 
 
-def per_env(name: str, value: Any, batch: tuple[int, ...], shape: tuple[int, ...], dtype: Any) -> Array:
+def numbers(name: str, value: ArrayLike) -> Array | np.ndarray:
+    """`value` as an array. Refuses what a conversion to real numbers would misread or cut short."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(...)")
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    array = jnp.asarray(value) if is_traced or isinstance(value, Array) else np.asarray(value)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool)):
+        found = "None" if value is None else f"values of type {array.dtype}"
+        raise TypeError(f"{name} must hold real numbers, but holds {found}")
+    return array
+
+
+def real_array(name: str, value: ArrayLike) -> Array:
+    """In the precision that it has, but at least float32."""
+    array = value if isinstance(value, Array) and value.dtype.kind == "f" else jnp.asarray(numbers(name, value))
+    real = jnp.promote_types(jnp.result_type(array, float), jnp.float32)
+    return array if array.dtype == real else array.astype(real)
+
+
+def per_env(name: str, value: ArrayLike, batch: tuple[int, ...], shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """`value` for each environment, given for each or once for all."""
-    if not (isinstance(value, jax.Array) and value.dtype == dtype):
-        value = jnp.asarray(value, dtype)
+    if not (isinstance(value, Array) and value.dtype == dtype):
+        value = _converted(name, value, dtype)
     if value.shape == batch + shape:
         return value
     if value.shape != shape:
         either = f"{batch + shape}, or {shape} for all environments alike" if batch else str(shape)
         raise ValueError(f"{name} has shape {value.shape}, but this model and state need {either}")
     return jnp.broadcast_to(value, batch + shape)
+
+
+def _converted(name: str, value: ArrayLike, dtype: DTypeLike) -> Array:
+    array = numbers(name, value)
+    if np.dtype(dtype) == bool and not isinstance(array, jax.core.Tracer) and not np.isin(array, (0, 1)).all():
+        raise ValueError(f"{name} must hold booleans, or 0 and 1, but is {value!r}")
+    return jnp.asarray(array, dtype)
 
 
 def checked(state: State, system: System) -> tuple[State, System]:
@@ -33,17 +67,11 @@ def checked(state: State, system: System) -> tuple[State, System]:
     return state, checked_system(system, state.qpos.shape[:-1])
 
 
-def real_array(value: Any) -> Array:
-    array = jnp.asarray(value)
-    real = jnp.promote_types(jnp.result_type(array, float), jnp.float32)
-    return array if array.dtype == real else array.astype(real)
-
-
 def checked_state(state: State, system: System) -> State:
-    qpos = real_array(state.qpos)
-    batch, real = qpos.shape[:-1], qpos.dtype
+    qpos = real_array("state.qpos", state.qpos)
+    batch = qpos.shape[:-1]
     fields = {
-        name: per_env(f"state.{name}", getattr(state, name), batch, shape, field_dtype(name, real))
+        name: per_env(f"state.{name}", getattr(state, name), batch, shape, field_dtype(name, qpos.dtype))
         for name, shape in field_shapes(system).items()
     }
     return state.replace(**fields)

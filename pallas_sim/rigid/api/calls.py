@@ -4,14 +4,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from pallas_sim.dispatching.steps import StepDispatcher, for_gpu
 from pallas_sim.kernels import with_tangent
 from pallas_sim.loops import differentiated_as
-from pallas_sim.rigid.api.arguments import checked, per_env
-from pallas_sim.rigid.api.launch import run, run_implicit, weighed
+from pallas_sim.rigid.api.arguments import checked, per_env, step_count
+from pallas_sim.rigid.api.launch import run, run_with_twin, weighed
 from pallas_sim.rigid.api.step_forms import one_step, steps
 from pallas_sim.rigid.model.state import State, is_sane
 from pallas_sim.rigid.model.system import System
@@ -19,33 +19,59 @@ from pallas_sim.rigid.pipeline import derivatives
 from pallas_sim.rigid.pipeline.data import Data, inverse_dynamics, observe
 from pallas_sim.rigid.pipeline.integrators import difference, displace
 from pallas_sim.rigid.smooth import inertia
-from pallas_sim.rigid.smooth.inertia import mass_of
 from pallas_sim.rigid.smooth.invweight import with_actuator_shares
 from pallas_sim.running import repeats
-
-Array = jax.Array
 
 
 @repeats
 @steps.serves
 def step(state: State, system: System, n: int | Array = 1) -> State:
-    """Advances every environment by `n` time steps, with the controls and applied forces held."""
-    is_whole = isinstance(n, int | np.integer | jax.Array) and jnp.issubdtype(jnp.result_type(n), jnp.integer)
-    if not is_whole or jnp.ndim(n) or (not isinstance(n, jax.core.Tracer) and n < 0):
-        raise ValueError(f"n is a number of steps, so it must be a whole number, 0 or more, but is {n!r}")
-    stepped = steps.run(*checked(state, system), n if isinstance(n, jax.Array) else int(n))
-    return state.replace(**stepped._asdict())
+    """Advances every environment by `n` time steps, as MuJoCo's mj_step does.
+
+    Controls, applied forces and mocap poses are held meanwhile. The call works inside `jit`, `scan` and
+    `vmap`, and has first derivatives by the state and by every leaf of the system.
+
+    Args:
+        state: one environment or many, from `make_state`.
+        system: the model, from `load`. One step lasts `system.opt.timestep` seconds.
+        n: the number of steps, from 0 to 2**31 - 1. It may be traced, except for reverse-mode gradients,
+            which need a Python integer.
+
+    Returns:
+        The state `n` steps later, in the same shapes and precision.
+    """
+    count = step_count(n)
+    return steps.run(*checked(state, system), count).into(state)
 
 
 def forward(state: State, system: System) -> Data:
-    """Poses, forces, contacts and accelerations at the current state, as MuJoCo's mj_forward."""
+    """Computes poses, forces, contacts, sensors and accelerations, as MuJoCo's mj_forward does.
+
+    The state does not move. Under `jit`, fields that nothing reads are not computed.
+
+    Args:
+        state: one environment or many.
+        system: the model.
+
+    Returns:
+        The `Data` of each environment.
+    """
     return _forward(*checked(state, system))
 
 
-def inverse(state: State, system: System, qacc: Array) -> Array:
-    """The applied and actuator force that gives the acceleration `qacc`, as MuJoCo's qfrc_inverse.
+def inverse(state: State, system: System, qacc: ArrayLike) -> Array:
+    """The applied and actuator force that gives an acceleration, as MuJoCo's mj_inverse finds it.
 
     Contacts, limits and equalities push as they would at that acceleration.
+
+    Args:
+        state: one environment or many.
+        system: the model.
+        qacc: (nv,) the acceleration in m/s^2 or rad/s^2, for each environment or once for all.
+
+    Returns:
+        MuJoCo's `qfrc_inverse`, (nv,) for each environment, in N or N m. It is NaN for an environment that
+        has more contacts than `state.max_contacts`.
     """
     state, system = checked(state, system)
     qacc = per_env("qacc", qacc, state.qpos.shape[:-1], (system.nv,), state.qpos.dtype)
@@ -53,13 +79,22 @@ def inverse(state: State, system: System, qacc: Array) -> Array:
 
 
 def mass_matrix(state: State, system: System) -> Array:
-    """The dense joint-space inertia, (nv, nv) for each environment, armature included."""
+    """The joint-space inertia M, armature included.
+
+    Args:
+        state: one environment or many. Only `qpos` matters.
+        system: the model.
+
+    Returns:
+        A dense matrix (nv, nv) for each environment, in kg between DoFs that slide and in kg m^2 between
+        DoFs that turn.
+    """
     state, system = checked(state, system)
     return _mass_matrix(state.qpos, system)
 
 
 def _fused_solve(state: State, system: System, b: Array) -> Array:
-    return _solve_mass((state.qpos, b), system)
+    return _solve_mass(state.qpos, system, b)
 
 
 def _warp_can_solve(state: State, system: System) -> bool:
@@ -75,27 +110,45 @@ _mass_solves = StepDispatcher(
 
 
 @_mass_solves.serves
-def solve_mass(state: State, system: System, b: Array) -> Array:
-    """Solves M x = b through the sparse factorisation. `b` is (nv,), or (nv,) for each environment."""
+def solve_mass(state: State, system: System, b: ArrayLike) -> Array:
+    """Solves M x = b through the sparse factorisation of the mass matrix, which is never formed densely.
+
+    Args:
+        state: one environment or many. Only `qpos` matters.
+        system: the model.
+        b: (nv,) a generalised force in N or N m, for each environment or once for all.
+
+    Returns:
+        The acceleration x, (nv,) for each environment, in m/s^2 or rad/s^2.
+    """
     state, system = checked(state, system)
     b = per_env("b", b, state.qpos.shape[:-1], (system.nv,), state.qpos.dtype)
     return _mass_solves.run(state, system, b)
 
 
 def linearize(state: State, system: System) -> tuple[Array, Array]:
-    """The Jacobians of one step, A (n, n) and B (n, nu), as MuJoCo's mjd_transitionFD lays them out.
+    """The Jacobians of one step, laid out as by MuJoCo's mjd_transitionFD, but exact.
 
-    A change of state has n = 2 nv + na entries: a displacement along each DoF, a change of qvel, one of act.
+    A change of state has n = 2 nv + na entries: a displacement along each DoF, then a change of `qvel`,
+    and then one of `act`.
+
+    Args:
+        state: one environment or many, with the controls to linearise about.
+        system: the model.
+
+    Returns:
+        A, (n, n), and B, (n, nu), for each environment. A small change dx of the state and du of the
+        controls changes the next state by A dx + B du.
     """
     return _linearize(*checked(state, system))
 
 
 @jax.jit
 def _forward(state: State, system: System) -> Data:
-    def solved(data: Data, state: State) -> State:
+    def with_solution(state: State, data: Data) -> State:
         return state.replace(qacc_warmstart=data.qacc, diverged=~is_sane(data.qacc))
 
-    return run_implicit(observe, derivatives.observe, solved, state, weighed(system))
+    return run_with_twin(observe, state, weighed(system), twin=derivatives.observe, twin_items=with_solution)
 
 
 @jax.jit
@@ -106,27 +159,32 @@ def _inverse(state: State, system: System) -> Array:
 @jax.jit
 def _mass_matrix(qpos: Array, system: System) -> Array:
     def dense_mass(qpos: Array, system: System) -> Array:
-        return inertia.to_dense(system.topology, mass_of(system, qpos))
+        return inertia.to_dense(system.topology, inertia.mass_of(system, qpos))
 
     twin = functools.partial(run, derivatives.dense_mass)
-    return differentiated_as(twin, functools.partial(run, dense_mass), keep=True)(
-        qpos, with_actuator_shares(system)
-    )
+    call = differentiated_as(twin, functools.partial(run, dense_mass), keep=True)
+    return call(qpos, with_actuator_shares(system))
 
 
 @jax.jit
-def _solve_mass(items: tuple[Array, Array], system: System) -> Array:
+def _solve_mass(qpos: Array, system: System, b: Array) -> Array:
     def mass_solve(item: tuple[Array, Array], system: System) -> Array:
-        factor = inertia.factorize(system.topology, mass_of(system, item[0]))
-        return inertia.back_solve_together(system.topology, factor, item[1])
+        qpos, b = item
+        factor = inertia.factorize(system.topology, inertia.mass_of(system, qpos))
+        return inertia.back_solve_together(system.topology, factor, b)
+
+    def with_solution(items: tuple[Array, Array], x: Array) -> tuple[Array, Array, Array]:
+        return *items, x
 
     system = with_actuator_shares(system)
-    return run_implicit(mass_solve, derivatives.mass_solve, lambda x, items: (*items, x), items, system)
+    return run_with_twin(mass_solve, (qpos, b), system, twin=derivatives.mass_solve, twin_items=with_solution)
 
 
 @jax.jit
 def _linearize(state: State, system: System) -> tuple[Array, Array]:
-    nv, n, system = system.nv, 2 * system.nv + system.topology.na, weighed(system)
+    nv = system.nv
+    n = 2 * nv + system.topology.na
+    system = weighed(system)
 
     def displaced(item: tuple[Array, Array], system: System) -> Array:
         return displace(system, *item)
@@ -136,13 +194,17 @@ def _linearize(state: State, system: System) -> tuple[Array, Array]:
 
     def response(change: Array) -> Array:
         change = jnp.broadcast_to(change, (*state.time.shape, len(change)))
-        moved, faster, stronger, pushed = jnp.split(change, [nv, 2 * nv, n], axis=-1)
-        # Only the slope comes from `displace`, whose value may differ from qpos by a rounding.
-        qpos = with_tangent(state.qpos, run(displaced, (state.qpos, moved), system))
-        changed = state.replace(qpos=qpos, qvel=state.qvel + faster, act=state.act + stronger)
-        after = one_step(changed.replace(ctrl=state.ctrl + pushed), system)
-        moved = run(displacement, (lax.stop_gradient(after.qpos), after.qpos), system)
-        return jnp.concatenate([moved, after.qvel, after.act], axis=-1)
+        dq, dqvel, dact, dctrl = jnp.split(change, [nv, 2 * nv, n], axis=-1)
+        changed = state.replace(
+            # Only the slope comes from `displace`, whose value may differ from qpos by a rounding.
+            qpos=with_tangent(state.qpos, run(displaced, (state.qpos, dq), system)),
+            qvel=state.qvel + dqvel,
+            act=state.act + dact,
+            ctrl=state.ctrl + dctrl,
+        )
+        after = one_step(changed, system)
+        dq_after = run(displacement, (lax.stop_gradient(after.qpos), after.qpos), system)
+        return jnp.concatenate([dq_after, after.qvel, after.act], axis=-1)
 
     jacobian = jax.jacfwd(response)(jnp.zeros(n + system.nu, state.qpos.dtype))
     return jacobian[..., :n], jacobian[..., n:]

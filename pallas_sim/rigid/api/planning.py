@@ -1,29 +1,38 @@
 """The public calls that need only a configuration. `where` is a State, or qpos with any leading axes."""
 
 import functools
-import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from pallas_sim.rigid.api.arguments import checked_state, per_env, real_array
 from pallas_sim.rigid.api.launch import run
-from pallas_sim.rigid.model.state import State, positive_int
+from pallas_sim.rigid.model.state import State, element_number, positive_int
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.validation import checked_system
 from pallas_sim.rigid.queries.clearance import Clearance, nearest, with_range
 from pallas_sim.rigid.queries.frames import Configuration, Frames, Marks, all_frames, jacobians
 from pallas_sim.rigid.queries.inverse_kinematics import Goal, Reached, Task, reach
 
-Array = jax.Array
 Names = str | int | Sequence[str | int]
 
 
 def forward_kinematics(where: State | Array, system: System) -> Frames:
-    """The poses of all bodies, geoms and sites. Under `jit`, those that nothing reads are not computed."""
+    """The poses of all bodies, geoms and sites, with no dynamics.
+
+    Under `jit`, those that nothing reads are not computed.
+
+    Args:
+        where: a `State`, whose mocap poses then count, or an array of qpos, (nq,) with any leading axes.
+        system: the model.
+
+    Returns:
+        The poses in the world, with the same leading axes as qpos.
+    """
     return _forward_kinematics(*_checked(where, system))
 
 
@@ -35,23 +44,42 @@ def jacobian(
     site: Names | None = None,
     point: Array | None = None,
 ) -> tuple[Array, Array]:
-    """The linear and the angular Jacobian of a body's or a site's frame, each (3, nv), as MuJoCo's mj_jac.
+    """The linear and the angular Jacobian of a body's or a site's frame, as MuJoCo's mj_jac.
 
-    With `point`, in the world, it is that of the point as fixed to the frame. A list of names adds an axis.
+    Args:
+        where: a `State`, whose mocap poses then count, or an array of qpos, (nq,) with any leading axes.
+        system: the model.
+        body: a body's name or number, or a list of them. Give either this or `site`.
+        site: a site's name or number, or a list of them.
+        point: (3,) a point in the world, in m, which then stands for the frame's origin, as if it were
+            fixed to the frame. With a list of k frames it is (k, 3). It may differ between configurations.
+
+    Returns:
+        Two arrays, each (3, nv) for one configuration, or (k, 3, nv) for a list of k frames. Times `qvel`,
+        they give the velocity in m/s and the angular velocity in rad/s, along the world's axes.
     """
     configuration, system = _checked(where, system)
     marks, axis = _marks(system, body, site)
-    both = _jacobians(marks, (configuration, _per_mark("point", point, configuration, axis, 3)), system)
-    linear, angular = (x if axis else x[..., 0, :, :] for x in both)
-    return linear, angular
+    points = _per_mark("point", point, configuration, axis, 3)
+    linear, angular = _jacobians(marks, (configuration, points), system)
+    return (linear, angular) if axis else (linear[..., 0, :, :], angular[..., 0, :, :])
 
 
 def clearance(where: State | Array, system: System, within: float | Array = 0.0) -> Clearance:
-    """Whether any geoms overlap, and the nearest pair if it is at most `within` metres apart.
+    """Whether any geoms overlap, and which pair is nearest.
 
-    The pairs are those that may collide in a step. A larger range leaves more of them to test.
+    The pairs are those that may collide in a step.
+
+    Args:
+        where: a `State`, whose mocap poses then count, or an array of qpos, (nq,) with any leading axes.
+        system: the model.
+        within: the range of the search, in m. Pairs that are farther apart are not reported, and a larger
+            range leaves more pairs to test.
+
+    Returns:
+        The nearest pair of each configuration, with the same leading axes as qpos.
     """
-    if jnp.ndim(within) or (not isinstance(within, jax.core.Tracer) and not 0 <= within < 1e9):
+    if jnp.ndim(within) or not _is_distance(within):
         raise ValueError(f"within must be one finite distance, 0 or more, but is {within!r}")
     configuration, system = _checked(where, system)
     return _clearance(configuration, system, jnp.asarray(within, configuration.qpos.dtype))
@@ -69,24 +97,48 @@ def inverse_kinematics(
     iterations: int = 100,
     tolerance: float | None = None,
 ) -> Reached:
-    """Searches from `where` for a qpos that puts bodies or sites at `pos`, or turns them to `quat`, or both.
+    """Searches for a qpos that puts bodies or sites at `pos`, or turns them to `quat`, or both.
 
-    Only `joints` move, by default all, and they stay within their ranges. One start may serve many goals.
-    `tolerance` is in metres and radians; the default is 1e-5 in float32 and 1e-10 in float64.
+    The search is local, and keeps joints within their ranges.
+
+    Args:
+        where: the start: a `State`, or an array of qpos, (nq,) with any leading axes. One start may serve
+            many goals.
+        system: the model.
+        body: a body's name or number, or a list of them. Give either this or `site`.
+        site: a site's name or number, or a list of them.
+        pos: (3,) the goal in the world, in m, or (k, 3) for a list of k frames. Leading axes make many goals.
+        quat: (4,) the orientation to reach, as (w, x, y, z), or (k, 4); likewise with leading axes.
+        joints: the names or numbers of the joints that may move. By default all may.
+        iterations: the most that one search takes.
+        tolerance: the error at which a search stops, in m and rad. The default is 1e-5 in float32 and 1e-10
+            in float64.
+
+    Returns:
+        For each goal the best qpos found, its error, and whether that is within the tolerance.
     """
     if pos is None and quat is None:
         raise ValueError("inverse_kinematics needs a goal: give pos, quat or both")
     start = _configuration(where, system)
     marks, axis = _marks(system, body, site)
-    batches = [jnp.shape(jnp.asarray(x))[: -1 - len(axis)] for x in (pos, quat) if x is not None]
     if start.qpos.ndim == 1:
-        start = jax.tree.map(lambda x: jnp.broadcast_to(x, max(batches, key=len) + x.shape), start)
-    batch, dtype = start.qpos.shape[:-1], start.qpos.dtype
-    movable = range(len(system.topology.jnt_type)) if joints is None else _numbers(system, "joint", joints)
-    task = Task(marks, tuple(movable), positive_int("iterations", iterations))
-    tolerance = (1e-5 if dtype == jnp.float32 else 1e-10) if tolerance is None else tolerance
-    poses = _per_mark("pos", pos, start, axis, 3), _per_mark("quat", quat, start, axis, 4)
-    goal = Goal(start, *poses, per_env("tolerance", tolerance, batch, (), dtype))
+        goals = [real_array(name, x) for name, x in (("pos", pos), ("quat", quat)) if x is not None]
+        widest = max((goal.shape[: -1 - len(axis)] for goal in goals), key=len)
+        start = jax.tree.map(lambda x: jnp.broadcast_to(x, widest + x.shape), start)
+    batch = start.qpos.shape[:-1]
+    dtype = start.qpos.dtype
+    if tolerance is None:
+        tolerance = 1e-5 if dtype == jnp.float32 else 1e-10
+    elif not _is_distance(tolerance):
+        raise ValueError(f"tolerance must be a finite error, 0 or more, but is {tolerance!r}")
+    goal = Goal(
+        start=start,
+        pos=_per_mark("pos", pos, start, axis, 3),
+        quat=_per_mark("quat", quat, start, axis, 4),
+        tolerance=per_env("tolerance", tolerance, batch, (), dtype),
+    )
+    movable = range(len(system.names("joint"))) if joints is None else _numbers(system, "joint", joints)
+    task = Task(marks=marks, joints=tuple(movable), iterations=positive_int("iterations", iterations))
     return _reach(task, goal, checked_system(system, batch))
 
 
@@ -115,9 +167,9 @@ def _configuration(where: State | Array, system: System) -> Configuration:
         raise TypeError(f"expected (state or qpos, system), but the second is a {type(system).__name__}")
     if isinstance(where, State):
         state = checked_state(where, system)
-        return Configuration(state.qpos, state._mocap)
-    qpos = real_array(where)
-    return Configuration(per_env("qpos", qpos, qpos.shape[:-1], (system.nq,), qpos.dtype), None)
+        return Configuration(qpos=state.qpos, mocap=state._mocap)
+    qpos = real_array("qpos", where)
+    return Configuration(qpos=per_env("qpos", qpos, qpos.shape[:-1], (system.nq,), qpos.dtype), mocap=None)
 
 
 def _checked(where: State | Array, system: System) -> tuple[Configuration, System]:
@@ -125,12 +177,19 @@ def _checked(where: State | Array, system: System) -> tuple[Configuration, Syste
     return configuration, checked_system(system, configuration.qpos.shape[:-1])
 
 
+def _is_distance(value: ArrayLike) -> bool:
+    if isinstance(value, jax.core.Tracer):
+        return True
+    array = np.asarray(value)
+    return array.dtype.kind in "fiu" and bool(np.all((array >= 0) & (array < 1e9)))
+
+
 def _numbers(system: System, kind: str, names: Names) -> tuple[int, ...]:
-    chosen: list[Any] = np.ravel(np.array(names, object)).tolist()
+    chosen = np.ravel(np.array(names, object)).tolist()
     if not chosen:
         raise ValueError(f"the list of {kind} names is empty")
     count = len(system.names(kind))
-    numbers = tuple(system.index(kind, x) if isinstance(x, str) else operator.index(x) for x in chosen)
+    numbers = tuple(system.index(kind, x) if isinstance(x, str) else element_number(kind, x) for x in chosen)
     if not all(0 <= k < count for k in numbers):
         raise ValueError(f"there is no {kind} {names!r}; the model has {count}, counted from 0")
     return numbers
@@ -141,10 +200,12 @@ def _marks(system: System, body: Names | None, site: Names | None) -> tuple[Mark
     kind, names = ("site", site) if body is None else ("body", body)
     if names is None or (body is not None and site is not None):
         raise ValueError("give either body= or site=, as a name, a number or a list of them")
-    return Marks(kind, _numbers(system, kind, names)), np.shape(names)
+    if np.ndim(names) > 1:
+        raise ValueError(f"{kind} must be a name, a number or a flat list of them, but is {names!r}")
+    return Marks(kind=kind, numbers=_numbers(system, kind, names)), np.shape(names)
 
 
-def _per_mark(name: str, value: Any, where: Configuration, axis: tuple[int, ...], size: int) -> Array | None:
+def _per_mark(name: str, value: ArrayLike | None, where: Configuration, axis: tuple[int, ...], size: int) -> Array | None:
     if value is None:
         return None
     value = per_env(name, value, where.qpos.shape[:-1], (*axis, size), where.qpos.dtype)

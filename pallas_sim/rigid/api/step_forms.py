@@ -1,78 +1,82 @@
 """Many time steps, in each of the forms that `dispatch` chooses from."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Hashable
 
 import jax
-from jax import lax
+from jax import Array, lax
 
-from pallas_sim.dispatching.steps import StepDispatcher, at_width, for_gpu
+from pallas_sim.dispatching.steps import StepDispatcher, for_gpu, one_item_at_a_time
 from pallas_sim.kernels import CholeskySolve
 from pallas_sim.loops import checkpointed_scan
-from pallas_sim.rigid.api.launch import Stages, run_implicit, weighed
+from pallas_sim.rigid.api.launch import run_with_twin, weighed
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import TILE, System
 from pallas_sim.rigid.pipeline import derivatives
-from pallas_sim.rigid.pipeline.forward import Dynamics, constrain, pose
-from pallas_sim.rigid.pipeline.integrators import Stepped, advance, euler, finish
+from pallas_sim.rigid.pipeline.integrators import Stepped
+from pallas_sim.rigid.pipeline.step import STAGED, step
 from pallas_sim.rigid.smooth import inertia
 
 
-def integrate(state: State, system: System, dynamics: Dynamics) -> Stepped:
-    return finish(state, system, euler(state, system, dynamics))
+@functools.partial(jax.jit, static_argnames="staged")
+def one_step(state: State, system: System, staged: bool = False) -> Stepped:
+    """As one kernel, or `staged` as three. The system must be `weighed`."""
 
-
-@functools.partial(jax.jit, static_argnums=2)
-def one_step(state: State, system: System, layout: str | None = None) -> Stepped:
-    """As one kernel, or as three with `layout` between them. The system must be `weighed`."""
-
-    def solved(after: Stepped, state: State) -> State:
+    def with_solution(state: State, after: Stepped) -> State:
         return state.replace(qacc_warmstart=after.qacc_warmstart, diverged=after.diverged)
 
-    function = Stages((pose, constrain, integrate), layout) if layout else advance
-    return run_implicit(function, derivatives.advance, solved, state, system)
+    function = STAGED if staged else step
+    return run_with_twin(function, state, system, twin=derivatives.step, twin_items=with_solution)
 
 
-def _steps(layout: str | None, state: State, system: System, n: Any) -> Stepped:
+@functools.partial(jax.jit, static_argnames=("n", "staged"))
+def _fixed_steps(state: State, system: System, n: int, staged: bool) -> Stepped:
+    """A count that is known when tracing makes a scan, which reverse mode needs."""
     system = weighed(system)
-    if isinstance(n, int) and n == 1:
-        return one_step(state, system, layout)
+    if n == 1:
+        return one_step(state, system, staged)
 
-    def follow(now: Stepped) -> Stepped:
-        return one_step(state.replace(**now._asdict()), system, layout)
+    def follow(now: Stepped, _: Array) -> tuple[Stepped, None]:
+        return one_step(now.into(state), system, staged), None
 
-    start = Stepped(*(getattr(state, name) for name in Stepped._fields))
-    if isinstance(n, int):
-        return checkpointed_scan(lambda now, _: (follow(now), None), start, n)[0]
-    return lax.fori_loop(0, n, lambda _, now: follow(now), start)
+    return checkpointed_scan(follow, Stepped.of(state), n)[0]
 
 
-_traced_steps = jax.jit(_steps, static_argnums=0)
-_counted_steps = jax.jit(
-    _steps, static_argnums=(0, 3)
-)  # a fixed count makes a scan, which reverse mode needs
+@functools.partial(jax.jit, static_argnames="staged")
+def _traced_steps(state: State, system: System, n: Array, staged: bool) -> Stepped:
+    system = weighed(system)
+    return lax.fori_loop(0, n, lambda _, now: one_step(now.into(state), system, staged), Stepped.of(state))
 
 
-def _form(layout: str | None) -> Callable[[State, System, Any], Stepped]:
-    return lambda state, system, n: (_counted_steps if isinstance(n, int) else _traced_steps)(
-        layout, state, system, n
-    )
-
-
-def _geometry(state: State, system: System) -> dict[str, Any]:
-    sizes = {"model": system.topology, "environments": state.qpos.shape[:-1], "room": state.max_contacts}
-    return sizes | {"in": state.qpos.dtype.name, "by": system.opt.solver, "and": system.opt.integrator}
+def _steps(state: State, system: System, n: int | Array, staged: bool = False) -> Stepped:
+    return (_fixed_steps if isinstance(n, int) else _traced_steps)(state, system, n, staged)
 
 
 def _environments(state: State) -> int:
-    return state.qpos.size // state.qpos.shape[-1]
+    return math.prod(state.qpos.shape[:-1])
 
 
-def _trial(run: Callable[..., Stepped], state: State, system: System) -> Any:
+def _geometry(state: State, system: System) -> dict[str, Hashable]:
+    return {
+        "model": system.topology,
+        "environments": state.qpos.shape[:-1],
+        "room": state.max_contacts,
+        "in": state.qpos.dtype.name,
+        "by": system.opt.solver,
+        "and": system.opt.integrator,
+    }
+
+
+def _trial(run: Callable[[State, System, int], Stepped], state: State, system: System) -> tuple[Array, Array]:
     """Enough steps that the call itself does not decide, and too few for chaos to pull the results apart."""
-    after = run(state, system, min(max(256 // max(_environments(state), 1), 1), 16))
+    count = 256 // max(_environments(state), 1)
+    after = run(state, system, min(max(count, 1), 16))
     return after.qpos, after.qvel
+
+
+def _are_few(state: State, system: System) -> bool:
+    return _environments(state) <= 8
 
 
 def _can_stage(state: State, system: System) -> bool:
@@ -80,24 +84,22 @@ def _can_stage(state: State, system: System) -> bool:
 
 
 def _warp_can_solve(state: State, system: System) -> bool:
-    tree, newton = system.topology, system.opt.solver == "newton"
-    return not tree.islands and (
-        CholeskySolve(tree.padded_nv, TILE) if newton else inertia.warp_solve(tree)
-    ).applies(state.qpos.dtype)
+    tree = system.topology
+    if tree.islands:
+        return False
+    solve = CholeskySolve(tree.padded_nv, TILE) if system.opt.solver == "newton" else inertia.warp_solve(tree)
+    return solve.applies(state.qpos.dtype)
 
 
-_fused = _form(None)
 steps = StepDispatcher(
     "rigid.step",
     {
-        "fused": _fused,
-        "single": at_width(0, _fused, lambda state, _: _environments(state) <= 8),
-        "narrow": at_width(0.5, _fused),
-        "wide": at_width(2, _fused, lambda state, _: _environments(state) >= 32),
-        "staged": (_form("blocks"), _can_stage),
-        "staged_batch_last": (_form("batch_last"), _can_stage),
-        **for_gpu("cooperative", _fused, _warp_can_solve),
+        "fused": _steps,
+        "single": one_item_at_a_time(_steps, _are_few),
+        "staged": (functools.partial(_steps, staged=True), _can_stage),
+        **for_gpu("cooperative", _steps, _warp_can_solve),
     },
     _geometry,
     _trial,
+    former_names={"narrow": "fused", "wide": "fused", "staged_batch_last": "staged"},
 )

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from pallas_sim.rigid.model.validation import checked_system
 
 Array = jax.Array
 BLOWN_UP = 1e10  # MuJoCo's mjMAXVAL
+MOST_COUNT = 2**31 - 1  # of steps, environments or iterations: counters are int32
 
 
 def is_sane(vector: Array) -> Array:
@@ -120,10 +121,17 @@ def field_dtype(name: str, real: Any) -> Any:
     return jnp.int32 if name in ("ncon", "contacts_needed") else real
 
 
-def positive_int(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-        raise ValueError(f"{name} must be a whole number, 1 or more, but is {value!r}")
+def positive_int(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= MOST_COUNT:
+        raise ValueError(f"{name} must be a whole number, 1 or more and below 2**31, but is {value!r}")
     return int(value)
+
+
+def element_number(kind: str, value: SupportsIndex) -> int:
+    """Python would take True for element 1, and so a mask for a list of elements 0 and 1."""
+    if isinstance(value, bool | np.bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"a {kind} is chosen by its name or its number, not by {value!r}")
+    return operator.index(value)
 
 
 def make_state(
@@ -176,7 +184,7 @@ def _key_index(system: System, keyframe: str | int) -> int:
     if isinstance(keyframe, str):
         index = names.index(keyframe) if keyframe and keyframe in names else -1
     else:
-        index = operator.index(keyframe)
+        index = element_number("keyframe", keyframe)
     if not 0 <= index < len(names):
         known = ", ".join(f"{k} ({name!r})" if name else str(k) for k, name in enumerate(names))
         raise ValueError(f"there is no keyframe {keyframe!r}; the model has {known or 'none'}")

@@ -14,7 +14,8 @@ from pallas_sim.rigid.constraints.assemble import mechanism_rows
 from pallas_sim.rigid.constraints.reactions import Pressed, Reactions
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
-from pallas_sim.rigid.pipeline.forward import Dynamics, forward_dynamics
+from pallas_sim.rigid.pipeline.stages import Dynamics
+from pallas_sim.rigid.pipeline.step import forward_dynamics
 from pallas_sim.rigid.sensors import Readings, read_sensors
 from pallas_sim.rigid.smooth.dynamics import Smooth, smooth_dynamics
 from pallas_sim.rigid.smooth.forces import mass_times
@@ -22,41 +23,83 @@ from pallas_sim.rigid.smooth.kinematics import geom_frames, site_frames
 
 
 class Contacts(Struct):
-    """The first `ncon` slots are contacts. The others have geoms -1 and are zero elsewhere."""
+    """The contacts of one environment, as `Data.contact`. With `n_envs`, every field leads with that axis.
 
-    geom: Array  # (max_contacts, 2) int32
-    dist: Array  # (max_contacts,) m, negative when the geoms overlap
-    pos: Array  # (max_contacts, 3) m
-    frame: Array  # (max_contacts, 3, 3) rows: the normal, from the first geom to the second, and two tangents
-    force: Array  # (max_contacts, 3) N, on the second geom, in that frame
-    torque: Array  # (max_contacts, 3) N m, likewise; zero unless condim is 4 or 6
+    The first `Data.ncon` slots are contacts. The others have geoms -1 and are zero elsewhere.
+
+    Attributes:
+        geom: (max_contacts, 2) int32, the two geoms.
+        dist: (max_contacts,) their distance in m, negative when they overlap.
+        pos: (max_contacts, 3) the point midway between them, in m.
+        frame: (max_contacts, 3, 3) unit vectors as rows: the normal, from the first geom to the second, and
+            two tangents.
+        force: (max_contacts, 3) on the second geom, along those vectors, in N.
+        torque: (max_contacts, 3) likewise, in N m. It is zero unless condim is 4 or 6.
+    """
+
+    geom: Array
+    dist: Array
+    pos: Array
+    frame: Array
+    force: Array
+    torque: Array
 
 
 class Data(Struct, Monitored):
-    """Fields mean what those of mjData do. Shapes are for one environment; positions are in the world."""
+    """What `forward` reports. The fields mean what those of MuJoCo's mjData do.
 
-    qacc: Array  # (nv,)
-    xpos: Array  # (nbody, 3)
-    xquat: Array  # (nbody, 4)
-    xipos: Array  # (nbody, 3)
-    geom_xpos: Array  # (ngeom, 3)
-    geom_xmat: Array  # (ngeom, 3, 3)
-    site_xpos: Array  # (nsite, 3)
-    site_xmat: Array  # (nsite, 3, 3)
-    subtree_com: Array  # (nbody, 3)
-    ten_length: Array  # (ntendon,)
-    actuator_length: Array  # (nu,)
-    act_dot: Array  # (na,)
-    qfrc_bias: Array  # (nv,)
-    qfrc_passive: Array  # (nv,)
-    qfrc_actuator: Array  # (nv,)
-    qfrc_constraint: Array  # (nv,)
-    qacc_smooth: Array  # (nv,)
-    actuator_force: Array  # (nu,)
-    sensordata: Array  # (nsensordata,)
-    ncon: Array  # () int32; above max_contacts, contacts were dropped
+    Shapes are those of one environment; with `n_envs`, every field leads with that axis. Positions and
+    orientations are in the world's frame. A generalised force is in N along a DoF that slides and in N m
+    about one that turns, and an acceleration is in m/s^2 or rad/s^2.
+
+    Attributes:
+        qacc: (nv,) the acceleration.
+        xpos: (nbody, 3) the origin of each body's frame, in m.
+        xquat: (nbody, 4) each body's orientation, as (w, x, y, z).
+        xipos: (nbody, 3) each body's centre of mass, in m.
+        geom_xpos: (ngeom, 3) each geom's centre, in m.
+        geom_xmat: (ngeom, 3, 3) each geom's axes, as columns.
+        site_xpos: (nsite, 3) each site's position, in m.
+        site_xmat: (nsite, 3, 3) each site's axes, as columns.
+        subtree_com: (nbody, 3) the centre of mass of each body together with all below it, in m.
+        ten_length: (ntendon,) in m for a spatial tendon, and in its joints' units for a fixed one.
+        actuator_length: (nu,) each actuator's position, which includes its gear.
+        act_dot: (na,) the rates of the activations, per second.
+        qfrc_bias: (nv,) the force that would balance gravity and the Coriolis and centrifugal forces.
+        qfrc_passive: (nv,) the force of springs, dampers, fluid, gravity compensation and `add_force`.
+        qfrc_actuator: (nv,) the force of the actuators.
+        qfrc_constraint: (nv,) the force of contacts, limits, equalities and friction loss.
+        qacc_smooth: (nv,) the acceleration that there would be without those constraints.
+        actuator_force: (nu,) each actuator's force, before its gear.
+        sensordata: (nsensordata,) all sensors' readings, in SI units. `system.index("sensordata", name)`
+            is the slice of one.
+        ncon: () int32, the number of contacts. If it is above `max_contacts`, some were dropped.
+        contact: the contacts, with their forces.
+        solver_niter: () int32, the constraint solver's iterations; with islands, the most that one took.
+    """
+
+    qacc: Array
+    xpos: Array
+    xquat: Array
+    xipos: Array
+    geom_xpos: Array
+    geom_xmat: Array
+    site_xpos: Array
+    site_xmat: Array
+    subtree_com: Array
+    ten_length: Array
+    actuator_length: Array
+    act_dot: Array
+    qfrc_bias: Array
+    qfrc_passive: Array
+    qfrc_actuator: Array
+    qfrc_constraint: Array
+    qacc_smooth: Array
+    actuator_force: Array
+    sensordata: Array
+    ncon: Array
     contact: Contacts
-    solver_niter: Array  # () int32
+    solver_niter: Array
 
     def _buffers(self) -> list[Buffer]:
         return [Buffer("contacts per environment", "max_contacts", self.contact.dist.shape[-1], self.ncon)]
@@ -71,17 +114,29 @@ def observe(state: State, system: System) -> Data:
 
 
 def report(state: State, system: System, dynamics: Dynamics) -> Data:
-    smooth, solution = dynamics.smooth, dynamics.solution
-    constraints = dynamics.found, dynamics.constraints, solution.residuals
-    reactions = Reactions(system, smooth.poses, state.qvel, solution.qacc, *constraints, False)
-    data = assemble(state, smooth, reactions, dynamics.qacc_smooth, solution.qfrc_constraint)
+    problem, solution = dynamics
+    reactions = Reactions(
+        system=system,
+        poses=problem.smooth.poses,
+        qvel=state.qvel,
+        qacc=solution.qacc,
+        found=problem.found,
+        rows=problem.constraints,
+        residuals=solution.residuals,
+        differentiable=False,
+    )
+    data = assemble(state, problem.smooth, reactions, problem.qacc_smooth, solution.qfrc_constraint)
     return data.replace(solver_niter=solution.iterations)
 
 
-def assemble(state: State, smooth: Smooth, reactions: Reactions, qacc_smooth: Array, qfrc: Array) -> Data:
-    system, poses = reactions.system, smooth.poses
+def assemble(
+    state: State, smooth: Smooth, reactions: Reactions, qacc_smooth: Array, qfrc_constraint: Array
+) -> Data:
+    system = reactions.system
+    poses = smooth.poses
     geom_xpos, geom_xmat = geom_frames(system, poses, np.arange(system.topology.ngeom))
-    (site_xpos, site_xmat), readings = site_frames(system, poses), Readings(state, smooth, reactions)
+    site_xpos, site_xmat = site_frames(system, poses)
+    readings = Readings(state=state, smooth=smooth, reactions=reactions)
     return Data(
         qacc=reactions.qacc,
         xpos=poses.xpos,
@@ -92,13 +147,13 @@ def assemble(state: State, smooth: Smooth, reactions: Reactions, qacc_smooth: Ar
         site_xpos=site_xpos,
         site_xmat=site_xmat,
         subtree_com=readings.subtree_com,
-        ten_length=jnp.zeros(0, qfrc.dtype) if smooth.tendons is None else smooth.tendons.length,
+        ten_length=jnp.zeros(0, state.qpos.dtype) if smooth.tendons is None else smooth.tendons.length,
         actuator_length=smooth.actuation.length,
         act_dot=smooth.actuation.act_dot,
         qfrc_bias=smooth.qfrc_bias,
         qfrc_passive=smooth.qfrc_passive,
         qfrc_actuator=smooth.actuation.qfrc,
-        qfrc_constraint=qfrc,
+        qfrc_constraint=qfrc_constraint,
         qacc_smooth=qacc_smooth,
         actuator_force=smooth.actuation.force,
         sensordata=read_sensors(readings),
@@ -109,22 +164,43 @@ def assemble(state: State, smooth: Smooth, reactions: Reactions, qacc_smooth: Ar
 
 
 def _contacts(reactions: Reactions) -> Contacts:
-    room, dtype = len(reactions.found.pair), reactions.qacc.dtype
-    zeros = (jnp.zeros((room, *shape), dtype) for shape in ((), (3,), (3, 3), (3,), (3,)))
+    room = len(reactions.found.pair)
 
-    def fill(k: Index, pressed: Pressed, contacts: Contacts) -> Contacts:
-        touch, contact, force, torque = pressed
-        row = Contacts(jnp.stack(contact.geoms), touch.dist, touch.pos, contact.frame, force, torque)
-        return put_all(contacts, row, k)
+    def zeros(*shape: int) -> Array:
+        return jnp.zeros((room, *shape), reactions.qacc.dtype)
 
-    return reactions.over_contacts(fill, Contacts(jnp.full((room, 2), -1, jnp.int32), *zeros))
+    def fill(slot: Index, pressed: Pressed, contacts: Contacts) -> Contacts:
+        contact = Contacts(
+            geom=jnp.stack(pressed.contact.geoms),
+            dist=pressed.touch.dist,
+            pos=pressed.touch.pos,
+            frame=pressed.contact.frame,
+            force=pressed.force,
+            torque=pressed.torque,
+        )
+        return put_all(contacts, contact, slot)
+
+    no_geoms = jnp.full((room, 2), -1, jnp.int32)
+    none = Contacts(geom=no_geoms, dist=zeros(), pos=zeros(3), frame=zeros(3, 3), force=zeros(3), torque=zeros(3))
+    return reactions.over_contacts(fill, none)
 
 
 def inverse_dynamics(state: State, system: System) -> Array:
     """The force that causes the acceleration in `qacc_warmstart`, or NaN if some contacts found no room."""
-    smooth, qacc = smooth_dynamics(state, system), state.qacc_warmstart
+    qacc = state.qacc_warmstart
+    smooth = smooth_dynamics(state, system)
     rows = mechanism_rows(state, system, smooth.poses, smooth.tendons, system.nv)
     found = collide(*lax.stop_gradient((system, smooth.poses)), state.max_contacts)
-    reactions = Reactions(system, smooth.poses, state.qvel, qacc, found, rows, None, True)
+    reactions = Reactions(
+        system=system,
+        poses=smooth.poses,
+        qvel=state.qvel,
+        qacc=qacc,
+        found=found,
+        rows=rows,
+        residuals=None,
+        differentiable=True,
+    )
     needed = mass_times(system, smooth.poses, smooth.links, qacc) + smooth.qfrc_bias
-    return jnp.where(found.total > found.kept, jnp.nan, needed - reactions.added_to(smooth.qfrc_passive))
+    supplied = reactions.added_to(smooth.qfrc_passive)
+    return jnp.where(found.total > found.kept, jnp.nan, needed - supplied)

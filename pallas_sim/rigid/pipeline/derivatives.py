@@ -14,12 +14,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_sim.kernels import Index, choose, loop, put, with_tangent
-from pallas_sim.rigid.constraints.assemble import mechanism_rows
+from pallas_sim.rigid.collision import collide
+from pallas_sim.rigid.constraints.assemble import Constraints, mechanism_rows
 from pallas_sim.rigid.constraints.reactions import Reactions
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
-from pallas_sim.rigid.pipeline import data, implicit_damping, integrators
-from pallas_sim.rigid.pipeline.forward import Posed, with_contacts
+from pallas_sim.rigid.pipeline import data, implicit_damping, stages
+from pallas_sim.rigid.pipeline.integrators import Motion, Rates, Stepped, advance, runge_kutta, semi_implicit
+from pallas_sim.rigid.pipeline.stages import Problem
 from pallas_sim.rigid.smooth import inertia
 from pallas_sim.rigid.smooth.dynamics import Smooth, smooth_dynamics
 from pallas_sim.rigid.smooth.forces import mass_times
@@ -28,96 +30,129 @@ from pallas_sim.rigid.smooth.kinematics import kinematics
 Solve = Callable[[Array], Array]
 
 
-def _root(x: Array, shortfall: Array, solve: Solve, transposed: Solve | None = None) -> Array:
-    """`x`, moving so that `shortfall` stays zero. `solve` inverts the rate at which x makes it fall."""
-    # The matrix is held fixed, so nothing asks for its product.
-    solves = (lambda _, b: solve(b)), (lambda _, b: (transposed or solve)(b))
-    return with_tangent(x, lax.custom_linear_solve(lambda b: b, shortfall, *solves))
-
-
-class _Settled(NamedTuple):
-    """The dynamics at the solver's result. `posed` is held fixed."""
+class _Dynamics(NamedTuple):
+    """Forward dynamics at the solver's result."""
 
     smooth: Smooth
-    posed: Posed
     reactions: Reactions
     qacc: Array
+    held: Problem  # has no derivative
 
 
-def _settle(state: State, system: System, is_solved: bool = True) -> _Settled:
-    smooth = smooth_dynamics(state, system)
-    # Every DoF gets a friction row, so that a loss of zero has a slope too.
-    rows = mechanism_rows(state, system, smooth.poses, smooth.tendons, system.nv)
-
-    held_state, held_system, held, held_rows = lax.stop_gradient((state, system, smooth, rows))
-    posed = with_contacts(held_state, held_system, held, held_rows)
-    qacc = held_state.qacc_warmstart if is_solved else posed.solve(held_state, held_system).qacc
-    residuals, inverse_hessian = posed.curvature_at(held_state, held_system, qacc)
-
-    reactions = Reactions(system, smooth.poses, state.qvel, qacc, posed.found, rows, residuals, True)
-    shortfall = reactions.added_to(smooth.qfrc) - mass_times(system, smooth.poses, smooth.links, qacc)
-    qacc = _root(qacc, shortfall, inverse_hessian)
-    return _Settled(smooth, posed, reactions._replace(qacc=qacc), qacc)
-
-
-def advance(state: State, system: System) -> integrators.Stepped:
-    state = _calmed(state, system)
-    if system.opt.integrator != "rk4":
-        return integrators.finish(state, system, _euler(state, system))
-
-    def rates(state: State) -> integrators.Rates:
-        now = _settle(state, system, is_solved=False)
-        return now.qacc, now.smooth.actuation, state.ncon
-
-    return integrators.finish(state, system, integrators.runge_kutta(state, system, rates))
-
-
-def _calmed(state: State, system: System) -> State:
-    """An environment that blew up is replaced by one at rest, so that its NaN reaches no shared gradient."""
-    rest = jax.tree.map(jnp.zeros_like, state).replace(qpos=lax.stop_gradient(system.qpos0))
-    return choose(state.diverged, rest, state)
-
-
-def _euler(state: State, system: System) -> integrators.Motion:
-    now = _settle(state, system)
-    smooth, qacc = now.smooth, now.qacc
-    if implicit_damping.is_implicit(system):
-        mass = now.posed.mass
-        solve = implicit_damping.solver(*lax.stop_gradient((state, system, smooth)), mass)
-        damped = solve(inertia.multiply(system.topology, mass, lax.stop_gradient(qacc)))
-        drag = system.opt.timestep * implicit_damping.times(state, system, smooth, damped)
-        shortfall = mass_times(system, smooth.poses, smooth.links, qacc - damped) - drag
-        qacc = _root(damped, shortfall, solve, functools.partial(solve, transposed=True))
-    moved = integrators.accelerate(state, system, qacc, smooth.actuation)
-    return integrators.Motion(*moved, now.qacc, state.ncon, state.ncon)
+def step(state: State, system: System) -> Stepped:
+    state = _at_rest_if_diverged(state, system)
+    is_rk4 = system.opt.integrator == "rk4"
+    motion = runge_kutta(state, system, _solved_rates) if is_rk4 else _euler(state, system)
+    return advance(state, system, motion)
 
 
 def observe(state: State, system: System) -> data.Data:
-    state = _calmed(state, system)
-    now = _settle(state, system)
-    smooth, free = now.smooth, now.posed.qacc_smooth
-    times = functools.partial(mass_times, system, smooth.poses, smooth.links)
-    solve = functools.partial(inertia.back_solve, system.topology, now.posed.factor)
-    solved = _root(free, smooth.qfrc - times(free), solve), times(now.qacc) - smooth.qfrc
-    return data.assemble(state, smooth, now.reactions, *solved)
+    state = _at_rest_if_diverged(state, system)
+    smooth, reactions, qacc, held = _forward_dynamics(state, system)
+    inertial_force = functools.partial(mass_times, system, smooth.poses, smooth.links)
+    solve = functools.partial(inertia.back_solve, system.topology, held.mass.factor)
+    qacc_smooth = _root(held.qacc_smooth, smooth.qfrc - inertial_force(held.qacc_smooth), solve)
+    qfrc_constraint = inertial_force(qacc) - smooth.qfrc
+    return data.assemble(state, smooth, reactions, qacc_smooth, qfrc_constraint)
 
 
 def mass_solve(item: tuple[Array, Array, Array], system: System) -> Array:
-    (qpos, b, x), tree = item, system.topology
+    qpos, b, x = item
     poses = kinematics(system, qpos)
     links = inertia.link_inertias(system, poses)
-    factor = inertia.factorize(tree, inertia.sparse_mass(*lax.stop_gradient((system, poses, links))))
-    return _root(
-        x, b - mass_times(system, poses, links, x), functools.partial(inertia.back_solve, tree, factor)
-    )
+    mass = inertia.sparse_mass(*lax.stop_gradient((system, poses, links)))
+    solve = functools.partial(inertia.back_solve, system.topology, inertia.factorize(system.topology, mass))
+    return _root(x, b - mass_times(system, poses, links, x), solve)
 
 
 def dense_mass(qpos: Array, system: System) -> Array:
     """Row by row, in loops of fixed length. Unlike the others, this twin has derivatives of every order."""
-    poses, nv = kinematics(system, qpos), system.nv
+    nv = system.nv
+    poses = kinematics(system, qpos)
     links = inertia.link_inertias(system, poses)
 
-    def fill(dof: Index, mass: Array) -> Array:
-        return put(mass, mass_times(system, poses, links, put(jnp.zeros(nv, qpos.dtype), 1, dof)), dof)
+    def fill_row(dof: Index, mass: Array) -> Array:
+        qacc = put(jnp.zeros(nv, qpos.dtype), 1, dof)
+        return put(mass, mass_times(system, poses, links, qacc), dof)
 
-    return loop(0, nv, fill, jnp.zeros((nv, nv), qpos.dtype))
+    return loop(0, nv, fill_row, jnp.zeros((nv, nv), qpos.dtype))
+
+
+def _root(x: Array, shortfall: Array, solve: Solve, transposed: Solve | None = None) -> Array:
+    """`x`, moving so that `shortfall` stays zero. `solve` inverts the rate at which x makes it fall."""
+    change = lax.custom_linear_solve(
+        lambda b: b,  # the matrix is held fixed, so nothing asks for its product
+        shortfall,
+        solve=lambda _, b: solve(b),
+        transpose_solve=lambda _, b: (transposed or solve)(b),
+    )
+    return with_tangent(x, change)
+
+
+def _at_rest_if_diverged(state: State, system: System) -> State:
+    """So that the NaN of an environment that blew up reaches no shared gradient."""
+    rest = jax.tree.map(jnp.zeros_like, state).replace(qpos=lax.stop_gradient(system.qpos0))
+    return choose(state.diverged, rest, state)
+
+
+def _problem(state: State, system: System, smooth: Smooth, rows: Constraints) -> Problem:
+    found = collide(system, smooth.poses, state.max_contacts)
+    constraints = rows.with_contacts(system, smooth.poses, found, state.qvel)
+    mass = stages.factor_mass(system, smooth)
+    qacc_smooth = stages.unconstrained_acceleration(system, smooth, mass)
+    return Problem(smooth=smooth, found=found, constraints=constraints, mass=mass, qacc_smooth=qacc_smooth)
+
+
+def _forward_dynamics(state: State, system: System, is_solved: bool = True) -> _Dynamics:
+    """If the state `is_solved`, its warm start is the solution."""
+    smooth = smooth_dynamics(state, system)
+    # Every DoF gets a friction row, so that a loss of zero has a slope too.
+    rows = mechanism_rows(state, system, smooth.poses, smooth.tendons, system.nv)
+
+    held_state, held_system = lax.stop_gradient((state, system))
+    held = _problem(held_state, held_system, *lax.stop_gradient((smooth, rows)))
+    if is_solved:
+        qacc = held_state.qacc_warmstart
+    else:
+        qacc = stages.solve_constraints(held_state, held_system, held).qacc
+    residuals, inverse_hessian = stages.curvature_at(held_state, held_system, held, qacc)
+
+    reactions = Reactions(
+        system=system,
+        poses=smooth.poses,
+        qvel=state.qvel,
+        qacc=qacc,
+        found=held.found,
+        rows=rows,
+        residuals=residuals,
+        differentiable=True,
+    )
+    shortfall = reactions.added_to(smooth.qfrc) - mass_times(system, smooth.poses, smooth.links, qacc)
+    qacc = _root(qacc, shortfall, inverse_hessian)
+    return _Dynamics(smooth=smooth, reactions=reactions._replace(qacc=qacc), qacc=qacc, held=held)
+
+
+def _rates(state: State, dynamics: _Dynamics) -> Rates:
+    actuation = dynamics.smooth.actuation
+    return Rates(qacc=dynamics.qacc, act_dot=actuation.act_dot, actuator_length=actuation.length, ncon=state.ncon)
+
+
+def _solved_rates(state: State, system: System) -> Rates:
+    """The kernel keeps only the last of RK4's four solutions, so the twin finds each again."""
+    return _rates(state, _forward_dynamics(state, system, is_solved=False))
+
+
+def _euler(state: State, system: System) -> Motion:
+    dynamics = _forward_dynamics(state, system)
+    qacc = _damped(state, system, dynamics) if implicit_damping.is_implicit(system) else dynamics.qacc
+    return semi_implicit(state, system, _rates(state, dynamics), qacc)
+
+
+def _damped(state: State, system: System, dynamics: _Dynamics) -> Array:
+    """The x that solves (M + dt D) x = M qacc."""
+    smooth, _, qacc, held = dynamics
+    solve = implicit_damping.solver(*lax.stop_gradient((state, system)), held.smooth, held.mass.matrix)
+    damped = solve(inertia.multiply(system.topology, held.mass.matrix, lax.stop_gradient(qacc)))
+    drag = system.opt.timestep * implicit_damping.times(state, system, smooth, damped)
+    shortfall = mass_times(system, smooth.poses, smooth.links, qacc - damped) - drag
+    return _root(damped, shortfall, solve, functools.partial(solve, transposed=True))

@@ -1,9 +1,10 @@
-"""One time step of one environment: Euler with implicit damping, implicitfast, or RK4."""
+"""From accelerations to the next state: Euler with implicit damping, implicitfast, or RK4."""
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,14 +12,35 @@ from jax import Array
 from pallas_sim.geometry.quaternions import conjugate, quat_exp, quat_log, quat_mul
 from pallas_sim.geometry.vectors import cross, dot, unit
 from pallas_sim.kernels import Index, add, get, loop, over, put, when
+from pallas_sim.pytree import Struct
 from pallas_sim.rigid.model.state import State, is_sane
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.pipeline import implicit_damping
-from pallas_sim.rigid.pipeline.forward import Dynamics, forward_dynamics
-from pallas_sim.rigid.smooth.actuation import Actuation, next_activation
+from pallas_sim.rigid.pipeline.stages import Dynamics
+from pallas_sim.rigid.smooth.actuation import next_activation
 
 
-class Stepped(NamedTuple):
+class Rates(NamedTuple):
+    """What an integrator needs of forward dynamics."""
+
+    qacc: Array  # (nv,) the solver's result
+    act_dot: Array  # (na,)
+    actuator_length: Array  # (nu,)
+    ncon: Array
+
+
+class Motion(NamedTuple):
+    """What an integrator makes of one time step."""
+
+    displacement: Array  # (nv,)
+    qvel: Array
+    act: Array
+    qacc: Array  # the solver's last result
+    ncon: Array  # in the last evaluation of the dynamics
+    most_contacts: Array  # in any evaluation
+
+
+class Stepped(Struct):
     """The fields of a State that a step changes."""
 
     time: Array
@@ -30,37 +52,41 @@ class Stepped(NamedTuple):
     contacts_needed: Array
     diverged: Array
 
+    @classmethod
+    def of(cls, state: State) -> Self:
+        return cls(**{name: getattr(state, name) for name in cls.__annotations__})
 
-class Motion(NamedTuple):
-    qpos: Array
-    qvel: Array
-    act: Array
-    qacc: Array  # the solver's last result
-    ncon: Array
-    most: Array  # contacts in any stage
+    def into(self, state: State) -> State:
+        return state.replace(**vars(self))
 
 
-Rates = tuple[Array, Actuation, Array]  # qacc, what the actuators do, and the number of contacts
+def rates_of(dynamics: Dynamics) -> Rates:
+    actuation = dynamics.problem.smooth.actuation
+    return Rates(
+        qacc=dynamics.solution.qacc,
+        act_dot=actuation.act_dot,
+        actuator_length=actuation.length,
+        ncon=dynamics.problem.found.total,
+    )
 
 
-def advance(state: State, system: System) -> Stepped:
-    def rates(state: State) -> Rates:
-        dynamics = forward_dynamics(state, system)
-        return dynamics.solution.qacc, dynamics.smooth.actuation, dynamics.found.total
-
-    if system.opt.integrator == "rk4":
-        return finish(state, system, runge_kutta(state, system, rates))
-    return finish(state, system, euler(state, system, forward_dynamics(state, system)))
-
-
-def finish(state: State, system: System, motion: Motion) -> Stepped:
-    qpos, qvel, act, qacc, ncon, most = motion
-    diverged = state.diverged | ~(is_sane(qpos) & is_sane(qvel) & is_sane(qacc))
-    if len(act):
-        diverged |= ~is_sane(act)
+def advance(state: State, system: System, motion: Motion) -> Stepped:
+    """Moves the positions and the clock on, and keeps the records of blow-ups and of contacts."""
+    qpos = displace(system, state.qpos, motion.displacement)
+    is_sound = is_sane(qpos) & is_sane(motion.qvel) & is_sane(motion.qacc) & is_sane(motion.act)
+    diverged = state.diverged | ~is_sound
     # The contacts of an environment that blew up say nothing about the room that the others need.
-    needed = jnp.where(diverged, state.contacts_needed, jnp.maximum(state.contacts_needed, most))
-    return Stepped(state.time + system.opt.timestep, qpos, qvel, act, qacc, ncon, needed, diverged)
+    most_contacts = jnp.where(diverged, 0, motion.most_contacts)
+    return Stepped(
+        time=state.time + system.opt.timestep,
+        qpos=qpos,
+        qvel=motion.qvel,
+        act=motion.act,
+        qacc_warmstart=motion.qacc,
+        ncon=motion.ncon,
+        contacts_needed=jnp.maximum(state.contacts_needed, most_contacts),
+        diverged=diverged,
+    )
 
 
 def displace(system: System, qpos: Array, step: Array) -> Array:
@@ -74,11 +100,11 @@ def displace(system: System, qpos: Array, step: Array) -> Array:
         return add(qpos, get(step, dof, size=3), address)
 
     def rotation(_: Index, address: Index, dof: Index, qpos: Array) -> Array:
-        return put(
-            qpos, quat_mul(unit(get(qpos, address, size=4))[0], quat_exp(get(step, dof, size=3))), address
-        )
+        quat, _ = unit(get(qpos, address, size=4))
+        return put(qpos, quat_mul(quat, quat_exp(get(step, dof, size=3))), address)
 
-    qpos = over(tree.translations, translation, over(tree.scalar_joints, scalar, qpos))
+    qpos = over(tree.scalar_joints, scalar, qpos)
+    qpos = over(tree.translations, translation, qpos)
     return over(tree.rotations, rotation, qpos)
 
 
@@ -90,43 +116,115 @@ def difference(system: System, start: Array, end: Array) -> Array:
         return put(step, get(end, address, size=size) - get(start, address, size=size), dof)
 
     def rotation(_: Index, address: Index, dof: Index, step: Array) -> Array:
-        before, after = (unit(get(qpos, address, size=4))[0] for qpos in (start, end))
+        before, _ = unit(get(start, address, size=4))
+        after, _ = unit(get(end, address, size=4))
         return put(step, quat_log(quat_mul(conjugate(before), after)), dof)
 
-    step = over(tree.scalar_joints, functools.partial(linear, 1), jnp.zeros(tree.nv, start.dtype))
-    return over(tree.rotations, rotation, over(tree.translations, functools.partial(linear, 3), step))
+    step = jnp.zeros(tree.nv, start.dtype)
+    step = over(tree.scalar_joints, functools.partial(linear, 1), step)
+    step = over(tree.translations, functools.partial(linear, 3), step)
+    return over(tree.rotations, rotation, step)
 
 
 def euler(state: State, system: System, dynamics: Dynamics) -> Motion:
-    qacc = dynamics.solution.qacc
+    """The integrators "euler" and "implicitfast", which differ in the damping that they take implicitly."""
+    problem, solution = dynamics
 
     def damped(_: Array) -> Array:
-        return implicit_damping.solver(state, system, dynamics.smooth, dynamics.mass)(
-            dynamics.solution.qfrc_total
-        )
+        solve = implicit_damping.solver(state, system, problem.smooth, problem.mass.matrix)
+        return solve(solution.qfrc_total)
 
+    qacc = solution.qacc
     if system.opt.integrator == "implicitfast":
         qacc = damped(qacc)
     elif implicit_damping.is_implicit(system):
-        qacc = when(jnp.any(system.dof_damping != 0) | jnp.any(system.dof_dampingpoly != 0), damped, qacc)
-    ncon = dynamics.found.total
+        has_damping = jnp.any(system.dof_damping != 0) | jnp.any(system.dof_dampingpoly != 0)
+        qacc = when(has_damping, damped, qacc)
+    return semi_implicit(state, system, rates_of(dynamics), qacc)
+
+
+def semi_implicit(state: State, system: System, rates: Rates, qacc: Array) -> Motion:
+    """The velocity changes by `qacc`, and the position then follows the new velocity."""
+    dt = system.opt.timestep
+    qvel = state.qvel + dt * qacc
     return Motion(
-        *accelerate(state, system, qacc, dynamics.smooth.actuation), dynamics.solution.qacc, ncon, ncon
+        displacement=dt * qvel,
+        qvel=qvel,
+        act=next_activation(system, state.act, rates.act_dot, rates.actuator_length),
+        qacc=rates.qacc,
+        ncon=rates.ncon,
+        most_contacts=rates.ncon,
     )
 
 
-def accelerate(state: State, system: System, qacc: Array, actuation: Actuation) -> tuple[Array, Array, Array]:
-    """Semi-implicit Euler: the new position follows from the new velocity."""
-    qvel = state.qvel + system.opt.timestep * qacc
-    act = next_activation(system, state.act, actuation.act_dot, actuation.length)
-    return displace(system, state.qpos, system.opt.timestep * qvel), qvel, act
+class _Slope(NamedTuple):
+    """The rates of the displacement, of qvel and of act."""
+
+    velocity: Array
+    qacc: Array
+    act_dot: Array
 
 
-def _rotation_rates(system: System, step: Array, qvel: Array) -> Array:
-    """The rate of `step` when the velocity there is `qvel`. They differ for rotations (Munthe-Kaas)."""
+class _Progress(NamedTuple):
+    last: _Slope
+    mean: _Slope  # weighted, of the evaluations so far
+    actuator_length: Array  # in the first evaluation
+    ncon: Array
+    most_contacts: Array
+
+
+def runge_kutta(state: State, system: System, rates_at: Callable[[State, System], Rates]) -> Motion:
+    """The classical method of order four, as a loop, so that `rates_at` is compiled once."""
+    dt = system.opt.timestep
+    tableau = np.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]], state.qpos.dtype)
+
+    def evaluate(k: Index, before: _Progress) -> _Progress:
+        fraction, weight = get(tableau, k)
+        ahead = fraction * dt
+        displacement = ahead * before.last.velocity
+        trial = state.replace(
+            time=state.time + ahead,
+            qpos=displace(system, state.qpos, displacement),
+            qvel=state.qvel + ahead * before.last.qacc,
+            act=state.act + ahead * before.last.act_dot,
+        )
+        rates = rates_at(trial, system)
+        velocity = _displacement_rate(system, displacement, trial.qvel)
+        slope = _Slope(velocity=velocity, qacc=rates.qacc, act_dot=rates.act_dot)
+        return _Progress(
+            last=slope,
+            mean=jax.tree.map(lambda total, x: total + weight * x, before.mean, slope),
+            actuator_length=jnp.where(k == 0, rates.actuator_length, before.actuator_length),
+            ncon=rates.ncon,
+            most_contacts=jnp.maximum(before.most_contacts, rates.ncon),
+        )
+
+    at_rest = jnp.zeros_like(state.qvel)
+    flat = _Slope(velocity=at_rest, qacc=at_rest, act_dot=jnp.zeros_like(state.act))
+    start = _Progress(
+        last=flat,
+        mean=flat,
+        actuator_length=jnp.zeros_like(state.ctrl),
+        ncon=jnp.int32(0),
+        most_contacts=jnp.int32(0),
+    )
+    end = loop(0, 4, evaluate, start)
+    return Motion(
+        displacement=dt * end.mean.velocity,
+        qvel=state.qvel + dt * end.mean.qacc,
+        act=next_activation(system, state.act, end.mean.act_dot, end.actuator_length),
+        qacc=end.last.qacc,
+        ncon=end.ncon,
+        most_contacts=end.most_contacts,
+    )
+
+
+def _displacement_rate(system: System, displacement: Array, qvel: Array) -> Array:
+    """How fast a displacement grows when the velocity is `qvel`. They differ for rotations (Munthe-Kaas)."""
 
     def correct(_: Index, address: Index, dof: Index, rates: Array) -> Array:
-        rotation, spin = get(step, dof, size=3), get(qvel, dof, size=3)
+        rotation = get(displacement, dof, size=3)
+        spin = get(qvel, dof, size=3)
         square = dot(rotation, rotation)
         small = square < 0.01  # where the closed form cancels
         half = jnp.sqrt(jnp.where(small, 1, square)) / 2
@@ -136,39 +234,3 @@ def _rotation_rates(system: System, step: Array, qvel: Array) -> Array:
         return put(rates, spin + turn / 2 + bortz * cross(rotation, turn), dof)
 
     return over(system.topology.rotations, correct, qvel)
-
-
-class _Slope(NamedTuple):
-    rate: Array
-    qacc: Array
-    act_dot: Array
-
-
-class _Stage(NamedTuple):
-    last: _Slope
-    mean: _Slope
-    length: Array  # of the actuators, in the first stage
-    ncon: Array
-    most: Array
-
-
-def runge_kutta(state: State, system: System, rates: Callable[[State], Rates]) -> Motion:
-    """The classical method, as a loop, so that `rates` is compiled once."""
-    dt = system.opt.timestep
-    tableau = np.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]], state.qpos.dtype)
-
-    def stage(k: Index, before: _Stage) -> _Stage:
-        ahead, weight = get(tableau, k)
-        step, faster, stronger = (ahead * dt * x for x in before.last)
-        moved = state.replace(qpos=displace(system, state.qpos, step), qvel=state.qvel + faster)
-        qacc, actuation, ncon = rates(moved.replace(act=state.act + stronger, time=state.time + ahead * dt))
-        slope = _Slope(_rotation_rates(system, step, moved.qvel), qacc, actuation.act_dot)
-        mean = _Slope(*(total + weight * x for total, x in zip(before.mean, slope)))
-        length = jnp.where(k == 0, actuation.length, before.length)
-        return _Stage(slope, mean, length, ncon, jnp.maximum(before.most, ncon))
-
-    zeros = _Slope(*map(jnp.zeros_like, (state.qvel, state.qvel, state.act)))
-    end = loop(0, 4, stage, _Stage(zeros, zeros, jnp.zeros_like(state.ctrl), jnp.int32(0), jnp.int32(0)))
-    qpos, qvel = displace(system, state.qpos, dt * end.mean.rate), state.qvel + dt * end.mean.qacc
-    act = next_activation(system, state.act, end.mean.act_dot, end.length)
-    return Motion(qpos, qvel, act, end.last.qacc, end.ncon, end.most)

@@ -1,0 +1,93 @@
+"""The stages of forward dynamics that join several modules, and the records that pass between them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax import Array
+
+from pallas_sim.rigid.collision import Found
+from pallas_sim.rigid.constraints.assemble import Constraints, mechanism_rows, rubbing_dofs
+from pallas_sim.rigid.constraints.rows import PerRow
+from pallas_sim.rigid.model.state import State
+from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.smooth import inertia
+from pallas_sim.rigid.smooth.dynamics import Smooth
+from pallas_sim.rigid.solver import islands, minimize
+from pallas_sim.rigid.solver.dof_space import Whole
+from pallas_sim.rigid.solver.minimize import Solution
+
+
+class Mass(NamedTuple):
+    """The joint-space inertia, in the sparse layout of `inertia`."""
+
+    matrix: Array
+    factor: inertia.Factor
+
+
+class Problem(NamedTuple):
+    """All that the constraint solver starts from."""
+
+    smooth: Smooth
+    found: Found
+    constraints: Constraints
+    mass: Mass
+    qacc_smooth: Array  # (nv,) the acceleration without constraints
+
+
+class Dynamics(NamedTuple):
+    problem: Problem
+    solution: Solution
+
+
+def make_constraints(state: State, system: System, smooth: Smooth, found: Found) -> Constraints:
+    """The rows of friction loss, limits, equalities and contacts."""
+    rows = mechanism_rows(state, system, smooth.poses, smooth.tendons, rubbing_dofs(system))
+    return rows.with_contacts(system, smooth.poses, found, state.qvel)
+
+
+def factor_mass(system: System, smooth: Smooth) -> Mass:
+    matrix = inertia.sparse_mass(system, smooth.poses, smooth.links)
+    return Mass(matrix=matrix, factor=inertia.factorize(system.topology, matrix))
+
+
+def unconstrained_acceleration(system: System, smooth: Smooth, mass: Mass) -> Array:
+    return inertia.back_solve(system.topology, mass.factor, smooth.qfrc)
+
+
+def solve_constraints(state: State, system: System, problem: Problem) -> Solution:
+    if system.topology.islands:
+        return islands.solve(_by_islands(state, system, problem), state.qacc_warmstart)
+    return minimize.solve(_as_a_whole(system, problem), state.qacc_warmstart)
+
+
+def curvature_at(
+    state: State, system: System, problem: Problem, qacc: Array
+) -> tuple[PerRow, Callable[[Array], Array]]:
+    """The rows' residuals at a solution, and a function that applies the inverse of the Hessian there."""
+    if system.topology.islands:
+        return islands.curvature_at(_by_islands(state, system, problem), qacc)
+    return minimize.curvature_at(_as_a_whole(system, problem), qacc)
+
+
+def _as_a_whole(system: System, problem: Problem) -> minimize.Problem:
+    return minimize.Problem(
+        system=system,
+        space=Whole(tree=system.topology, mass=problem.mass.matrix, factor=problem.mass.factor),
+        qacc_smooth=problem.qacc_smooth,
+        qfrc_smooth=problem.smooth.qfrc,
+        kinds=problem.constraints.kinds,
+    )
+
+
+def _by_islands(state: State, system: System, problem: Problem) -> islands.Scene:
+    return islands.Scene(
+        system=system,
+        poses=problem.smooth.poses,
+        qvel=state.qvel,
+        found=problem.found,
+        constraints=problem.constraints,
+        mass=problem.mass.matrix,
+        factor=problem.mass.factor,
+        qacc_smooth=problem.qacc_smooth,
+        qfrc_smooth=problem.smooth.qfrc,
+    )
