@@ -25,7 +25,6 @@ from bench import common
 from pallas_sim import rigid
 from pallas_sim.kernels import builtin_kernel
 from pallas_sim.rigid.loading.mjcf import read_model
-from pallas_sim.rigid.pipeline import forward
 from pallas_sim.rigid.smooth import inertia
 
 FILES = {"G1": common.DATA / "g1" / "scene.xml", "humanoid": common.DATA / "humanoid.xml"}
@@ -127,7 +126,7 @@ def mass(args, envs=8192):
     state = state.replace(qpos=state.qpos + rng.uniform(-0.5, 0.5, state.qpos.shape))
     b, dense = jnp.asarray(rng.normal(size=state.qvel.shape)), rigid.mass_matrix(state, system)
     factorize = builtin_kernel(
-        lambda q: inertia.factorize(tree, forward.mass_of(system, q)), out_layout="blocks"
+        lambda q: inertia.factorize(tree, inertia.mass_of(system, q)), out_layout="blocks"
     )
     programs = {
         "JAX: Cholesky and solve": (

@@ -56,7 +56,9 @@ class dispatch:
         if not (budget >= 0 and (tolerance is None or tolerance >= 0)):
             raise ValueError(f"budget is {budget!r} and tolerance {tolerance!r}, but neither may be negative")
         self._example, self._tolerance, self._budget = example, tolerance, budget
-        self._former_names: Mapping[str, str] = {}  # of implementations that are gone, with what replaces each
+        self._former_names: Mapping[
+            str, str
+        ] = {}  # of implementations that are gone, with what replaces each
         self._made: dict[Hashable, Choice] = {}
         self._lock = threading.RLock()
         _everyone.add(self)

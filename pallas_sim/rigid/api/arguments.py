@@ -34,12 +34,16 @@ def numbers(name: str, value: ArrayLike) -> Array | np.ndarray:
 
 def real_array(name: str, value: ArrayLike) -> Array:
     """In the precision that it has, but at least float32."""
-    array = value if isinstance(value, Array) and value.dtype.kind == "f" else jnp.asarray(numbers(name, value))
+    array = (
+        value if isinstance(value, Array) and value.dtype.kind == "f" else jnp.asarray(numbers(name, value))
+    )
     real = jnp.promote_types(jnp.result_type(array, float), jnp.float32)
     return array if array.dtype == real else array.astype(real)
 
 
-def per_env(name: str, value: ArrayLike, batch: tuple[int, ...], shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+def per_env(
+    name: str, value: ArrayLike, batch: tuple[int, ...], shape: tuple[int, ...], dtype: DTypeLike
+) -> Array:
     """`value` for each environment, given for each or once for all."""
     if not (isinstance(value, Array) and value.dtype == dtype):
         value = _converted(name, value, dtype)
@@ -53,7 +57,11 @@ def per_env(name: str, value: ArrayLike, batch: tuple[int, ...], shape: tuple[in
 
 def _converted(name: str, value: ArrayLike, dtype: DTypeLike) -> Array:
     array = numbers(name, value)
-    if np.dtype(dtype) == bool and not isinstance(array, jax.core.Tracer) and not np.isin(array, (0, 1)).all():
+    if (
+        np.dtype(dtype) == bool
+        and not isinstance(array, jax.core.Tracer)
+        and not np.isin(array, (0, 1)).all()
+    ):
         raise ValueError(f"{name} must hold booleans, or 0 and 1, but is {value!r}")
     return jnp.asarray(array, dtype)
 

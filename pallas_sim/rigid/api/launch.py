@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_sim import kernels
-from pallas_sim.kernels import builtin_kernel, first_order_only
+from pallas_sim.kernels import builtin_kernel, first_order_only, indexed, name_of, plain
 from pallas_sim.loops import sparse_jvp
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
@@ -44,9 +44,9 @@ def run(function: Callable[[Items, System], Result] | Stages, items: Items, syst
     *earlier, last = function if isinstance(function, tuple) else (function,)
     passed: tuple[kernels.Packed, ...] = ()
     for stage in earlier:
-        kernel = builtin_kernel(stage, in_axes + (0,) * len(passed), out_layout="blocks")
+        kernel = builtin_kernel(_on_indexed(stage), in_axes + (0,) * len(passed), out_layout="blocks")
         passed = (kernel(items, system, *passed),)
-    results = builtin_kernel(last, in_axes + (0,) * len(passed))(items, system, *passed)
+    results = builtin_kernel(_on_indexed(last), in_axes + (0,) * len(passed))(items, system, *passed)
     return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)
 
 
@@ -88,6 +88,16 @@ def weighed(system: System) -> System:
     batch = max(_batch_shapes(sources), key=len)
     qpos0 = jnp.broadcast_to(system.qpos0.astype(float), (*batch, system.nq))
     return system.replace(_weights=run(inverse_weights, qpos0, sources))
+
+
+def _on_indexed(function: Callable[..., Result]) -> Callable[..., Result]:
+    """The function of one environment gets `indexed` arrays, and the kernel gives plain ones."""
+
+    def one_environment(*args: object) -> Result:
+        return plain(function(*indexed(args)))
+
+    one_environment.__name__ = name_of(function)
+    return one_environment
 
 
 def _batch_shapes(system: System) -> list[tuple[int, ...]]:

@@ -205,7 +205,9 @@ def _marks(system: System, body: Names | None, site: Names | None) -> tuple[Mark
     return Marks(kind=kind, numbers=_numbers(system, kind, names)), np.shape(names)
 
 
-def _per_mark(name: str, value: ArrayLike | None, where: Configuration, axis: tuple[int, ...], size: int) -> Array | None:
+def _per_mark(
+    name: str, value: ArrayLike | None, where: Configuration, axis: tuple[int, ...], size: int
+) -> Array | None:
     if value is None:
         return None
     value = per_env(name, value, where.qpos.shape[:-1], (*axis, size), where.qpos.dtype)

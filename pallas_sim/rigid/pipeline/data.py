@@ -181,7 +181,9 @@ def _contacts(reactions: Reactions) -> Contacts:
         return put_all(contacts, contact, slot)
 
     no_geoms = jnp.full((room, 2), -1, jnp.int32)
-    none = Contacts(geom=no_geoms, dist=zeros(), pos=zeros(3), frame=zeros(3, 3), force=zeros(3), torque=zeros(3))
+    none = Contacts(
+        geom=no_geoms, dist=zeros(), pos=zeros(3), frame=zeros(3, 3), force=zeros(3), torque=zeros(3)
+    )
     return reactions.over_contacts(fill, none)
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_sim.kernels import Index, choose, loop, put, with_tangent
+from pallas_sim.kernels import Index, choose, loop, plain, put, with_tangent
 from pallas_sim.rigid.collision import collide
 from pallas_sim.rigid.constraints.assemble import Constraints, mechanism_rows
 from pallas_sim.rigid.constraints.reactions import Reactions
@@ -82,9 +82,9 @@ def _root(x: Array, shortfall: Array, solve: Solve, transposed: Solve | None = N
     """`x`, moving so that `shortfall` stays zero. `solve` inverts the rate at which x makes it fall."""
     change = lax.custom_linear_solve(
         lambda b: b,  # the matrix is held fixed, so nothing asks for its product
-        shortfall,
-        solve=lambda _, b: solve(b),
-        transpose_solve=lambda _, b: (transposed or solve)(b),
+        plain(shortfall),
+        solve=lambda _, b: plain(solve(b)),
+        transpose_solve=lambda _, b: plain((transposed or solve)(b)),
     )
     return with_tangent(x, change)
 
@@ -134,7 +134,9 @@ def _forward_dynamics(state: State, system: System, is_solved: bool = True) -> _
 
 def _rates(state: State, dynamics: _Dynamics) -> Rates:
     actuation = dynamics.smooth.actuation
-    return Rates(qacc=dynamics.qacc, act_dot=actuation.act_dot, actuator_length=actuation.length, ncon=state.ncon)
+    return Rates(
+        qacc=dynamics.qacc, act_dot=actuation.act_dot, actuator_length=actuation.length, ncon=state.ncon
+    )
 
 
 def _solved_rates(state: State, system: System) -> Rates:
