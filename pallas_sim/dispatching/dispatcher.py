@@ -18,7 +18,7 @@ import numpy as np
 
 from pallas_sim import kernels
 from pallas_sim.dispatching.race import Choice, race
-from pallas_sim.kernels import Fingerprint, Unkeyable, disk_cache, key_of, name_of
+from pallas_sim.kernels import disk_cache, fingerprint, key_of, name_of
 
 PIN = "PALLAS_SIM_PIN"
 _FIRST = "first"
@@ -139,7 +139,7 @@ class dispatch:
         key = key_of(
             self.name,
             fitting,
-            list(map(_digest, [*functions, geometry])),
+            list(map(fingerprint, [*functions, geometry])),
             self._tolerance,
             backend,
             _machine(),
@@ -221,15 +221,6 @@ def _stand_in(x: Any, seed: int = 0) -> Any:
         return jax.random.split(jax.random.key(seed, impl=kernels.key_generator(x.dtype)), x.shape)
     is_float = jnp.issubdtype(x.dtype, jnp.inexact)
     return np.asarray(rng.uniform(0.5, 1.5, x.shape) if is_float else rng.integers(0, 2, x.shape), x.dtype)
-
-
-def _digest(x: Any) -> str:
-    try:
-        return Fingerprint(x).digests[0]
-    except Unkeyable:  # its own code, without what that calls
-        if code := getattr(x, "__code__", None):
-            return Fingerprint(code).digests[0]
-        return name_of(x) if callable(x) else repr(x)
 
 
 def _machine() -> tuple[Any, ...]:
