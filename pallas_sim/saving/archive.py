@@ -13,6 +13,7 @@ from pallas_sim.files import Path, as_path, replacing
 from pallas_sim.hosts import wait_for_hosts
 from pallas_sim.saving import decode, frames, members
 from pallas_sim.saving.encode import Encoded
+from pallas_sim.saving.header import header_of, tree_of
 
 _HEADER = "pallas_sim.json"
 _MAX_HEADER = 2**28  # bytes
@@ -36,7 +37,7 @@ def save(path: Path, tree: Any) -> None:
 
 def _write(path: pathlib.Path, encoded: Encoded) -> None:
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        text = json.dumps(decode.header(encoded), separators=(",", ":"))
+        text = json.dumps(header_of(encoded), separators=(",", ":"))
         archive.writestr(zipfile.ZipInfo(_HEADER), text, zipfile.ZIP_DEFLATED)
         for name, array in encoded.arrays.items():
             members.write(archive, name, array)
@@ -70,4 +71,4 @@ def _read(path: pathlib.Path, like: Any) -> Any:
                 raise decode.Unreadable("is an archive that ps.save did not write; try numpy.load")
             with archive.open(_HEADER) as member:
                 head = json.loads(member.read(_MAX_HEADER))
-            return decode.decode(head, functools.partial(members.read, archive), like)
+            return tree_of(head, functools.partial(members.read, archive), like)

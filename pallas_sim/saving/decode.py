@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -12,12 +12,10 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from pallas_sim import kernels
 from pallas_sim.saving import names
-from pallas_sim.saving.encode import Encoded, Slot
+from pallas_sim.saving.encode import Slot
+from pallas_sim.saving.forms import SavedForm
 
-_FORMAT = "pallas_sim"
-VERSION = 1  # raise it when older releases would misread new files; this one must go on reading all before
-_UPGRADE = "so it comes from a newer release; upgrade pallas-sim"
-
+UPGRADE = "so it comes from a newer release; upgrade pallas-sim"
 
 Reader = Callable[[str, bool], np.ndarray]  # of the array with a name, which it may map if that is asked for
 
@@ -26,40 +24,18 @@ class Unreadable(ValueError):
     """Its message follows the file's name."""
 
 
-def header(encoded: Encoded) -> dict[str, Any]:
-    counts = {name: len(things) for name, things in encoded.foreign.items()}
-    return {"format": _FORMAT, "version": VERSION, "foreign": counts, "tree": encoded.structure}
-
-
-def decode(head: Any, read: Reader, like: Any) -> Any:
-    """The tree that `head` describes."""
-    if not isinstance(head, dict) or head.get("format") != _FORMAT:
-        raise Unreadable("was not written by ps.save")
-    if head["version"] > VERSION:
-        raise Unreadable(f"has format {head['version']} and this release reads up to {VERSION}, {_UPGRADE}")
-    foreign = Encoded(like, is_like=True).foreign
-    for name, count in head["foreign"].items():
-        if len(foreign[name]) != count:
-            found = f"`like` has {len(foreign[name])} of that name, not {count}" if foreign[name] else ""
-            raise Unreadable(
-                f"refers to {', '.join(head['foreign'])}. A file holds no code, so give your own classes and "
-                "functions in ps.load(path, like=...): a tree built as the saved one was, or a list of them"
-                + (found and f". For {name}, {found}")
-            )
-    return _Decoder(read, foreign).node(head["tree"])
-
-
-class _Decoder:
+class Decoder:
     """Has a method for each kind of node."""
 
     def __init__(self, read: Reader, foreign: dict[str, list[Any]]) -> None:
-        self.read, self.foreign = read, foreign
+        self.read = read
+        self.foreign = foreign
 
     def node(self, node: Any) -> Any:
         if not isinstance(node, dict):
             return node
         if not (method := getattr(self, f"_as_{node['is']}", None)):
-            raise Unreadable(f"holds a {node['is']!r}, which this release does not know, {_UPGRADE}")
+            raise Unreadable(f"holds a {node['is']!r}, which this release does not know, {UPGRADE}")
         return method(node)
 
     def _as_float(self, node: Any) -> float:
@@ -99,27 +75,26 @@ class _Decoder:
     def _as_foreign(self, node: Any) -> Any:
         return self.foreign[node["name"]][node["number"]]
 
-    def _as_own(self, node: Any, fields: Any = ()) -> Any:
-        if (thing := names.find(names.FORMER_TYPES.get(node["name"], node["name"]), fields)) is None:
-            raise Unreadable(f"holds a {node['name']}, which this release does not know, {_UPGRADE}")
-        return thing
+    def _as_own(self, node: Any) -> Any:
+        return _own(node["name"])
 
     def _as_record(self, node: Any) -> Any:
-        name, is_own = node["type"]["name"], node["type"]["is"] == "own"
-        saved = {names.FORMER_FIELDS.get((name, old), old): x for old, x in node["fields"].items()}
-        saved.pop(None, None)
-        kind = self._as_own(node["type"], saved) if is_own else self._as_foreign(node["type"])
-        if not names.is_record(kind):
-            raise Unreadable(f"holds a dataclass or named tuple {name}, but {kind!r} is neither")
-        # A later release's optional part that was not in use changes nothing.
-        fields = {key: self.node(x) for key, x in saved.items() if key in names.field_names(kind)}
-        if unknown := [key for key, x in saved.items() if key not in fields and x is not None]:
-            cure = _UPGRADE if is_own else "unlike your class"
-            raise Unreadable(f"holds a {name} with the field {unknown[0]!r}, {cure}")
-        try:
-            return kind(**fields)  # fields that were added since take their defaults
-        except (TypeError, ValueError) as error:
-            raise Unreadable(f"holds a {name} that cannot be made again: {error}") from None
+        name = node["type"]["name"]
+        fields = {key: self.node(x) for key, x in node["fields"].items()}
+        if node["type"]["is"] == "own":
+            return self.made(name, fields)
+        return _record(self._as_foreign(node["type"]), name, fields, "unlike your class")
+
+    def made(self, name: str, saved: dict[str, Any]) -> Any:
+        """One of this package's types, from the names that it and its fields have in a file."""
+        renamed = {key: names.FORMER_FIELDS.get((name, key), key) for key in saved}
+        fields = {new: saved[key] for key, new in renamed.items() if new is not None}
+        record = _record(_own(name, fields), name, fields, UPGRADE)
+        if isinstance(record, SavedForm):
+            return record.restored()
+        # A type works out for itself those defaults that depend on its other fields.
+        is_older = not fields.keys() >= set(names.field_names(type(record)))
+        return record._completed() if is_older and hasattr(record, "_completed") else record
 
     def _as_pytree(self, node: Any) -> Any:
         shell, keys = self._as_foreign(node["type"]), [key for key, _ in node["leaves"]]
@@ -163,3 +138,24 @@ class _Decoder:
             return AbstractMesh(sizes, axes, axis_types=kinds)
         ids = node["devices"] if set(node["devices"]) <= set(by_id) else list(by_id)[: math.prod(sizes)]
         return Mesh(np.array([by_id[k] for k in ids]).reshape(sizes), axes, axis_types=kinds)
+
+
+def _own(name: str, fields: Collection[str] = ()) -> Any:
+    thing = names.find(names.FORMER_TYPES.get(name, name), fields)
+    if thing is None:
+        raise Unreadable(f"holds a {name}, which this release does not know, {UPGRADE}")
+    return thing
+
+
+def _record(kind: Any, name: str, saved: dict[str, Any], if_unknown: str) -> Any:
+    if not names.is_record(kind):
+        raise Unreadable(f"holds a dataclass or named tuple {name}, but {kind!r} is neither")
+    known = names.field_names(kind)
+    for key, value in saved.items():
+        # A later release's optional part that was not in use changes nothing.
+        if key not in known and value is not None:
+            raise Unreadable(f"holds a {name} with the field {key!r}, {if_unknown}")
+    try:
+        return kind(**{key: saved[key] for key in known if key in saved})  # the rest take their defaults
+    except (TypeError, ValueError) as error:
+        raise Unreadable(f"holds a {name} that cannot be made again: {error}") from None

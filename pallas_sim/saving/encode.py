@@ -13,6 +13,7 @@ from jax.tree_util import Partial, PyTreeDef
 
 from pallas_sim import kernels
 from pallas_sim.saving import names
+from pallas_sim.saving.forms import saved_form
 
 
 class Slot(int):
@@ -72,12 +73,19 @@ class Encoded:
         if type(x) is Partial:
             return {"is": "partial", "parts": self._node((x.func, x.args, x.keywords), path)}
         if names.is_record(type(x)):
-            fields = {
-                n: self._node(getattr(x, n), f"{path}.{n}", is_static or _is_static(x, n))
-                for n in names.field_names(type(x))
-            }
-            return {"is": "record", "type": self._named(type(x)), "fields": fields}
+            return self._record(x, path, is_static)
         return None
+
+    def _record(self, record: Any, path: str, is_static: bool) -> dict[str, Any]:
+        if (name := names.own_name(type(record))) and not self._is_like:
+            names.import_types(name)
+            record = saved_form(record)
+        fields = {}
+        for key in names.field_names(type(record)):
+            fields[key] = self._node(
+                getattr(record, key), f"{path}.{key}", is_static or _is_static(record, key)
+            )
+        return {"is": "record", "type": self._named(type(record)), "fields": fields}
 
     def _other(self, x: Any, path: str, is_static: bool) -> dict[str, Any]:
         if jax.tree_util.all_leaves([x]):

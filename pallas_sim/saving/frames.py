@@ -13,6 +13,7 @@ import numpy as np
 from pallas_sim.files import replacing
 from pallas_sim.saving import decode, members
 from pallas_sim.saving.encode import Encoded
+from pallas_sim.saving.header import header_of, tree_of
 
 HEADER = "frames.json"
 
@@ -22,7 +23,7 @@ def write(folder: pathlib.Path, frames: Any, first: int) -> None:
     encoded = Encoded(frames)
     if jax.process_index():
         return
-    text = json.dumps(decode.header(encoded)).encode()
+    text = json.dumps(header_of(encoded)).encode()
     if first and json.loads((folder / HEADER).read_bytes())["tree"] != encoded.structure:
         raise ValueError(f"the frames in {folder} hold other fields; resume with the same `record`")
     folder.mkdir(parents=True, exist_ok=True)
@@ -74,8 +75,6 @@ def read(folder: pathlib.Path, like: Any) -> Any:
     if not (folder / HEADER).is_file():
         raise decode.Unreadable(f"is a folder without {HEADER}; name a saved file, or a rollout's `output`")
     head = json.loads((folder / HEADER).read_bytes())
-    frames = decode.decode(
-        head, lambda name, _: np.load(folder / f"{name}.npy", "r", allow_pickle=False), like
-    )
+    frames = tree_of(head, lambda name, _: np.load(folder / f"{name}.npy", "r", allow_pickle=False), like)
     count = min(map(len, jax.tree.leaves(frames)), default=0)
     return jax.tree.map(lambda x: x[:count], frames)

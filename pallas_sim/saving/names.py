@@ -11,13 +11,20 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-# Each package, and the module whose import defines all of its saved types.
-_PACKAGES = {name: name for name in ("kernels", "learning", "particles", "rigid")} | {"io": "io.records"}
+# Each package, and the module whose import defines all of its saved types and registers their saved forms.
+_PACKAGES = {
+    "io": "io.records",
+    "kernels": "kernels",
+    "learning": "learning",
+    "particles": "particles.saved",
+    "rigid": "rigid.saved",
+}
 _FUNCTIONS = ("particles._without_params",)  # the only ones of ours that a static field may hold
 
 # Files outlive names. Whoever renames a saved type or field adds a row here.
 FORMER_TYPES: dict[str, str] = {"particles.Members": "kernels.Members"}
-FORMER_FIELDS: dict[tuple[str, str], str | None] = {}  # {(type, old field): new field, or None to drop it}
+# {(type, old field): new field, or None to drop it}
+FORMER_FIELDS: dict[tuple[str, str], str | None] = {("particles.System", "tilt"): None}
 
 
 def own_name(thing: Any) -> str | None:
@@ -48,12 +55,17 @@ def field_names(kind: type) -> list[str]:
     return list(kind._fields)  # type: ignore[attr-defined]
 
 
+def import_types(name: str) -> None:
+    """Those of the package that an own name starts with."""
+    importlib.import_module(f"pallas_sim.{_PACKAGES[name.partition('.')[0]]}")
+
+
 def find(name: str, fields: Collection[str] = ()) -> Any | None:
     """The type or function of that name. Between two types of one name, the fields decide."""
     package, _, short = name.partition(".")
     if package not in _PACKAGES:
         return None
-    importlib.import_module(f"pallas_sim.{_PACKAGES[package]}")
+    import_types(name)
     prefix = f"pallas_sim.{package}"
     found: list[Any] = [
         vars(module).get(short) for key, module in list(sys.modules.items()) if key.startswith(prefix)

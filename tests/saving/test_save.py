@@ -132,7 +132,7 @@ def test_a_field_that_was_added_takes_its_default_and_a_renamed_one_is_found(pat
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda head: head.update(version=2), "has format 2.*upgrade"),
+        (lambda head: head.update(version=3), "has format 3.*upgrade"),
         (lambda head: head.update(format="other"), "not written by ps.save"),
         (lambda head: head["tree"]["fields"].update(colour=1), "field 'colour'.*upgrade"),
         (lambda head: head["tree"]["type"].update(name="particles.Future"), "particles.Future.*upgrade"),

@@ -1,15 +1,15 @@
-"""How a model looks, which a System carries for `ps.show`."""
+"""How a model looks, for `ps.show`."""
 
-import dataclasses
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from pallas_sim.rigid.model.source import Source
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Appearance:
-    """No step reads it, so all are equal: other colours compile nothing."""
+_NO_COLOR = (0.5, 0.5, 0.5, 1)  # MuJoCo's default, which gives way to a material
 
+
+class Appearance(NamedTuple):
     name: str
     geom_rgba: np.ndarray  # (ngeom, 4), the material's if the geom has no colour of its own
     geom_group: np.ndarray  # (ngeom,)
@@ -19,28 +19,19 @@ class Appearance:
     mesh_vert: np.ndarray  # (n, 3) in the geom's frame
     mesh_face: np.ndarray  # (n, 3) counted from the mesh's first vertex
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Appearance)
 
-    def __hash__(self) -> int:
-        return 0
-
-    def __repr__(self) -> str:
-        return "Appearance(...)"
-
-    def _cache_key(self) -> bytes:
-        return b""
-
-
-def appearance_of(model: Any) -> Appearance:
-    rgba = np.array(model.geom_rgba)
-    from_material = (model.geom_matid >= 0) & (rgba == (0.5, 0.5, 0.5, 1)).all(1)
-    rgba[from_material] = model.mat_rgba[model.geom_matid[from_material]]
-    spans = np.stack([model.mesh_vertadr, model.mesh_vertnum, model.mesh_faceadr, model.mesh_facenum], 1)
-    copied = ("geom_group", "geom_dataid", "geom_size", "mesh_vert", "mesh_face")
+def appearance_of(source: Source) -> Appearance:
+    rgba = np.array(source.geom_rgba)
+    from_material = (source.geom_matid >= 0) & (rgba == _NO_COLOR).all(axis=1)
+    rgba[from_material] = source.mat_rgba[source.geom_matid[from_material]]
+    spans = [source.mesh_vertadr, source.mesh_vertnum, source.mesh_faceadr, source.mesh_facenum]
     return Appearance(
-        name=model.names.partition(b"\0")[0].decode(errors="replace"),
+        name=source.name,
         geom_rgba=rgba,
-        mesh_spans=spans,
-        **{name: np.array(getattr(model, name)) for name in copied},
+        geom_group=source.geom_group,
+        geom_dataid=source.geom_dataid,
+        geom_size=source.geom_size,
+        mesh_spans=np.column_stack(spans),
+        mesh_vert=source.mesh_vert,
+        mesh_face=source.mesh_face,
     )

@@ -5,13 +5,14 @@ import difflib
 import functools
 import hashlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 import jax
 import numpy as np
 
 from pallas_sim.pytree import Struct, static
-from pallas_sim.rigid.model.appearance import Appearance
+from pallas_sim.rigid.model.appearance import Appearance, appearance_of
+from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.tables import (
     DriveTables,
     Hulls,
@@ -40,6 +41,7 @@ CHOICES = {
 class Topology:
     """What is connected to what. DoFs come in depth-first order, so a DoF's descendants follow it."""
 
+    source: Source  # what all the rest is derived from, and what a file holds
     nq: int
     nv: int
     nu: int
@@ -122,7 +124,9 @@ class Topology:
 
     @functools.cached_property
     def _digest(self) -> bytes:
-        values = jax.tree.leaves([getattr(self, field.name) for field in dataclasses.fields(self)])
+        # Without the source, so that other colours compile nothing.
+        names = [field.name for field in dataclasses.fields(self) if field.name != "source"]
+        values = jax.tree.leaves([getattr(self, name) for name in names])
         plain = [(v.shape, _sha(v.tobytes())) if isinstance(v, np.ndarray) else v for v in values]
         return _sha(repr([plain, *self.sensors.groups]).encode())
 
@@ -167,30 +171,33 @@ def _sha(data: bytes) -> bytes:
 class Options(Struct):
     """MuJoCo's <option>."""
 
-    timestep: Array  # () s
-    gravity: Array  # (3,) m/s^2
-    impratio: Array  # ()
-    tolerance: Array  # ()
-    o_margin: Array  # () m
-    o_solref: Array  # (2,)
-    o_solimp: Array  # (5,)
-    o_friction: Array  # (5,)
-    magnetic: Array  # (3,) T
+    timestep: Annotated[Array, ()]
+    gravity: Annotated[Array, (3,)]
+    impratio: Annotated[Array, ()]
+    tolerance: Annotated[Array, ()]
+    o_margin: Annotated[Array, ()]
+    o_solref: Annotated[Array, (2,)]
+    o_solimp: Annotated[Array, (5,)]
+    o_friction: Annotated[Array, (5,)]
+    magnetic: Annotated[Array, (3,)]
     # These three are None if the model was loaded without a fluid.
-    density: Any  # () kg/m^3
-    viscosity: Any  # () Pa s
-    wind: Any  # (3,) m/s
+    density: Annotated[Array | None, ()]
+    viscosity: Annotated[Array | None, ()]
+    wind: Annotated[Array | None, (3,)]
     cone: str = static()
     integrator: str = static()
     solver: str = static()
     iterations: int = static()
     fricmix: str = static()
     solmix: str = static()
+    float64: bool = static(default=False)
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"opt.{name} is {getattr(self, name)!r}; choose one of {choices}")
+        if not isinstance(self.float64, bool):
+            raise ValueError(f"opt.float64 is {self.float64!r}, but must be True or False")
 
 
 class Weights(NamedTuple):
@@ -217,104 +224,103 @@ class System(Struct):
     """A scene, from `rigid.load`. Leaves mean what the mjModel fields of the same name do, in SI units."""
 
     opt: Options
-    qpos0: Array  # (nq,)
-    qpos_spring: Array  # (nq,)
+    qpos0: Annotated[Array, ("nq",)]
+    qpos_spring: Annotated[Array, ("nq",)]
 
-    body_pos: Array  # (nbody, 3) in the parent's frame
-    body_quat: Array  # (nbody, 4)
-    body_ipos: Array  # (nbody, 3) centre of mass, in the body's frame
-    body_iquat: Array  # (nbody, 4)
-    body_mass: Array  # (nbody,)
-    body_inertia: Array  # (nbody, 3) principal moments
-    body_gravcomp: Array  # (nbody,)
+    body_pos: Annotated[Array, ("nbody", 3)]
+    body_quat: Annotated[Array, ("nbody", 4)]
+    body_ipos: Annotated[Array, ("nbody", 3)]
+    body_iquat: Annotated[Array, ("nbody", 4)]
+    body_mass: Annotated[Array, ("nbody",)]
+    body_inertia: Annotated[Array, ("nbody", 3)]
+    body_gravcomp: Annotated[Array, ("nbody",)]
 
-    jnt_pos: Array  # (njnt, 3) in the body's frame
-    jnt_axis: Array  # (njnt, 3)
-    jnt_stiffness: Array  # (njnt,)
-    jnt_stiffnesspoly: Array  # (njnt, 2)
-    jnt_range: Array  # (njnt, 2)
-    jnt_margin: Array  # (njnt,)
-    jnt_solref: Array  # (njnt, 2)
-    jnt_solimp: Array  # (njnt, 5)
-    jnt_actfrcrange: Array  # (njnt, 2)
+    jnt_pos: Annotated[Array, ("njnt", 3)]
+    jnt_axis: Annotated[Array, ("njnt", 3)]
+    jnt_stiffness: Annotated[Array, ("njnt",)]
+    jnt_stiffnesspoly: Annotated[Array, ("njnt", 2)]
+    jnt_range: Annotated[Array, ("njnt", 2)]
+    jnt_margin: Annotated[Array, ("njnt",)]
+    jnt_solref: Annotated[Array, ("njnt", 2)]
+    jnt_solimp: Annotated[Array, ("njnt", 5)]
+    jnt_actfrcrange: Annotated[Array, ("njnt", 2)]
 
-    dof_armature: Array  # (nv,)
-    dof_damping: Array  # (nv,)
-    dof_dampingpoly: Array  # (nv, 2)
-    dof_frictionloss: Array  # (nv,)
-    dof_solref: Array  # (nv, 2)
-    dof_solimp: Array  # (nv, 5)
+    dof_armature: Annotated[Array, ("nv",)]
+    dof_damping: Annotated[Array, ("nv",)]
+    dof_dampingpoly: Annotated[Array, ("nv", 2)]
+    dof_frictionloss: Annotated[Array, ("nv",)]
+    dof_solref: Annotated[Array, ("nv", 2)]
+    dof_solimp: Annotated[Array, ("nv", 5)]
 
-    geom_pos: Array  # (ngeom, 3) in the body's frame
-    geom_quat: Array  # (ngeom, 4)
-    geom_size: Array  # (ngeom, 3); a mesh is stretched to these half-widths
-    geom_friction: Array  # (ngeom, 3)
-    geom_margin: Array  # (ngeom,)
-    geom_gap: Array  # (ngeom,)
-    geom_solref: Array  # (ngeom, 2)
-    geom_solimp: Array  # (ngeom, 5)
+    geom_pos: Annotated[Array, ("ngeom", 3)]
+    geom_quat: Annotated[Array, ("ngeom", 4)]
+    geom_size: Annotated[Array, ("ngeom", 3)]
+    geom_friction: Annotated[Array, ("ngeom", 3)]
+    geom_margin: Annotated[Array, ("ngeom",)]
+    geom_gap: Annotated[Array, ("ngeom",)]
+    geom_solref: Annotated[Array, ("ngeom", 2)]
+    geom_solimp: Annotated[Array, ("ngeom", 5)]
 
-    hfield_size: Array  # (nhfield, 4)
-    hfield_data: Array  # (nhfielddata,) from 0 to 1
+    hfield_size: Annotated[Array, ("nhfield", 4)]
+    hfield_data: Annotated[Array, ("nhfielddata",)]
 
-    site_pos: Array  # (nsite, 3) in the body's frame
-    site_quat: Array  # (nsite, 4)
-    site_size: Array  # (nsite, 3)
-    cam_pos: Array  # (ncam, 3)
-    cam_quat: Array  # (ncam, 4)
+    site_pos: Annotated[Array, ("nsite", 3)]
+    site_quat: Annotated[Array, ("nsite", 4)]
+    site_size: Annotated[Array, ("nsite", 3)]
+    cam_pos: Annotated[Array, ("ncam", 3)]
+    cam_quat: Annotated[Array, ("ncam", 4)]
 
-    pair_friction: Array  # (npair, 5)
-    pair_margin: Array  # (npair,)
-    pair_gap: Array  # (npair,)
-    pair_solref: Array  # (npair, 2)
-    pair_solreffriction: Array  # (npair, 2)
-    pair_solimp: Array  # (npair, 5)
+    pair_friction: Annotated[Array, ("npair", 5)]
+    pair_margin: Annotated[Array, ("npair",)]
+    pair_gap: Annotated[Array, ("npair",)]
+    pair_solref: Annotated[Array, ("npair", 2)]
+    pair_solreffriction: Annotated[Array, ("npair", 2)]
+    pair_solimp: Annotated[Array, ("npair", 5)]
 
-    eq_data: Array  # (neq, 12)
-    eq_solref: Array  # (neq, 2)
-    eq_solimp: Array  # (neq, 5)
+    eq_data: Annotated[Array, ("neq", 12)]
+    eq_solref: Annotated[Array, ("neq", 2)]
+    eq_solimp: Annotated[Array, ("neq", 5)]
 
-    wrap_prm: Array  # (nwrap,) the coefficients of fixed tendons, and the divisors of pulleys
-    tendon_stiffness: Array  # (ntendon,)
-    tendon_stiffnesspoly: Array  # (ntendon, 2)
-    tendon_lengthspring: Array  # (ntendon, 2)
-    tendon_damping: Array  # (ntendon,)
-    tendon_dampingpoly: Array  # (ntendon, 2)
-    tendon_frictionloss: Array  # (ntendon,)
-    tendon_range: Array  # (ntendon, 2)
-    tendon_margin: Array  # (ntendon,)
-    tendon_actfrcrange: Array  # (ntendon, 2)
-    tendon_solref_lim: Array  # (ntendon, 2)
-    tendon_solimp_lim: Array  # (ntendon, 5)
-    tendon_solref_fri: Array  # (ntendon, 2)
-    tendon_solimp_fri: Array  # (ntendon, 5)
+    wrap_prm: Annotated[Array, ("nwrap",)]
+    tendon_stiffness: Annotated[Array, ("ntendon",)]
+    tendon_stiffnesspoly: Annotated[Array, ("ntendon", 2)]
+    tendon_lengthspring: Annotated[Array, ("ntendon", 2)]
+    tendon_damping: Annotated[Array, ("ntendon",)]
+    tendon_dampingpoly: Annotated[Array, ("ntendon", 2)]
+    tendon_frictionloss: Annotated[Array, ("ntendon",)]
+    tendon_range: Annotated[Array, ("ntendon", 2)]
+    tendon_margin: Annotated[Array, ("ntendon",)]
+    tendon_actfrcrange: Annotated[Array, ("ntendon", 2)]
+    tendon_solref_lim: Annotated[Array, ("ntendon", 2)]
+    tendon_solimp_lim: Annotated[Array, ("ntendon", 5)]
+    tendon_solref_fri: Annotated[Array, ("ntendon", 2)]
+    tendon_solimp_fri: Annotated[Array, ("ntendon", 5)]
 
-    actuator_gear: Array  # (nu, 6)
-    actuator_gainprm: Array  # (nu, 3) gain = [0] + [1] length + [2] velocity
-    actuator_biasprm: Array  # (nu, 3) likewise
-    actuator_ctrlrange: Array  # (nu, 2)
-    actuator_forcerange: Array  # (nu, 2)
-    actuator_dynprm: Array  # (nu, 1) a filter's time constant
-    actuator_actrange: Array  # (nu, 2)
+    actuator_gear: Annotated[Array, ("nu", 6)]
+    actuator_gainprm: Annotated[Array, ("nu", 3)]
+    actuator_biasprm: Annotated[Array, ("nu", 3)]
+    actuator_ctrlrange: Annotated[Array, ("nu", 2)]
+    actuator_forcerange: Annotated[Array, ("nu", 2)]
+    actuator_dynprm: Annotated[Array, ("nu", 1)]
+    actuator_actrange: Annotated[Array, ("nu", 2)]
     # These three are None if they were all zero when the model was loaded.
-    actuator_armature: Any  # (nu,)
-    actuator_damping: Any  # (nu,)
-    actuator_dampingpoly: Any  # (nu, 2)
+    actuator_armature: Annotated[Array | None, ("nu",)]
+    actuator_damping: Annotated[Array | None, ("nu",)]
+    actuator_dampingpoly: Annotated[Array | None, ("nu", 2)]
 
-    sensor_cutoff: Array  # (nsensor,)
+    sensor_cutoff: Annotated[Array, ("nsensor",)]
 
-    key_time: Array  # (nkey,)
-    key_qpos: Array  # (nkey, nq)
-    key_qvel: Array  # (nkey, nv)
-    key_ctrl: Array  # (nkey, nu)
-    key_act: Array  # (nkey, na)
-    key_mpos: Array  # (nkey, 3 nmocap)
-    key_mquat: Array  # (nkey, 4 nmocap)
+    key_time: Annotated[Array, ("nkey",)]
+    key_qpos: Annotated[Array, ("nkey", "nq")]
+    key_qvel: Annotated[Array, ("nkey", "nv")]
+    key_ctrl: Annotated[Array, ("nkey", "nu")]
+    key_act: Annotated[Array, ("nkey", "na")]
+    key_mpos: Annotated[Array, ("nkey", "nmpos")]
+    key_mquat: Annotated[Array, ("nkey", "nmquat")]
 
     params: dict[str, Any]  # of the user's forces and actuators, by name
     topology: Topology = static()
     _custom: tuple[Custom, ...] = static(default=())
-    _appearance: Appearance | None = static(default=None)
     # Weights, inside a call. They are derived there, so that they follow the other leaves.
     _weights: Any = None
 
@@ -333,6 +339,10 @@ class System(Struct):
     @property
     def nbody(self) -> int:
         return self.topology.nbody
+
+    @property
+    def _appearance(self) -> Appearance:
+        return appearance_of(self.topology.source)
 
     def _headline(self) -> str:
         sizes = f"{self.nbody - 1} bodies, {self.nv} DoFs, {self.nu} actuators, {self.topology.ngeom} geoms"
@@ -360,3 +370,28 @@ class System(Struct):
             raise ValueError(f"there is no {INDEXED.get(kind, kind)} named {name!r}; {hint}")
         k = names.index(name)
         return slice(*self.topology.spans[kind][k].tolist()) if kind in INDEXED else k
+
+
+class Leaf(NamedTuple):
+    """What the annotation of an array in System or Options says."""
+
+    shape: tuple[str | int, ...]  # for one environment; a string is the name of a size in the Source
+    is_optional: bool  # it is None in a model without the feature
+
+
+def declared_leaves(kind: type) -> dict[str, Leaf]:
+    leaves = {}
+    for field in dataclasses.fields(kind):
+        if get_origin(field.type) is Annotated:
+            array, shape = get_args(field.type)
+            leaves[field.name] = Leaf(shape=shape, is_optional=array is not Array)
+    return leaves
+
+
+def leaf_shapes(source: Source, optional_leaves: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
+    """For one environment, in the order of the System's leaves. Those of its `params` would follow."""
+    shapes = []
+    for name, leaf in (declared_leaves(Options) | declared_leaves(System)).items():
+        if name in optional_leaves or not leaf.is_optional:
+            shapes.append(tuple(getattr(source, x) if isinstance(x, str) else x for x in leaf.shape))
+    return tuple(shapes)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import ConvexHull
 
-from pallas_sim.rigid.loading.building.common import Model, spans_of
+from pallas_sim.rigid.loading.building.common import spans_of
+from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.tables import CYLINDER, ELLIPSOID, HFIELD, MESH, Hulls, Table, table
 
 _RIM = 16  # corners of the polygon that stands for a cylinder's cap where it lies on a face, as in MuJoCo
@@ -24,7 +25,7 @@ class _Form(NamedTuple):
     neighbors: list[list[int]]
 
 
-def build_hulls(model: Model, geoms: Table) -> Hulls | None:
+def build_hulls(model: Source, geoms: Table) -> Hulls | None:
     """None if the colliding `geoms` are all planes, spheres, capsules and boxes."""
     if not np.isin(model.geom_type[geoms], (HFIELD, ELLIPSOID, CYLINDER, MESH)).any():
         return None
@@ -129,7 +130,7 @@ def _largest_quads(outline: Table) -> Table:
     return quads[:, 1:] % count
 
 
-def _mesh_form(model: Model, mesh: int, size: Table) -> _Form:
+def _mesh_form(model: Source, mesh: int, size: Table) -> _Form:
     """MuJoCo has merged faces that are almost coplanar. As there, only their outlines count."""
     points = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]].astype(float)
     polygons = np.arange(model.mesh_polynum[mesh]) + model.mesh_polyadr[mesh]

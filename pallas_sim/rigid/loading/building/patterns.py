@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pallas_sim.rigid.loading.building.common import Model, last_dofs
+from pallas_sim.rigid.loading.building.common import last_dofs
+from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.tables import BALL, DriveTables, LineTables, Pattern, TendonTables, table
 
 TRN_TENDON, TRN_SITE = 3, 4  # mjtTrn
@@ -18,7 +19,7 @@ OBJ_SITE = 6  # mjtObj
 class _Builder:
     """Collects a Pattern. What is added belongs to the row that was last begun."""
 
-    def __init__(self, model: Model, tendons: TendonTables | None = None) -> None:
+    def __init__(self, model: Source, tendons: TendonTables | None = None) -> None:
         self.model, self.source, self.row, self.lastdof = model, tendons, -1, last_dofs(model)
         self.parts: dict[str, list[tuple[int, ...]]] = {"pushes": [], "terms": [], "copies": []}
         self.bodies: list[tuple[int, ...]] = []
@@ -81,7 +82,7 @@ class _Builder:
         ]
 
 
-def tendon_tables(model: Model) -> TendonTables | None:
+def tendon_tables(model: Source) -> TendonTables | None:
     if not model.ntendon:
         return None
     builder, joints = _Builder(model), []
@@ -104,7 +105,7 @@ def tendon_tables(model: Model) -> TendonTables | None:
     return TendonTables(builder.pattern(), table(joints, 3), table(stretches, 4), table(clamped, 2))
 
 
-def drive_tables(model: Model, tendons: TendonTables | None) -> DriveTables | None:
+def drive_tables(model: Source, tendons: TendonTables | None) -> DriveTables | None:
     actuators = np.flatnonzero(np.isin(model.actuator_trntype, (TRN_TENDON, TRN_SITE)))
     if not len(actuators):
         return None
@@ -121,7 +122,7 @@ def drive_tables(model: Model, tendons: TendonTables | None) -> DriveTables | No
     return DriveTables(builder.pattern(), table(actuators), table(on_tendons, 2), table(on_sites, 4))
 
 
-def line_tables(model: Model, disabled: tuple[str, ...], tendons: TendonTables | None) -> LineTables | None:
+def line_tables(model: Source, disabled: tuple[str, ...], tendons: TendonTables | None) -> LineTables | None:
     def enabled(flag: str, which: Any) -> list[int]:
         return np.flatnonzero(which).tolist() if {flag, "constraint"}.isdisjoint(disabled) else []
 
@@ -177,6 +178,6 @@ def _coupled(builder: _Builder, eq: int) -> tuple[int, ...]:
     return row, eq, *coordinates, *weights
 
 
-def anchored_equalities(model: Model) -> np.ndarray:
+def anchored_equalities(model: Source) -> np.ndarray:
     rows = np.column_stack([np.arange(model.neq), model.eq_type == WELD, model.eq_obj1id, model.eq_obj2id])
     return table(rows[np.isin(model.eq_type, (CONNECT, WELD)) & (model.eq_objtype != OBJ_SITE)], 4)

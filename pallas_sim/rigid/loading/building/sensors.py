@@ -4,11 +4,11 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
-import mujoco
 import numpy as np
 
-from pallas_sim.rigid.loading.building.common import Model, enum_name, spans_of
-from pallas_sim.rigid.model.tables import BALL, BOX, MESH, LineTables, Scenery, SensorTables, table
+from pallas_sim.rigid.loading.building.common import spans_of
+from pallas_sim.rigid.model.source import Source
+from pallas_sim.rigid.model.tables import BALL, MESH, LineTables, Scenery, SensorTables, table
 
 _CLUMP = 32  # triangles that share a bounding sphere
 # The sensors that copy entries of one array, by the array's name in `sensors.Readings`.
@@ -27,30 +27,11 @@ SITES = ["accelerometer", "velocimeter", "gyro", "force", "torque", "magnetomete
 SUPPORTED = {*COPIES, *LIMITS, *FRAMES, *SITES, "ballquat"}
 
 
-def unreadable(model: Model) -> Iterator[tuple[str, np.ndarray]]:
-    """Each kind of sensor that is not simulated, with a mask of those that are such."""
-    kinds = np.array([enum_name(mujoco.mjtSensor, value) for value in model.sensor_type], str)
-    yield from ((f"{kind} sensors", kinds == kind) for kind in sorted(set(kinds) - SUPPORTED))
-    on_site, target = model.sensor_objtype == mujoco.mjtObj.mjOBJ_SITE, model.sensor_objid
-    is_plain, is_ray = on_site & (model.sensor_intprm[:, 0] == 1), kinds == "rangefinder"
-    yield "rangefinders on cameras, or with data other than dist", is_ray & ~is_plain
-    yield "rangefinders among sdf geoms", is_ray & np.any(model.geom_type > MESH)
-    yield (
-        "touch sensors on mesh sites",
-        (kinds == "touch") & np.isin(target, np.flatnonzero(model.site_type > BOX)),
-    )
-    for types, ids in ((model.sensor_objtype, target), (model.sensor_reftype, model.sensor_refid)):
-        tracks = (types == mujoco.mjtObj.mjOBJ_CAMERA) & np.isin(ids, np.flatnonzero(model.cam_mode))
-        yield "sensors on cameras that track a body", tracks
-    yield "sensors with a delay or an interval", (model.sensor_delay != 0) | (model.sensor_interval[:, 0] > 0)
-
-
-def sensor_tables(model: Model, disabled: tuple[str, ...], lines: LineTables | None) -> SensorTables:
+def sensor_tables(model: Source, disabled: tuple[str, ...], lines: LineTables | None) -> SensorTables:
     groups: dict[str, list[tuple[int, ...]]] = collections.defaultdict(list)
     cutoffs = []
-    is_unknown = np.any([which for _, which in unreadable(model)], axis=0)
     for sensor in range(0 if "sensor" in disabled else model.nsensor):
-        if is_unknown[sensor]:
+        if model.sensor_type[sensor] == "unknown":
             groups["unknown"] += [(model.sensor_adr[sensor] + k,) for k in range(model.sensor_dim[sensor])]
             continue
         for group, row in _rows(model, sensor, lines, {"limit", "constraint"}.isdisjoint(disabled)):
@@ -66,8 +47,8 @@ def sensor_tables(model: Model, disabled: tuple[str, ...], lines: LineTables | N
     return SensorTables(model.nsensordata, tables, table(cutoffs, 3), table(owners), scenery)
 
 
-def _rows(model: Model, sensor: int, lines: LineTables | None, limits: bool) -> Iterator[tuple[str, Any]]:
-    kind, address = enum_name(mujoco.mjtSensor, model.sensor_type[sensor]), model.sensor_adr[sensor]
+def _rows(model: Source, sensor: int, lines: LineTables | None, limits: bool) -> Iterator[tuple[str, Any]]:
+    kind, address = str(model.sensor_type[sensor]), model.sensor_adr[sensor]
     target, size = max(model.sensor_objid[sensor], 0), model.sensor_dim[sensor]
     if kind in COPIES:
         starts = {"qpos": model.jnt_qposadr, "qvel": model.jnt_dofadr, "qfrc_actuator": model.jnt_dofadr}
@@ -89,13 +70,13 @@ def _rows(model: Model, sensor: int, lines: LineTables | None, limits: bool) -> 
         if limits and model.jnt_limited[target]:
             joint = target, model.jnt_qposadr[target], model.jnt_dofadr[target]
             yield "scalar_limit", (address, LIMITS.index(kind), *joint)
-    elif lines is not None:
+    elif kind in LIMITS and lines is not None:
         rows = lines.ball_limits if kind.startswith("joint") else lines.tendon_limits
         for row in rows[rows[:, 1] == target, 0][::-1]:  # so that the lower end wins if both are reached
             yield "line_limit", (address, LIMITS.index(kind) % 3, row)
 
 
-def _frame(model: Model, kind: int, index: int) -> int:
+def _frame(model: Source, kind: str, index: int) -> int:
     counts = {
         "xbody": model.nbody,
         "body": model.nbody,
@@ -104,10 +85,10 @@ def _frame(model: Model, kind: int, index: int) -> int:
         "camera": 0,
     }
     starts = dict(zip(counts, np.cumsum([0, *counts.values()])))
-    return 0 if index < 0 else int(starts[enum_name(mujoco.mjtObj, kind)] + index)
+    return 0 if index < 0 else int(starts[kind] + index)
 
 
-def _scenery(model: Model) -> Scenery:
+def _scenery(model: Source) -> Scenery:
     """As in MuJoCo, a ray meets a mesh's own triangles, not its hull, and passes through invisible geoms."""
     alpha = np.append(model.mat_rgba[:, 3], 0)[model.geom_matid]
     visible = np.flatnonzero(np.where(model.geom_matid < 0, model.geom_rgba[:, 3], alpha) != 0)

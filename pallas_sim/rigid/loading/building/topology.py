@@ -2,21 +2,23 @@
 
 from typing import Any
 
-import mujoco
 import numpy as np
 
 from pallas_sim.rigid.loading.building import patterns
-from pallas_sim.rigid.loading.building.common import Model, last_dofs, spans_of
+from pallas_sim.rigid.loading.building.common import last_dofs, spans_of
 from pallas_sim.rigid.loading.building.hulls import build_hulls
 from pallas_sim.rigid.loading.building.sensors import sensor_tables
-from pallas_sim.rigid.model.system import TILE, Topology
+from pallas_sim.rigid.model.source import Source
+from pallas_sim.rigid.model.system import TILE, Topology, leaf_shapes
 from pallas_sim.rigid.model.tables import BALL, FREE, HFIELD, HINGE, PLANE, SLIDE, Pairs, Table, table
 
 # Below about this many DoFs, or if one tree has most of them, one solve for all is faster than islands.
 _ISLAND_DOFS, _ISLAND_SHARE = 36, 0.7
 
 
-def build_topology(model: Model, disabled: tuple[str, ...], override: bool) -> Topology:
+def build_topology(model: Source, optional_leaves: tuple[str, ...]) -> Topology:
+    """For a System without parameters of the user's, in which these optional leaves are not None."""
+    disabled = model.disabled
     copied = [
         "body_simple",
         "body_parentid",
@@ -37,11 +39,12 @@ def build_topology(model: Model, disabled: tuple[str, ...], override: bool) -> T
     lines = patterns.line_tables(model, disabled, tendons)
     is_crowd = model.nv >= _ISLAND_DOFS and model.tree_dofnum.max() <= _ISLAND_SHARE * model.nv
     return Topology(
+        source=model,
         disabled=disabled,
-        override=override,
+        override=model.override,
         islands=bool(is_crowd) and "island" not in disabled,
-        optional_leaves=(),
-        leaf_shapes=(),
+        optional_leaves=optional_leaves,
+        leaf_shapes=leaf_shapes(model, optional_leaves),
         segments=_segments(model),
         body_lastdof=lastdof,
         moving_bodies=table([(body, dof) for body, dof in enumerate(lastdof) if dof >= 0], 2),
@@ -56,17 +59,8 @@ def build_topology(model: Model, disabled: tuple[str, ...], override: bool) -> T
     )
 
 
-def _name_tables(model: Model) -> dict[str, Any]:
-    counts = {"body": model.nbody, "joint": model.njnt, "geom": model.ngeom, "site": model.nsite}
-    counts |= {"camera": model.ncam, "hfield": model.nhfield, "pair": model.npair, "equality": model.neq}
-    counts |= {"tendon": model.ntendon, "actuator": model.nu, "sensor": model.nsensor, "key": model.nkey}
-    names = {
-        kind: tuple(
-            mujoco.mj_id2name(model, getattr(mujoco.mjtObj, f"mjOBJ_{kind.upper()}"), k) or ""
-            for k in range(n)
-        )
-        for kind, n in counts.items()
-    }
+def _name_tables(model: Source) -> dict[str, Any]:
+    names = dict(model.names)
     names["mocap"] = tuple(name for name, k in zip(names["body"], model.body_mocapid) if k >= 0)
     lengths = {
         "qpos": np.diff(model.jnt_qposadr, append=model.nq),
@@ -76,7 +70,7 @@ def _name_tables(model: Model) -> dict[str, Any]:
     return {"names": names, "spans": {field: spans_of(x) for field, x in lengths.items()}}
 
 
-def _contact_tables(model: Model, disabled: tuple[str, ...]) -> dict[str, Any]:
+def _contact_tables(model: Source, disabled: tuple[str, ...]) -> dict[str, Any]:
     pairs = geom_pairs(model, disabled)
     rows = np.concatenate([table([], 3), *(group.table for group in pairs)])
     explicit, mixed = rows[rows[:, 2] >= 0, 2], rows[rows[:, 2] < 0, :2]
@@ -90,7 +84,7 @@ def _contact_tables(model: Model, disabled: tuple[str, ...]) -> dict[str, Any]:
     return {"pairs": pairs, "condim": int(condim), "hulls": hulls, "geom_grid": table(grids)}
 
 
-def _segments(model: Model) -> Table:
+def _segments(model: Source) -> Table:
     rows = []
     for body in range(1, model.nbody):
         first, *later = np.flatnonzero(model.jnt_bodyid == body).tolist() or [model.njnt]
@@ -99,7 +93,7 @@ def _segments(model: Model) -> Table:
     return table(rows, 4)
 
 
-def _joint_tables(model: Model, disabled: tuple[str, ...]) -> dict[str, Table]:
+def _joint_tables(model: Source, disabled: tuple[str, ...]) -> dict[str, Table]:
     rows = table(np.stack([np.arange(model.njnt), model.jnt_qposadr, model.jnt_dofadr], axis=1))
     scalar, ball, free = (
         np.isin(model.jnt_type, (SLIDE, HINGE)),
@@ -118,7 +112,7 @@ def _joint_tables(model: Model, disabled: tuple[str, ...]) -> dict[str, Table]:
     }
 
 
-def _dof_tables(model: Model) -> dict[str, Table]:
+def _dof_tables(model: Source) -> dict[str, Table]:
     paths: list[list[int]] = []
     end = np.zeros(model.nv, np.int32)
     for dof, parent in enumerate(model.dof_parentid):
@@ -140,14 +134,12 @@ def _dof_tables(model: Model) -> dict[str, Table]:
     }
 
 
-def _actuator_tables(model: Model, disabled: tuple[str, ...]) -> dict[str, Any]:
+def _actuator_tables(model: Source, disabled: tuple[str, ...]) -> dict[str, Any]:
     each, target = np.arange(model.nu), model.actuator_trnid[:, 0]
     on_joint = model.actuator_trntype <= 1  # mjTRN_JOINT or mjTRN_JOINTINPARENT
     joint = np.where(on_joint, target, 0)
     rows = table(np.stack([each, model.jnt_qposadr[joint], model.jnt_dofadr[joint]], axis=1))
-    group_off = [
-        0 <= group <= 30 and model.opt.disableactuator >> group & 1 for group in model.actuator_group
-    ]
+    group_off = [0 <= group <= 30 and model.disableactuator >> group & 1 for group in model.actuator_group]
     kind, clamped = np.where(on_joint, model.jnt_type[joint], -1), on_joint & model.jnt_actfrclimited[joint]
     servo = (model.actuator_gaintype == 0) & (model.actuator_biastype == 1)  # fixed gain, affine bias
     relative = (model.actuator_trntype == patterns.TRN_SITE) & (model.actuator_trnid[:, 1] >= 0)
@@ -176,12 +168,16 @@ def _actuator_tables(model: Model, disabled: tuple[str, ...]) -> dict[str, Any]:
     }
 
 
-def geom_pairs(model: Model, disabled: tuple[str, ...]) -> tuple[Pairs, ...]:
+def geom_pairs(model: Source, disabled: tuple[str, ...]) -> tuple[Pairs, ...]:
     """Every pair that MuJoCo's filters let through, grouped by shapes, with the simpler shape first."""
     if not {"contact", "constraint"}.isdisjoint(disabled):
         return ()
     explicit = np.stack([model.pair_geom1, model.pair_geom2, np.arange(model.npair)], axis=1)
-    rows = table(np.concatenate([explicit, _filtered_pairs(model, "filterparent" not in disabled)]))
+    allowed = model.allowed_pairs
+    if allowed is None:
+        allowed = _filtered_pairs(model, "filterparent" not in disabled)
+    mixed = np.column_stack([allowed, np.full(len(allowed), -1)])
+    rows = table(np.concatenate([explicit, mixed]))
     moves = last_dofs(model)[model.geom_bodyid] >= 0
     rows = rows[moves[rows[:, :2]].any(axis=1)]
     swap = model.geom_type[rows[:, 0]] > model.geom_type[rows[:, 1]]
@@ -191,7 +187,7 @@ def geom_pairs(model: Model, disabled: tuple[str, ...]) -> tuple[Pairs, ...]:
     return tuple(Pairs(kind, rows[(shapes == [kind]).all(axis=1)]) for kind in kinds)
 
 
-def _filtered_pairs(model: Model, filter_parent: bool) -> Table:
+def _filtered_pairs(model: Source, filter_parent: bool) -> Table:
     solid = np.flatnonzero(model.geom_contype | model.geom_conaffinity)
     a, b = (solid[index] for index in np.triu_indices(len(solid), 1))
     contype, affinity = model.geom_contype, model.geom_conaffinity
@@ -207,4 +203,4 @@ def _filtered_pairs(model: Model, filter_parent: bool) -> Table:
 
     low, high = np.sort([model.pair_geom1, model.pair_geom2], axis=0).astype(np.int64)
     keep &= ~np.isin(a * model.ngeom + b, low * model.ngeom + high)
-    return table(np.stack([a, b, np.full_like(a, -1)], axis=1)[keep])
+    return table(np.stack([a, b], axis=1)[keep])

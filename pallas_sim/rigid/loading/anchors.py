@@ -3,13 +3,13 @@
 import mujoco
 import numpy as np
 
-from pallas_sim.rigid.loading.building.common import Model
 from pallas_sim.rigid.loading.building.patterns import anchored_equalities
+from pallas_sim.rigid.model.source import Source
 
 
-def edited_equalities(model: Model) -> list[int]:
+def edited_equalities(model: mujoco.MjModel, source: Source) -> list[int]:
     """Those that MuJoCo's compiler made hold in the default pose, but that hold there no longer."""
-    rows = [row for row in anchored_equalities(model).tolist() if not row[1] or model.eq_data[row[0], 11]]
+    rows = [row for row in anchored_equalities(source).tolist() if not row[1] or model.eq_data[row[0], 11]]
     if not rows:
         return []
     now = mujoco.MjData(model)

@@ -6,9 +6,10 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from pallas_sim.rigid.loading.building import patterns, sensors
-from pallas_sim.rigid.loading.building.common import Model, enum_name, flag_names
+from pallas_sim.rigid.loading.building import patterns
 from pallas_sim.rigid.loading.building.topology import geom_pairs
+from pallas_sim.rigid.loading.extraction import enum_name, flag_names, unreadable_sensors
+from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.system import CHOICES
 from pallas_sim.rigid.model.tables import MESH
 
@@ -19,23 +20,23 @@ Finding = tuple[str, Any, Any]  # what it is, the kind of element, and which ele
 _HARMLESS_FLAGS = ("override", "energy", "fwdinv", "ipc", "primalnoslip")
 
 
-def unsupported_features(model: Model, disabled: tuple[str, ...]) -> list[str]:
+def unsupported_features(model: mujoco.MjModel, source: Source) -> list[str]:
     """One line for each feature, naming the first few elements that use it."""
     findings = [
-        *_mechanisms(model, disabled),
+        *_mechanisms(model, source.disabled),
         *_actuators(model),
-        *_contacts(model, disabled),
+        *_contacts(model, source),
         *_tendons(model),
     ]
     return [*_options(model), *_described(model, findings)]
 
 
-def unsupported_sensors(model: Model, disabled: tuple[str, ...]) -> list[str]:
-    found = [] if "sensor" in disabled else sensors.unreadable(model)
+def unsupported_sensors(model: mujoco.MjModel, disabled: tuple[str, ...]) -> list[str]:
+    found = [] if "sensor" in disabled else unreadable_sensors(model)
     return _described(model, [(feature, Obj.mjOBJ_SENSOR, which) for feature, which in found])
 
 
-def _described(model: Model, findings: list[Finding]) -> list[str]:
+def _described(model: mujoco.MjModel, findings: list[Finding]) -> list[str]:
     lines = []
     for feature, kind, which in findings:
         ids = np.flatnonzero(which) if which.dtype == bool else np.unique(which)
@@ -46,7 +47,7 @@ def _described(model: Model, findings: list[Finding]) -> list[str]:
     return lines
 
 
-def _options(model: Model) -> Iterator[str]:
+def _options(model: mujoco.MjModel) -> Iterator[str]:
     opt = model.opt
     integrator = enum_name(mujoco.mjtIntegrator, opt.integrator)
     if integrator not in CHOICES["integrator"]:
@@ -58,7 +59,7 @@ def _options(model: Model) -> Iterator[str]:
             yield f'the flag {flag}="enable"'
 
 
-def _mechanisms(model: Model, disabled: tuple[str, ...]) -> Iterator[Finding]:
+def _mechanisms(model: mujoco.MjModel, disabled: tuple[str, ...]) -> Iterator[Finding]:
     if {"equality", "constraint"}.isdisjoint(disabled):
         yield "equalities on flexes", Obj.mjOBJ_EQUALITY, model.eq_type > patterns.TENDON
     in_fluid = model.opt.density > 0 or model.opt.viscosity > 0
@@ -74,7 +75,7 @@ def _mechanisms(model: Model, disabled: tuple[str, ...]) -> Iterator[Finding]:
     yield "plugins", Obj.mjOBJ_PLUGIN, np.setdiff1d(np.arange(model.nplugin), np.concatenate(plugins))
 
 
-def _tendons(model: Model) -> Iterator[Finding]:
+def _tendons(model: mujoco.MjModel) -> Iterator[Finding]:
     owners = np.repeat(np.arange(model.ntendon), model.tendon_num)
     yield "tendons that wrap around geoms", Obj.mjOBJ_TENDON, owners[model.wrap_type > patterns.WRAP_SITE]
     yield "capstan friction on tendons", Obj.mjOBJ_TENDON, model.tendon_capnum > 0
@@ -82,7 +83,7 @@ def _tendons(model: Model) -> Iterator[Finding]:
     yield "plastic tendon springs", Obj.mjOBJ_TENDON, model.tendon_plasticadr >= 0
 
 
-def _actuators(model: Model) -> Iterator[Finding]:
+def _actuators(model: mujoco.MjModel) -> Iterator[Finding]:
     for what, enum, types, supported in (
         ("transmission", mujoco.mjtTrn, model.actuator_trntype, ("joint", "jointinparent", "tendon", "site")),
         ("dynamics", mujoco.mjtDyn, model.actuator_dyntype, ("none", "integrator", "filter", "filterexact")),
@@ -100,8 +101,9 @@ def _actuators(model: Model) -> Iterator[Finding]:
     yield "actuator plugins", Obj.mjOBJ_ACTUATOR, model.actuator_plugin >= 0
 
 
-def _contacts(model: Model, disabled: tuple[str, ...]) -> Iterator[Finding]:
-    rows = np.concatenate([np.zeros((0, 3), int), *(pairs.table for pairs in geom_pairs(model, disabled))])
+def _contacts(model: mujoco.MjModel, source: Source) -> Iterator[Finding]:
+    groups = geom_pairs(source, source.disabled)
+    rows = np.concatenate([np.zeros((0, 3), int), *(pairs.table for pairs in groups)])
     geoms = np.unique(rows[:, :2])
     yield "collisions with sdf geoms", Obj.mjOBJ_GEOM, geoms[model.geom_type[geoms] > MESH]
     yield "surface velocity on geoms", Obj.mjOBJ_GEOM, geoms[model.geom_surfacevel[geoms].any(axis=1)]

@@ -1,0 +1,100 @@
+"""Makes a System of a compiled MuJoCo model: its numbers become leaves, and its Source gives the tables."""
+
+import warnings
+from typing import Any
+
+import jax
+import mujoco
+import numpy as np
+
+from pallas_sim.rigid.loading.anchors import edited_equalities
+from pallas_sim.rigid.loading.building.topology import build_topology
+from pallas_sim.rigid.loading.extraction import enum_name, source_of
+from pallas_sim.rigid.loading.unsupported import unsupported_features, unsupported_sensors
+from pallas_sim.rigid.model.source import Source
+from pallas_sim.rigid.model.system import Options, System, declared_leaves
+
+_FLUID = ("density", "viscosity", "wind")
+_SHARES = ("actuator_armature", "actuator_damping", "actuator_dampingpoly")
+_AFFINE = 1  # mjGAIN_AFFINE and mjBIAS_AFFINE
+_CALLER = 4  # the stack level, from a function that `system_of` calls, of whoever called `load`
+
+
+def system_of(model: mujoco.MjModel) -> System:
+    source = source_of(model)
+    _check_features(model, source)
+    # An optional leaf that is None costs the step nothing.
+    optional: tuple[str, ...] = ()
+    if model.opt.density or model.opt.viscosity:
+        optional += _FLUID
+    if any(np.any(getattr(model, name)) for name in _SHARES):
+        optional += _SHARES
+    system = System(
+        opt=Options(**_choices(model), **_leaves(Options, model.opt, {}, optional)),
+        params={},
+        topology=build_topology(source, optional),
+        **_leaves(System, model, _adapted(model, source), optional),
+    )
+    return jax.device_put(system)
+
+
+def _check_features(model: mujoco.MjModel, source: Source) -> None:
+    if problems := unsupported_features(model, source):
+        lines = ["this model uses features that are not simulated:", *problems]
+        raise NotImplementedError("\n  - ".join(lines))
+    if model.nv == 0:
+        raise ValueError(
+            "nothing in this model can move; give a body a <joint> or a <freejoint>, or a URDF floating=True"
+        )
+    if unknown := unsupported_sensors(model, source.disabled):
+        lines = ["these sensors are not simulated, and read NaN:", *unknown]
+        warnings.warn("\n  - ".join(lines), stacklevel=_CALLER)
+
+
+def _choices(model: mujoco.MjModel) -> dict[str, Any]:
+    """The static fields of the Options."""
+    solver = enum_name(mujoco.mjtSolver, model.opt.solver)
+    if solver == "pgs":
+        message = "the model asks for the PGS solver; Newton solves the same problem instead"
+        warnings.warn(message, stacklevel=_CALLER)
+        solver = "newton"
+    return {
+        "integrator": enum_name(mujoco.mjtIntegrator, model.opt.integrator),
+        "solver": solver,
+        "iterations": int(model.opt.iterations),
+        "cone": enum_name(mujoco.mjtCone, model.opt.cone),
+        "fricmix": enum_name(mujoco.mjtFricMix, model.opt.fricmix),
+        "solmix": enum_name(mujoco.mjtSolMix, model.opt.solmix),
+    }
+
+
+def _leaves(
+    kind: type, owner: object, adapted: dict[str, np.ndarray], optional: tuple[str, ...]
+) -> dict[str, Any]:
+    """The arrays of a System or its Options: those `adapted`, or else the owner's of the same names."""
+    real = jax.dtypes.canonicalize_dtype(float)
+    leaves: dict[str, Any] = {}
+    for name, leaf in declared_leaves(kind).items():
+        if leaf.is_optional and name not in optional:
+            leaves[name] = None
+        else:
+            # The copy keeps later edits of the MjModel out of the System.
+            leaves[name] = np.array(adapted.get(name, getattr(owner, name)), real)
+    return leaves
+
+
+def _adapted(model: mujoco.MjModel, source: Source) -> dict[str, np.ndarray]:
+    """The leaves that differ from MuJoCo's arrays."""
+    # Every supported actuator is affine once the terms that its type ignores are zero.
+    gain = np.array(model.actuator_gainprm[:, :3])
+    gain[model.actuator_gaintype != _AFFINE, 1:] = 0
+    bias = np.array(model.actuator_biasprm[:, :3])
+    bias[model.actuator_biastype != _AFFINE] = 0
+    eq_data = np.array(model.eq_data)
+    eq_data[edited_equalities(model, source), 11] = -1  # so that `inverse_weights` does not derive them again
+    return {
+        "actuator_gainprm": gain,
+        "actuator_biasprm": bias,
+        "actuator_dynprm": model.actuator_dynprm[:, :1],
+        "eq_data": eq_data,
+    }

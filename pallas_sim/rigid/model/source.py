@@ -1,0 +1,181 @@
+"""The fixed part of a model as MuJoCo's compiler gives it, from which every table is derived.
+
+Files hold a Source in place of the tables, so its fields are part of the file format. A field that is added
+needs a default that means "this model has no such feature", since that is what older files get.
+"""
+
+# ruff: noqa: RUF009  # `_rows` gives a dataclasses.field
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+
+def _rows(count: str, *item: int, fill: float | None = None) -> Any:
+    """An array with one item for each of `count` elements. With `fill`, it may be left out."""
+    metadata = {"count": count, "item": item, "fill": fill}
+    if fill is None:
+        return dataclasses.field(metadata=metadata)
+    return dataclasses.field(metadata=metadata, default=None)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Source:
+    """Unless a comment says otherwise, a field is a copy of the mjModel field of the same name."""
+
+    name: str  # of the model
+    names: dict[str, tuple[str, ...]]  # of each kind of element; "" for one without a name
+    disabled: tuple[str, ...]  # MuJoCo's disable flags, in lower case
+    override: bool  # its enable flag of that name
+    disableactuator: int  # from its options
+
+    nq: int
+    nv: int
+    nu: int
+    na: int
+    nbody: int
+    nmocap: int
+    ntree: int
+    njnt: int
+    ngeom: int
+    nsite: int
+    ncam: int
+    nmat: int
+    nmesh: int
+    nmeshvert: int
+    nmeshface: int
+    nmeshpoly: int
+    nmeshpolyvert: int
+    nhfield: int
+    nhfielddata: int
+    npair: int
+    nexclude: int = 0
+    neq: int
+    ntendon: int
+    nwrap: int
+    nsensor: int
+    nsensordata: int
+    nkey: int
+
+    body_parentid: ndarray = _rows("nbody")
+    body_weldid: ndarray = _rows("nbody")
+    body_mocapid: ndarray = _rows("nbody")
+    body_dofadr: ndarray = _rows("nbody")
+    body_dofnum: ndarray = _rows("nbody")
+    body_simple: ndarray = _rows("nbody")
+    tree_bodyadr: ndarray = _rows("ntree")
+    tree_dofnum: ndarray = _rows("ntree")
+
+    jnt_type: ndarray = _rows("njnt")
+    jnt_bodyid: ndarray = _rows("njnt")
+    jnt_qposadr: ndarray = _rows("njnt")
+    jnt_dofadr: ndarray = _rows("njnt")
+    jnt_limited: ndarray = _rows("njnt")
+    jnt_actfrclimited: ndarray = _rows("njnt")
+    jnt_actgravcomp: ndarray = _rows("njnt")
+
+    dof_bodyid: ndarray = _rows("nv")
+    dof_jntid: ndarray = _rows("nv")
+    dof_parentid: ndarray = _rows("nv")
+    dof_treeid: ndarray = _rows("nv")
+    dof_simplenum: ndarray = _rows("nv")
+
+    geom_type: ndarray = _rows("ngeom")
+    geom_bodyid: ndarray = _rows("ngeom")
+    geom_dataid: ndarray = _rows("ngeom")
+    geom_condim: ndarray = _rows("ngeom")
+    geom_priority: ndarray = _rows("ngeom")
+    geom_contype: ndarray = _rows("ngeom", fill=0)
+    geom_conaffinity: ndarray = _rows("ngeom", fill=0)
+    geom_size: ndarray = _rows("ngeom", 3)  # as loaded; a mesh is stretched as much as its size is changed
+    geom_rbound: ndarray = _rows("ngeom")
+    geom_group: ndarray = _rows("ngeom")
+    geom_rgba: ndarray = _rows("ngeom", 4)
+    geom_matid: ndarray = _rows("ngeom")
+    mat_rgba: ndarray = _rows("nmat", 4)
+
+    site_type: ndarray = _rows("nsite")
+    site_bodyid: ndarray = _rows("nsite")
+    cam_bodyid: ndarray = _rows("ncam")
+
+    mesh_vertadr: ndarray = _rows("nmesh")
+    mesh_vertnum: ndarray = _rows("nmesh")
+    mesh_faceadr: ndarray = _rows("nmesh")
+    mesh_facenum: ndarray = _rows("nmesh")
+    mesh_polyadr: ndarray = _rows("nmesh")
+    mesh_polynum: ndarray = _rows("nmesh")
+    mesh_vert: ndarray = _rows("nmeshvert", 3)
+    mesh_face: ndarray = _rows("nmeshface", 3)
+    mesh_polynormal: ndarray = _rows("nmeshpoly", 3)
+    mesh_polyvertadr: ndarray = _rows("nmeshpoly")
+    mesh_polyvertnum: ndarray = _rows("nmeshpoly")
+    mesh_polyvert: ndarray = _rows("nmeshpolyvert")
+
+    hfield_adr: ndarray = _rows("nhfield")
+    hfield_nrow: ndarray = _rows("nhfield")
+    hfield_ncol: ndarray = _rows("nhfield")
+
+    pair_dim: ndarray = _rows("npair")
+    pair_geom1: ndarray = _rows("npair")
+    pair_geom2: ndarray = _rows("npair")
+    exclude_signature: ndarray = _rows("nexclude", fill=0)
+    # Not MuJoCo's. (n, 2) the geoms that may touch, if they are given in place of the masks and exclusions.
+    allowed_pairs: ndarray | None = None
+
+    eq_type: ndarray = _rows("neq")
+    eq_objtype: ndarray = _rows("neq")
+    eq_obj1id: ndarray = _rows("neq")
+    eq_obj2id: ndarray = _rows("neq")
+    eq_active0: ndarray = _rows("neq")
+
+    tendon_adr: ndarray = _rows("ntendon")
+    tendon_num: ndarray = _rows("ntendon")
+    tendon_limited: ndarray = _rows("ntendon")
+    tendon_actfrclimited: ndarray = _rows("ntendon")
+    wrap_type: ndarray = _rows("nwrap")
+    wrap_objid: ndarray = _rows("nwrap")
+
+    actuator_trntype: ndarray = _rows("nu")
+    actuator_trnid: ndarray = _rows("nu", 2)
+    actuator_dyntype: ndarray = _rows("nu")
+    actuator_gaintype: ndarray = _rows("nu")
+    actuator_biastype: ndarray = _rows("nu")
+    actuator_group: ndarray = _rows("nu")
+    actuator_actadr: ndarray = _rows("nu")
+    actuator_actnum: ndarray = _rows("nu")
+    actuator_actearly: ndarray = _rows("nu")
+    actuator_actlimited: ndarray = _rows("nu")
+    actuator_ctrllimited: ndarray = _rows("nu")
+    actuator_forcelimited: ndarray = _rows("nu")
+
+    # These three hold the names of MuJoCo's enums, such as "gyro" and "site", since its releases renumber
+    # them. A sensor of the type "unknown" reads NaN, and one of the type "zero" reads 0.
+    sensor_type: ndarray = _rows("nsensor")
+    sensor_objtype: ndarray = _rows("nsensor")
+    sensor_reftype: ndarray = _rows("nsensor")
+    sensor_objid: ndarray = _rows("nsensor")
+    sensor_refid: ndarray = _rows("nsensor")
+    sensor_datatype: ndarray = _rows("nsensor")
+    sensor_adr: ndarray = _rows("nsensor")
+    sensor_dim: ndarray = _rows("nsensor")
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if not field.metadata:
+                continue
+            shape = (getattr(self, field.metadata["count"]), *field.metadata["item"])
+            if getattr(self, field.name) is None and field.metadata["fill"] is not None:
+                object.__setattr__(self, field.name, np.full(shape, field.metadata["fill"]))
+            if (found := np.shape(getattr(self, field.name))) != shape:
+                raise ValueError(f"{field.name} has shape {found} but needs {shape}")
+
+    @property
+    def nmpos(self) -> int:
+        """The numbers in a keyframe's mocap positions."""
+        return 3 * self.nmocap
+
+    @property
+    def nmquat(self) -> int:
+        return 4 * self.nmocap
