@@ -76,18 +76,30 @@ def overflows(state: Monitored) -> list[tuple[Buffer, int]]:
     return [(buffer, needed) for buffer, needed in peaks if needed > buffer.capacity]
 
 
+def lacking_room(state: Any) -> list[dict[str, int]]:
+    """For each monitored part of a pytree, the room to give each of its buffers that overflowed."""
+    # Once entries are dropped the physics is wrong, and so may be the count: grow by steps.
+    return [
+        {buffer.option: min(needed, 8 * buffer.capacity + 8) for buffer, needed in overflows(part)}
+        for part in monitored(state)
+    ]
+
+
+def with_room(state: Any, rooms: list[dict[str, int]]) -> Any:
+    """`state` with the room that `lacking_room` found in a pytree of the same structure."""
+    remaining = iter(rooms)
+
+    def grow(node: Any) -> Any:
+        room = next(remaining) if is_monitored(node) else None
+        return node._with_room(room) if room else node
+
+    return jax.tree.map(grow, state, is_leaf=is_monitored)
+
+
 def grown(before: Any, after: Any) -> Any | None:
     """`before` with the room that `after` lacked, or None if it lacked none."""
-    if not any(map(overflows, monitored(after))):
-        return None
-
-    def grow(old: Any, new: Any) -> Any:
-        # Once entries are dropped the physics is wrong, and so may be the count: grow by steps.
-        found = overflows(new) if is_monitored(new) else []
-        room = {buffer.option: min(needed, 8 * buffer.capacity + 8) for buffer, needed in found}
-        return old._with_room(room) if room else old
-
-    return jax.tree.map(grow, before, after, is_leaf=is_monitored)
+    rooms = lacking_room(after)
+    return with_room(before, rooms) if any(rooms) else None
 
 
 def check(state: Any) -> None:

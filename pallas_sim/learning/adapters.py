@@ -1,5 +1,6 @@
 """An Env behind Gymnasium's interfaces. Arrays cross as NumPy copies, which the caller may keep or change."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -82,8 +83,9 @@ class Vector(VectorEnv):
     def _advanced(self, before: Episodes, actions: np.ndarray) -> Episodes:
         """One step, repeated with larger buffers for as long as one overflows."""
         after = _advanced(self.env, before, actions)
-        while (roomier := health.grown(before, after)) is not None:
-            before = roomier
+        while any(rooms := health.lacking_room(after)):
+            before = health.with_room(before, rooms)
+            self.env = _starting_with_room(self.env, rooms)
             after = _advanced(self.env, before, actions)
         return after
 
@@ -118,6 +120,11 @@ class Single(gymnasium.Env):
             raise ValueError(f"action has shape {np.shape(action)} but must have {self.action_space.shape}")
         obs, reward, terminated, truncated, _ = self._vector.step(np.asarray(action)[None])
         return _row(obs, 0), float(reward[0]), bool(terminated[0]), bool(truncated[0]), {}
+
+
+def _starting_with_room(env: Env, rooms: list[dict[str, int]]) -> Env:
+    """A new episode takes an old one's place in the batch, so its buffers must be as large."""
+    return dataclasses.replace(env, start=lambda key: health.with_room(env.start(key), rooms))
 
 
 def _seeds(seed: Any, n_envs: int) -> list[int | None]:

@@ -11,7 +11,7 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 from gymnasium.vector import SyncVectorEnv
 
 import pallas_sim as ps
-from pallas_sim import learning, rigid
+from pallas_sim import learning, particles, rigid
 
 # A point on a line, which is done at 2.
 LINE = learning.Env(
@@ -187,6 +187,25 @@ def test_a_seed_decides_the_starts_of_its_own_environment_alone():
     assert len({first, second, third}) == 3
     assert starts(2, np.array([7, 5])) == [third, first]
     assert starts(2, None) != starts(2, None)
+
+
+def test_the_vector_grows_buffers_also_for_the_episodes_that_follow():
+    system = particles.make_system(1e-3, [0, 0], [9, 9], particles.Hooke(kn=1e3))
+    row = particles.make_state(system, [[1, 1], [3, 1], [5, 1]], rad=0.5, mass=1.0, capacity=1)
+    env = learning.Env(
+        start=lambda key: row.replace(r=jnp.array([[1, 1], [1.9, 1], [2.8, 1]])),
+        advance=lambda state, action: particles.step(state, system),
+        observe=lambda state: state.a[:, 0],
+        reward=lambda *_: 0.0,
+        action_size=1,
+        max_steps=1,
+    )
+    envs = learning.to_gymnasium(env, 2, autoreset_mode="SameStep")
+    envs.reset()
+    for _ in range(2):
+        # Each overlap of 0.1 pushes with 100 N, less 0.05 N for the step's own drift.
+        np.testing.assert_allclose(envs.step(ACTIONS)[4]["final_obs"][0], [-100, 0, 100], atol=0.1)
+    ps.check(envs.episodes)
 
 
 def test_gymnasiums_wrappers_take_the_vector():
