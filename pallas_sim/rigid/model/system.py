@@ -169,7 +169,30 @@ def _sha(data: bytes) -> bytes:
 
 
 class Options(Struct):
-    """MuJoCo's <option>."""
+    """MuJoCo's <option>, as `system.opt`. Changing a name, `iterations` or `float64` compiles anew.
+
+    Attributes:
+        timestep: () in s.
+        gravity: (3,) in m/s^2.
+        impratio: () how much stiffer friction is than the normal force.
+        tolerance: () at which the solver stops.
+        o_margin: () in m. The four `o_` values replace every contact's if the model enables `override`.
+        o_solref: (2,) as `geom_solref`.
+        o_solimp: (5,) as `geom_solimp`.
+        o_friction: (5,) as `pair_friction`.
+        magnetic: (3,) the field that magnetometers read, in T.
+        density: () of the fluid, in kg/m^3. None if the model was loaded without a fluid.
+        viscosity: () of the fluid, in Pa s, or None likewise.
+        wind: (3,) the fluid's velocity, in m/s, or None likewise.
+        cone: of friction: "pyramidal" or "elliptic".
+        integrator: "euler", "implicitfast" or "rk4".
+        solver: "newton" or "cg".
+        iterations: the most that the solver makes in a step.
+        fricmix: how two geoms' friction combines: "max", "geometric" or "min".
+        solmix: how two geoms' softness combines: "average" or "series".
+        float64: whether kernels compute in float64 although the state is float32. `load` sets it for a model
+            whose mass matrix is too ill-conditioned for float32, such as a long light chain.
+    """
 
     timestep: Annotated[Array, ()]
     gravity: Annotated[Array, (3,)]
@@ -180,7 +203,6 @@ class Options(Struct):
     o_solimp: Annotated[Array, (5,)]
     o_friction: Annotated[Array, (5,)]
     magnetic: Annotated[Array, (3,)]
-    # These three are None if the model was loaded without a fluid.
     density: Annotated[Array | None, ()]
     viscosity: Annotated[Array | None, ()]
     wind: Annotated[Array | None, (3,)]
@@ -221,7 +243,103 @@ class Custom(NamedTuple):
 
 
 class System(Struct):
-    """A scene, from `rigid.load`. Leaves mean what the mjModel fields of the same name do, in SI units."""
+    """A robot or a scene, from `rigid.load`. Each array means what the mjModel field of its name does.
+
+    Shapes are those of one environment. Any array may also lead with the state's `n_envs`, to give each
+    environment its own value. Angles are in rad, and quaternions are (w, x, y, z). In the units, `q` is m for
+    a coordinate that slides and rad for one that turns, and `F` is N or N m to match.
+
+    Attributes:
+        opt: the time step, gravity and the solver's settings.
+        qpos0: (nq,) the default pose, in q.
+        qpos_spring: (nq,) the pose in which the joints' springs are at rest, in q.
+        body_pos: (nbody, 3) in the parent's frame, in m.
+        body_quat: (nbody, 4) the orientation in the parent's frame.
+        body_ipos: (nbody, 3) the centre of mass, in the body's frame, in m.
+        body_iquat: (nbody, 4) the principal axes of inertia, in the body's frame.
+        body_mass: (nbody,) in kg.
+        body_inertia: (nbody, 3) the principal moments, in kg m^2.
+        body_gravcomp: (nbody,) the fraction of the body's weight that is cancelled.
+        jnt_pos: (njnt, 3) in the body's frame, in m.
+        jnt_axis: (njnt, 3) a unit vector in the body's frame.
+        jnt_stiffness: (njnt,) in F/q.
+        jnt_stiffnesspoly: (njnt, 2) the spring's quadratic and cubic coefficients, in F/q^2 and F/q^3.
+        jnt_range: (njnt, 2) the limits of a limited joint, in q.
+        jnt_margin: (njnt,) how near to a limit it starts to act, in q.
+        jnt_solref: (njnt, 2) of the limits, as `geom_solref`.
+        jnt_solimp: (njnt, 5) of the limits, as `geom_solimp`.
+        jnt_actfrcrange: (njnt, 2) the bounds on the actuators' total force at the joint, in F.
+        dof_armature: (nv,) added inertia, such as a rotor's, in kg or kg m^2.
+        dof_damping: (nv,) in F s/q.
+        dof_dampingpoly: (nv, 2) the damper's quadratic and cubic coefficients, in F (s/q)^2 and F (s/q)^3.
+        dof_frictionloss: (nv,) dry friction, in F.
+        dof_solref: (nv, 2) of that friction, as `geom_solref`.
+        dof_solimp: (nv, 5) of that friction, as `geom_solimp`.
+        geom_pos: (ngeom, 3) in the body's frame, in m.
+        geom_quat: (ngeom, 4) the orientation in the body's frame.
+        geom_size: (ngeom, 3) radii and half-lengths, in m. A mesh is stretched to these half-widths.
+        geom_friction: (ngeom, 3) the coefficients of sliding friction, and of twisting and rolling in m.
+        geom_margin: (ngeom,) MuJoCo's contact margin, in m.
+        geom_gap: (ngeom,) MuJoCo's contact gap, in m.
+        geom_solref: (ngeom, 2) a contact's time constant in s and its damping ratio. If negative, they are
+            minus its stiffness in 1/s^2 and minus its damping in 1/s.
+        geom_solimp: (ngeom, 5) a contact's impedance: the least, the most, the width in m over which it
+            grows, and that curve's midpoint and power.
+        hfield_size: (nhfield, 4) the half-widths in x and y, the height and the depth of the base, in m.
+        hfield_data: (nhfielddata,) the heights of all fields, row by row, from 0 to 1.
+        site_pos: (nsite, 3) in the body's frame, in m.
+        site_quat: (nsite, 4) the orientation in the body's frame.
+        site_size: (nsite, 3) as `geom_size`.
+        cam_pos: (ncam, 3) in the body's frame, in m.
+        cam_quat: (ncam, 4) the orientation in the body's frame.
+        pair_friction: (npair, 5) of an explicit pair of geoms: two coefficients of sliding friction, then in
+            m one of twisting and two of rolling.
+        pair_margin: (npair,) as `geom_margin`.
+        pair_gap: (npair,) as `geom_gap`.
+        pair_solref: (npair, 2) as `geom_solref`.
+        pair_solreffriction: (npair, 2) the same for friction in an elliptic cone; zeros mean `pair_solref`.
+        pair_solimp: (npair, 5) as `geom_solimp`.
+        eq_data: (neq, 12) an equality's anchors in m and relative orientation, or its polynomial.
+        eq_solref: (neq, 2) as `geom_solref`.
+        eq_solimp: (neq, 5) as `geom_solimp`.
+        wrap_prm: (nwrap,) the coefficients of fixed tendons, and the divisors of pulleys.
+        tendon_stiffness: (ntendon,) in N/m.
+        tendon_stiffnesspoly: (ntendon, 2) the spring's quadratic and cubic coefficients, in N/m^2 and N/m^3.
+        tendon_lengthspring: (ntendon, 2) the lengths between which the spring is slack, in m.
+        tendon_damping: (ntendon,) in N s/m.
+        tendon_dampingpoly: (ntendon, 2) the damper's quadratic and cubic coefficients, in N (s/m)^2 and
+            N (s/m)^3.
+        tendon_frictionloss: (ntendon,) dry friction, in N.
+        tendon_range: (ntendon, 2) the limits of a limited tendon's length, in m.
+        tendon_margin: (ntendon,) how near to a limit it starts to act, in m.
+        tendon_actfrcrange: (ntendon, 2) the bounds on the actuators' total force on the tendon, in N.
+        tendon_solref_lim: (ntendon, 2) of the limits, as `geom_solref`.
+        tendon_solimp_lim: (ntendon, 5) of the limits, as `geom_solimp`.
+        tendon_solref_fri: (ntendon, 2) of the friction, as `geom_solref`.
+        tendon_solimp_fri: (ntendon, 5) of the friction, as `geom_solimp`.
+        actuator_gear: (nu, 6) scales an actuator's length and force. On a hinge, a slide or a tendon, only
+            the first number counts.
+        actuator_gainprm: (nu, 3) the force in F per unit of input: `[0] + [1] * length + [2] * velocity`.
+        actuator_biasprm: (nu, 3) the force without any input, likewise.
+        actuator_ctrlrange: (nu, 2) the bounds on a limited control, in its own unit.
+        actuator_forcerange: (nu, 2) the bounds on a limited force, in F.
+        actuator_dynprm: (nu, 1) a filter's time constant, in s.
+        actuator_actrange: (nu, 2) the bounds on a limited activation, in the control's unit.
+        actuator_armature: (nu,) as `dof_armature`, before the gear. This and the next two are None if all
+            three were zero when the model was loaded.
+        actuator_damping: (nu,) as `dof_damping`, before the gear.
+        actuator_dampingpoly: (nu, 2) as `dof_dampingpoly`, before the gear.
+        sensor_cutoff: (nsensor,) the largest reading, in the sensor's unit; 0 for no bound.
+        key_time: (nkey,) each keyframe's time, in s.
+        key_qpos: (nkey, nq) its pose, in q.
+        key_qvel: (nkey, nv) its velocities, in q/s.
+        key_ctrl: (nkey, nu) its controls.
+        key_act: (nkey, na) its activations.
+        key_mpos: (nkey, 3 nmocap) its mocap bodies' positions, in m.
+        key_mquat: (nkey, 4 nmocap) their orientations.
+        params: the parameters given to `add_force` and `set_actuator`, by name.
+        topology: Internal.
+    """
 
     opt: Options
     qpos0: Annotated[Array, ("nq",)]
@@ -303,7 +421,6 @@ class System(Struct):
     actuator_forcerange: Annotated[Array, ("nu", 2)]
     actuator_dynprm: Annotated[Array, ("nu", 1)]
     actuator_actrange: Annotated[Array, ("nu", 2)]
-    # These three are None if they were all zero when the model was loaded.
     actuator_armature: Annotated[Array | None, ("nu",)]
     actuator_damping: Annotated[Array | None, ("nu",)]
     actuator_dampingpoly: Annotated[Array | None, ("nu", 2)]
@@ -318,7 +435,7 @@ class System(Struct):
     key_mpos: Annotated[Array, ("nkey", "nmpos")]
     key_mquat: Annotated[Array, ("nkey", "nmquat")]
 
-    params: dict[str, Any]  # of the user's forces and actuators, by name
+    params: dict[str, Any]
     topology: Topology = static()
     _custom: tuple[Custom, ...] = static(default=())
     # Weights, inside a call. They are derived there, so that they follow the other leaves.
@@ -326,18 +443,22 @@ class System(Struct):
 
     @property
     def nq(self) -> int:
+        """The length of `qpos`."""
         return self.topology.nq
 
     @property
     def nv(self) -> int:
+        """The number of degrees of freedom, which is the length of `qvel`."""
         return self.topology.nv
 
     @property
     def nu(self) -> int:
+        """The number of actuators, which is the length of `ctrl`."""
         return self.topology.nu
 
     @property
     def nbody(self) -> int:
+        """The number of bodies, of which the world is the first."""
         return self.topology.nbody
 
     @property
@@ -349,7 +470,15 @@ class System(Struct):
         return f"{sizes}; {self.opt.integrator} at {float(self.opt.timestep):g} s"
 
     def names(self, kind: str) -> tuple[str, ...]:
-        """The names of all elements of a kind, such as "joint", in order. One without a name has ""."""
+        """The names of all elements of a kind, in order.
+
+        Args:
+            kind: "body", "joint", "geom", "site", "camera", "hfield", "pair", "equality", "tendon",
+                "actuator", "sensor", "key" or "mocap".
+
+        Returns:
+            One name for each element. One without a name has "".
+        """
         if kind not in self.topology.names:
             raise ValueError(
                 f"{kind!r} is no kind of element; choose one of {', '.join(self.topology.names)}"
@@ -359,7 +488,12 @@ class System(Struct):
     def index(self, kind: str, name: str) -> Any:
         """The number of a named element, such as `index("body", "hand")`.
 
-        For "qpos", "qvel", "act" or "sensordata", it is the slice of a joint, an actuator or a sensor.
+        Args:
+            kind: a kind of element, as for `names`, or an array: "qpos", "qvel", "act" or "sensordata".
+            name: of the element. For those arrays, it is that of a joint, an actuator or a sensor.
+
+        Returns:
+            The element's number, or its slice of the array.
         """
         names = self.names(INDEXED.get(kind, kind))
         if not name or name not in names:
