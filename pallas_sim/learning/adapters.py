@@ -44,7 +44,7 @@ class Vector(VectorEnv):
         self._mode = mode
         self._streams = [seeding.np_random() for _ in range(n_envs)]  # a generator and its seed, for each
 
-    @property
+    @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         return tuple(generator for generator, _ in self._streams)
 

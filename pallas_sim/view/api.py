@@ -117,8 +117,8 @@ def _check_options(size: Any, angles: Any, limits: Any) -> None:
         )
 
 
-def _is_pair(pair: Any, is_valid: Callable[[Any], bool]) -> bool:
-    return np.array(pair, object).shape == (2,) and all(map(is_valid, pair))
+def _is_pair(pair: Any, is_valid: Callable[[Any], bool | np.bool]) -> bool:
+    return np.array(pair, object).shape == (2,) and all(is_valid(x) for x in pair)
 
 
 def _is_number(x: Any) -> bool:
