@@ -3,7 +3,8 @@
 #   make demo       simulate a granular scene and write demo.png
 #   make test       the tests; GPU_COMPILE=1 also compiles the kernels for an H100 (Linux, 700 MB, no GPU needed)
 #                   TORCH=torch==2.13.0 also installs PyTorch and runs the tests that need it
-#   make validate   the slow tests
+#                   ISA=AVX2 or ISA=SSE4_2 compiles for narrower vectors than this processor's
+#   make validate   the slow tests; after `make .venv-aarch64` they include the kernels on Arm, under qemu-user
 #   make test-gpu   both GPU back ends against the CPU's results, and
 #   make bench-gpu  their speed. These two install nothing and use PYTHON as it is; REHEARSE=1 needs no GPU
 #   make gpu-report registers, spills and shared memory of the kernels; needs no GPU
@@ -33,7 +34,8 @@ DEV_EXTRAS := dev,gpu-compile
 DEV_ENV := JAX_PLATFORMS=cpu
 endif
 DEV := $(DEV_VENV)/has-dev
-PYTEST := $(DEV_ENV) REQUIRE_TORCH=$(TORCH) $(DEV_VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+PYTEST := $(DEV_ENV) $(if $(ISA),XLA_FLAGS=--xla_cpu_max_isa=$(ISA)) \
+    REQUIRE_TORCH=$(TORCH) $(DEV_VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-gpu bench-gpu gpu-report validate lint docs bench clean
 .DELETE_ON_ERROR:
@@ -77,6 +79,12 @@ bench: $(VENV)/has-bench
 
 clean:
 	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache .hypothesis demo.png
+
+# Python and JAX for Arm. Needs micromamba; the emulator needs Debian's qemu-user and libc6-arm64-cross.
+.venv-aarch64: $(VENV)/bin/uv pyproject.toml
+	micromamba create --yes --quiet --platform linux-aarch64 --prefix $(CURDIR)/$@ --channel conda-forge python=3.12
+	$(VENV)/bin/uv pip install --quiet --system-certs --python $(VENV) --python-version 3.12 \
+	    --python-platform aarch64-manylinux_2_28 --target $@/lib/python3.12/site-packages -r pyproject.toml pytest
 
 %/bin/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

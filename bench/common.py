@@ -60,16 +60,6 @@ def hardware() -> str:
     return ", ".join([*parts, f"Python {platform.python_version()}", f"JAX {jax.__version__}"])
 
 
-def without_avx512() -> None:
-    """From now on, kernels are compiled as for the same processor with AVX2 alone."""
-    from pallas_sim.kernels.targets.cpu import machine
-
-    narrower = machine.host()._replace(
-        features=re.sub(r"\+(avx512|avx10|evex)", r"-\1", machine.host().features)
-    )
-    machine.host = lambda: narrower
-
-
 def timed(run: Callable[[], Any]) -> tuple[float, Any]:
     """The seconds that one call takes until its arrays are ready, and its result."""
     start = time.perf_counter()

@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import importlib.util
 import io
+import os
 import shutil
 import statistics
 import sys
@@ -136,7 +137,7 @@ def main():
     if unknown := set(args.parts) - set(parts):
         parser.error(f"unknown part {unknown.pop()!r}; choose from {', '.join(parts)}")
     if args.no_avx512:
-        common.without_avx512()
+        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_max_isa=AVX2"
     rows = []
     for name in args.parts:
         try:

@@ -2,6 +2,7 @@
 
 from pallas_sim.kernels.algorithms.segments import Members, fold, grouped
 from pallas_sim.kernels.algorithms.sorting import inverse, sort_into_bins
+from pallas_sim.kernels.base.allowance import thread_count
 from pallas_sim.kernels.base.compat import (
     described_devices,
     flatten,

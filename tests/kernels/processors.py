@@ -11,6 +11,8 @@ import pytest
 from pallas_sim.kernels.targets.cpu import machine
 
 AARCH64 = machine.Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
+WINDOWS = machine.Processor("x86_64-pc-windows-msvc-elf", "haswell", "+avx,+avx2,+fma")
+MACOS = machine.Processor("arm64-apple-darwin24.0.0", "apple-m1", "")
 _X86_FEATURES = {"haswell": "+avx,+avx2,+fma", "x86-64": "+sse2"}
 _PROCESSOR = jax.make_user_context("host")  # part of the key of JAX's caches
 

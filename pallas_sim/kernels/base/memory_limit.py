@@ -1,30 +1,18 @@
 """Refuses what cannot fit in memory. Linux would grant it, and kill the process once it is used."""
 
-import contextlib
 import math
-import os
-import pathlib
 from typing import Any
 
 import jax
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from pallas_sim.kernels.base.allowance import host_memory
+
 _SURELY_FITS = 2**28  # bytes
 
 
 def bytes_of(tree: Any) -> int:
     """Of arrays, or of their shapes and dtypes."""
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree) if hasattr(x, "dtype"))
-
-
-def host_memory() -> float:
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(ValueError, OSError):
-            limits.append(int(pathlib.Path(path).read_text()))
-    return min(limits)
 
 
 def require_memory(size: int, what: str, cure: str) -> None:

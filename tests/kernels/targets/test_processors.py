@@ -1,17 +1,14 @@
-"""The CPU back end at other lane widths than this processor's, and for another instruction set."""
+"""The CPU back end at other lane widths than this processor's."""
 
 import jax
 import pytest
 
 import pallas_sim as ps
 from pallas_sim.kernels.targets.cpu import machine
-from pallas_sim.kernels.targets.cpu.launch import runtime_text
-from tests.kernels import accuracy, cases
+from tests.kernels import cases
 from tests.kernels.guard_pages import behind_guard_pages
-from tests.kernels.processors import AARCH64, compiling_for, running_as
+from tests.kernels.processors import AARCH64, running_as
 from tests.kernels.test_against_vmap import assert_same
-
-_ELF_AARCH64 = (183).to_bytes(2, "little")
 
 
 def quick(*names):
@@ -27,23 +24,9 @@ def test_equals_vmap_behind_guard_pages(name, processor):
     assert_same(result, jax.jit(jax.vmap(f, in_axes))(*args))
 
 
-def assert_compiles_for_aarch64(run, *args):
-    with compiling_for(AARCH64) as objects:
-        jax.jit(run).lower(*args)
-    assert [code[18:20] for code in objects] == [_ELF_AARCH64]
-
-
-@pytest.mark.parametrize("name", quick("integers", "updates", "rounding"))
-def test_kernel_compiles_for_aarch64(name):
-    f, in_axes, args = cases.build(name)
-    assert_compiles_for_aarch64(ps.kernel(f, in_axes, backend="cpu"), *args)
-
-
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
-def test_maths_compiles_for_aarch64(x64, dtype):
-    args = {name: accuracy.arguments(name, dtype, 8) for name in accuracy.NAMES}
-    assert_compiles_for_aarch64(ps.kernel(accuracy.each, backend="cpu"), args)
-
-
-def test_runtime_compiles_for_aarch64():
-    assert machine.compile_object(runtime_text(), AARCH64, lambda *_: None)[18:20] == _ELF_AARCH64
+@pytest.mark.parametrize(("isa", "vector_bytes", "has_fma"), [("AVX2", 32, True), ("SSE4_2", 16, False)])
+def test_kernels_keep_to_xlas_limit_on_instructions(monkeypatch, isa, vector_bytes, has_fma):
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_cpu_max_isa={isa}")
+    wide = machine.Processor("x86_64-unknown-linux-gnu", "znver4", "+sse2,+sse4.2,+avx,+avx2,+fma,+avx512f")
+    assert (machine._capped(wide).vector_bytes, machine._capped(wide).has_fma) == (vector_bytes, has_fma)
+    assert machine._capped(AARCH64) == AARCH64

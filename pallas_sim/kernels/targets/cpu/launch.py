@@ -4,7 +4,7 @@ import ctypes
 import functools
 import hashlib
 import importlib.resources
-import sys
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,14 +13,17 @@ import jax
 import numpy as np
 
 from pallas_sim.kernels.base import stages
+from pallas_sim.kernels.base.allowance import thread_count
 from pallas_sim.kernels.base.flat import Dialect, FlatKernel
 from pallas_sim.kernels.base.memory_limit import bytes_of, require_memory
 from pallas_sim.kernels.base.products import rounded_mul
+from pallas_sim.kernels.base.sharding import SUMMED
 from pallas_sim.kernels.cache.entries import Entry, key_of
 from pallas_sim.kernels.cache.store import Absent
 from pallas_sim.kernels.compiler import ir, refs
 from pallas_sim.kernels.compiler.element_loops import one_element_at_a_time
 from pallas_sim.kernels.compiler.graph import Graph
+from pallas_sim.kernels.compiler.pipeline import Form, Signature
 from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS
 from pallas_sim.kernels.targets.cpu import machine
 from pallas_sim.kernels.targets.cpu.module import HANDLER, module_text, plan
@@ -28,6 +31,8 @@ from pallas_sim.kernels.targets.cpu.translate import is_lane_form
 
 _WORK_PER_THREAD = 40_000  # instructions: less is done sooner than another thread wakes up
 _UNKNOWN_TRIPS = 16
+_USUAL_PARTS = 8
+_PARTIAL_SUM_BYTES = 2**28  # beyond the usual parts, no more are made than fit in this
 _DIALECT = Dialect(
     lambda mask: jax.lax.reduce_or(mask, (0,)),
     refs.pick,
@@ -56,6 +61,18 @@ def choose_lanes(program: ir.Region, varying: set[ir.Value], width: float = 1) -
     return max(1, int(width * max(4, host().vector_bytes // (8 if wide else 4))))
 
 
+def parts_of_sums(form: Form, signature: Signature) -> int:
+    """How many partial sums a kernel makes. One thread adds to each, in the items' order.
+
+    Up to the usual number, it does not depend on the threads, and so neither does the rounding.
+    """
+    sums = [output for output, how in zip(form.outputs, signature.outputs) if how == SUMMED]
+    size = bytes_of([jax.ShapeDtypeStruct(*output) for output in sums])
+    programs = signature.count // form.lanes
+    usual = min(os.cpu_count() or 1, _USUAL_PARTS)
+    return max(usual, min(thread_count(), programs, _PARTIAL_SUM_BYTES // max(size, 1)))
+
+
 def launch(kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
     """For a kernel whose values may have any shape."""
     graph = _graph(kernel, inputs)
@@ -71,7 +88,7 @@ def _graph(kernel: FlatKernel, inputs: Sequence[Any]) -> Graph:
 
 def generate(kernel: FlatKernel, inputs: Sequence[Any], graph: Graph | None = None) -> Code:
     graph = graph or _graph(kernel, inputs)
-    text = module_text(kernel, graph, len(inputs))
+    text = module_text(kernel, graph, len(inputs), host())
     stages.report(kernel.name, "translate", lambda: text)
     return Code(_target(kernel.name, text), _work(graph))
 
@@ -79,7 +96,7 @@ def generate(kernel: FlatKernel, inputs: Sequence[Any], graph: Graph | None = No
 def call(code: Code, kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
     size = bytes_of([x for k, x in enumerate(kernel.outputs) if k not in kernel.aliases.values()])
     require_memory(size, f"the results of the kernel {kernel.name}", "split the items between several calls")
-    workers = 1 if kernel.sequential else kernel.programs * code.work // _WORK_PER_THREAD
+    workers = 1 if kernel.sequential else min(kernel.programs * code.work // _WORK_PER_THREAD, thread_count())
     shapes = {source: kernel.outputs[target].shape for source, target in kernel.aliases.items()}
     inputs = [x.reshape(shapes.get(k, x.shape)) for k, x in enumerate(inputs)]
     aliases = {source + 1: target for source, target in kernel.aliases.items()}
@@ -139,7 +156,7 @@ def _machine_code(name: str, digest: str, text: str | None) -> bytes:
 def runtime_text() -> str:
     text = importlib.resources.files(__package__).joinpath("runtime.ll").read_text(encoding="utf-8")
     lines = text.splitlines(keepends=True)
-    return "".join(line for line in lines if sys.platform == "linux" or "@madvise" not in line)
+    return "".join(line for line in lines if host().system == "linux" or "@madvise" not in line)
 
 
 @functools.cache

@@ -2,15 +2,24 @@
 
 import functools
 import mmap
-import sys
+import os
+import re
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from pallas_sim.kernels.targets.cpu.symbols import imported_symbols
+
 _LONG_PROGRAM = 6000  # instructions: beyond this the full optimiser costs far more time than it gains
 _RESERVE = 2**20  # bytes of address space that are taken at a time, for code and for its constants
+
+_X86_LEVELS = {
+    "SSE4_2": ("x86-64-v2", "+sse2,+sse4.2"),
+    "AVX": ("sandybridge", "+sse2,+sse4.2,+avx"),
+    "AVX2": ("haswell", "+sse2,+sse4.2,+avx,+avx2,+fma"),
+}
 
 # To align a section, LLVM maps that much more than it needs. It then puts later sections into the rest.
 _RESERVATION = f"""
@@ -34,6 +43,10 @@ class Processor(NamedTuple):
         return 64 if "+avx512f" in enabled else 32 if "+avx" in enabled else 16
 
     @property
+    def system(self) -> str:
+        return next((name for name in ("linux", "windows", "apple") if name in self.triple), "other")
+
+    @property
     def has_fma(self) -> bool:
         return "+fma" in self.features.split(",") or self.triple.startswith(("aarch64", "arm64"))
 
@@ -44,7 +57,15 @@ def host() -> Processor:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # some systems do not list them, and the processor's name then implies them
         features = ""
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return _capped(Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features))
+
+
+def _capped(processor: Processor) -> Processor:
+    """Kernels keep to the instructions that XLA's own code is held to."""
+    asked = re.findall(r"--xla_cpu_max_isa=(\w+)", os.environ.get("XLA_FLAGS", ""))
+    name, features = _X86_LEVELS.get(asked[-1].upper() if asked else "", ("", ""))
+    is_lower = name and set(features.split(",")) <= set(processor.features.split(","))
+    return Processor(processor.triple, name, features) if is_lower else processor
 
 
 def _target_machine(processor: Processor) -> llvm.TargetMachine:
@@ -89,8 +110,14 @@ class _Linker:
         self.room = 0
 
     def add(self, code: bytes) -> None:
+        # LLVM would leave such a call pointing nowhere, and the process would crash in the kernel.
+        if missing := [name for name in imported_symbols(code) if not llvm.address_of_symbol(name)]:
+            raise OSError(
+                f"a kernel's machine code calls {', '.join(missing)}, which this process does not have. "
+                "Run under ps.backend('xla'), and report this with the output of `pallas-sim doctor`."
+            )
         size = -(-len(code) // mmap.PAGESIZE) * mmap.PAGESIZE
-        if self.room < size < _RESERVE and sys.platform == "linux":
+        if self.room < size < _RESERVE and host().system == "linux":
             self._link(_target_machine(host()).emit_object(llvm.parse_assembly(_RESERVATION)))
             self.room = _RESERVE - mmap.PAGESIZE
         self.room -= size

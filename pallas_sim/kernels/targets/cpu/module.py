@@ -1,13 +1,13 @@
 """The LLVM module of one kernel: its body, the loop over programs, and the handler that XLA calls."""
 
 import math
-import sys
 
 import numpy as np
 
 from pallas_sim.kernels.base.flat import MAX_ELEMENTS, FlatKernel
 from pallas_sim.kernels.compiler.graph import Graph
 from pallas_sim.kernels.targets.cpu import memory
+from pallas_sim.kernels.targets.cpu.machine import Processor
 from pallas_sim.kernels.targets.cpu.outline import outline
 from pallas_sim.kernels.targets.cpu.text import Function, stored_bytes
 from pallas_sim.kernels.targets.cpu.translate import Translator
@@ -81,7 +81,7 @@ define ptr @{handler}(ptr %frame) {{
 }}
 
 attributes #0 = {{
-  nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "probe-stack"="inline-asm"
+  nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" {probes}
 }}
 """
 
@@ -131,10 +131,10 @@ def _padding(name: str, row: int, lanes: int, is_input: bool, scratch: _Scratch)
     return before + f"\n  call ptr @memcpy(ptr {name}.copy, ptr {name}.rows, i64 {name}.bytes)", ""
 
 
-def _own_stack(f: Function, scratch: _Scratch) -> str:
+def _own_stack(f: Function, scratch: _Scratch, processor: Processor) -> str:
     """Code that runs a large kernel on a stack in its scratch memory, since the caller's may be small."""
     most = sum(map(stored_bytes, f.types.values()))  # if every value were spilled
-    if most <= _SMALL_STACK or sys.platform == "win32":  # which checks the bounds of a thread's stack
+    if most <= _SMALL_STACK or processor.system == "windows":  # which checks the bounds of a thread's stack
         return ""
     scratch.take("", 2 * most + _STACK_MARGIN)
     return _OWN_STACK.format(top=scratch.bytes - _ALIGNMENT)
@@ -146,7 +146,7 @@ def plan(kernel: FlatKernel, workers: int) -> np.ndarray:
     return np.array([parts, min(workers, parts), kernel.part, kernel.programs], np.int32)
 
 
-def module_text(kernel: FlatKernel, graph: Graph, inputs: int) -> str:
+def module_text(kernel: FlatKernel, graph: Graph, inputs: int, processor: Processor) -> str:
     """The graph's arguments are its input, output and scratch refs. Buffer 0 of the call is its `plan`."""
     names = [f"%ref{k}" for k in range(len(graph.ins))]
     buffers, addresses, scratch = inputs + len(kernel.outputs), [], _Scratch()
@@ -166,7 +166,7 @@ def module_text(kernel: FlatKernel, graph: Graph, inputs: int) -> str:
     refs = {var: memory.pointer(name, var.dtype) for var, name in zip(graph.ins, names)}
     Translator(f, refs, read_only=set(graph.ins[:inputs])).run(graph)
     outline(f)
-    own_stack = _own_stack(f, scratch)
+    own_stack = _own_stack(f, scratch, processor)
     aliased = {*kernel.aliases, *(inputs + output for output in kernel.aliases.values())}
     return _TEMPLATE.format(
         definitions="\n".join(f.definitions.values()),
@@ -184,6 +184,8 @@ def module_text(kernel: FlatKernel, graph: Graph, inputs: int) -> str:
         padded_args=", ".join(f"ptr {name}{'.padded' * (k in kernel.rows)}" for k, name in enumerate(names)),
         copy_in="\n".join(before for before, _ in paddings),
         copy_out="\n".join(after for _, after in paddings),
+        # Windows probes a large frame with __chkstk, and would take this value for a function's name.
+        probes="" if processor.system == "windows" else '"probe-stack"="inline-asm"',
         handler=HANDLER,
         buffers=1 + buffers,
         scratch_bytes=scratch.bytes,

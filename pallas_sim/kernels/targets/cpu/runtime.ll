@@ -1,10 +1,11 @@
 ; Runs a kernel's programs on XLA's threads. Every kernel's FFI handler calls @pallas_sim_launch.
 ;
 ; Each worker has a range of programs, which keeps its data in one core's cache from call to call, and takes
-; from the others' ranges when its own is done. The caller is worker 0 and never blocks: if another worker is
-; still busy after a short spin, the caller returns a future, which the last worker completes.
+; from the others' ranges when its own is done. Each worker that wakes starts a few more, so that many start
+; in the time of a few. The caller is worker 0 and never blocks: if another worker is still busy after a short
+; spin, the caller returns a future, which the last worker completes.
 
-; The leading fields of the structures in xla/ffi/api/c_api.h, whose layout XLA keeps stable.
+; The leading fields of the structures in xla/ffi/api/c_api.h, which XLA keeps stable within a major version.
 %List = type { i64, ptr, i64, ptr, ptr }                ; size, extension, count, types, items
 %Attrs = type { i64, ptr, i64, ptr, ptr, ptr }
 %Frame = type { i64, ptr, ptr, ptr, i32, %List, %List, %Attrs, ptr } ; .., api, context, stage, args, results, attrs, future
@@ -28,11 +29,15 @@
   i32, ; 7 references to this job
   ptr, ; 8 the api
   ptr, ; 9 the future
-  i64  ; 10 the bytes that were allocated
+  i64, ; 10 the bytes that were allocated
+  ptr, ; 11 the call's context, which is valid only until the caller returns
+  i32, ; 12 the workers that have been asked to start
+  i32  ; 13 the workers that are using the context; the sign bit is set once the caller has withdrawn it
 }
 %Range = type { i32, i32, [120 x i8] }                  ; next, end, and cache lines of its own
 
 @no_memory = private constant [49 x i8] c"out of memory for a pallas_sim kernel's scratch\0A\00"
+@unknown_version = private constant [95 x i8] c"pallas_sim does not know this version of XLA's interface; upgrade it, or use ps.backend(\22xla\22)\00"
 ; The memory of the last large job. malloc maps such a block afresh each time, and the page faults can cost more
 ; than the kernel.
 @spare = internal global ptr null
@@ -172,6 +177,10 @@ take:
   %range = call ptr @range(ptr %job, i32 %owner)
   %end.at = getelementptr %Range, ptr %range, i32 0, i32 1
   %end = load i32, ptr %end.at
+  %next = load atomic i32, ptr %range monotonic, align 4 ; many can read an empty range at once, but not add to it
+  %open = icmp ult i32 %next, %end
+  br i1 %open, label %claim, label %move
+claim:
   %first = atomicrmw add ptr %range, i32 %chunk monotonic
   %some = icmp ult i32 %first, %end
   br i1 %some, label %run, label %move
@@ -211,7 +220,58 @@ done:
   ret void
 }
 
+; Starts up to four more workers, unless all have been started or the context has been withdrawn.
+define internal void @recruit(ptr %job) {
+entry:
+  %workers.at = getelementptr %Job, ptr %job, i32 0, i32 3
+  %workers = load i32, ptr %workers.at
+  %references = getelementptr %Job, ptr %job, i32 0, i32 7
+  %api.at = getelementptr %Job, ptr %job, i32 0, i32 8
+  %api = load ptr, ptr %api.at
+  %context.at = getelementptr %Job, ptr %job, i32 0, i32 11
+  %context = load ptr, ptr %context.at
+  %asked.at = getelementptr %Job, ptr %job, i32 0, i32 12
+  %users = getelementptr %Job, ptr %job, i32 0, i32 13
+  %before = atomicrmw add ptr %users, i32 1 acq_rel
+  %withdrawn = icmp slt i32 %before, 0
+  br i1 %withdrawn, label %done, label %ask
+ask:
+  %own = phi i32 [0, %entry], [%own.next, %again]
+  %asked = atomicrmw add ptr %asked.at, i32 1 monotonic
+  %wanted = icmp ult i32 %asked, %workers
+  br i1 %wanted, label %schedule, label %done
+schedule:
+  atomicrmw add ptr %references, i32 1 monotonic
+  %scheduled = call i1 @try(ptr %api, i32 11, i64 40, ptr %context, ptr @task, ptr %job)
+  br i1 %scheduled, label %again, label %refused
+refused:
+  call void @release(ptr %job)
+  br label %done
+again:
+  %own.next = add i32 %own, 1
+  %more = icmp ult i32 %own.next, 4
+  br i1 %more, label %ask, label %done
+done:
+  atomicrmw sub ptr %users, i32 1 release
+  ret void
+}
+
+; Returns once no worker uses the context, nor ever will.
+define internal void @withdraw_context(ptr %job) {
+entry:
+  %users = getelementptr %Job, ptr %job, i32 0, i32 13
+  atomicrmw or ptr %users, i32 -2147483648 acq_rel
+  br label %wait
+wait:
+  %now = load atomic i32, ptr %users acquire, align 4
+  %unused = icmp eq i32 %now, -2147483648
+  br i1 %unused, label %done, label %wait
+done:
+  ret void
+}
+
 define internal void @task(ptr %job) {
+  call void @recruit(ptr %job)
   %numbers = getelementptr %Job, ptr %job, i32 0, i32 5
   %worker = atomicrmw add ptr %numbers, i32 1 monotonic
   %ran = call i32 @work(ptr %job, i32 %worker)
@@ -288,7 +348,7 @@ done:
 }
 
 ; A job for the buffers of a call, or null if there is no memory for it.
-define internal ptr @new_job(ptr %frame, ptr %api, ptr %kernel, i64 %buffers, i64 %scratch, i64 %programs, i64 %workers) {
+define internal ptr @new_job(ptr %frame, ptr %api, ptr %context, ptr %kernel, i64 %buffers, i64 %scratch, i64 %programs, i64 %workers) {
 entry:
   %stride = add i64 %scratch, 128
   %private = mul i64 %stride, %workers
@@ -324,9 +384,11 @@ fill:
   %job.4 = insertvalue %Job %job.3, i32 %chunk.32, 4
   %job.5 = insertvalue %Job %job.4, i32 1, 5
   %job.6 = insertvalue %Job %job.5, i32 %unfinished, 6
-  %job.7 = insertvalue %Job %job.6, i32 %workers.32, 7
+  %job.7 = insertvalue %Job %job.6, i32 1, 7
   %job.8 = insertvalue %Job %job.7, ptr %api, 8
-  store %Job %job.8, ptr %job
+  %job.9 = insertvalue %Job %job.8, ptr %context, 11
+  %job.10 = insertvalue %Job %job.9, i32 1, 12
+  store %Job %job.10, ptr %job
   br label %divide
 divide:
   %worker = phi i32 [0, %fill], [%worker.next, %divide]
@@ -346,29 +408,18 @@ done:
   ret ptr %job
 }
 
-; The caller's part: starts the other workers, works, and then returns or leaves a future in the frame.
-define internal void @lead(ptr %frame, ptr %api, ptr %context, ptr %job, i64 %workers) {
+; The caller's part: starts the first workers, works, and then returns or leaves a future in the frame.
+define internal void @lead(ptr %frame, ptr %api, ptr %job) {
 entry:
   %future.out = alloca ptr
-  br label %start
-start:
-  %started = phi i64 [1, %entry], [%started.next, %schedule], [%started.next, %refused]
-  %more = icmp ult i64 %started, %workers
-  br i1 %more, label %schedule, label %work
-schedule:
-  %started.next = add i64 %started, 1
-  %scheduled = call i1 @try(ptr %api, i32 11, i64 40, ptr %context, ptr @task, ptr %job)
-  br i1 %scheduled, label %start, label %refused
-refused:
-  call void @release(ptr %job)
-  br label %start
-work:
+  call void @recruit(ptr %job)
   %ran = call i32 @work(ptr %job, i32 0)
+  call void @withdraw_context(ptr %job) ; every program has been taken, so no more workers are needed
   %unfinished = getelementptr %Job, ptr %job, i32 0, i32 6
   atomicrmw sub ptr %unfinished, i32 %ran acq_rel
   br label %spin
 spin:
-  %spins = phi i32 [0, %work], [%spins.next, %busy]
+  %spins = phi i32 [0, %entry], [%spins.next, %busy]
   %left = load atomic i32, ptr %unfinished acquire, align 4
   %finished = icmp eq i32 %left, 1
   br i1 %finished, label %done, label %busy
@@ -388,6 +439,24 @@ defer:
 done:
   call void @release(ptr %job)
   ret void
+}
+
+; Whether XLA's structures are laid out as above. A later minor version only adds to their ends.
+define internal i1 @is_known(ptr %frame, ptr %api) {
+  %major.at = getelementptr %Api, ptr %api, i32 0, i32 2, i32 2
+  %major = load i32, ptr %major.at
+  %minor.at = getelementptr %Api, ptr %api, i32 0, i32 2, i32 3
+  %minor = load i32, ptr %minor.at
+  %api.size = load i64, ptr %api
+  %frame.size = load i64, ptr %frame
+  %same.major = icmp eq i32 %major, 0
+  %late.enough = icmp sge i32 %minor, 3
+  %api.whole = icmp uge i64 %api.size, ptrtoint (ptr getelementptr (%Api, ptr null, i32 1) to i64)
+  %frame.whole = icmp uge i64 %frame.size, ptrtoint (ptr getelementptr (%Frame, ptr null, i32 0, i32 8) to i64)
+  %version = and i1 %same.major, %late.enough
+  %sizes = and i1 %api.whole, %frame.whole
+  %known = and i1 %version, %sizes
+  ret i1 %known
 }
 
 ; The call's first argument holds two int32: the number of programs, and the most workers worth starting.
@@ -416,6 +485,13 @@ describe:
 execute:
   %api.at = getelementptr %Frame, ptr %frame, i32 0, i32 2
   %api = load ptr, ptr %api.at
+  %known = call i1 @is_known(ptr %frame, ptr %api)
+  br i1 %known, label %read, label %decline
+decline:
+  %unimplemented = inttoptr i64 12 to ptr ; the code UNIMPLEMENTED
+  %unknown = call ptr @api(ptr %api, i32 0, i64 32, ptr @unknown_version, ptr %unimplemented, ptr null, ptr %unused)
+  ret ptr %unknown
+read:
   %context.at = getelementptr %Frame, ptr %frame, i32 0, i32 3
   %context = load ptr, ptr %context.at
   %args.at = getelementptr %Frame, ptr %frame, i32 0, i32 5, i32 4
@@ -438,7 +514,7 @@ prepare:
   %threads = load i64, ptr %threads.out
   %possible = call i64 @llvm.umin.i64(i64 %threads, i64 %wanted)
   %workers = call i64 @llvm.umax.i64(i64 %possible, i64 1)
-  %job = call ptr @new_job(ptr %frame, ptr %api, ptr %kernel, i64 %buffers, i64 %scratch, i64 %programs, i64 %workers)
+  %job = call ptr @new_job(ptr %frame, ptr %api, ptr %context, ptr %kernel, i64 %buffers, i64 %scratch, i64 %programs, i64 %workers)
   %failed = icmp eq ptr %job, null
   br i1 %failed, label %refuse, label %run
 refuse:
@@ -446,6 +522,6 @@ refuse:
   %error = call ptr @api(ptr %api, i32 0, i64 32, ptr @no_memory, ptr %exhausted, ptr null, ptr %unused)
   ret ptr %error
 run:
-  call void @lead(ptr %frame, ptr %api, ptr %context, ptr %job, i64 %workers)
+  call void @lead(ptr %frame, ptr %api, ptr %job)
   ret ptr null
 }
