@@ -23,8 +23,7 @@ from pallas_sim.kernels.base.sharding import independent
 from pallas_sim.kernels.blocks.call import pallas_call
 from pallas_sim.kernels.cache import store as disk_cache
 from pallas_sim.kernels.cache.entries import cache_info, key_of
-from pallas_sim.kernels.cache.fingerprint import Fingerprint, fingerprint
-from pallas_sim.kernels.cache.trust import Unkeyable
+from pallas_sim.kernels.cache.snapshot import fingerprint
 from pallas_sim.kernels.indexing import (
     Index,
     Table,

@@ -20,12 +20,15 @@ from jaxlib.mlir.dialects import func
 
 # An open Jaxpr or a ClosedJaxpr: one class from JAX 0.11 on, two before.
 Jaxpr = Any
+JAXPRS = (core.Jaxpr, ClosedJaxpr)
 Equation = Any
+Settings = dict[Any, Any]
 
 ShapedArray = core.ShapedArray
 flatten: Callable[..., tuple[list[Any], Any]] = jax.tree.flatten  # JAX's own annotation defeats mypy
 Slice = indexing.Slice
-Jitted = type(jax.jit(abs))
+Jitted: Any = type(jax.jit(abs))
+run_compiled = dispatch.apply_primitive
 outside_traces = core.eval_context
 trace_settings = config.trace_context  # every setting that can change what a function traces to
 
@@ -169,21 +172,23 @@ def lower_by_platform(
     primitive: Any,
     implementation: Callable[..., Sequence[Any]],
     spread: Callable[..., Sequence[Any]] | None = None,
+    needs_x64: Callable[..., bool] = lambda **_: False,
 ) -> None:
     """Lowers `primitive` by tracing `implementation(platform, *args, **params)`, and runs it compiled.
 
     Where XLA will partition the program over devices, it traces `spread(*args, **params)` instead.
+    `needs_x64(**params)` says whether it may hold 64-bit values, though the program around it does not.
     """
 
     def rule(platform: str, ctx: Any, *args: Any, **params: Any) -> Any:
         f = spread if spread and _is_partitioned(ctx) else functools.partial(implementation, platform)
-        with without_mesh():
+        with without_mesh(), jax.enable_x64(config.enable_x64.value or needs_x64(**params)):
             ins, outs = ([_plain(aval) for aval in avals] for avals in (ctx.avals_in, ctx.avals_out))
             return mlir.lower_fun(f, multiple_results=True)(
                 ctx.replace(avals_in=ins, avals_out=outs), *args, **params
             )
 
-    primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
+    primitive.def_impl(functools.partial(run_compiled, primitive))
     primitive.is_high = lambda *_, **__: False  # high-level primitives in its jaxpr are expanded by `expand`
     if spread:
         dispatch.prim_requires_devices_during_lowering.add(primitive)
@@ -243,18 +248,22 @@ def described_settings() -> str:
     return repr([x.axis_sizes if isinstance(x, core.AxisEnv) else x for x in trace_settings()])
 
 
-def settings_now() -> list[tuple[Any, Any]]:
-    return [(x, x.value) for x in config.config._value_holders.values() if isinstance(x, config.State)]
+def settings_now() -> Settings:
+    return {x: x.value for x in config.config._value_holders.values() if isinstance(x, config.State)}
 
 
 @contextlib.contextmanager
-def with_settings(settings: list[tuple[Any, Any]]) -> Iterator[None]:
+def with_settings(settings: Settings) -> Iterator[None]:
     """Applies a result of `settings_now` in this thread."""
     with contextlib.ExitStack() as stack:
-        for setting, value in settings:
+        for setting, value in settings.items():
             if setting.value != value:
                 stack.callback(setting.set_local, setting.swap_local(value))
         yield
+
+
+def has_x64(settings: Settings) -> bool:
+    return bool(settings[config.enable_x64])
 
 
 def described_devices() -> str:
@@ -267,16 +276,13 @@ def is_plain(aval: Any) -> bool:
     return bool(aval == _plain(aval))
 
 
-def jitted_parts(f: Any) -> list[Any]:
-    """What decides a jitted function's results. `functools.wraps` may have replaced its `__wrapped__`."""
-    own = {name: x for name, x in vars(f).items() if not name.startswith(("__", "_jit_info"))}
-    return [own, f._fun, f._jit_info.static_argnums, f._jit_info.static_argnames]
+def unjitted(f: Any) -> Any:
+    """The function inside a jitted one, whose `__wrapped__` may have been replaced; else `f`."""
+    return f._fun if isinstance(f, Jitted) else f
 
 
-def pytree_rules(kind: type) -> tuple[Any, ...]:
-    """The functions with which a class was registered as a pytree node, if it was."""
-    entry = tree_util._registry.get(kind)
-    return (entry.to_iter, entry.from_iter) if entry else ()
+def static_arguments(jitted: Any) -> Any:
+    return jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
 
 
 def tree_of(node_data: Any, children: Sequence[Any]) -> Any:

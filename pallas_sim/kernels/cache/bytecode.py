@@ -2,56 +2,52 @@
 
 import dis
 import functools
-import itertools
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
-from pallas_sim.kernels.cache.trust import Unkeyable
+# With these, code has an effect, reads what its names do not show, or acts otherwise in each process.
+_DOUBTFUL = {
+    **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR"), "changes {}"),
+    **dict.fromkeys(("LOAD_BUILD_CLASS", "LOAD_NAME"), "defines a class"),
+    "IMPORT_NAME": "imports {}",
+    "BUILD_SET": "makes a set",
+}
+_REFLECTION = ("__", "gi_", "cr_", "ag_", "tb_")  # how the names of the interpreter's own attributes start
 
-_GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
-_ENCLOSED = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
-_REFLECTION = {"__builtins__", "__globals__", "__subclasses__", "__module__", "__code__", "f_globals"}
 
-Read = tuple[bool, tuple[str, ...]]  # whether the name is global; then that name, and attributes taken of it
+class Read(NamedTuple):
+    is_global: bool  # or else enclosed
+    name: str
+    attributes: tuple[str, ...] = ()  # taken of it at once, one of the other
 
 
 def content(code: types.CodeType) -> tuple[Any, ...]:
     """All but the file, the line numbers and the name of the enclosing scope."""
     names = code.co_name, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags & 0x2AF
-    return code.co_code, code.co_exceptiontable, repr((names, counts)), _constants(code)
-
-
-def _constants(code: types.CodeType) -> tuple[Any, ...]:
-    """A set that only serves `in` tests is sorted, since its order differs from process to process."""
-    if not any(isinstance(x, frozenset) for x in code.co_consts):
-        return code.co_consts
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    iterated = {id(this.argval) for this, following in pairs if following.opname != "CONTAINS_OP"}
-    return tuple(
-        sorted(map(repr, x)) if isinstance(x, frozenset) and id(x) not in iterated else x
-        for x in code.co_consts
-    )
+    return code.co_code, code.co_exceptiontable, repr((names, counts)), code.co_consts
 
 
 @functools.lru_cache(maxsize=4096)
-def reads(code: types.CodeType) -> tuple[Read, ...]:
-    """With those of the functions and classes that it defines."""
-    found: list[Read] = []
-    following = False
+def scan(code: types.CodeType) -> tuple[list[Read], list[str]]:
+    """What the code and its inner functions read, and any reasons to doubt that this is all that they do."""
+    reads: list[Read] = []
+    doubts, following = [], False
     for instruction in dis.get_instructions(code):
-        name, value = instruction.opname, instruction.argval
-        if name in ("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"):
-            raise Unkeyable(f"{'imports' if name == 'IMPORT_NAME' else 'assigns'} {value} in {code.co_name}")
-        if name in ("LOAD_ATTR", "LOAD_METHOD"):
-            if value in _REFLECTION:
-                raise Unkeyable(f"reads {value} in {code.co_name}")
+        operation, name = instruction.opname, instruction.argval
+        is_enclosed = operation.endswith("_DEREF") and name in code.co_freevars
+        if operation in _DOUBTFUL or (is_enclosed and operation != "LOAD_DEREF"):
+            doubts.append(_DOUBTFUL.get(operation, "changes {}").format(name))
+        if operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            doubts += [f"reads {name}"] if name.startswith(_REFLECTION) else []
             if following:
-                found[-1] = found[-1][0], (*found[-1][1], value)
-        elif name != "EXTENDED_ARG":
-            following = name in _GLOBAL or (name in _ENCLOSED and value in code.co_freevars)
-            found += [(name in _GLOBAL, (value,))] if following else []
+                reads[-1] = reads[-1]._replace(attributes=(*reads[-1].attributes, name))
+        elif operation != "EXTENDED_ARG":
+            following = is_enclosed or operation == "LOAD_GLOBAL"
+            reads += [Read(not is_enclosed, name)] if following else []
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            found += [read for read in reads(inner) if read[0] or read[1][0] in code.co_freevars]
-    return tuple(sorted(set(found)))
+            inner_reads, inner_doubts = scan(inner)
+            reads += [read for read in inner_reads if read.is_global or read.name in code.co_freevars]
+            doubts += inner_doubts
+    return sorted(set(reads)), doubts

@@ -1,5 +1,6 @@
 """Array types and pytree structures as JSON. Reading them back imports nothing and calls no constructor."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,8 +12,8 @@ from pallas_sim.kernels.cache import trust
 from pallas_sim.kernels.cache.store import Absent
 
 
-def encode(x: Any, known: dict[str, Any]) -> Any:
-    """`known` has the objects that a later process will have too, under the same names."""
+def encode(x: Any, known: Sequence[Any]) -> Any:
+    """`known` has the objects that a later process will have too, in the same order."""
     if x is None or type(x) in (bool, int, float, str):
         return x
     if type(x) in (tuple, list):
@@ -25,17 +26,17 @@ def encode(x: Any, known: dict[str, Any]) -> Any:
         return ["tree", encode(x.node_data(), known), encode(x.children(), known)]
     if x is type(None):
         return ["none"]
-    if isinstance(x, type) and (name := trust.library_name(x)):
+    if isinstance(x, type) and (name := trust.library_name(x, True)):
         return ["class", *name]
-    for digest, other in known.items():
+    for place, other in enumerate(known):
         if other is x:
-            return ["known", digest]
+            return ["known", place]
     raise trust.Unkeyable(
         f"makes or captures something that a later process cannot find ({type(x).__name__})"
     )
 
 
-def decode(x: Any, known: dict[str, Any]) -> Any:
+def decode(x: Any, known: Sequence[Any]) -> Any:
     if not isinstance(x, list):
         return x
     kind, *parts = (decode(part, known) for part in x)
@@ -47,7 +48,7 @@ def decode(x: Any, known: dict[str, Any]) -> Any:
         return compat.ShapedArray(*parts)
     if kind == "tree":
         return compat.tree_of(*parts)
-    found = type(None) if kind == "none" else trust.named(*parts) if kind == "class" else known.get(parts[0])
+    found = type(None) if kind == "none" else trust.named(*parts) if kind == "class" else known[parts[0]]
     if found is None:
         raise Absent("a class in its result is not loaded")
     return found

@@ -17,8 +17,9 @@ import jax
 import jaxlib
 import numpy as np
 
-from pallas_sim.kernels.base import stages
+from pallas_sim.kernels.base import compat, stages
 from pallas_sim.kernels.cache import store
+from pallas_sim.kernels.cache.trust import Unkeyable
 
 T = TypeVar("T")
 _PACKAGE = pathlib.Path(__file__).parents[2]
@@ -46,38 +47,83 @@ def key_of(*parts: Any) -> str:
     return hashlib.sha256(repr((versions(), parts)).encode()).hexdigest()
 
 
+def settings() -> str:
+    """Everything in JAX's configuration that can change a trace."""
+    described = compat.described_settings()
+    if " at 0x" in described:
+        raise Unkeyable("is traced under a setting that has no description")
+    return described
+
+
 class Lookup(NamedTuple):
+    """One search for an entry of the cache.
+
+    Attributes:
+        kernel: The name of the kernel's function.
+        what: The kind of entry: "trace", "launch" or "machine code".
+        hit: Whether the entry was found.
+        seconds: The time to load the entry or to make it, in s, without the lookups inside.
+        why: The reason for a miss; empty for a hit.
+    """
+
     kernel: str
-    what: str  # "trace", "launch" or "machine code"
+    what: str
     hit: bool
-    seconds: float  # to load the entry, or to make it; without the lookups inside
-    why: str  # of a miss
+    seconds: float
+    why: str
 
 
 @dataclasses.dataclass(frozen=True)
 class CacheInfo:
-    """What the cache did for this process."""
+    """What the cache did for this process.
+
+    Attributes:
+        folder: Where the entries are.
+        hits: How many entries were found.
+        misses: How many had to be made.
+        seconds_loading: The time that the hits took, in s.
+        seconds_compiling: The time that the misses took, in s.
+        lookups: The latest 1000 lookups, each with `kernel`, `what`, `hit`, `seconds` and `why`.
+        traced: For each kernel that every process has to trace, its name and the reason.
+    """
 
     folder: str
     hits: int
     misses: int
     seconds_loading: float
     seconds_compiling: float
-    lookups: tuple[Lookup, ...]  # the latest 1000
+    lookups: tuple[Lookup, ...]
+    traced: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         misses = [f"  {x.kernel}, {x.what}, {x.seconds:.2f} s: {x.why}" for x in self.lookups if not x.hit]
+        traced = [f"  {name} is always traced, because {why}" for name, why in self.traced.items()]
         spent = f"{self.hits} hits in {self.seconds_loading:.2f} s, {self.misses} misses in"
-        return "\n".join([f"{self.folder}: {spent} {self.seconds_compiling:.2f} s", *misses[-20:]])
+        return "\n".join(
+            [f"{self.folder}: {spent} {self.seconds_compiling:.2f} s", *misses[-20:], *traced[-20:]]
+        )
 
 
 _lookups: collections.deque[Lookup] = collections.deque(maxlen=1000)
 _counts, _seconds = [0, 0], [0.0, 0.0]  # of misses and hits
+traced: dict[str, str] = {}  # as in `CacheInfo`
 
 
 def cache_info() -> CacheInfo:
-    """The hits and misses of the disk cache in this process, their time, and the reason for each miss."""
-    return CacheInfo(str(store.folder()), _counts[1], _counts[0], _seconds[1], _seconds[0], tuple(_lookups))
+    """What the cache of compiled kernels has done in this process.
+
+    Returns:
+        The hits and misses, their time, and the reason for each miss. Print it for a summary.
+    """
+    return CacheInfo(
+        folder=str(store.folder()),
+        hits=_counts[True],
+        misses=_counts[False],
+        seconds_loading=_seconds[True],
+        seconds_compiling=_seconds[False],
+        lookups=tuple(_lookups),
+        traced=dict(traced),
+    )
 
 
 class Entry:

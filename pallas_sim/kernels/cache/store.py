@@ -10,9 +10,11 @@ import tempfile
 import time
 import warnings
 
+from pallas_sim.files import replacing
+
 FOLDER, LIMIT = "PALLAS_SIM_CACHE_DIR", "PALLAS_SIM_CACHE_MB"
 _DEFAULT_MB = 1024
-_OURS = re.compile(r"[0-9a-f]{64}\.(entry|\w+\.partial)")
+_OURS = re.compile(r"[0-9a-f]{64}\.entry|\.?[0-9a-f]{64}\.[\w.]+\.partial")
 _ABANDONED = 3600  # seconds, after which a partial file's writer is taken to be dead
 
 # For each folder, how much more this process writes before it measures the folder again.
@@ -82,13 +84,11 @@ def write(key: str, payload: bytes) -> str | None:
             # Other processes write too, so the folder is measured again long before it should be full.
             _allowance[home] = min(most - _evict(most - size), most / 16 + size)
         _allowance[home] -= size
-        handle, partial = tempfile.mkstemp(".partial", f"{key}.", home)
-        try:
-            with open(handle, "wb") as file:
-                file.write(_seal(key, payload) + payload)
-            os.replace(partial, home / f"{key}.entry")
-        finally:
-            pathlib.Path(partial).unlink(missing_ok=True)
+        path = home / f"{key}.entry"
+        path.unlink(missing_ok=True)  # or the new entry would inherit its permissions
+        with replacing(path) as file:
+            os.chmod(file.name, 0o600)
+            file.write(_seal(key, payload) + payload)
     except OSError as error:
         return f"{home} cannot be written: {error.strerror}"
     return None
@@ -109,11 +109,14 @@ def _evict(room: float) -> int:
     found = files()
     total = sum(status.st_size for _, status in found)
     for path, status in found:
-        if total > room or (path.endswith(".partial") and time.time() - status.st_mtime > _ABANDONED):
+        # A recent partial file is another process's entry in the making.
+        is_abandoned = time.time() - status.st_mtime > _ABANDONED
+        if is_abandoned if path.endswith(".partial") else total > room:
             pathlib.Path(path).unlink(missing_ok=True)
             total -= status.st_size
     return total
 
 
 def clear() -> None:
-    _evict(-1)
+    for path, _ in files():
+        pathlib.Path(path).unlink(missing_ok=True)

@@ -1,52 +1,49 @@
 """Which library code a key may name instead of reading: what a version fixes, and has no outside state."""
 
+import dataclasses
 import sys
+import types
 from typing import Any
 
-_VERSIONED = {"jax", "jaxlib", "ml_dtypes", "numpy", "pallas_sim"}
-_VERSIONED |= {"abc", "builtins", "cmath", "collections", "contextlib", "dataclasses", "enum", "functools"}
-_VERSIONED |= {"itertools", "math", "numbers", "operator", "types", "typing"}
-_VERSIONED |= {"_collections", "_functools", "_operator"}
+from pallas_sim.kernels.base import compat
 
-_STATEFUL_MODULES = (
-    *("numpy.random", "numpy.ctypeslib", "numpy.lib.format", "numpy.lib.npyio", "numpy.testing"),
-    *("jax._src.config", "jax._src.xla_bridge", "jax._src.distributed", "jax._src.debugg", "jax._src.ffi"),
-    *("pallas_sim.io", "pallas_sim.rigid.loading", "pallas_sim.casadi.registry", "pallas_sim.kernels.cache"),
-    *("pallas_sim.dispatching", "pallas_sim.scenes"),
+_LIBRARIES = {"jax", "jaxlib", "numpy", "pallas_sim", "builtins", "functools", "itertools"}
+
+# What a user's function may call and still skip its trace. To leave something out costs only time.
+_PURE_MODULES = (
+    *("jax.numpy", "jax.lax", "jax.nn", "jax.random", "jax.tree", "jax.numpy.linalg", "jax.lax.linalg"),
+    *("jax.scipy.linalg", "jax.scipy.special", "itertools", "math"),
 )
-_STATEFUL_NAMES = {
-    *(
-        "__import__",
-        "breakpoint",
-        "compile",
-        "eval",
-        "exec",
-        "globals",
-        "hash",
-        "id",
-        "input",
-        "open",
-        "print",
-    ),
-    *("datetime64", "fromfile", "fromregex", "genfromtxt", "load", "loadtxt", "memmap", "save", "savetxt"),
-    *("savez", "savez_compressed", "from_casadi", "lru_cache", "cache", "singledispatch"),
-    "Primitive",  # its rules are registered elsewhere
+_BUT_NOT = {"load", "save", "savez", "fromfile", "get_printoptions", "set_printoptions", "printoptions"}
+_PURE_NAMES = {
+    "builtins": "abs all any bool dict divmod enumerate float int isinstance len list map max min pow range "
+    "reversed round slice sorted sum tuple zip TypeError ValueError",
+    "functools": "partial reduce",
+    "jax": "Array checkpoint grad hessian jacfwd jacrev jit jvp value_and_grad vjp vmap",
+    "numpy": "arange array asarray eye ones zeros cos exp log sin sqrt float32 float64 int32 int64 uint32",
 }
-
-# Any other module must be followed by an attribute, so that the key knows which part of it is used.
-WHOLE_MODULES = {"jax.lax", "jax.nn", "jax.numpy", "jax.numpy.linalg", "jax.random", "math", "operator"}
 
 
 class Unkeyable(Exception):
     """Says what no key could describe, as the rest of a sentence that starts with "it"."""
 
 
-def is_versioned(module: Any, name: str) -> bool:
-    if not (isinstance(module, str) and module.partition(".")[0] in _VERSIONED):
-        return False
-    if module.startswith(_STATEFUL_MODULES) or name in _STATEFUL_NAMES:
-        raise Unkeyable(f"uses {module}.{name}, whose effect is not in its arguments alone")
-    return True
+def library_of(x: Any) -> str | None:
+    """The library whose code `x` is, or whose class it has. `functools.wraps` does not mislead this."""
+    x = compat.unjitted(x)
+    x = x.__func__ if isinstance(x, types.MethodType) else x
+    if isinstance(x, types.FunctionType):
+        module = x.__globals__.get("__name__")
+    else:
+        module = (x if isinstance(x, type) else type(x)).__module__
+    root = str(module).partition(".")[0]
+    return root if root in _LIBRARIES else None
+
+
+def is_record(kind: type) -> bool:
+    """Whether a class is one of this library's named tuples or frozen dataclasses."""
+    frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
+    return library_of(kind) == "pallas_sim" and (frozen or issubclass(kind, tuple))
 
 
 def named(module: str, name: str) -> Any:
@@ -57,10 +54,15 @@ def named(module: str, name: str) -> Any:
     return found
 
 
-def library_name(x: Any) -> tuple[str, str] | None:
-    """The module and the name under which a versioned library offers `x`."""
-    module = getattr(x, "__module__", None)
-    for name in (getattr(x, "__qualname__", None), getattr(x, "__name__", None)):
-        if isinstance(module, str) and isinstance(name, str) and named(module, name) is x:
-            return (module, name) if is_versioned(module, name) else None
-    return None
+def library_name(x: Any, in_builtin: bool = False) -> tuple[str, str] | None:
+    """The module and name of a library function or class. A built-in kernel may use all of pallas_sim's."""
+    library = library_of(x) if callable(x) else None
+    if library == "pallas_sim":
+        allowed = in_builtin or (isinstance(x, type) and is_record(x))
+        places = [(x.__module__, getattr(x, "__qualname__", ""))] if allowed else []
+    elif library and (name := getattr(x, "__name__", "")) not in _BUT_NOT:
+        listed = [module for module, names in _PURE_NAMES.items() if name in names.split()]
+        places = [(module, name) for module in (*listed, *_PURE_MODULES)]
+    else:
+        places = []
+    return next((place for place in places if named(*place) is x), None)

@@ -15,7 +15,7 @@ from pallas_sim.kernels.compiler.hoist import Hoister
 from pallas_sim.kernels.compiler.rewrites import REWRITES
 from pallas_sim.kernels.compiler.rewrites.keys import on_key_data
 
-_CALLS = {
+CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
     "closed_call": "call_jaxpr",
@@ -30,6 +30,7 @@ _IDENTITIES = {
     *("sharding_constraint", "stage", "stop_gradient", "random_clone", "random_unwrap", "random_wrap"),
 }
 _CONTROL = ("cond", "while", "scan")
+HANDLED = {*CALLS, *_IDENTITIES, *_CONTROL, "platform_index"}  # the primitives that this pass does away with
 
 
 def inline(
@@ -108,8 +109,8 @@ class _Inliner:
 
     def equation(self, equation: compat.Equation, ins: list[Var]) -> list[Var]:
         name, params = equation.primitive.name, equation.params
-        if name in _CALLS:
-            callee = params[_CALLS[name]]
+        if name in CALLS:
+            callee = params[CALLS[name]]
             return self.call(callee, ins, library=compat.is_library_code(callee))
         if name in _IDENTITIES or (name == "convert_element_type" and ins[0].dtype == params["new_dtype"]):
             return ins

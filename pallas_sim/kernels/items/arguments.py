@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -83,29 +83,36 @@ class Arguments:
             for aval, layout in zip(map(jax.typeof, self.arrays), self.layouts)
         ]
 
-    def without_arrays(self) -> "Arguments":
-        """Enough for `item_leaves`, with nothing that a trace does not depend on."""
+    def static(self) -> "Static":
         owners = set(self.owners)
         leaves = [
-            leaf.replace(data=[]) if is_packed(leaf) else None if k in owners else leaf
+            leaf.replace(data=()) if is_packed(leaf) else None if k in owners else leaf
             for k, leaf in enumerate(self.leaves)
         ]
-        return dataclasses.replace(self, leaves=leaves, arrays=[], count=0)
+        return Static(tuple(leaves), tuple(self.per_item), tuple(self.owners))
+
+
+class Static(NamedTuple):
+    """`Arguments` without their arrays: all that a trace depends on besides their types."""
+
+    leaves: tuple[Any, ...]
+    per_item: tuple[bool, ...]
+    owners: tuple[int, ...]
 
     def item_leaves(self, items: Sequence[jax.Array]) -> list[Any]:
         """The leaves that the item function sees, given one value for each of `item_types`."""
         parts: list[list[jax.Array]] = [[] for _ in self.leaves]
         for owner, item in zip(self.owners, items):
             parts[owner].append(item)
-        return [self._item_leaf(*entry) for entry in zip(self.leaves, self.per_item, parts)]
+        return [_item_leaf(*entry) for entry in zip(self.leaves, self.per_item, parts)]
 
-    @staticmethod
-    def _item_leaf(leaf: Any, per_item: bool, parts: list[jax.Array]) -> Any:
-        if not is_packed(leaf):
-            return parts[0] if parts else leaf
-        if per_item and leaf.layout != "records":
-            return leaf.tree.unflatten(parts)
-        return layouts.unpack(leaf.replace(data=parts))
+
+def _item_leaf(leaf: Any, per_item: bool, parts: list[jax.Array]) -> Any:
+    if not is_packed(leaf):
+        return parts[0] if parts else leaf
+    if per_item and leaf.layout != "records":
+        return leaf.tree.unflatten(parts)
+    return layouts.unpack(leaf.replace(data=parts))
 
 
 def gather(

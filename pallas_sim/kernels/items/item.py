@@ -1,6 +1,7 @@
-"""An item function as a jaxpr that is traced only if the disk cache lacks something made from it."""
+"""An item function as a jaxpr, with the key under which the cache keeps what is made from it."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,8 +11,8 @@ import jax
 from pallas_sim.kernels.base import compat, gc_pause
 from pallas_sim.kernels.cache import codec
 from pallas_sim.kernels.cache.entries import Entry, key_of
-from pallas_sim.kernels.cache.scope import Scope
 from pallas_sim.kernels.cache.trust import Unkeyable
+from pallas_sim.kernels.items.jaxpr_digest import digest_of
 
 Trace = Callable[[], tuple[compat.Jaxpr, Any]]  # a closed jaxpr, and what else its maker wants to remember
 
@@ -25,78 +26,44 @@ def _as_one_item() -> Iterator[None]:
 
 
 class Item:
-    """Without a scope there is no key, and `trace` runs at once. `explain` says why a lookup missed."""
+    """Traced at once and keyed by its jaxpr, as is each item that is derived from it."""
 
     in_avals: Sequence[Any]
     out_avals: Sequence[Any]
     passed: Sequence[int | None]  # for each result, the argument that it hands back unchanged, if any
     notes: Any
+    effect: tuple[str, str] | None  # the first primitive with a side effect, and its source line
+    settings: compat.Settings  # JAX's, when the kernel was called; they hold for all that is made from it
+    is_pruned = False
 
-    def __init__(
-        self, name: str, key: str | None, scope: Scope | None, trace: Trace, explain: Callable[[], str] = str
-    ) -> None:
-        self.name, self.key, self._scope, self._trace = name, key, scope, trace
-        self.is_pruned = False
-        self._traced: list[compat.Jaxpr] = []
-        if key and (twin := _live.get(key)):
-            self._traced = twin._traced
-        known, entry = scope.fingerprint.known if scope else {}, Entry(name, "trace", key)
-        found = entry.load(lambda notes, _: codec.decode(notes, known))
-        if found is None:
-            entry.why = entry.why or explain()
-            found, is_sound = self._describe()
-            if key and not is_sound:
-                self.key, entry.why = None, "it has side effects"
-            del self._trace  # which may hold tracers
-            try:
-                entry.save(codec.encode(found, known) if self.key else None)
-            except Unkeyable as problem:
-                entry.why = f"it {problem}"
-                entry.save(None)
-        self.in_avals, self.out_avals, self.passed, self.notes = found
-        if self.key:
-            _live.setdefault(self.key, self)
-
-    @gc_pause.paused()
-    def _describe(self) -> tuple[tuple[Any, ...], bool]:
-        if self._scope is None:
-            with _as_one_item():
-                (jaxpr, notes), is_sound = self._trace(), False
-        else:
-            with self._scope.restored() as is_sound:
-                with _as_one_item():
-                    jaxpr, notes = self._trace()
-                # A function that changes what it reads, such as a counter, has to run every time.
-                is_sound = is_sound and self._scope.is_unchanged()
-        if not is_sound:
-            self._traced = []  # not to be shared with an equal item
-        self._traced[:] = [jaxpr]
-        bare = compat.opened(jaxpr)[0]
-        places = {id(var): k for k, var in enumerate(bare.invars)}
-        passed = [places.get(id(var)) for var in bare.outvars]
-        return (list(jaxpr.in_avals), list(jaxpr.out_avals), passed, notes), is_sound and not bare.effects
+    def __init__(self, name: str, trace: Trace, settings: compat.Settings) -> None:
+        self.name, self.settings = name, settings
+        self._jaxpr, found = _traced(trace, settings)
+        self.in_avals, self.out_avals, self.passed, self.effect, self.notes = found
 
     @property
     def jaxpr(self) -> compat.Jaxpr:
-        if not self._traced:
-            entry = Entry(self.name, "trace", None, "something made from it is missing")
-            if not self._describe()[1]:
-                self._traced.clear()
-                raise RuntimeError(
-                    f"a value that the kernel {self.name} reads was changed after the kernel was called, and "
-                    "before it was compiled; pass that value as an argument instead"
-                )
-            entry.save(None)
-        return self._traced[0]
+        return self._jaxpr
 
-    def __call__(self, *args: Any) -> list[Any]:
-        return compat.evaluate(self.jaxpr, *args)
+    @functools.cached_property
+    def key(self) -> str:
+        """Raises `Unkeyable` if there is none."""
+        with gc_pause.paused():
+            return digest_of(self.jaxpr)
+
+    def _cache_key(self) -> str:
+        return self.key
 
     def derive(self, name: str, how: Any, trace: Trace) -> "Item":
         """Another item, made from this one. The `repr` of `how` must say all else that it depends on."""
-        if self.key is None:
-            return Item(name, None, None, trace, lambda: "the kernel that it is made from has no key")
-        return Item(name, key_of(self.key, how), self._scope, trace)
+        return Item(name, trace, self.settings)
+
+    def first_alike(self) -> "Item":
+        """A live item with the same values, for which JAX may still have an executable."""
+        try:
+            return _live.setdefault(self.key, self)
+        except Unkeyable:
+            return self
 
     def pruned(self, outputs: Sequence[bool]) -> tuple["Item", list[bool]]:
         """The item for some of the results alone, and which of the arguments it still takes."""
@@ -109,14 +76,75 @@ class Item:
         item.is_pruned = True
         return item, item.notes
 
-    def __hash__(self) -> int:
-        return hash(self.key) if self.key else id(self)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Item) and self.key is not None and self.key == other.key)
+    def __call__(self, *args: Any) -> list[Any]:
+        return compat.evaluate(self.jaxpr, *args)
 
     def __repr__(self) -> str:
         return self.name
 
 
-_live: weakref.WeakValueDictionary[str, Item] = weakref.WeakValueDictionary()  # so that equals trace once
+class LazyItem(Item):
+    """Traced only if the cache lacks something made from it. `key` must fix all that `trace` reads.
+
+    `known` has the objects that its notes may hold, and `explain` says why a lookup missed.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        trace: Trace,
+        key: str,
+        settings: compat.Settings,
+        known: Sequence[Any] = (),
+        explain: Callable[[], str] = str,
+    ) -> None:
+        self.name, self.key, self._trace, self.settings = name, key, trace, settings
+        self._jaxprs: list[compat.Jaxpr] = getattr(_live.get(key), "_jaxprs", [])  # equals trace once
+        entry = Entry(name, "trace", key)
+        found = entry.load(lambda notes, _: codec.decode(notes, known))
+        if found is None:
+            found, kept = self._traced(), None
+            entry.why = entry.why or explain()
+            try:
+                kept = codec.encode(found, known)
+            except Unkeyable as problem:
+                entry.why = f"it {problem}"
+            entry.save(kept)
+        self.in_avals, self.out_avals, self.passed, self.effect, self.notes = found
+        _live.setdefault(key, self)
+
+    def _traced(self) -> tuple[Any, ...]:
+        jaxpr, found = _traced(self._trace, self.settings)
+        self._jaxprs[:] = [jaxpr]
+        return found
+
+    @property
+    def jaxpr(self) -> compat.Jaxpr:
+        if not self._jaxprs:
+            entry = Entry(self.name, "trace", None, "something made from it is missing")
+            self._traced()
+            entry.save(None)
+        return self._jaxprs[0]
+
+    def derive(self, name: str, how: Any, trace: Trace) -> Item:
+        return LazyItem(name, trace, key_of(self.key, how), self.settings)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LazyItem) and self.key == other.key
+
+
+@gc_pause.paused()
+def _traced(trace: Trace, settings: compat.Settings) -> tuple[compat.Jaxpr, tuple[Any, ...]]:
+    """The jaxpr, and all that an item knows without it."""
+    with compat.with_settings(settings), _as_one_item():
+        jaxpr, notes = trace()
+    bare = compat.opened(jaxpr)[0]
+    places = {id(var): k for k, var in enumerate(bare.invars)}
+    passed = [places.get(id(var)) for var in bare.outvars]
+    return jaxpr, (list(jaxpr.in_avals), list(jaxpr.out_avals), passed, compat.first_effect(jaxpr), notes)
+
+
+_live: weakref.WeakValueDictionary[str, Item] = weakref.WeakValueDictionary()

@@ -13,12 +13,9 @@ from jax.tree_util import keystr
 from pallas_sim.kernels.base import compat, layouts
 from pallas_sim.kernels.base.errors import Unsupported
 from pallas_sim.kernels.base.layouts import Packed, is_packed
-from pallas_sim.kernels.cache import entries
-from pallas_sim.kernels.cache import scope as cache_scope
-from pallas_sim.kernels.cache.trust import Unkeyable
 from pallas_sim.kernels.compiler.pipeline import Signature
 from pallas_sim.kernels.items import arguments, primitive
-from pallas_sim.kernels.items.item import Item
+from pallas_sim.kernels.items.tracing import Call, item_of
 from pallas_sim.kernels.targets import backends
 
 
@@ -146,50 +143,20 @@ class _Kernel:
         options = backends.Options(
             name_of(self.f), backends.requested(self.backend), self.may_fall_back, *form
         )
-        packs = set(jax.tree.leaves(self.out_layout)) != {"batch_first"}
-        result = self.out_layout, given.count if packs else 0
-        item = _item(options, self.f, tree, given.without_arrays(), given.item_types(), result)
+        names, prefix = compat.flatten(self.out_layout)
+        packs = set(names) != {"batch_first"}
+        call = Call(tree, given.static(), prefix, tuple(names), given.count if packs else 0)
+        item = item_of(self.f, call, given.item_types(), options)
         (template, out_layouts, captured), item.notes = item.notes, None
         inputs = (None,) * len(captured) + tuple(given.layouts)
         donations = (False,) * len(captured) + tuple(donated[owner] for owner in given.owners)
         signature = Signature(given.count, inputs, tuple(out_layouts), donations)
         arrays = [*captured, *map(jnp.asarray, given.arrays)]
-        if options.backend != "xla" and not item.key and (effect := compat.first_effect(item.jaxpr)):
-            backends.refuse_or_warn(Unsupported(*effect), options, options.backend)
+        if options.backend != "xla" and item.effect:
+            backends.refuse_or_warn(Unsupported(*item.effect), options, options.backend)
         elif options.backend != "xla":
             return template.unflatten(primitive.call(item, signature, options, arrays))
         return template.unflatten(primitive.with_vmap(*arrays, item=item, signature=signature))
-
-
-def _item(
-    options: backends.Options, f: Any, tree: Any, given: arguments.Arguments, types: Any, result: Any
-) -> Item:
-    """Its notes are the structure of the results, their layouts, and the arrays that `f` captured."""
-
-    def trace() -> tuple[compat.Jaxpr, Any]:
-        results = _Results(*result)
-
-        def flat(*values: jax.Array) -> list[jax.Array]:
-            args, kwargs = tree.unflatten(given.item_leaves(values))
-            return results.flatten(f(*args, **kwargs))
-
-        with backends.backend(ambient):
-            jaxpr, captured = compat.lift_constants(jax.make_jaxpr(flat)(*types))
-        return jaxpr, (results.template, results.layouts, captured)
-
-    ambient = backends.requested("auto")
-    try:
-        if options.backend == "xla":
-            raise Unkeyable("runs under XLA, which needs its trace")
-        with backends.width(1):  # which no trace depends on
-            settings, scope = cache_scope.settings(), cache_scope.Scope(f, (tree, given, result))
-    except Unkeyable as problem:
-        return Item(options.name, None, None, trace, f"it {problem}".__str__)
-    parts = dict(zip(("code or captured values", "static arguments"), scope.fingerprint.digests))
-    parts |= {"argument types": repr(types), "settings": settings, "library versions": entries.versions()}
-    return Item(
-        options.name, entries.key_of(parts), scope, trace, lambda: entries.what_changed(options.name, parts)
-    )
 
 
 _NEEDS_VALUES = (
@@ -198,32 +165,3 @@ _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
-
-
-class _Results:
-    """Takes an item's result apart into arrays with layouts, and puts the arrays of all items together."""
-
-    def __init__(self, out_layout: Any, count: int) -> None:
-        self.out_layout, self.count = out_layout, count
-        self.layouts: list[str] = []
-        self.template: Any = None
-
-    def flatten(self, result: Any) -> list[jax.Array]:
-        names, prefix = compat.flatten(self.out_layout)
-        try:
-            parts = prefix.flatten_up_to(result)
-        except ValueError as error:
-            raise ValueError(f"out_layout must be a pytree prefix of the kernel's result: {error}") from None
-        stored = [self._stored(part, layout) for part, layout in zip(parts, names)]
-        arrays, self.template = compat.flatten(prefix.unflatten(stored))
-        return arrays
-
-    def _stored(self, part: Any, layout: str) -> Any:
-        leaves, tree = compat.flatten(part)
-        if layout != "batch_first" and leaves:
-            leaves = [jnp.asarray(leaf) for leaf in leaves]
-            items = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-            leaves = layouts.join_records(leaves, 0) if layout == "records" else leaves
-            part = Packed(leaves, layout, self.count, tree, items)
-        self.layouts += ["batch_first" if layout == "records" else layout] * len(leaves)
-        return part

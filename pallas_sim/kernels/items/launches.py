@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from pallas_sim.kernels.base import compat
-from pallas_sim.kernels.cache import scope
-from pallas_sim.kernels.cache.entries import Entry, key_of
+from pallas_sim.kernels.cache.entries import Entry, key_of, settings
 from pallas_sim.kernels.cache.trust import Unkeyable
 from pallas_sim.kernels.compiler.pipeline import Compiled, Form, Signature, compile_items, instantiate
 from pallas_sim.kernels.items.item import Item
@@ -34,9 +33,7 @@ class Launch:
 
     def _entry(self, *parts: Any) -> Entry:
         try:
-            if self.item.key is None:
-                raise Unkeyable("has no key")
-            key = key_of(self.item.key, self.options, self.platform, scope.settings(), *parts)
+            key = key_of(self.item.key, self.options, self.platform, settings(), *parts)
         except Unkeyable as problem:
             return Entry(self.options.name, "launch", None, f"it {problem}")
         return Entry(self.options.name, "launch", key)

@@ -128,4 +128,9 @@ def _spread(*args: Any, item: Item, signature: Signature, options: Options) -> l
     return sharding.by_callback(bind, signature.batch, args, _results(item, signature))
 
 
-compat.lower_by_platform(kernel_p, _on_platform, _spread)
+compat.lower_by_platform(kernel_p, _on_platform, _spread, lambda item, **_: compat.has_x64(item.settings))
+
+
+@kernel_p.def_impl
+def _outside_jit(*args: Any, item: Item, **params: Any) -> list[Any]:
+    return compat.run_compiled(kernel_p, *args, item=item.first_alike(), **params)

@@ -176,4 +176,5 @@ ad.primitive_jvps[tangent_p] = _tangent_jvp
 ad.primitive_transposes[tangent_p] = _transpose
 compat.register_batching(tangent_p, _tangent_batched)
 compat.lower_by_platform(tangent_p, lambda _, *args, of: _forward(*args, of=of))
+tangent_p.def_impl(_forward)
 REWRITES[tangent_p.name] = _forward

@@ -8,6 +8,9 @@ import sys
 
 import pytest
 
+from pallas_sim.files import replacing
+from pallas_sim.kernels.cache import store
+
 ROOT = pathlib.Path(__file__).resolve().parents[3]
 
 HELPERS = """{padding}
@@ -22,6 +25,7 @@ class Spring:
 # Each case multiplies by k, by some route of its own, except for those that multiply by 7.
 SCRIPT = """{padding}
 import dataclasses, enum, functools, json, os, sys, jax, jax.numpy as jnp, numpy as np, pallas_sim as ps
+from pallas_sim.kernels.cache import entries
 import helpers
 
 SCALE, TABLE, SETTINGS = {k}, np.array([1.0, {k}]), dict(gains=[1, {k}])
@@ -53,6 +57,18 @@ class Material(enum.Enum):
 Material.STEEL.density = {k}
 gradient, large = jax.grad(lambda x: 3.5 * x * x), jnp.full(5000, 7.0)
 
+class Table:
+    def __init__(self, k): self.k = k
+    def _cache_key(self): return "the user's own method, for something else"
+class Label:
+    "{k}"
+    scale: {k}
+    def __repr__(self): return "{k}"
+    def __hash__(self): return {k}
+table, label = Table({k}), Label()
+def documented(): "{k}"
+np.SCALE, jnp.tan = {k}, functools.wraps(jnp.tan)(lambda x: x * {k})
+
 def imports(x):
     from helpers import LIMIT
     return x * LIMIT
@@ -69,6 +85,10 @@ cases = dict(
     environment=run(lambda x: x * int(os.environ["SCALE"])),
     static=lambda: ps.kernel(lambda s: Scaled(s.x * s.k, 0))(Scaled(x, {k})).x,
     decorated=run(lambda x: decorated(x)), member=run(lambda x: x * Material.STEEL.density),
+    described=run(lambda x: x * table.k), label=run(lambda x: x * int(repr(label))),
+    doc=run(lambda x: x * int(documented.__doc__)), hashed=run(lambda x: x * label.__hash__()),
+    annotation=run(lambda x: x * Label.__annotations__["scale"]),
+    added=run(lambda x: x * np.SCALE), patched=run(lambda x: jnp.tan(x)),
     same_gradient=run(gradient), same_table=run(lambda x: large[x.astype(int)]),
     same_test=run(lambda x: x * 7 if "a" in {{"a", "b", "c", "d", "e"}} else x),
     same=run(lambda x: helpers.same(x)), same_slope=slope(lambda x: helpers.same(x) + 0),
@@ -78,7 +98,8 @@ cases = dict(
 found = dict()
 for name, case in cases.items():
     before = ps.cache_info().misses
-    found[name] = float(case()[-1]), ps.cache_info().misses - before
+    found[name] = float(case()[-1]), ps.cache_info().misses - before, bool(entries.traced)
+    entries.traced.clear()
 print(json.dumps(found))
 """
 
@@ -99,10 +120,14 @@ def test_every_edit_is_seen_and_all_else_hits(tmp_path):
         (place / "helpers.py").write_text(HELPERS.format(k=k, padding=padding))
         script = SCRIPT.format(k=k, count=count, padding=padding).replace(repr(padding), str(k))
         found = in_new_process(script, tmp_path / "cache", place)
-        assert {name: value for name, (value, _) in found.items()} == {
+        assert {name: value for name, (value, *_) in found.items()} == {
             name: 7 if name.startswith("same") else k for name in found
         }
-    assert [name for name, (_, misses) in found.items() if not misses] == [x for x in found if "same" in x]
+    assert not [name for name, (_, misses, _) in found.items() if misses and name.startswith("same")]
+    assert {name for name, (*_, is_traced) in found.items() if not is_traced} == {
+        *("helper", "constant", "closure", "attribute", "default", "cell", "partial", "added"),
+        *("same", "same_slope", "same_table", "same_shared"),
+    }
 
 
 SWITCHES = """
@@ -139,6 +164,7 @@ arm = ps.from_casadi(examples.arm())
 position = arm(np.zeros((5 * {k}, 4)), np.ones((5 * {k}, 4, 3)))[0]
 results = {speed}(start.ctrl + 0.5), particles.step(grains, system).v[1, 0], position[-1, 0]
 print(json.dumps([[float(jnp.ravel(x)[0]) for x in results], ps.cache_info().misses]))
+assert not ps.cache_info().traced, ps.cache_info().traced
 """
 
 
@@ -179,3 +205,14 @@ def test_importing_the_library_changes_no_setting_of_jax(tmp_path):
     code += "print(json.dumps([name for name, x in before.items() if jax.config.values[name] != x]))"
     assert in_new_process(code, tmp_path / "unused") == []
     assert not (tmp_path / "unused").exists()
+
+
+def test_an_entry_that_another_process_is_writing_is_not_evicted(tmp_path, monkeypatch):
+    monkeypatch.setenv("PALLAS_SIM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("PALLAS_SIM_CACHE_MB", "0.015")
+    with replacing(tmp_path / f"{0:064x}.entry") as file:
+        file.write(bytes(10_000))
+        file.flush()
+        assert len(store.files()) == 1
+        assert store.write(f"{1:064x}", bytes(10_000)) is None
+    assert len(list(tmp_path.glob("*.entry"))) == 2

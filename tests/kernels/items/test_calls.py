@@ -14,6 +14,7 @@ from jax import lax
 import pallas_sim as ps
 from pallas_sim.kernels.base import stages
 from pallas_sim.pytree import Struct, static
+from tests.kernels.gpu.compiling import lower_for_gpu
 from tests.kernels.test_against_vmap import assert_same
 
 rng = np.random.default_rng(1)
@@ -249,3 +250,31 @@ def test_the_padding_of_blocks_is_zero_after_writes_in_a_branch(backend):
         jnp.full((2, 100, 32), np.nan).block_until_ready()  # for the result to find, once it is freed
         packed = ps.kernel(filled, out_layout="blocks", backend=backend)(x, k)
         np.testing.assert_array_equal(packed.data[0], ps.pack(jax.vmap(filled)(x, k), "blocks").data[0])
+
+
+@pytest.mark.parametrize(
+    ("backend", "held"), [("cpu", tuple), ("cpu", list), ("interpret", tuple), ("xla", tuple)]
+)
+def test_a_kernel_may_work_in_float64_inside_a_float32_program(backend, held):
+    table = held([1 + 1e-10 * np.arange(5000)] if held is list else [1.0])
+
+    def item(x):
+        one = jnp.asarray(table[0]).ravel()[(x > 1).astype(int) + 1] - 1e-10 * (held is list)
+        return ((one + x.astype(jnp.float64)) ** 2 - 1).astype(jnp.float32)
+
+    def wide(x):
+        with jax.enable_x64(True):
+            return ps.kernel(item, backend=backend)(x)
+
+    def scanned(x):
+        return lax.scan(lambda x, _: (wide(x) / 2, None), x, length=2)[0].sum()
+
+    x = np.full(9, 1e-10, np.float32)
+    for result in (wide(x), jax.jit(wide)(x), jax.jit(jax.vmap(wide))(x[None])):
+        np.testing.assert_allclose(result, 2e-10, rtol=1e-5)
+    np.testing.assert_allclose(jax.jit(lambda x: jax.jvp(wide, (x,), (x,))[1])(x), 2e-10, rtol=1e-5)
+    np.testing.assert_allclose(jax.grad(lambda x: wide(x).sum())(x), 2, rtol=1e-5)
+    np.testing.assert_allclose(jax.jit(jax.grad(scanned))(x), 1, rtol=1e-5)
+    if backend == "interpret":
+        backend = "auto"
+        assert "item_vjp" in lower_for_gpu(jax.grad(scanned), x)

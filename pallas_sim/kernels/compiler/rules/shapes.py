@@ -152,7 +152,9 @@ def _pad(s: Scalariser, node: Node, x: Array, filler: Array) -> Array:
 RULES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
-    "empty": lambda s, node: Undefined(s.b, node.outs[0].shape, node.outs[0].dtype),
+    **dict.fromkeys(
+        ("empty", "empty2"), lambda s, node: Undefined(s.b, node.outs[0].shape, node.outs[0].dtype)
+    ),
     "iota": _iota,
     "pad": _pad,
     "reshape": _reshape,

@@ -1,0 +1,98 @@
+"""From a function and the form of a call to an `Item`, whose trace is skipped where that is safe."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_sim.kernels.base import compat, layouts
+from pallas_sim.kernels.base.layouts import Packed
+from pallas_sim.kernels.cache import codec, entries
+from pallas_sim.kernels.cache.snapshot import Snapshot
+from pallas_sim.kernels.cache.trust import Unkeyable
+from pallas_sim.kernels.items.arguments import Static
+from pallas_sim.kernels.items.item import Item, LazyItem
+from pallas_sim.kernels.targets import backends
+
+
+class Call(NamedTuple):
+    """What a trace depends on, besides the function and the types of its arrays."""
+
+    tree: Any  # of (args, kwargs)
+    arguments: Static
+    out_prefix: Any  # the structure of `out_layout`
+    out_layouts: tuple[str, ...]
+    items: int  # how many there are if a result is packed, and otherwise 0
+
+
+def item_of(f: Callable[..., Any], call: Call, types: Sequence[Any], options: backends.Options) -> Item:
+    """Its notes are the structure of the results, their layouts, and the arrays that `f` captured."""
+    if options.backend != "xla":
+        try:
+            return _lazy_item(f, call, types, options)
+        except Unkeyable as problem:
+            entries.traced[options.name] = f"it {problem}"
+    return Item(options.name, functools.partial(_trace, f, call, types), compat.settings_now())
+
+
+def _lazy_item(f: Callable[..., Any], call: Call, types: Sequence[Any], options: backends.Options) -> Item:
+    snapshot, parts, is_builtin = Snapshot(), {}, not options.may_fall_back
+    f, parts["code or captured values"] = snapshot.take(f, is_builtin)
+    call, parts["static arguments"] = snapshot.take(call, is_builtin)
+    with backends.width(1):  # which no trace depends on
+        parts["settings"] = entries.settings()
+    parts |= {"argument types": repr(types), "library versions": entries.versions()}
+    ambient = backends.requested("auto")
+
+    def trace() -> tuple[compat.Jaxpr, Any]:
+        with backends.backend(ambient), backends.cooperates(options.cooperates):
+            jaxpr, (template, *others) = _trace(f, call, types)
+        # A static field that is handed back must be the caller's own object, not its copy.
+        return jaxpr, (codec.decode(codec.encode(template, snapshot.copies), snapshot.originals), *others)
+
+    explain = functools.partial(entries.what_changed, options.name, parts)
+    return LazyItem(
+        options.name, trace, entries.key_of(parts), compat.settings_now(), snapshot.originals, explain
+    )
+
+
+def _trace(f: Callable[..., Any], call: Call, types: Sequence[Any]) -> tuple[compat.Jaxpr, Any]:
+    results = _Results(call)
+
+    def flat(*values: jax.Array) -> list[jax.Array]:
+        args, kwargs = call.tree.unflatten(call.arguments.item_leaves(values))
+        return results.flatten(f(*args, **kwargs))
+
+    jaxpr, captured = compat.lift_constants(jax.make_jaxpr(flat)(*types))
+    return jaxpr, (results.template, results.layouts, captured)
+
+
+class _Results:
+    """Takes an item's result apart into arrays with layouts, and puts the arrays of all items together."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.layouts: list[str] = []
+        self.template: Any = None
+
+    def flatten(self, result: Any) -> list[jax.Array]:
+        names, prefix = self.call.out_layouts, self.call.out_prefix
+        try:
+            parts = prefix.flatten_up_to(result)
+        except ValueError as error:
+            raise ValueError(f"out_layout must be a pytree prefix of the kernel's result: {error}") from None
+        stored = [self._stored(part, layout) for part, layout in zip(parts, names)]
+        arrays, self.template = compat.flatten(prefix.unflatten(stored))
+        return arrays
+
+    def _stored(self, part: Any, layout: str) -> Any:
+        leaves, tree = compat.flatten(part)
+        if layout != "batch_first" and leaves:
+            leaves = [jnp.asarray(leaf) for leaf in leaves]
+            items = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+            leaves = layouts.join_records(leaves, 0) if layout == "records" else leaves
+            part = Packed(leaves, layout, self.call.items, tree, items)
+        self.layouts += ["batch_first" if layout == "records" else layout] * len(leaves)
+        return part
