@@ -3,7 +3,6 @@
 import base64
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +15,6 @@ from pallas_sim.kernels.compiler.pipeline import Compiled, Form, Signature, comp
 from pallas_sim.kernels.items.item import Item
 from pallas_sim.kernels.targets import backends
 from pallas_sim.kernels.targets.backends import Options
-
-_PARTS = min(os.cpu_count() or 1, 8)  # partial sums on a CPU, each made by one thread in the items' order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +45,8 @@ class Launch:
         shared = [x for x, layout in zip(self.args, self.signature.inputs) if layout is None]
 
         def operands(form: Form, extras: list[Any]) -> Any:
-            return instantiate(self.options.name, form, self.signature, [*self.args, *extras], _PARTS)
+            parts = cpu.parts_of_sums(form, self.signature)
+            return instantiate(self.options.name, form, self.signature, [*self.args, *extras], parts)
 
         def reuse(notes: Any, hoisted: bytes) -> list[Any]:
             code = cpu.loaded(self.options.name, cpu.Code(*notes["code"]))
