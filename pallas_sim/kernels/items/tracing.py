@@ -12,6 +12,7 @@ from pallas_sim.kernels.base.layouts import Packed
 from pallas_sim.kernels.cache import codec, entries
 from pallas_sim.kernels.cache.snapshot import Snapshot
 from pallas_sim.kernels.cache.trust import Unkeyable
+from pallas_sim.kernels.indexing import plain
 from pallas_sim.kernels.items.arguments import Static
 from pallas_sim.kernels.items.item import Item, LazyItem
 from pallas_sim.kernels.targets import backends
@@ -63,7 +64,7 @@ def _trace(f: Callable[..., Any], call: Call, types: Sequence[Any]) -> tuple[com
 
     def flat(*values: jax.Array) -> list[jax.Array]:
         args, kwargs = call.tree.unflatten(call.arguments.item_leaves(values))
-        return results.flatten(f(*args, **kwargs))
+        return results.flatten(plain(f(*args, **kwargs)))
 
     jaxpr, captured = compat.lift_constants(jax.make_jaxpr(flat)(*types))
     return jaxpr, (results.template, results.layouts, captured)

@@ -88,7 +88,7 @@ def test_a_skipped_trace_is_made_later_from_the_values_of_the_call():
             def scaled(x):
                 return x * k  # noqa: B023
 
-            x = ps.kernel(lambda x: scaled(x))(x)  # noqa: B023
+            x = ps.kernel(lambda x: scaled(x))(x)
         return x.sum()
 
     assert jax.jit(product)(ONES) == 18
@@ -220,7 +220,7 @@ def imports():
         lambda: ONES,
         lambda: amplify.__doc__,
         lambda: [x for x in {"a", "b", "c"}],  # noqa: C416
-        lambda table=[1]: table,  # noqa: B006
+        lambda table=[1]: table,
         functools.partial(jnp.multiply, ONES),
         functools.cache(lambda: 1),
         jax.jit(amplified),
@@ -287,7 +287,7 @@ def test_all_that_the_compiler_takes_has_a_digest():
     functions = [cases.build(name) for name in cases.CASES]
     functions += [(f, 0, args) for f, args in map(library_cases.build, library_cases.CASES)]
     for f, in_axes, args in functions:
-        traced = ps.kernel(lambda *args, held=[f]: held[0](*args), in_axes)  # noqa: B006
+        traced = ps.kernel(lambda *args, held=[f]: held[0](*args), in_axes)
         (call,) = (x for x in jax.make_jaxpr(traced)(*args).eqns if "item" in x.params)
         assert call.params["item"].key == digest_of(call.params["item"].jaxpr)
 
