@@ -67,7 +67,7 @@ def _read(array: Array | np.ndarray, key: tuple[Any, ...]) -> Array:
 def _write(array: Array, key: tuple[Any, ...], value: ArrayLike) -> Array:
     run = (key[-1].size,) if isinstance(key[-1], _Run) else ()
     shape = (*run, *array.shape[len(key) :])
-    value = jnp.asarray(plain(value), array.dtype)
+    value = jnp.asarray(_plain(value), array.dtype)
     if value.shape != shape:
         value = jnp.broadcast_to(value, shape)
     block = lax.expand_dims(value, range(array.ndim - value.ndim))
@@ -110,6 +110,9 @@ class _Indexed:
     def __jax_array__(self) -> Array:
         return self.array
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.array, dtype, copy=copy)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "aval":  # JAX must not take this for one of its own arrays
             raise AttributeError(name)
@@ -132,7 +135,7 @@ class _Indexed:
 
 def _pass_on(name: str) -> None:
     def method(self: _Indexed, *others: Any) -> Array:
-        return getattr(self.array, name)(*plain(others))
+        return getattr(self.array, name)(*map(_plain, others))
 
     setattr(_Indexed, name, method)
 
@@ -166,6 +169,10 @@ def _is_indexed(x: Any) -> bool:
     return isinstance(x, _Indexed)
 
 
+def _plain(x: Any) -> Any:
+    return x.array if _is_indexed(x) else x
+
+
 def _indexed(x: Any) -> Any:
     if isinstance(x, Array) and x.ndim:
         return _Indexed(x)
@@ -179,7 +186,12 @@ def indexed(arrays: T) -> T:
 
 def plain(arrays: T) -> T:
     """The pytree with JAX's own arrays again: for `jax.lax`, for users' functions, and to leave a kernel."""
-    return jax.tree.map(lambda x: x.array if _is_indexed(x) else x, arrays, is_leaf=_is_indexed)
+    return jax.tree.map(_plain, arrays, is_leaf=_is_indexed)
+
+
+def _indexed_as(model: T, arrays: T) -> T:
+    """`arrays`, which are plain, `indexed` wherever `model` is."""
+    return jax.tree.map(lambda x, y: _Indexed(y) if _is_indexed(x) else y, model, arrays, is_leaf=_is_indexed)
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -226,11 +238,7 @@ def put_all(arrays: T, values: Any, index: Index) -> T:
 
 def _on_plain(function: Callable[..., T]) -> Callable[..., T]:
     """For `jax.lax` to call. The last argument is a carry, which the function gets `indexed`."""
-    return lambda *args: plain(function(*args[:-1], _carried(args[-1])))
-
-
-def _carried(carry: T) -> T:
-    return carry
+    return lambda *args: plain(function(*args[:-1], indexed(args[-1])))
 
 
 def loop(start: Index, stop: Index, body: Callable[[Index, T], T], carry: T) -> T:
@@ -238,21 +246,21 @@ def loop(start: Index, stop: Index, body: Callable[[Index, T], T], carry: T) -> 
     start, stop = _int32(start), _int32(stop)
     trip = _on_plain(body)
     if not (isinstance(start, np.integer) and isinstance(stop, np.integer)):
-        return _carried(lax.fori_loop(start, stop, trip, plain(carry)))
+        return indexed(lax.fori_loop(start, stop, trip, plain(carry)))
 
     # fori_loop would count in int64 under x64.
     def counted(state: tuple[Index, T], _: None) -> tuple[tuple[Index, T], None]:
         return (state[0] + 1, trip(*state)), None
 
     (_, carry), _ = lax.scan(counted, (start, plain(carry)), length=int(stop - start))
-    return _carried(carry)
+    return indexed(carry)
 
 
 def loop_used(used: Index, slots: int, body: Callable[[Index, T], T], carry: T) -> T:
     """A loop over the slots in use, which reverse mode can follow on every back end."""
     if isinstance(used, int):
         return loop(0, used, body, carry)
-    return _carried(ragged_loop(used, slots, _on_plain(body), plain(carry)))
+    return indexed(ragged_loop(used, slots, _on_plain(body), plain(carry)))
 
 
 def loop_down(count: Index, body: Callable[[Index, T], T], carry: T) -> T:
@@ -260,13 +268,13 @@ def loop_down(count: Index, body: Callable[[Index, T], T], carry: T) -> T:
 
 
 def loop_while(going: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
-    return _carried(lax.while_loop(_on_plain(going), _on_plain(body), plain(carry)))
+    return indexed(lax.while_loop(_on_plain(going), _on_plain(body), plain(carry)))
 
 
 def over(table: np.ndarray, body: Callable[..., T], carry: T) -> T:
     """Runs `carry = body(*row, carry)` for each row of a constant table of indices."""
     if not len(table):
-        return _carried(carry)
+        return indexed(carry)
     rows = indexed(table.reshape(len(table), -1))
     return loop(0, len(rows), lambda i, carry: body(*rows[i], carry), carry)
 
@@ -278,11 +286,12 @@ def numbered(table: np.ndarray) -> np.ndarray:
 
 def when(condition: Array, update: Callable[[T], T], carry: T) -> T:
     """A conditional update, which costs nothing if no environment of the block needs it."""
-    return _carried(lax.cond(condition, _on_plain(update), lambda carry: carry, plain(carry)))
+    return indexed(lax.cond(condition, _on_plain(update), lambda carry: carry, plain(carry)))
 
 
 def choose(condition: Array, a: T, b: T) -> T:
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), plain(a), plain(b))
+    """`a` if the condition holds, or else `b`, for whole pytrees."""
+    return _indexed_as(b, jax.tree.map(lambda x, y: jnp.where(condition, x, y), plain(a), plain(b)))
 
 
 @jax.custom_jvp
@@ -295,4 +304,4 @@ _with_tangent.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 def with_tangent(value: T, like: T) -> T:
     """`value`, with the derivative of `like`."""
-    return _with_tangent(plain(value), plain(like))
+    return _indexed_as(value, _with_tangent(plain(value), plain(like)))

@@ -7,10 +7,10 @@ Only the upper triangle is used. The factor keeps the reciprocals of its diagona
 import math
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ds, lax
 
 from pallas_sim.geometry.vectors import matvec, outer, vecmat
-from pallas_sim.kernels import CholeskySolve, Index, add, get, loop, loop_down, put, together
+from pallas_sim.kernels import CholeskySolve, Index, empty, loop, loop_down, together
 from pallas_sim.rigid.model.system import MOST_NUMBERS, TILE, Topology
 
 
@@ -19,11 +19,16 @@ def _place(row: Index, column: Index) -> tuple[Index, Index, Index]:
 
 
 def add_entry(matrix: Array, value: Array, row: Index, column: Index) -> Array:
-    return add(matrix, value, *_place(row, column))
+    return matrix.at[_place(row, column)].add(value)
+
+
+def in_tile(tile: Index) -> Index:
+    """The rows or the entries of a vector that belong to a tile."""
+    return ds(tile * TILE, TILE)
 
 
 def _tile(matrix: Array, row: Index, column: Index) -> Array:
-    return get(matrix, column, row * TILE, size=TILE)
+    return matrix[column, in_tile(row)]
 
 
 def zeros(n: int, dtype: jnp.dtype, tiles: Index) -> Array:
@@ -36,9 +41,9 @@ def zeros(n: int, dtype: jnp.dtype, tiles: Index) -> Array:
 
     def clear_panel(column: Index, matrix: Array) -> Array:
         block = jnp.zeros((TILE, TILE), dtype)
-        return loop(0, column + 1, lambda row, matrix: put(matrix, block, column, row * TILE), matrix)
+        return loop(0, column + 1, lambda row, matrix: matrix.at[column, in_tile(row)].set(block), matrix)
 
-    return loop(0, tiles, clear_panel, lax.empty((n // TILE, n, TILE), dtype))
+    return loop(0, tiles, clear_panel, empty((n // TILE, n, TILE), dtype))
 
 
 def from_sparse(tree: Topology, sparse: Array) -> Array:
@@ -46,14 +51,14 @@ def from_sparse(tree: Topology, sparse: Array) -> Array:
 
     def spread_row(dof: Index, matrix: Array) -> Array:
         def spread(level: Index, matrix: Array) -> Array:
-            return put(matrix, get(sparse, dof, level), *_place(get(tree.dof_path, dof, level), dof))
+            return matrix.at[_place(tree.dof_path[dof, level], dof)].set(sparse[dof, level])
 
-        return loop(0, get(tree.dof_depth, dof) + 1, spread, matrix)
+        return loop(0, tree.dof_depth[dof] + 1, spread, matrix)
 
     n = tree.padded_nv
     matrix = zeros(n, sparse.dtype, n // TILE)
     for k in range(tree.nv, n):
-        matrix = put(matrix, 1, k // TILE, k, k % TILE)
+        matrix = matrix.at[k // TILE, k, k % TILE].set(1)
     return loop(0, tree.nv, spread_row, matrix)
 
 
@@ -63,25 +68,26 @@ def factorize(matrix: Array, tiles: Index | None = None) -> Array:
 
     def remainder(factor: Array, row: Index, column: Index) -> Array:
         def subtract(k: Index, tile: Array) -> Array:
-            return tile - outer(get(factor, row, k), get(factor, column, k))
+            return tile - outer(factor[row, k], factor[column, k])
 
         return loop(0, row * TILE, subtract, _tile(matrix, row, column))
 
     def eliminate(row: Index, factor: Array) -> Array:
         corner = _factor_tile(remainder(factor, row, row), _tile(matrix, row, row))
-        factor = put(factor, corner, row, row * TILE)
+        factor = factor.at[row, in_tile(row)].set(corner)
 
         def beside(column: Index, factor: Array) -> Array:
             tile = remainder(factor, row, column)
-            return put(factor, _solve_lower(_tile(factor, row, row), tile), column, row * TILE)
+            return factor.at[column, in_tile(row)].set(_solve_lower(_tile(factor, row, row), tile))
 
         return loop(row + 1, tiles, beside, factor)
 
-    return loop(0, tiles, eliminate, lax.empty(matrix.shape, matrix.dtype))
+    return loop(0, tiles, eliminate, empty(matrix.shape, matrix.dtype))
 
 
 def _factor_tile(tile: Array, original: Array) -> Array:
-    rest, rows = list(tile), []
+    rest = list(tile)
+    rows = []
     for k in range(TILE):
         # A pivot lost to rounding is replaced by the size of that rounding.
         scale = lax.rsqrt(jnp.maximum(rest[k][k], jnp.finfo(tile.dtype).eps * jnp.abs(original[k, k])))
@@ -111,16 +117,19 @@ def _solve_upper(corner: Array, b: Array) -> Array:
 def solve(factor: Array, b: Array, tiles: Index | None = None) -> Array:
     tiles = len(factor) if tiles is None else tiles
 
-    def part(x: Array, tile: Index) -> Array:
-        return get(x, tile * TILE, size=TILE)
-
     def forwards(k: Index, x: Array) -> Array:
-        rest = loop(0, k, lambda i, rest: rest - vecmat(part(x, i), _tile(factor, i, k)), part(x, k))
-        return put(x, _solve_lower(_tile(factor, k, k), rest), k * TILE)
+        def subtract(i: Index, rest: Array) -> Array:
+            return rest - vecmat(x[in_tile(i)], _tile(factor, i, k))
+
+        rest = loop(0, k, subtract, x[in_tile(k)])
+        return x.at[in_tile(k)].set(_solve_lower(_tile(factor, k, k), rest))
 
     def backwards(k: Index, x: Array) -> Array:
-        rest = loop(k + 1, tiles, lambda i, rest: rest - matvec(_tile(factor, k, i), part(x, i)), part(x, k))
-        return put(x, _solve_upper(_tile(factor, k, k), rest), k * TILE)
+        def subtract(i: Index, rest: Array) -> Array:
+            return rest - matvec(_tile(factor, k, i), x[in_tile(i)])
+
+        rest = loop(k + 1, tiles, subtract, x[in_tile(k)])
+        return x.at[in_tile(k)].set(_solve_upper(_tile(factor, k, k), rest))
 
     return loop_down(tiles, backwards, loop(0, tiles, forwards, b))
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, get_args, get_origin
 import jax
 import numpy as np
 
+from pallas_sim.kernels import indexed
 from pallas_sim.pytree import Struct, static
 from pallas_sim.rigid.model.appearance import Appearance, appearance_of
 from pallas_sim.rigid.model.source import Source
@@ -121,6 +122,11 @@ class Topology:
     drives: DriveTables | None
     lines: LineTables | None
     sensors: SensorTables
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                object.__setattr__(self, name, indexed(value))
 
     @functools.cached_property
     def _digest(self) -> bytes:

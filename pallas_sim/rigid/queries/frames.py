@@ -43,14 +43,14 @@ class Marks(NamedTuple):
     def poses(self, system: System, poses: Poses) -> Pose:
         def place(k: Index, number: Index, body: Index, out: Pose) -> Pose:
             if self.kind == "body":
-                return put_all(out, get_all((poses.xpos, poses.xquat), body), k)
+                return put_all(out, poses.of_body(body), k)
             return put_all(
                 out, attached(poses, body, get_all((system.site_pos, system.site_quat), number)), k
             )
 
         count, dtype = len(self.numbers), poses.xpos.dtype
         rows = numbered(np.column_stack([table(self.numbers), self.bodies(system)]))
-        return over(rows, place, (lax.empty((count, 3), dtype), lax.empty((count, 4), dtype)))
+        return over(rows, place, Pose(lax.empty((count, 3), dtype), lax.empty((count, 4), dtype)))
 
 
 def all_frames(where: Configuration, system: System) -> Frames:

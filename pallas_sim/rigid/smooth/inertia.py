@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, ds, lax
 
 from pallas_sim.geometry.vectors import TINY, dot
-from pallas_sim.kernels import Index, TreeSolve, add, get, loop, loop_down, over, put, together
+from pallas_sim.kernels import Index, TreeSolve, empty, indexed, loop, loop_down, over, together
 from pallas_sim.rigid.model.system import TILE, System, Topology
 from pallas_sim.rigid.smooth.kinematics import Poses, inertial_axes, kinematics
 from pallas_sim.rigid.smooth.spatial import body_inertia, inertia_times
@@ -30,9 +30,9 @@ def link_inertias(system: System, poses: Poses) -> Array:
 
     def weigh(body: Index, dof: Index, inertias: Array) -> Array:
         axes = inertial_axes(system, poses, body)
-        center = get(poses.xipos, body) - get(poses.origin, dof)
-        inertia = body_inertia(get(system.body_mass, body), get(system.body_inertia, body), axes, center)
-        return add(inertias, inertia, dof)
+        center = poses.xipos[body] - poses.origin[dof]
+        inertia = body_inertia(system.body_mass[body], system.body_inertia[body], axes, center)
+        return inertias.at[dof].add(inertia)
 
     return over(system.topology.moving_bodies, weigh, jnp.zeros((system.nv, 10), poses.xpos.dtype))
 
@@ -41,20 +41,26 @@ def sum_subtrees(tree: Topology, values: Array) -> Array:
     """Adds to each DoF's row those of all its descendants."""
 
     def pass_up(dof: Index, parent: Index, values: Array) -> Array:
-        return add(values, get(values, dof), parent)
+        return values.at[parent].add(values[dof])
 
     edges = np.column_stack([np.arange(tree.nv, dtype=np.int32), tree.dof_parentid])
     return over(edges[tree.dof_parentid >= 0][::-1], pass_up, values)
 
 
+def from_the_world(tree: Topology, motion: Array) -> Array:
+    """(nv + 1, 6): the world's motion in row 0, and room for that of the link behind each DoF."""
+    return empty((tree.nv + 1, 6), motion.dtype).at[0].set(motion)
+
+
 def link_motions(tree: Topology, poses: Poses, rates: Array) -> Array:
     """(nv + 1, 6): the motion of the world, and then of the link behind each DoF, at these joint rates."""
+    rates = indexed(rates)
 
     def descend(dof: Index, motions: Array) -> Array:
-        above = get(motions, get(tree.dof_parentid, dof) + 1)
-        return put(motions, above + get(poses.motion, dof) * get(rates, dof), dof + 1)
+        above = motions[tree.dof_parentid[dof] + 1]
+        return motions.at[dof + 1].set(above + poses.motion[dof] * rates[dof])
 
-    return loop(0, tree.nv, descend, put(lax.empty((tree.nv + 1, 6), rates.dtype), jnp.zeros(6), 0))
+    return loop(0, tree.nv, descend, from_the_world(tree, jnp.zeros(6, rates.dtype)))
 
 
 def sparse_mass(system: System, poses: Poses, links: Array) -> Array:
@@ -62,64 +68,66 @@ def sparse_mass(system: System, poses: Poses, links: Array) -> Array:
     composite = sum_subtrees(tree, links)
 
     def fill_row(dof: Index, mass: Array) -> Array:
-        motion, depth = get(poses.motion, dof), get(tree.dof_depth, dof)
-        momentum = inertia_times(get(composite, dof), motion)
+        motion, depth = poses.motion[dof], tree.dof_depth[dof]
+        momentum = inertia_times(composite[dof], motion)
 
         def couple(level: Index, mass: Array) -> Array:
-            return put(mass, dot(get(poses.motion, get(tree.dof_path, dof, level)), momentum), dof, level)
+            ancestor = tree.dof_path[dof, level]
+            return mass.at[dof, level].set(dot(poses.motion[ancestor], momentum))
 
         mass = loop(0, depth, couple, mass)
-        return put(mass, dot(motion, momentum) + get(system.dof_armature, dof), dof, depth)
+        return mass.at[dof, depth].set(dot(motion, momentum) + system.dof_armature[dof])
 
     return loop(0, tree.nv, fill_row, jnp.zeros(tree.dof_path.shape, links.dtype))
 
 
 def factorize(tree: Topology, matrix: Array) -> Factor:
     def eliminate(dof: Index, factor: Factor) -> Factor:
-        depth, end = get(tree.dof_depth, dof), get(tree.dof_end, dof)
+        depth, end = tree.dof_depth[dof], tree.dof_end[dof]
 
         def reduce_tile(tile: Index, rows: Array) -> Array:
-            def subtract(below: Index, entries: Array) -> Array:
-                scale = get(rows, below, depth) * get(factor.inverse_diagonal, below)
-                return entries - scale * get(rows, below, tile * TILE, size=TILE)
-
             # The last tile runs past the diagonal, into places that nothing reads.
-            entries = loop(dof + 1, end, subtract, get(matrix, dof, tile * TILE, size=TILE))
-            return put(rows, entries, dof, tile * TILE)
+            levels = ds(tile * TILE, TILE)
+
+            def subtract(below: Index, entries: Array) -> Array:
+                scale = rows[below, depth] * factor.inverse_diagonal[below]
+                return entries - scale * rows[below, levels]
+
+            return rows.at[dof, levels].set(loop(dof + 1, end, subtract, matrix[dof, levels]))
 
         rows = loop(0, lax.div(depth, jnp.int32(TILE)) + 1, reduce_tile, factor.rows)
-        pivot = jnp.maximum(get(rows, dof, depth), TINY)
-        return Factor(rows, put(factor.inverse_diagonal, 1 / pivot, dof))
+        pivot = jnp.maximum(rows[dof, depth], TINY)
+        return Factor(rows=rows, inverse_diagonal=factor.inverse_diagonal.at[dof].set(1 / pivot))
 
-    empty = Factor(lax.empty(matrix.shape, matrix.dtype), lax.empty((tree.nv,), matrix.dtype))
-    return loop_down(tree.nv, eliminate, empty)
+    room = Factor(rows=empty(matrix.shape, matrix.dtype), inverse_diagonal=empty((tree.nv,), matrix.dtype))
+    return loop_down(tree.nv, eliminate, room)
 
 
 def _over_descendants(tree: Topology, matrix: Array, x: Array, dof: Index) -> Array:
-    depth = get(tree.dof_depth, dof)
+    depth = tree.dof_depth[dof]
 
     def accumulate(below: Index, total: Array) -> Array:
-        return total + get(matrix, below, depth) * get(x, below)
+        return total + matrix[below, depth] * x[below]
 
-    return loop(dof + 1, get(tree.dof_end, dof), accumulate, jnp.zeros((), x.dtype))
+    return loop(dof + 1, tree.dof_end[dof], accumulate, jnp.zeros((), x.dtype))
 
 
 def _over_ancestors(tree: Topology, matrix: Array, x: Array, dof: Index) -> Array:
     def accumulate(level: Index, total: Array) -> Array:
-        return total + get(matrix, dof, level) * get(x, get(tree.dof_path, dof, level))
+        return total + matrix[dof, level] * x[tree.dof_path[dof, level]]
 
-    return loop(0, get(tree.dof_depth, dof), accumulate, jnp.zeros((), x.dtype))
+    return loop(0, tree.dof_depth[dof], accumulate, jnp.zeros((), x.dtype))
 
 
 def back_solve(tree: Topology, factor: Factor, b: Array) -> Array:
     """Solves L^T D L x = b. Entries of `b` past nv pass through."""
 
     def upwards(dof: Index, x: Array) -> Array:  # the L^T solve, and the scaling by 1 / D
-        rest = get(x, dof) - _over_descendants(tree, factor.rows, x, dof)
-        return put(x, rest * get(factor.inverse_diagonal, dof), dof)
+        rest = x[dof] - _over_descendants(tree, factor.rows, x, dof)
+        return x.at[dof].set(rest * factor.inverse_diagonal[dof])
 
     def downwards(dof: Index, x: Array) -> Array:  # the L solve
-        return add(x, -_over_ancestors(tree, factor.rows, x, dof) * get(factor.inverse_diagonal, dof), dof)
+        return x.at[dof].add(-_over_ancestors(tree, factor.rows, x, dof) * factor.inverse_diagonal[dof])
 
     return loop(0, tree.nv, downwards, loop_down(tree.nv, upwards, b))
 
@@ -130,23 +138,28 @@ def warp_solve(tree: Topology) -> TreeSolve:
 
 def back_solve_together(tree: Topology, factor: Factor, b: Array) -> Array:
     """`back_solve`, which on a GPU a warp may do."""
-    return together(warp_solve(tree), lambda *xs: back_solve(tree, Factor(*xs[:2]), xs[2]), *factor, b)
+
+    def alone(rows: Array, inverse_diagonal: Array, b: Array) -> Array:
+        return back_solve(tree, Factor(rows=rows, inverse_diagonal=inverse_diagonal), b)
+
+    return together(warp_solve(tree), alone, factor.rows, factor.inverse_diagonal, b)
 
 
 def multiply(tree: Topology, matrix: Array, x: Array) -> Array:
     """The product with `x`. Entries past nv are zero."""
+    x = indexed(x)
 
-    def row(dof: Index, product: Array) -> Array:
-        own = get(matrix, dof, get(tree.dof_depth, dof)) * get(x, dof)
+    def fill(dof: Index, product: Array) -> Array:
+        own = matrix[dof, tree.dof_depth[dof]] * x[dof]
         others = _over_ancestors(tree, matrix, x, dof) + _over_descendants(tree, matrix, x, dof)
-        return put(product, own + others, dof)
+        return product.at[dof].set(own + others)
 
-    return loop(0, tree.nv, row, jnp.zeros_like(x))
+    return loop(0, tree.nv, fill, jnp.zeros_like(x))
 
 
 def trace(tree: Topology, matrix: Array) -> Array:
     def accumulate(dof: Index, total: Array) -> Array:
-        return total + get(matrix, dof, get(tree.dof_depth, dof))
+        return total + matrix[dof, tree.dof_depth[dof]]
 
     return loop(0, tree.nv, accumulate, jnp.zeros((), matrix.dtype))
 
@@ -154,10 +167,10 @@ def trace(tree: Topology, matrix: Array) -> Array:
 def to_dense(tree: Topology, matrix: Array) -> Array:
     def spread_row(dof: Index, dense: Array) -> Array:
         def spread(level: Index, dense: Array) -> Array:
-            entry, other = get(matrix, dof, level), get(tree.dof_path, dof, level)
-            return put(put(dense, entry, dof, other), entry, other, dof)
+            entry, other = matrix[dof, level], tree.dof_path[dof, level]
+            return dense.at[dof, other].set(entry).at[other, dof].set(entry)
 
-        return loop(0, get(tree.dof_depth, dof) + 1, spread, dense)
+        return loop(0, tree.dof_depth[dof] + 1, spread, dense)
 
     return loop(0, tree.nv, spread_row, jnp.zeros((tree.nv, tree.nv), matrix.dtype))
 

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from pallas_sim.geometry.vectors import dot
-from pallas_sim.kernels import Index, add, get, loop, loop_down, put
+from pallas_sim.kernels import Index, empty, loop, loop_down
 from pallas_sim.rigid.constraints import cholesky
+from pallas_sim.rigid.constraints.cholesky import in_tile
 from pallas_sim.rigid.model.system import TILE, Topology
 from pallas_sim.rigid.smooth import inertia
 
@@ -55,58 +56,58 @@ class Island(NamedTuple):
 
     def map(self, f: Callable[..., Array], *vectors: Array, into: Array | None = None) -> Array:
         def fill(tile: Index, out: Array) -> Array:
-            parts = [get(out if x is into else x, tile * TILE, size=TILE) for x in vectors]
-            return put(out, f(*parts), tile * TILE)
+            parts = [(out if x is into else x)[in_tile(tile)] for x in vectors]
+            return out.at[in_tile(tile)].set(f(*parts))
 
         return loop(0, self.tiles, fill, self._room() if into is None else into)
 
     def _room(self) -> Array:
-        return lax.empty(self.reach.shape, self.mass.dtype)
+        return empty(self.reach.shape, self.mass.dtype)
 
     def dot(self, a: Array, b: Array) -> Array:
         def accumulate(tile: Index, total: Array) -> Array:
-            return total + dot(get(a, tile * TILE, size=TILE), get(b, tile * TILE, size=TILE))
+            return total + dot(a[in_tile(tile)], b[in_tile(tile)])
 
         return loop(0, self.tiles, accumulate, jnp.zeros((), a.dtype))
 
-    def _before(self, i: Index, visit: Callable[[Index, Array], Array], x: Array) -> Array:
-        return loop(1, get(self.reach, i) + 1, visit, x)
+    def _over_diagonals(self, i: Index, visit: Callable[[Index, Array], Array], x: Array) -> Array:
+        """Runs `x = visit(k, x)` for each DoF i - k that is coupled with DoF i."""
+        return loop(1, self.reach[i] + 1, visit, x)
 
     def mass_times(self, x: Array) -> Array:
-        def row(i: Index, product: Array) -> Array:
+        def add_row(i: Index, product: Array) -> Array:
             def couple(k: Index, product: Array) -> Array:
-                entry = get(self.mass, i, k)
-                return add(add(product, entry * get(x, i), i - k), entry * get(x, i - k), i)
+                entry = self.mass[i, k]
+                return product.at[i - k].add(entry * x[i]).at[i].add(entry * x[i - k])
 
-            return self._before(i, couple, put(product, get(self.mass, i, 0) * get(x, i), i))
+            return self._over_diagonals(i, couple, product.at[i].set(self.mass[i, 0] * x[i]))
 
-        return loop(0, self.tiles * TILE, row, self._room())
+        return loop(0, self.tiles * TILE, add_row, self._room())
 
     def mass_solve(self, b: Array) -> Array:
         rows, inverse = self.factor
 
         def upwards(i: Index, x: Array) -> Array:
-            own = get(x, i) * get(inverse, i)
-            return self._before(i, lambda k, x: add(x, -get(rows, i, k) * own, i - k), put(x, own, i))
+            own = x[i] * inverse[i]
+            return self._over_diagonals(i, lambda k, x: x.at[i - k].add(-rows[i, k] * own), x.at[i].set(own))
 
         def downwards(i: Index, x: Array) -> Array:
-            return self._before(
-                i, lambda k, x: add(x, -get(rows, i, k) * get(inverse, i) * get(x, i - k), i), x
-            )
+            return self._over_diagonals(i, lambda k, x: x.at[i].add(-rows[i, k] * inverse[i] * x[i - k]), x)
 
         return loop(0, self.tiles * TILE, downwards, loop_down(self.tiles * TILE, upwards, b))
 
     def mass_trace(self) -> Array:
-        return loop(
-            0, self.tiles * TILE, lambda i, s: s + get(self.mass, i, 0), jnp.zeros((), self.mass.dtype)
-        )
+        zero = jnp.zeros((), self.mass.dtype)
+        return loop(0, self.tiles * TILE, lambda i, total: total + self.mass[i, 0], zero)
 
     def dense_mass(self) -> Array:
-        def spread(i: Index, matrix: Array) -> Array:
-            own = get(self.mass, i, 0)
-            matrix = cholesky.add_entry(matrix, jnp.where(own == 0, 1, own), i, i)
-            return self._before(i, lambda k, m: cholesky.add_entry(m, get(self.mass, i, k), i - k, i), matrix)
+        def spread_row(i: Index, matrix: Array) -> Array:
+            def spread(k: Index, matrix: Array) -> Array:
+                return cholesky.add_entry(matrix, self.mass[i, k], i - k, i)
 
-        return loop(
-            0, self.tiles * TILE, spread, cholesky.zeros(len(self.reach), self.mass.dtype, self.tiles)
-        )
+            own = self.mass[i, 0]
+            matrix = cholesky.add_entry(matrix, jnp.where(own == 0, 1, own), i, i)
+            return self._over_diagonals(i, spread, matrix)
+
+        zeros = cholesky.zeros(len(self.reach), self.mass.dtype, self.tiles)
+        return loop(0, self.tiles * TILE, spread_row, zeros)

@@ -294,8 +294,7 @@ def _over_islands(scene: Scene, visit: Callable[[_Local, T], T], carry: T, idle_
 
 def _idle_residuals(scene: Scene, qacc: Array) -> PerRow:
     """Room for all residuals. Those of rows that are in no island are set."""
-    whole = Problem(scene.system, None, qacc, qacc, scene.constraints.kinds)
-    residuals = minimize.residuals_at(whole, qacc)
+    residuals = minimize.residuals_at(scene.constraints.kinds, qacc)
     if scene.system.topology.pairs:
         residuals["contacts"] = contacts.empty_rows(scene.system, scene.found).aref
     return residuals
@@ -321,7 +320,7 @@ def curvature_at(scene: Scene, qacc: Array) -> tuple[PerRow, Callable[[Array], A
     """As `solver.curvature_at`. No factor is kept, so each use of the function builds the islands again."""
 
     def measure(local: _Local, whole: PerRow) -> PerRow:
-        return local.scatter_rows(minimize.residuals_at(local.problem, local.gather(qacc)), whole)
+        return local.scatter_rows(minimize.residuals_at(local.problem.kinds, local.gather(qacc)), whole)
 
     residuals = _over_islands(scene, measure, _idle_residuals(scene, qacc))
 
