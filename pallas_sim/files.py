@@ -1,4 +1,4 @@
-"""Writing a file so that a kill leaves either the old one or the new one."""
+"""Reading text in whatever encoding it was saved, and writing files that are never seen half written."""
 
 import contextlib
 import errno
@@ -11,6 +11,14 @@ from typing import BinaryIO
 
 Path = str | os.PathLike[str]
 
+# Left to choose among all that it knows, chardet may take plain ASCII for an escape code such as UTF-7.
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_LEGACY = ("ascii", "cp1250", "cp1251", "cp1252", "cp932", "cp949", "gb18030", "big5")
+
+
+class NotText(ValueError):
+    """The bytes are not text. The caller adds the name of the file."""
+
 
 def as_path(path: Path) -> pathlib.Path:
     if not isinstance(path, str | os.PathLike):
@@ -18,21 +26,68 @@ def as_path(path: Path) -> pathlib.Path:
     return pathlib.Path(path).expanduser()
 
 
+def encoding_of(data: bytes) -> str:
+    """The codec for text that starts with `data`. It drops a byte order mark."""
+    import chardet  # takes a twentieth of a second
+
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_UNICODE + _LEGACY)
+    if found["encoding"] is None:
+        raise NotText(
+            f"it starts with {data[:8]!r} and looks like binary data ({found['mime_type']}), not text; "
+            "check that it is the right file, and if it is text, start it with another word"
+        )
+    return found["encoding"]
+
+
+def decode(data: bytes) -> str:
+    """The text that `data` spells, with its line ends as they are. Raises `NotText`."""
+    return data.decode(encoding_of(data), errors="replace")
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` once it is whole and on the disk."""
+def naming(path: Path) -> Iterator[None]:
+    """Names `path` in an error of the system that names no file, as that of a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = os.fspath(path)
+        raise
+
+
+@contextlib.contextmanager
+def drafting(path: Path, *, private: bool = False, durable: bool = True) -> Iterator[pathlib.Path]:
+    """The path of an empty draft, which takes the place of `path` if the block ends without an error.
+
+    Args:
+        private: only its owner may read or write the file. Otherwise it keeps the old file's mode.
+        durable: wait until the draft is on the disk, so that a power cut too leaves the old file or the new.
+    """
     target = as_path(path).resolve()  # a link stays one
     if target.exists() and not target.is_file():
         raise IsADirectoryError(errno.EISDIR, "This is a folder or a device; name a file", str(path))
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, partial)
-        os.replace(partial, target)
+        draft.touch(0o600 if private else 0o666, exist_ok=False)
+        yield draft
+        if durable:
+            with open(draft, "r+b") as file:
+                os.fsync(file.fileno())
+        if target.exists() and not private:
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    except OSError as error:
+        if error.errno is not None and str(error.filename or draft) == str(draft):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # on a read-only disk this fails too, and would hide the cause
+            draft.unlink()
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, private: bool = False, durable: bool = True) -> Iterator[BinaryIO]:
+    """The draft of `drafting`, open for writing."""
+    with drafting(path, private=private, durable=durable) as draft, open(draft, "wb") as file:
+        yield file

@@ -4,7 +4,6 @@ CasADi's own reader loads the library of an `external`, and runs the compiler co
 `jit` names. So CasADi gets a file only after every function in it has been found and checked.
 """
 
-import codecs
 import functools
 import os
 import re
@@ -14,6 +13,7 @@ from typing import Any
 
 from pallas_sim.casadi import stream
 from pallas_sim.casadi.library import casadi
+from pallas_sim.files import NotText, Path, as_path, decode
 
 MAX_BYTES = 2**28
 
@@ -51,9 +51,9 @@ class _Problem(Exception):
     """What is wrong with a file, as the rest of a sentence that starts with its name."""
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: Path) -> Any:
     """The `casadi.Function` in a file written by `Function.save`, or holding `Function.serialize()`."""
-    with open(os.path.expanduser(path), "rb") as file:
+    with open(as_path(path), "rb") as file:
         too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
         raw = b"" if too_large else file.read(MAX_BYTES + 1)
     try:
@@ -66,9 +66,10 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def _decoded(raw: bytes) -> bytes:
     """The bytes that the text spells, whatever an editor did to its encoding and line ends."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raw = raw.decode("utf-16", "replace").encode()
-    raw = raw.removeprefix(codecs.BOM_UTF8).strip()
+    try:
+        raw = decode(raw).encode().strip()
+    except NotText:
+        raise _Problem("is not a CasADi file: it holds binary data, and Function.save writes text") from None
     if raw.startswith(b"version https://git-lfs"):
         raise _Problem("is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
     text = raw.translate(None, b" \t\r\n\x1a")

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from pallas_sim.files import drafting
 from pallas_sim.io.records import ParticleData
-from pallas_sim.io.text import replacing
 
 Surface = tuple[np.ndarray, np.ndarray]  # vertices (m, 3), and triangles or segments
 
@@ -17,7 +17,7 @@ def _save(path: pathlib.Path, points: np.ndarray, cells: np.ndarray, **arrays: n
     import meshio  # takes a third of a second
 
     kind = ("vertex", "line", "triangle")[cells.shape[1] - 1]
-    with replacing(path) as draft:
+    with drafting(path, durable=False) as draft:
         meshio.Mesh(points, [(kind, cells)], point_data=arrays).write(draft, file_format="vtu")
 
 
@@ -39,7 +39,7 @@ def _list(path: pathlib.Path, entries: Sequence[ElementTree.Element]) -> None:
     root = ElementTree.Element("VTKFile", type="Collection", version="0.1")
     ElementTree.SubElement(root, "Collection").extend(entries)
     ElementTree.indent(root)
-    with replacing(path) as draft:
+    with drafting(path, durable=False) as draft:
         ElementTree.ElementTree(root).write(draft, "utf-8", xml_declaration=True)
 
 
