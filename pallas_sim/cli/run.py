@@ -110,16 +110,21 @@ class _Output(Checkpointed):
     def __init__(
         self, job: Job, folder: pathlib.Path, resume: bool, settings: dict[str, Any], is_named: bool
     ) -> None:
-        super().__init__(None, folder, resume)
-        self.job, self.kept_every = job, settings.get("every")
+        super().__init__(folder, resume)
+        self.job = job
+        self.kept_every = settings.get("every")
         self.fixed |= {"settings": settings, "steps": job.steps}
         self.is_lasting = bool(is_named or resume or job.scene or self.kept_every or folder.exists())
-        self.began, self.stepping = time.perf_counter(), 0.0
+        self.began = time.perf_counter()
+        self.stepping = 0.0  # seconds
+
+    def frames_by(self, done: int) -> int:
+        return done // self.kept_every if self.kept_every else 0
 
     def start(self, state: Any, system: Any, steps: int, every: int) -> tuple[Any, int]:
         state, self.first = super().start(state, system, steps, every)
         self.frame_step = self.first - self.first % every
-        if not self.resume:
+        if not self.writer.count:
             frames.clear(self.folder)
         if self.is_lasting and not self.resume:
             self.keep(state, 0)
@@ -134,8 +139,7 @@ class _Output(Checkpointed):
         if self.job.scene:
             self.job.scene.write(frame)
         if self.kept_every and self.frame_step % self.kept_every == 0:
-            row = jax.tree.map(lambda x: x[None], frame[0])
-            frames.write(self.folder, row, self.frame_step // self.kept_every - 1)
+            self.writer.append(jax.tree.map(lambda x: x[None], frame[0]))
 
     def reached(self, state: Any, done: int, seconds: float) -> None:
         self.stepping += seconds

@@ -68,9 +68,9 @@ def rollout(
         if output is not None or on_frame is not None:
             raise TypeError("output= and on_frame= work on the host; call this rollout outside jit and grad")
         return _traced(plan, steps, state, system, sequence)
-    sink: Output = InMemory() if on_frame is None else Streamed(None)
+    sink: Output = InMemory() if on_frame is None else Streamed()
     if output is not None:  # the command brings an Output of its own
-        sink = output if isinstance(output, Output) else InFolder(None, as_path(output), resume)
+        sink = output if isinstance(output, Output) else InFolder(as_path(output), resume)
     return host.Run(plan, steps, system, sequence, sink, on_frame).finish(state, progress)
 
 

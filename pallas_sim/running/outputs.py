@@ -4,7 +4,6 @@ import pathlib
 import signal
 import time
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from pallas_sim.convert import to_numpy
 from pallas_sim.health import on_host
 from pallas_sim.hosts import agreed, wait_for_hosts
 from pallas_sim.running.plan import default_frame
-from pallas_sim.saving import frames as on_disk
+from pallas_sim.saving.frames import Writer
 
 CHECKPOINT = "checkpoint.npz"
 _CHECKPOINT_SECONDS = 60.0
@@ -64,72 +63,75 @@ class InMemory(Output):
 class Streamed(Output):
     hint = "The exception has its .state; in a notebook it is sys.last_value."
 
-    def __init__(self, on_frame: Callable[[Any], Any] | None) -> None:
-        self.on_frame = on_frame
 
-    def take(self, buffer: Any, first: int, end: int) -> None:
-        if self.on_frame and end > first:
-            # Copies, because the buffer is used again and the function may keep what it gets.
-            leaves, tree = kernels.flatten(to_numpy(buffer))
-            for k in range(end - first):
-                self.on_frame(tree.unflatten([np.array(x[k]) for x in leaves]))
-
-
-class Checkpointed(Streamed):
+class Checkpointed(Output):
     """A checkpoint follows the frames that it counts on, so that any kill leaves a run to resume."""
 
     signals = (signal.SIGINT, signal.SIGTERM)  # a job scheduler asks before it kills
 
-    def __init__(self, on_frame: Callable[[Any], Any] | None, folder: pathlib.Path, resume: bool) -> None:
-        super().__init__(on_frame)
-        self.folder, self.resume = folder, resume
+    def __init__(self, folder: pathlib.Path, resume: bool) -> None:
+        self.folder = folder
+        self.resume = resume
         self.hint = f"The run is saved in {folder}, and resume=True goes on from there."
         self.fixed: dict[str, Any] = {}  # what a checkpoint holds beside the state and the step
+        self.writer = Writer(folder)
+
+    def frames_by(self, done: int) -> int:
+        """How many frames the folder holds after so many steps."""
+        return done // self.fixed["every"]
 
     def start(self, state: Any, system: Any, steps: int, every: int) -> tuple[Any, int]:
         self.fixed |= {"system": system, "every": every}
         self.saved_at = time.monotonic()
-        return (
-            self._restored(state, steps)
-            if self.resume and (self.folder / CHECKPOINT).exists()
-            else (state, 0)
-        )
-
-    def _restored(self, state: Any, steps: int) -> tuple[Any, int]:
+        if not (self.resume and (self.folder / CHECKPOINT).exists()):
+            return state, 0
         saved = saving.load(self.folder / CHECKPOINT, like={"state": state, **self.fixed})
+        self._check_fit(saved, state, steps)
+        self.writer.resume(self.frames_by(saved["step"]), saved.get("checksums", {}))
+        return saved["state"], saved["step"]
+
+    def _check_fit(self, saved: Any, state: Any, steps: int) -> None:
         if not isinstance(saved, dict) or not {"state", "step", "every"} <= set(saved):
             raise ValueError(f"{self.folder / CHECKPOINT} was not written by a rollout")
-        shapes = [[np.shape(x) for x in jax.tree.leaves(default_frame(s))] for s in (state, saved["state"])]
-        if shapes[0] != shapes[1]:
-            raise ValueError(f"the run in {self.folder} has a state of other shapes; name another folder")
+        run = f"the run in {self.folder}"
+        if _shapes(state) != _shapes(saved["state"]):
+            raise ValueError(f"{run} has a state of other shapes; name another folder")
         if saved["every"] != self.fixed["every"]:
-            raise ValueError(
-                f"the run in {self.folder} has a frame every {saved['every']} steps; keep to that"
-            )
+            raise ValueError(f"{run} has a frame every {saved['every']} steps; keep to that")
         if saved["step"] > steps:
-            raise ValueError(f"the run in {self.folder} is already at step {saved['step']}, beyond {steps}")
+            raise ValueError(f"{run} is already at step {saved['step']}, beyond {steps}")
         if not _is_same(saved.get("system"), self.fixed["system"]):
-            warnings.warn(f"the run in {self.folder} goes on with a system that has changed", stacklevel=1)
-        return saved["state"], saved["step"]
+            warnings.warn(f"{run} goes on with a system that has changed", stacklevel=1)
 
     def reached(self, state: Any, done: int, seconds: float) -> None:
         if agreed(time.monotonic() - self.saved_at) > _CHECKPOINT_SECONDS:
             self.keep(state, done)
 
     def keep(self, state: Any, done: int) -> None:
-        on_disk.sync(self.folder)
-        saving.save(self.folder / CHECKPOINT, {"state": state, "step": done, **self.fixed})
+        self.writer.sync()
+        checkpoint = {"state": state, "step": done, "checksums": self.writer.checksums, **self.fixed}
+        saving.save(self.folder / CHECKPOINT, checkpoint)
         self.saved_at = time.monotonic()
 
 
+def _shapes(state: Any) -> list[tuple[int, ...]]:
+    return [np.shape(x) for x in jax.tree.leaves(default_frame(state))]
+
+
 def _is_same(one: Any, other: Any) -> bool:
-    leaves = [jax.tree.leaves(to_numpy(tree)) for tree in (one, other)]
-    return len(leaves[0]) == len(leaves[1]) and all(map(np.array_equal, *leaves))
+    """By the numbers that the user gave. An earlier release's checkpoint may lack the private ones."""
+
+    def public_leaves(tree: Any) -> list[Any]:
+        keyed = jax.tree.leaves_with_path(to_numpy(tree))
+        return [x for path, x in keyed if not any(getattr(key, "name", "").startswith("_") for key in path)]
+
+    ours, theirs = public_leaves(one), public_leaves(other)
+    return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
 
 
 class InFolder(Checkpointed):
     def start(self, state: Any, system: Any, steps: int, every: int) -> tuple[Any, int]:
-        self.is_open, exists = False, (self.folder / CHECKPOINT).exists()
+        exists = (self.folder / CHECKPOINT).exists()
         if not (exists and self.resume) and (exists or any(self.folder.glob("*.npy"))):
             cure = "pass resume=True to go on with it" if exists else f"it has no {CHECKPOINT} to resume from"
             raise FileExistsError(f"{self.folder} already holds a run; {cure}, or delete it, or name another")
@@ -143,10 +145,8 @@ class InFolder(Checkpointed):
         def ready(x: Any) -> Any:
             return (x if kernels.is_key(x.dtype) else on_host(x))[: end - first]
 
-        if end > first or not self.is_open:
-            on_disk.write(self.folder, jax.tree.map(ready, buffer), first)
-            self.is_open = True
-        super().take(buffer, first, end)
+        if end > first or not self.writer.is_open:
+            self.writer.append(jax.tree.map(ready, buffer))
 
     def frames(self, buffer: Any, count: int) -> Any:
         return saving.load(self.folder, like=buffer)

@@ -4,7 +4,6 @@ import functools
 import json
 import pathlib
 import zipfile
-import zlib
 from typing import Any
 
 import jax
@@ -17,15 +16,25 @@ from pallas_sim.saving.header import header_of, tree_of
 
 _HEADER = "pallas_sim.json"
 _MAX_HEADER = 2**28  # bytes
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, LookupError, TypeError, AttributeError)
 
 
 def save(path: Path, tree: Any) -> None:
-    """Writes a state, a system or any pytree of them and of arrays to one file, by custom named *.npz.
+    """Writes states, systems and arrays to one file, from which `load` gives them back bit for bit.
 
-    An earlier file stays until the new one is whole. Of several hosts, all call and the first writes.
+    An earlier file of that name stays as it was until the new one is whole. In a program that runs on several
+    hosts, all of them must call `save`, and the first writes.
+
+    Args:
+        path: of the file, by custom with the suffix .npz. Missing folders are made.
+        tree: a state, a system, frames, an array, a random key, a number or a string, or any nest of these in
+            tuples, lists, dicts, dataclasses and other pytrees. Of your own classes and functions, only the
+            names are saved.
+
+    Raises:
+        TypeError: the tree holds something that would not come back as it is, such as a masked array.
     """
-    path, encoded = as_path(path), Encoded(tree)
+    path = as_path(path)
+    encoded = Encoded(tree)
     if jax.process_index() == 0:
         _write(path, encoded)
     else:
@@ -44,20 +53,25 @@ def _write(path: pathlib.Path, encoded: Encoded) -> None:
 
 
 def load(path: Path, like: Any = None) -> Any:
-    """What `save` wrote or, from the folder of a `rollout`, its frames, which stay on the disk.
+    """Reads a file that `save` wrote, in this release or an earlier one, or the frames of a `rollout`.
 
-    Sharded arrays are sharded again if there are enough devices. A file holds no code: your own classes and
-    functions come from `like`, which is a tree built as the saved one was, or a list of them.
+    A file holds no code, so loading one runs none. A robot needs neither MuJoCo nor its model's files.
+
+    Args:
+        path: of the file, or of the folder that was a rollout's `output`.
+        like: supplies your own classes and functions, if the saved tree had any. Give a tree built as that
+            one was, or a list of the classes and functions. Its arrays are not used.
+
+    Returns:
+        The saved tree. Arrays that were sharded are sharded again if there are enough devices. The frames of
+        a folder are read-only maps of their files, so they stay on the disk until they are used.
+
+    Raises:
+        ValueError: the file is damaged or foreign, or it needs a newer release, `like` or float64.
     """
     path = as_path(path)
-    try:
+    with decode.explained(path, "use another copy"):
         return frames.read(path, like) if path.is_dir() else _read(path, like)
-    except decode.Unreadable as error:
-        raise ValueError(f"{path} {error}") from None
-    except (*_DAMAGE, RuntimeError, OSError) as error:
-        if getattr(error, "filename", None) or isinstance(error, jax.errors.JaxRuntimeError):
-            raise
-        raise ValueError(f"{path} is damaged or cut short ({error}); use another copy") from error
 
 
 def _read(path: pathlib.Path, like: Any) -> Any:
@@ -70,5 +84,5 @@ def _read(path: pathlib.Path, like: Any) -> Any:
             if _HEADER not in archive.namelist():
                 raise decode.Unreadable("is an archive that ps.save did not write; try numpy.load")
             with archive.open(_HEADER) as member:
-                head = json.loads(member.read(_MAX_HEADER))
-            return tree_of(head, functools.partial(members.read, archive), like)
+                header = json.loads(member.read(_MAX_HEADER))
+            return tree_of(header, functools.partial(members.read, archive), like)

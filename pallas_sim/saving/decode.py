@@ -1,8 +1,13 @@
 """Puts together what `encode` took apart. A file's names only ever select from `names` and from `like`."""
 
+import contextlib
+import dataclasses
 import math
+import pathlib
 import re
-from collections.abc import Callable, Collection
+import zipfile
+import zlib
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -16,12 +21,51 @@ from pallas_sim.saving.encode import Slot
 from pallas_sim.saving.forms import SavedForm
 
 UPGRADE = "so it comes from a newer release; upgrade pallas-sim"
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+)
 
 Reader = Callable[[str, bool], np.ndarray]  # of the array with a name, which it may map if that is asked for
 
 
 class Unreadable(ValueError):
     """Its message follows the file's name."""
+
+
+@contextlib.contextmanager
+def explained(path: pathlib.Path, cure: str) -> Iterator[None]:
+    """Turns whatever a damaged file or folder leads to into a ValueError that names it."""
+    try:
+        yield
+    except Unreadable as error:
+        raise ValueError(f"{path} {error}") from None
+    except _DAMAGE as error:
+        if getattr(error, "filename", None) or isinstance(error, jax.errors.JaxRuntimeError):
+            raise
+        raise ValueError(f"{path} is damaged or cut short ({error}); {cure}") from error
+
+
+def array_names(node: Any) -> list[str]:
+    """Of all arrays in a tree of nodes."""
+    if isinstance(node, dict) and node.get("is") in ("jax", "numpy", "scalar"):
+        return [_array_name(node)]
+    children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return [name for child in children for name in array_names(child)]
+
+
+def _array_name(node: Any) -> str:
+    """It becomes part of a path, so it must not lead out of a folder."""
+    if not re.fullmatch(r"[A-Za-z0-9_.-]+", node["name"]):
+        raise Unreadable(f"is damaged: {node['name']!r} is no array's name")
+    return node["name"]
 
 
 class Decoder:
@@ -83,7 +127,15 @@ class Decoder:
         fields = {key: self.node(x) for key, x in node["fields"].items()}
         if node["type"]["is"] == "own":
             return self.made(name, fields)
-        return _record(self._as_foreign(node["type"]), name, fields, "unlike your class")
+        kind = self._as_foreign(node["type"])
+        record = _record(kind, name, fields, "unlike your class")
+        if dataclasses.is_dataclass(kind):
+            # As they were saved, whatever the class's __post_init__ has just made of them.
+            fields |= {key: self.node(x) for key, x in node.get("attributes", {}).items()}
+            for field in dataclasses.fields(kind):
+                if field.name in fields:
+                    object.__setattr__(record, field.name, fields[field.name])
+        return record
 
     def made(self, name: str, saved: dict[str, Any]) -> Any:
         """One of this package's types, from the names that it and its fields have in a file."""
@@ -103,9 +155,7 @@ class Decoder:
         return shell.tree.unflatten([self.node(leaf) for _, leaf in node["leaves"]])
 
     def _as_numpy(self, node: Any, mapped: bool = False) -> np.ndarray:
-        if not re.fullmatch(r"[A-Za-z0-9_.-]+", node["name"]):
-            raise Unreadable(f"is damaged: {node['name']!r} is no array's name")
-        array = self.read(node["name"], mapped)
+        array = self.read(_array_name(node), mapped)
         return array.view(jnp.dtype(node["dtype"])) if "dtype" in node else array
 
     def _as_scalar(self, node: Any) -> Any:

@@ -50,6 +50,8 @@ class Encoded:
         if isinstance(x, Slot):
             return {"is": "slot", "number": int(x)}
         if isinstance(x, np.dtype):
+            if x.kind in "SUT" or not x.isnative or (x.kind == "V" and x.isbuiltin != 2):
+                raise TypeError(f"tree{path} is the dtype {x}, which has no plain name; save it as a string")
             return {"is": "dtype", "name": x.name}
         if isinstance(x, Mesh | AbstractMesh):
             return _mesh(x)
@@ -85,7 +87,10 @@ class Encoded:
             fields[key] = self._node(
                 getattr(record, key), f"{path}.{key}", is_static or _is_static(record, key)
             )
-        return {"is": "record", "type": self._named(type(record)), "fields": fields}
+        node = {"is": "record", "type": self._named(type(record)), "fields": fields}
+        if name is None and not self._is_like and (attributes := _attributes(record)):
+            node["attributes"] = {key: self._node(x, f"{path}.{key}") for key, x in attributes.items()}
+        return node
 
     def _other(self, x: Any, path: str, is_static: bool) -> dict[str, Any]:
         if jax.tree_util.all_leaves([x]):
@@ -112,6 +117,11 @@ class Encoded:
         return {"is": "foreign", "name": name, "number": number}
 
     def _array(self, x: Any, path: str) -> dict[str, Any]:
+        if isinstance(x, np.ndarray) and not _is_plain(type(x)):
+            raise TypeError(
+                f"tree{path} is a {type(x).__name__}, of which only the bare numbers would come back; save "
+                "np.asarray of it, and beside that whatever else you need, such as a mask or a unit"
+            )
         kind = "jax" if isinstance(x, jax.Array) else "numpy" if isinstance(x, np.ndarray) else "scalar"
         node: dict[str, Any] = {"is": kind, "name": self._free_name(path)}
         if kind == "jax" and isinstance(x.sharding, NamedSharding) and len(x.sharding.device_set) > 1:
@@ -142,6 +152,28 @@ class Shell:
 
     tree: PyTreeDef
     keys: list[str]
+
+
+def _is_plain(kind: type) -> bool:
+    """Whether an array of this kind means no more than its numbers."""
+    return kind in (np.ndarray, np.memmap) or kind.__module__.startswith("pallas_sim.")
+
+
+def _attributes(record: Any) -> dict[str, Any]:
+    """The data in those fields of a dataclass that its constructor does not take.
+
+    Anything else in such a field, such as a function or an open file, is left for the class to make again.
+    """
+
+    def is_data(value: Any) -> bool:
+        try:
+            return not Encoded(value).foreign
+        except TypeError:
+            return False
+
+    fields = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
+    values = {x.name: getattr(record, x.name) for x in fields if not x.init and hasattr(record, x.name)}
+    return {name: value for name, value in values.items() if is_data(value)}
 
 
 def _is_static(record: Any, name: str) -> bool:

@@ -1,6 +1,7 @@
 """Arrays as .npy members of a zip archive. A sharded one passes through a host's memory shard by shard."""
 
 import struct
+import tokenize
 import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
@@ -11,11 +12,13 @@ import numpy as np
 from pallas_sim.health import on_host
 from pallas_sim.hosts import shared
 
+Array = jax.Array | np.ndarray | np.generic
 
-def pieces(x: Any) -> Iterator[np.ndarray]:
+
+def pieces(x: Array) -> Iterator[np.ndarray]:
     """Runs of rows that make up `x`. Every host must go through all of them."""
     shape = x.sharding.shard_shape(x.shape) if isinstance(x, jax.Array) else x.shape
-    if shape == x.shape or shape[1:] != x.shape[1:]:
+    if not isinstance(x, jax.Array) or shape == x.shape or shape[1:] != x.shape[1:]:
         yield on_host(x)
         return
     holders = {index[0].start: device for device, index in x.sharding.devices_indices_map(x.shape).items()}
@@ -25,16 +28,37 @@ def pieces(x: Any) -> Iterator[np.ndarray]:
         yield data if x.is_fully_addressable else shared(data, device in local)
 
 
-def write(archive: zipfile.ZipFile, name: str, x: Any) -> None:
+def write(archive: zipfile.ZipFile, name: str, x: Array) -> None:
     with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-        write_header(member, x.shape, x.dtype)
-        for piece in pieces(x):
-            member.write(as_bytes(piece))
+        write_array(member, x)
+
+
+def write_array(file: IO[bytes], x: Array) -> None:
+    write_header(file, x.shape, x.dtype)
+    for piece in pieces(x):
+        file.write(as_bytes(piece))
 
 
 def write_header(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> None:
     layout = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(file, layout)
+
+
+def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether the array is transposed, and the dtype."""
+    np.lib.format.read_magic(file)
+    try:
+        shape, is_transposed, dtype = np.lib.format.read_array_header_1_0(file)
+    except (SyntaxError, tokenize.TokenError) as error:
+        raise ValueError(f"an array's header makes no sense: {error}") from None
+    if dtype.hasobject:
+        raise ValueError("an array holds Python objects")
+    return shape, is_transposed, dtype
+
+
+def stored_dtype(dtype: np.dtype) -> np.dtype:
+    """As `read_header` gives it back, which for one such as bfloat16 is only so many bytes."""
+    return np.lib.format.descr_to_dtype(np.lib.format.dtype_to_descr(dtype))
 
 
 def as_bytes(array: np.ndarray) -> memoryview:
@@ -45,10 +69,9 @@ def read(archive: zipfile.ZipFile, name: str, mapped: bool) -> np.ndarray:
     """Either way the member is read to its end, where its checksum is tested."""
     info = archive.getinfo(f"{name}.npy")
     with archive.open(info) as member:
-        np.lib.format.read_magic(member)
-        shape, is_transposed, dtype = np.lib.format.read_array_header_1_0(member)
+        shape, is_transposed, dtype = read_header(member)
         start = member.tell()
-        if start + dtype.itemsize * np.prod(shape, dtype=object) != info.file_size or dtype.hasobject:
+        if start + dtype.itemsize * np.prod(shape, dtype=object) != info.file_size:
             raise ValueError(f"{name} is not the array that it claims to be")
         if not mapped or is_transposed or info.compress_type != zipfile.ZIP_STORED or 0 in shape:
             member.seek(0)

@@ -1,10 +1,13 @@
 """Real simulations through a file."""
 
+import jax
 import numpy as np
 import pytest
 
 import pallas_sim as ps
-from pallas_sim import rigid
+from pallas_sim import particles, rigid
+from pallas_sim.saving import forms
+from tests.saving.more_samples import EVERY, whole
 from tests.saving.same import assert_same
 from tests.saving.samples import STEPS, gas, robots, step_of
 
@@ -25,3 +28,30 @@ def test_a_file_from_one_back_end_goes_on_under_another(tmp_path):
     with ps.backend("xla"):
         found = rigid.step(*ps.load(tmp_path / "a.npz"), 10)
     np.testing.assert_allclose(found.qvel, rigid.step(state, system, 10).qvel, rtol=1e-4)  # float32
+
+
+def test_a_file_holds_contact_history_by_pair_of_rows(tmp_path):
+    start, system = gas()
+    state = particles.step(start, system, STEPS)
+    ps.save(tmp_path / "a.npz", state)
+    with np.load(tmp_path / "a.npz") as file:
+        partners, touching, history = (
+            file[f"neighbors.pairs.{x}"] for x in ("partners", "touching", "history")
+        )
+    stretch = {(i, partners[i, k]): history[i, k] for i in range(36) for k in range(touching[i])}
+
+    offsets = np.asarray(state.r)[:, None] - np.asarray(state.r)[None]
+    distances = np.linalg.norm(offsets - 6 * np.round(offsets / 6), axis=2)
+    assert set(stretch) == set(zip(*np.nonzero((distances > 0) & (distances < 1.01))))
+    for (i, j), seen_by_i in stretch.items():
+        np.testing.assert_allclose(seen_by_i, -stretch[j, i], atol=1e-6)  # float32, of grains of size 1
+    assert np.abs(list(stretch.values())).max() > 1e-4
+
+
+def test_frames_of_whole_states_stay_on_the_disk_and_can_be_stepped(tmp_path, monkeypatch):
+    monkeypatch.setattr(forms, "_CHUNK", 1)
+    start, system = gas()
+    final, frames = ps.rollout(particles.step, start, system, 40, EVERY, record=whole, output=tmp_path)
+    assert all(isinstance(x, np.memmap) for x in jax.tree.leaves(frames) if x.size)
+    third = jax.tree.map(lambda x: jax.numpy.asarray(x[2]), frames)
+    assert_same(particles.step(third, system, EVERY), final)

@@ -203,6 +203,48 @@ def test_the_previous_file_is_whole_at_every_moment_of_a_save(path, monkeypatch)
     np.testing.assert_array_equal(ps.load(path), [1, 2])
 
 
+class Metres(np.ndarray):
+    pass
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        np.ma.array([1.0, 2.0], mask=[0, 1]),
+        np.ma.masked,
+        np.ones(2).view(Metres),
+        np.rec.array([(1, 2.0)]),
+        np.dtype(">f4"),
+        np.dtype("U3"),
+        np.dtype([("x", float)]),
+        enum.IntEnum("Level", "LOW").LOW,
+        bytearray(2),
+        range(3),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+def test_what_would_come_back_changed_is_refused(path, odd):
+    with pytest.raises(TypeError, match=r"tree\.x\.0 is"):
+        ps.save(path, {"x": [odd]})
+    assert not path.exists()
+
+
+def test_a_dataclass_comes_back_as_it_was_whatever_its_constructor_does(path):
+    @dataclasses.dataclass
+    class Tally:
+        length: float
+        seen: list = dataclasses.field(init=False, default_factory=list)
+        report: object = dataclasses.field(init=False, default=print)
+
+        def __post_init__(self):
+            self.length /= 1000
+
+    tally = Tally(2000)
+    tally.seen.append(3)
+    ps.save(path, tally)
+    assert vars(ps.load(path, like=[Tally])) == vars(tally) and tally.length == 2
+
+
 def test_what_cannot_be_saved_is_named(path):
     with pytest.raises(TypeError, match=r"tree\.x is an array of Python objects"):
         ps.save(path, {"x": np.array([None])})

@@ -1,0 +1,132 @@
+"""Files and run folders that earlier releases wrote."""
+
+import functools
+import inspect
+import pathlib
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import pallas_sim as ps
+from pallas_sim import particles, rigid
+from pallas_sim.saving import format_1, names
+from tests.saving import more_samples, samples
+from tests.saving.same import assert_same
+from tests.saving.samples import STEPS, motion, step_of
+
+HERE = pathlib.Path(__file__).parent
+VERSIONS = [1]
+SAMPLES = samples.SAMPLES | more_samples.SAMPLES
+# The migration reads these by itself.
+MIGRATED = format_1.ROBOT_TABLES | {"rigid.System", "particles.Neighbors"}
+MIGRATED |= {f"particles.{x}" for x in ("Anchor", "FaceLinks", "FaceList", "Frame", "Large", "Links")}
+
+each_version = pytest.mark.parametrize("version", VERSIONS)
+
+
+@functools.cache
+def saved(version):
+    more = ps.load(HERE / f"version_{version}_more.npz", like=[more_samples.drag])
+    return ps.load(HERE / f"version_{version}.npz") | more
+
+
+def quick(cases, *chosen):
+    return [x if x in chosen else pytest.param(x, marks=pytest.mark.slow) for x in cases]
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())  # float32
+
+
+@each_version
+@pytest.mark.parametrize("name", quick(SAMPLES, "gas", "robots"))
+def test_a_file_steps_on_as_it_did_then(version, name):
+    state, system, expected = saved(version)[name]
+    final = step_of(state)(state, system, STEPS)
+    ps.check(final)
+    assert_close(motion(final), expected)
+
+
+@each_version
+def test_every_state_opens_and_shows(version):
+    for name in SAMPLES:
+        state, system, _ = saved(version)[name]
+        assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((state, system)))
+        if isinstance(state, particles.State):
+            assert "iframe" in ps.show(state, system)._repr_html_()
+
+
+@each_version
+def test_what_was_opened_can_be_saved_again(version, tmp_path):
+    ps.save(tmp_path / "again.npz", saved(version))
+    assert_same(ps.load(tmp_path / "again.npz", like=[more_samples.drag]), saved(version))
+
+
+@each_version
+def test_a_robot_gets_the_tables_that_its_model_gives_today(version):
+    system = saved(version)["everything"][1]
+    fresh = more_samples.everything()[1]
+    assert system.topology == fresh.topology
+    jax.tree.map(np.testing.assert_array_equal, system._appearance, fresh._appearance)
+    assert system.body_mass.shape == (2, system.nbody)
+
+
+def test_a_robot_opens_without_mujoco():
+    script = """
+import sys
+sys.modules["mujoco"] = None
+import pallas_sim as ps
+for path in sys.argv[1:]:
+    assert ps.load(path)["mechanism"][1].topology.hulls is not None"""
+    files = [HERE / f"version_{version}.npz" for version in VERSIONS]
+    subprocess.run([sys.executable, "-c", script, *files], check=True, cwd=HERE.parents[1])
+
+
+@each_version
+def test_results_and_batches_open(version):
+    found = saved(version)
+    assert_same(jax.tree.map(lambda x: x[1], found["worlds"].neighbors), found["later"].neighbors)
+    assert not any(np.any(x) for x in jax.tree.leaves(found["zeros"]))
+    assert found["contacts"].count > 0
+    np.testing.assert_array_equal(found["episodes"].obs, found["episodes"].state.qpos)
+    np.testing.assert_allclose(found["data"].qacc, 0, atol=1e-4)  # it hangs at rest
+    hanging = rigid.make_state(rigid.load("cartpole"), 3, "hanging")
+    assert_same(ps.unpack(found["packed"]), hanging)
+
+
+@each_version
+@pytest.mark.filterwarnings("error::UserWarning")  # such as that the system has changed
+@pytest.mark.parametrize("name", quick(more_samples.RUNS, "states", "robots"))
+def test_a_run_that_was_killed_goes_on(version, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(HERE / f"version_{version}_runs.zip")
+    expected = ps.load(f"{name}.npz")
+    before = ps.load(name)
+    field = "qvel" if name == "robots" else "v"
+    np.testing.assert_array_equal(getattr(before, field), expected[:3])
+
+    more_samples.RUNS[name](name, 40, True)
+    after = ps.load(name)
+    assert_close(getattr(after, field), expected)
+    assert_same(*(jax.tree.map(lambda x: np.array(x[:2]), frames) for frames in (after, before)))
+    assert ps.load(f"{name}/checkpoint.npz")["step"] == 40
+
+
+@each_version
+def test_every_type_and_field_is_still_understood(version):
+    """Also those that the files have no example of. A field that was added since needs a default."""
+    for line in (HERE / f"version_{version}_types.txt").read_text(encoding="utf-8").splitlines():
+        name, *then = line.split()
+        if version == 1 and name in MIGRATED:
+            continue
+        fields = {names.FORMER_FIELDS.get((name, field), field) for field in then} - {None}
+        kind = names.find(names.FORMER_TYPES.get(name, name), fields)
+        assert kind is not None, f"{name} is gone; add it to FORMER_TYPES"
+        try:
+            inspect.signature(kind).bind(**dict.fromkeys(fields))
+        except TypeError as error:
+            pytest.fail(f"{name} no longer takes its saved fields: {error}")
