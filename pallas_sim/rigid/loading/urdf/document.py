@@ -3,16 +3,24 @@
 import dataclasses
 import pathlib
 import re
+from collections.abc import Iterator
 from xml.parsers import expat
 
 import numpy as np
 
-from pallas_sim.rigid.loading.urdf.tidying import decoded
+from pallas_sim.files import NotText, decode
 
 # ROS's parser takes any comment, even one with "--" in it or before the declaration, so files have them.
 _COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
 _DECLARATION = re.compile(r"\A(\s*)(<\?xml[^>]*>)")
-_ENCODING = re.compile(rb"<\?xml[^>]*encoding\s*=\s*.([\w-]+)")
+_MAY_HOLD_MACROS = (
+    "visual",
+    "material",
+    "gazebo",
+    "ros2_control",
+    "transmission",
+)  # a robot is whole without
+_DEEPEST = 100
 
 
 @dataclasses.dataclass
@@ -29,6 +37,11 @@ class Element:
     def first(self, tag: str) -> "Element":
         """An empty element if there is none."""
         return next(iter(self.all(tag)), Element(tag, {}, self.path, self.line))
+
+    def descendants(self) -> Iterator["Element"]:
+        for child in self.children:
+            yield child
+            yield from child.descendants()
 
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.path}, line {self.line}: {message}")
@@ -60,6 +73,13 @@ class Element:
     def number(self, name: str, default: float | None = None) -> float:
         return float(self.numbers(name, 1, None if default is None else (default,))[0])
 
+    def direction(self, name: str, default: tuple[float, ...]) -> np.ndarray:
+        """A vector of length one."""
+        values = self.numbers(name, len(default), default)
+        if not (length := np.linalg.norm(values)):
+            raise self.error(f"{name} of <{self.tag}> cannot be zero")
+        return values / length
+
     def xacro_error(self) -> ValueError:
         return self.error(
             "this is a xacro template, not yet a URDF. Expand it, and load the result:\n"
@@ -67,17 +87,18 @@ class Element:
         )
 
 
-def _without_comments(data: bytes) -> str:
-    declared = _ENCODING.search(data)
-    text = decoded(data, declared[1].decode() if declared else "utf-8")
+def _tidied(text: str) -> str:
+    """Without comments, and with its lines where they were."""
+    text = text.rstrip("\0 \r\n")  # some exporters write the end of their C string too
     return _DECLARATION.sub(r"\2\1", _COMMENT.sub(lambda found: "\n" * found[0].count("\n"), text))
 
 
 def is_urdf(path: pathlib.Path) -> bool:
     """By its first element, or failing that by its name."""
     with open(path, "rb") as file:
-        tag = re.search(r"<(robot|mujoco)[\s>/]", _without_comments(file.read(1 << 16)))
-    return tag[1] == "robot" if tag else path.suffix.lower() in (".urdf", ".xacro")
+        start = file.read(1 << 16).replace(b"\0", b"")  # tags are then ASCII, in any encoding
+    tag = re.search(rb"<(robot|mujoco)[\s>/]", re.sub(rb"(?s)<!--.*?(?:-->|\Z)", b"", start))
+    return tag[1] == b"robot" if tag else path.suffix.lower() in (".urdf", ".xacro")
 
 
 def read_document(path: pathlib.Path) -> Element:
@@ -86,10 +107,10 @@ def read_document(path: pathlib.Path) -> Element:
 
     def start(tag: str, attributes: dict[str, str]) -> None:
         element = Element(tag, attributes, path, parser.CurrentLineNumber)
-        if tag.startswith("xacro:") and not any(
-            above.tag in ("gazebo", "transmission") for above in stack[:3]
-        ):
+        if tag.startswith("xacro:") and not any(above.tag in _MAY_HOLD_MACROS for above in stack):
             raise element.xacro_error()
+        if len(stack) > _DEEPEST:
+            raise element.error(f"elements are nested more than {_DEEPEST} deep; check that each is closed")
         stack[-1].children.append(element)
         stack.append(element)
 
@@ -100,7 +121,9 @@ def read_document(path: pathlib.Path) -> Element:
     parser.StartElementHandler, parser.EndElementHandler = start, lambda _: stack.pop()
     parser.EntityDeclHandler = refuse_entity
     try:
-        parser.Parse(_without_comments(path.read_bytes()), True)
+        parser.Parse(_tidied(decode(path.read_bytes())), True)
+    except NotText as error:
+        raise ValueError(f"{path}: {error}") from None
     except expat.ExpatError as error:
         raise ValueError(f"{path} is not well-formed XML: {error}") from None
     if (root := stack[0].children[0]).tag != "robot":

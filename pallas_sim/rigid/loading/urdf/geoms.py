@@ -1,112 +1,136 @@
 """Gives the bodies their shapes."""
 
+import collections
 import pathlib
 from typing import Any
 
 import mujoco
 import numpy as np
+from scipy.spatial.transform import Rotation
 
+from pallas_sim.geometry.meshes.mesh import Color, Mesh, Part, joined
+from pallas_sim.geometry.meshes.pieces import decomposed, given_pieces
+from pallas_sim.geometry.meshes.reading import read_parts
+from pallas_sim.rigid.loading.urdf.choices import Choices
 from pallas_sim.rigid.loading.urdf.document import Element
-from pallas_sim.rigid.loading.urdf.meshes import Color, Mesh, joined, read_mesh
-from pallas_sim.rigid.loading.urdf.paths import Finder
-from pallas_sim.rigid.loading.urdf.robot import Link, origin_of
+from pallas_sim.rigid.loading.urdf.paths import make_finder
+from pallas_sim.rigid.loading.urdf.primitives import primitive, shape_of
+from pallas_sim.rigid.loading.urdf.robot import Link, Origin, origin_of
 
-Geom, Inertia = mujoco.mjtGeom, mujoco.mjtMeshInertia
-_HULL = "hull"  # in place of a colour, for all parts of a file together
+Inertia = mujoco.mjtMeshInertia
+Form = dict[str, Any]  # the attributes of a geom that give its shape
 _SHOWN, _HIDDEN = 2, 3  # groups, by MuJoCo's custom
+_LEAST_AREA = 1e-12  # m^2
 
 
 class Shaper:
     """Adds geoms to the bodies of one MjSpec, reading each mesh once."""
 
-    def __init__(self, spec: Any, robot: Element, finder: Finder, notes: list[str]) -> None:
-        self.spec, self.finder, self.notes = spec, finder, notes
+    def __init__(self, spec: Any, robot: Element, choices: Choices, notes: list[str]) -> None:
+        self.spec, self.choices, self.notes = spec, choices, notes
+        meshdir = robot.first("mujoco").first("compiler").attributes.get("meshdir")
+        self.finder = make_finder(robot.path, choices.packages, meshdir)
+        self.decomposed_links = choices.decomposed_links([link.text("name") for link in robot.all("link")])
         visuals = [visual for link in robot.all("link") for visual in link.all("visual")]
         materials = [material for owner in (*visuals, robot) for material in owner.all("material")]
         self.materials = {x.attributes.get("name"): x for x in materials if x.all("color")}
-        self.files: dict[pathlib.Path, dict[Color, Mesh]] = {}
-        self.assets: dict[Any, str] = {}
+        self.files: dict[pathlib.Path, list[Part]] = {}
+        self.hulls: dict[tuple[object, ...], list[Form]] = {}
+        self.surfaces: dict[tuple[object, ...], list[tuple[Form, Color]]] = {}
 
-    def add_collisions(self, body: Any, link: Link, **settings: Any) -> None:
-        for k, element in enumerate(link.element.all("collision")):
-            shape = _shape_of(element)
-            if shape.tag == "mesh":
-                name, scale = shape.text("filename"), _scale(shape)
-                try:
-                    path = self._read(name)
-                except (FileNotFoundError, ValueError) as error:
-                    raise type(error)(
-                        str(shape.error(f"the collision mesh of link {link.name!r}: {error}"))
-                    ) from None
-                form = self._mesh((path, _HULL), joined(list(self.files[path].values())), scale)
-            else:
-                form = _primitive(shape)
-            if form is None:
+    def add_collisions(self, body: Any, link: Link, elements: list[Element]) -> None:
+        for k, element in enumerate(elements):
+            shape = shape_of(element)
+            if shape.tag == "plane" and link.moves:
+                raise shape.error(f"link {link.name!r} moves, so it cannot have a <plane>; give it a <box>")
+            forms = (
+                self._hulls(shape, link) if shape.tag == "mesh" else list(filter(None, [primitive(shape)]))
+            )
+            if not forms:
                 self.notes.append(
                     f"a collision {shape.tag} of link {link.name!r} has no size, and was left out"
                 )
-            else:
-                placed = origin_of(element).as_attributes()
-                body.add_geom(name=f"{link.name}_collision_{k}", **form, **placed, **settings)
+            settings = _placement(element) | _friction(element, link.element)
+            for piece, form in enumerate(forms):
+                name = f"{link.name}_collision_{k}" + (f"_{piece}" if piece else "")
+                body.add_geom(name=name, conaffinity=int(self.choices.self_collision), **form, **settings)
 
     def add_visuals(self, body: Any, link: Link) -> list[str]:
         """Returns what kept some from being added. The link's collision shapes then show in their place."""
-        solid, problems = [geom for geom in body.geoms if geom.name.startswith(f"{link.name}_collision_")], []
+        solid = [geom for geom in body.geoms if geom.name.startswith(f"{link.name}_collision_")]
+        problems = []
         for element in link.element.all("visual"):
             try:
                 for form, color in self._visual_forms(element):
-                    placed = origin_of(element).as_attributes() | ({"rgba": color} if color else {})
-                    body.add_geom(contype=0, conaffinity=0, density=0, group=_SHOWN, **form, **placed)
+                    settings = _placement(element) | ({"rgba": color} if color else {})
+                    body.add_geom(contype=0, conaffinity=0, density=0, group=_SHOWN, **form, **settings)
             except (OSError, ValueError, ImportError) as error:
                 problems.append(f"link {link.name!r}: {str(error).partition('. It was looked')[0]}")
         for geom in solid:
             geom.group = _HIDDEN if link.element.all("visual") and not problems else 0
         return problems
 
-    def _visual_forms(self, element: Element) -> list[tuple[dict[str, Any], Color]]:
-        shape, material = _shape_of(element), element.first("material")
-        material = (
-            material
-            if material.all("color")
-            else self.materials.get(material.attributes.get("name"), material)
-        )
+    def _hulls(self, shape: Element, link: Link) -> list[Form]:
+        """One for each convex piece of a collision mesh."""
+        name, scale = shape.text("filename"), _scale(shape)
         try:
-            color: Color = tuple(material.first("color").numbers("rgba", 4).tolist())
-        except ValueError:
-            color = None
+            path = self._read(name)
+        except (FileNotFoundError, ValueError) as error:
+            raise type(error)(
+                str(shape.error(f"the collision mesh of link {link.name!r}: {error}"))
+            ) from None
+        is_one_hull = bool(shape.all("drake:declare_convex"))
+        is_decomposed = link.name in self.decomposed_links and not is_one_hull
+        if (key := (path, *scale, is_one_hull, is_decomposed)) not in self.hulls:
+            whole = joined([part.mesh for part in self.files[path]]).transformed(np.diag(scale))
+            pieces = [whole] if is_one_hull else given_pieces(whole)
+            pieces = [piece for piece in pieces if piece.area > _LEAST_AREA]
+            if is_decomposed:
+                pieces = [smaller for piece in pieces for smaller in decomposed(piece)]
+            # A hull has a volume, which a link with no mass may need.
+            settings = {
+                "inertia": Inertia.mjMESH_INERTIA_CONVEX,
+                "maxhullvert": self.choices.max_hull_vertices or -1,
+            }
+            self.hulls[key] = [self._add_mesh(path, piece, **settings) for piece in pieces]
+        return self.hulls[key]
+
+    def _visual_forms(self, element: Element) -> list[tuple[Form, Color]]:
+        shape, color = shape_of(element), self._color(element.first("material"))
         if shape.tag != "mesh":
-            forms = [(_primitive(shape), color)]
-        else:
-            path, scale = self._read(shape.text("filename")), _scale(shape)
-            forms = [
-                (self._mesh((path, own), part, scale), own or color) for own, part in self.files[path].items()
+            return [(form, color) for form in [primitive(shape)] if form is not None]
+        path, scale = self._read(shape.text("filename")), _scale(shape)
+        if (key := (path, *scale)) not in self.surfaces:
+            by_color = collections.defaultdict(list)
+            for part in self.files[path]:
+                by_color[part.color].append(part.mesh)
+            meshes = {own: joined(same).transformed(np.diag(scale)) for own, same in by_color.items()}
+            self.surfaces[key] = [
+                (self._add_mesh(path, mesh, inertia=Inertia.mjMESH_INERTIA_SHELL), own)
+                for own, mesh in meshes.items()
+                if mesh.area > _LEAST_AREA
             ]
-        return [(form, color) for form, color in forms if form is not None]
+        return [(form, own or color) for form, own in self.surfaces[key]]
+
+    def _color(self, material: Element) -> Color:
+        if not material.all("color"):
+            material = self.materials.get(material.attributes.get("name"), material)
+        try:
+            return tuple(material.first("color").numbers("rgba", 4).tolist())
+        except ValueError:
+            return None
 
     def _read(self, name: str) -> pathlib.Path:
         if (path := self.finder.find(name)) not in self.files:
-            self.files[path] = read_mesh(path)
+            self.files[path] = read_parts(path, self.choices.gltf_up, skip_edges=True)
         return path
 
-    def _mesh(self, part: tuple[pathlib.Path, Any], mesh: Mesh, scale: np.ndarray) -> dict[str, Any] | None:
-        if (key := (*part, *scale)) not in self.assets:
-            if (mesh := mesh.scaled(scale)).area < 1e-12:
-                return None
-            mesh, self.assets[key] = mesh.solid(), f"{part[0].stem}_{len(self.assets)}"
-            # A hull has a volume, which a link with no mass may need. Any other surface is at least a shell.
-            inertia = Inertia.mjMESH_INERTIA_CONVEX if part[1] == _HULL else Inertia.mjMESH_INERTIA_SHELL
-            asset = self.spec.add_mesh(name=self.assets[key], inertia=inertia)
-            asset.uservert, asset.userface = mesh.vertices.ravel().tolist(), mesh.faces.ravel().tolist()
-        return {"type": Geom.mjGEOM_MESH, "meshname": self.assets[key]}
-
-
-def _shape_of(element: Element) -> Element:
-    shapes = element.first("geometry").children
-    if not shapes or shapes[0].tag not in ("box", "cylinder", "sphere", "capsule", "mesh"):
-        raise element.error(
-            f"<{element.tag}> needs a <geometry> with a box, cylinder, sphere, capsule or mesh"
-        )
-    return shapes[0]
+    def _add_mesh(self, path: pathlib.Path, mesh: Mesh, **settings: Any) -> Form:
+        solid = mesh.solid()
+        asset = self.spec.add_mesh(name=f"{path.stem}_{len(self.spec.meshes)}", **settings)
+        asset.uservert = solid.vertices.ravel().tolist()
+        asset.userface = solid.faces.ravel().tolist()
+        return {"type": mujoco.mjtGeom.mjGEOM_MESH, "meshname": asset.name}
 
 
 def _scale(mesh: Element) -> np.ndarray:
@@ -114,15 +138,24 @@ def _scale(mesh: Element) -> np.ndarray:
     return np.full(3, mesh.number("scale")) if is_uniform else mesh.numbers("scale", 3, (1, 1, 1))
 
 
-def _primitive(shape: Element) -> dict[str, Any] | None:
-    if shape.tag == "box":
-        size = shape.numbers("size", 3) / 2
-    else:
-        size = np.array(
-            [shape.number("radius"), *([] if shape.tag == "sphere" else [shape.number("length") / 2])]
-        )
-    if size.min() < 0:
-        raise shape.error(f"the size of a <{shape.tag}> cannot be negative")
-    if size.min() == 0:
-        return None
-    return {"type": getattr(Geom, f"mjGEOM_{shape.tag.upper()}"), "size": np.pad(size, (0, 3 - len(size)))}
+def _placement(element: Element) -> dict[str, Any]:
+    origin, shape = origin_of(element), shape_of(element)
+    if shape.tag == "plane":
+        turn, _ = Rotation.align_vectors([shape.direction("normal", (0, 0, 1))], [[0, 0, 1]])
+        origin = origin.then(Origin(np.zeros(3), turn))
+    return origin.as_attributes()
+
+
+def _friction(collision: Element, link: Element) -> dict[str, Any]:
+    """The coefficient of sliding friction, as Drake, early ROS or PyBullet write it."""
+    for element, name in (
+        (collision.first("drake:proximity_properties").first("drake:mu_dynamic"), "value"),
+        (collision.first("contact_coefficients"), "mu"),
+        (link.first("contact").first("lateral_friction"), "value"),
+    ):
+        if name in element.attributes:
+            if (mu := element.number(name)) < 0:
+                raise element.error(f"the friction in <{element.tag}> cannot be negative")
+            # Without priority the larger of two coefficients counts, so nothing would slide on the ground.
+            return {"friction": (mu, 0.005, 0.0001), "priority": 1, "condim": 3 if mu else 1}
+    return {}

@@ -5,6 +5,7 @@ import collections
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from pallas_sim.rigid.loading.urdf.primitives import has_volume, shape_of
 from pallas_sim.rigid.loading.urdf.robot import Link
 
 _NEGLIGIBLE = 1e-12  # kg and kg m^2: MuJoCo needs some, even where later links carry all the mass
@@ -75,10 +76,14 @@ def _make_possible(link: Link, group: list[Link], notes: list[str]) -> None:
     notes.append(note)
 
 
+def _has_volume(link: Link) -> bool:
+    return any(has_volume(shape_of(collision)) for collision in link.element.all("collision"))
+
+
 def _make_movable(group: list[Link], carries_mass: bool, notes: list[str]) -> None:
     """Keeps the mass matrix from being singular."""
     heaviest = max(group, key=lambda link: link.mass)
-    if not carries_mass and (solid := [link for link in group if link.element.all("collision")]):
+    if not carries_mass and (solid := [link for link in group if _has_volume(link)]):
         for link in solid:
             notes.append(f"link {link.name!r} moves but has no mass, so its shapes weigh 1000 kg/m^3")
             link.weighed_by_shape = True

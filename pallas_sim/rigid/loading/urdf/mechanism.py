@@ -1,4 +1,4 @@
-"""The bodies, joints, mimic couplings and actuators of a robot."""
+"""The bodies, joints and mimic couplings of a robot."""
 
 from typing import Any
 
@@ -7,10 +7,9 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from pallas_sim.rigid.loading.urdf.inertias import principal_axes
-from pallas_sim.rigid.loading.urdf.robot import SCALAR_JOINTS, Joint, Link, Origin
+from pallas_sim.rigid.loading.urdf.robot import SCALAR_JOINTS, Joint, Link, Origin, leader_of
 
 Type = mujoco.mjtJoint
-_FULL_EFFORT_AT = {"revolute": 0.04, "continuous": 0.04, "prismatic": 0.1}  # rad or m of error
 
 
 def set_base(links: list[Link], floating: bool | None) -> None:
@@ -21,8 +20,10 @@ def set_base(links: list[Link], floating: bool | None) -> None:
     if not holders and root.name == "world" and len(below) == 1 and below[0].joint.type in mounts:
         holders = below
     if floating is not None:
+        kind = "floating" if floating else "fixed"
         for link in holders or [root]:
-            link.joint.type = "floating" if floating else "fixed"
+            if link.joint.type != kind:
+                link.joint = Joint(name=link.joint.name, type=kind, origin=link.joint.origin)
 
 
 def scalar_joints(links: list[Link], notes: list[str]) -> dict[str, Joint]:
@@ -40,17 +41,11 @@ def scalar_joints(links: list[Link], notes: list[str]) -> dict[str, Joint]:
 
 def _is_jammed(joint: Joint, joints: dict[str, Joint]) -> bool:
     """Whether its range mostly misses where it is led. ROS ignores that range, so its sign is often wrong."""
-    leader, multiplier, offset = joint, 1.0, 0.0
-    for _ in joints:
-        if leader.mimic:
-            multiplier, offset = (
-                multiplier * leader.mimic.multiplier,
-                offset + multiplier * leader.mimic.offset,
-            )
-            leader = joints[leader.mimic.joint]
+    lead = leader_of(joint, joints)
+    leader = joints[lead.joint]
     if leader is joint or not joint.range or not leader.range:
         return False
-    low, high = sorted(multiplier * end + offset for end in leader.range)
+    low, high = sorted(lead.multiplier * end + lead.offset for end in leader.range)
     shared = min(high, joint.range[1]) - max(low, joint.range[0])
     return shared < min(high - low, joint.range[1] - joint.range[0]) / 2
 
@@ -84,7 +79,8 @@ def add_bodies(spec: Any, links: list[Link], starts: dict[str, float]) -> dict[L
         if not link.weighed_by_shape:
             _set_inertial(body, link)
         if is_free:
-            body.add_freejoint(name=joint.name if link is not root else _unused("floating_base", starts))
+            name = joint.name if link is not root else _unused("floating_base", starts)
+            _set_dynamics([body.add_freejoint(name=name)], joint)
         elif joint.type in SCALAR_JOINTS:
             _add_scalar_joint(body, joint, starts[joint.name])
         elif joint.type != "fixed":
@@ -108,10 +104,8 @@ def _unused(name: str, taken: Any) -> str:
 
 def _add_scalar_joint(body: Any, joint: Joint, start: float) -> None:
     kind = Type.mjJNT_SLIDE if joint.type == "prismatic" else Type.mjJNT_HINGE
-    added = body.add_joint(
-        name=joint.name, type=kind, axis=joint.axis, ref=start, frictionloss=joint.friction
-    )
-    added.damping[0] = joint.damping
+    added = body.add_joint(name=joint.name, type=kind, axis=joint.axis, ref=start, armature=joint.armature)
+    _set_dynamics([added], joint)
     if joint.range:
         added.range = joint.range
     if joint.effort:
@@ -119,16 +113,29 @@ def _add_scalar_joint(body: Any, joint: Joint, start: float) -> None:
 
 
 def _add_compound_joint(body: Any, joint: Joint) -> None:
-    """A planar joint, or a floating one whose parent moves, as slides and a rotation."""
-    if joint.type == "planar":
-        first = np.eye(3)[np.abs(joint.axis).argmin()]
-        first = first - joint.axis * (first @ joint.axis)
-        slides, turn = [first, np.cross(joint.axis, first)], Type.mjJNT_HINGE
-    else:
-        slides, turn = list(np.eye(3)), Type.mjJNT_BALL
-    for letter, axis in zip("xyz", slides):
-        body.add_joint(name=f"{joint.name}_{letter}", type=Type.mjJNT_SLIDE, axis=axis)
-    body.add_joint(name=joint.name, type=turn, axis=joint.axis)
+    """A joint with several degrees of freedom. Its last rotation has its name, and the others a suffix."""
+    x, y, z = np.eye(3)
+    slide, hinge, ball = Type.mjJNT_SLIDE, Type.mjJNT_HINGE, Type.mjJNT_BALL
+    in_plane = np.eye(3)[np.abs(joint.axis).argmin()]
+    in_plane = in_plane - joint.axis * (in_plane @ joint.axis)
+    parts = {
+        "planar": [
+            ("_x", slide, in_plane),
+            ("_y", slide, np.cross(joint.axis, in_plane)),
+            ("", hinge, joint.axis),
+        ],
+        "floating": [("_x", slide, x), ("_y", slide, y), ("_z", slide, z), ("", ball, x)],
+        "spherical": [("", ball, x)],
+        "universal": [("_x", hinge, x), ("", hinge, y)],
+    }[joint.type]
+    added = [body.add_joint(name=joint.name + suffix, type=kind, axis=axis) for suffix, kind, axis in parts]
+    _set_dynamics(added, joint)
+
+
+def _set_dynamics(added: list[Any], joint: Joint) -> None:
+    for part, damping in zip(added, np.broadcast_to(joint.damping, len(added))):
+        part.damping[0] = damping
+        part.frictionloss = joint.friction
 
 
 def add_mimics(spec: Any, joints: dict[str, Joint]) -> None:
@@ -140,25 +147,5 @@ def add_mimics(spec: Any, joints: dict[str, Joint]) -> None:
             equality.objtype = mujoco.mjtObj.mjOBJ_JOINT
             # The polynomial counts from the start positions, which already have the offset.
             equality.data[:5] = 0, joint.mimic.multiplier, 0, 0, 0
-            equality.solref, equality.solimp = (2.5 * spec.option.timestep, 1), (0.95, 0.99, 0.001, 0.5, 2)
-
-
-def add_actuators(spec: Any, model: Any, joints: dict[str, Joint], kind: str, kp: float | None) -> None:
-    """One for each joint that mimics no other. `model` is the spec, compiled."""
-    for name, joint in joints.items():
-        if joint.mimic:
-            continue
-        actuator = spec.add_actuator(name=name, target=name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
-        if kind == "motor":
-            actuator.ctrlrange = (-joint.effort, joint.effort) if joint.effort else (0, 0)
-            continue
-        dof = model.joint(name).dofadr[0]
-        # The inertia that the joint meets while the others are held, and while they are free.
-        held, free = model.dof_M0[dof], 1 / model.dof_invweight0[dof]
-        # Many files give no effort, or a huge one. The robot's weight at arm's length is then enough.
-        enough = 9.81 * model.body_mass.sum() * (1 if joint.type == "prismatic" else model.stat.extent)
-        gain = kp or min(joint.effort or enough, enough) / _FULL_EFFORT_AT[joint.type]
-        actuator.set_to_position(kp=gain, kv=2 * np.sqrt(gain * min(held, 2 * free)))
-        actuator.ctrlrange = joint.range or (0, 0)
-        # The effort limit does not cut this part of the damping, which keeps the lightest link stable.
-        actuator.damping[0] = spec.option.timestep * gain
+            equality.solref = 2.5 * spec.option.timestep, 1
+            equality.solimp = spec.default.geom.solimp

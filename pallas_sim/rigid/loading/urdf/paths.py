@@ -5,7 +5,7 @@ import os
 import pathlib
 import re
 import urllib.parse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 Path = pathlib.Path
@@ -68,6 +68,10 @@ class Finder(NamedTuple):
 
 def make_finder(urdf: Path, packages: Packages, meshdir: str | None) -> Finder:
     def folder(path: Folder) -> Path:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(
+                f"packages has {path!r}; give a folder, a list of them, or a dict of them by name"
+            )
         if not (found := Path(path).expanduser().absolute()).is_dir():
             raise FileNotFoundError(f"packages names {found}, which is not a folder")
         return found
@@ -75,7 +79,11 @@ def make_finder(urdf: Path, packages: Packages, meshdir: str | None) -> Finder:
     above = list(dict.fromkeys([*Path(os.path.abspath(urdf)).parents, *urdf.resolve().parents]))
     if isinstance(packages, Mapping):
         return Finder(above, {name: folder(path) for name, path in packages.items()}, [], meshdir)
-    given = [packages] if isinstance(packages, str | os.PathLike) else packages or []
+    if packages is None:
+        return Finder(above, {}, [], meshdir)
+    given = (
+        packages if isinstance(packages, Iterable) and not isinstance(packages, str | bytes) else [packages]
+    )
     return Finder(above, {}, [folder(path) for path in given], meshdir)
 
 

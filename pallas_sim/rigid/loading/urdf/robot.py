@@ -10,7 +10,8 @@ from scipy.spatial.transform import Rotation
 from pallas_sim.rigid.loading.urdf.document import Element
 
 SCALAR_JOINTS = ("revolute", "continuous", "prismatic")
-_JOINTS = (*SCALAR_JOINTS, "fixed", "floating", "planar")
+_JOINTS = (*SCALAR_JOINTS, "fixed", "floating", "planar", "spherical", "universal")
+_FARTHEST = 1e10  # in place of an infinite limit
 
 
 class Origin(NamedTuple):
@@ -26,9 +27,12 @@ class Origin(NamedTuple):
 
 def origin_of(element: Element) -> Origin:
     origin = element.first("origin")
-    return Origin(
-        origin.numbers("xyz", 3, (0, 0, 0)), Rotation.from_euler("xyz", origin.numbers("rpy", 3, (0, 0, 0)))
-    )
+    pos = origin.numbers("xyz", 3, (0, 0, 0))
+    if "quat_xyzw" not in origin.attributes:
+        return Origin(pos, Rotation.from_euler("xyz", origin.numbers("rpy", 3, (0, 0, 0))))
+    if "rpy" in origin.attributes:
+        raise origin.error("this <origin> has both rpy and quat_xyzw; remove one")
+    return Origin(pos, Rotation.from_quat(origin.direction("quat_xyzw", (0, 0, 0, 1))))
 
 
 class Mimic(NamedTuple):
@@ -45,9 +49,24 @@ class Joint:
     axis: np.ndarray = dataclasses.field(default_factory=lambda: np.array([1.0, 0, 0]))
     range: tuple[float, float] | None = None
     effort: float | None = None
-    damping: float = 0
+    damping: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(1))  # one, or one for each axis
     friction: float = 0
+    armature: float = 0  # the inertia of its rotor, as the joint feels it
     mimic: Mimic | None = None
+
+
+def leader_of(joint: Joint, joints: dict[str, Joint]) -> Mimic:
+    """How a joint follows the first of its chain of mimics, which may be itself."""
+    lead = Mimic(joint=joint.name, multiplier=1, offset=0)
+    for _ in joints:  # the chain may be a circle
+        if not (step := joints[lead.joint].mimic):
+            break
+        lead = Mimic(
+            joint=step.joint,
+            multiplier=lead.multiplier * step.multiplier,
+            offset=lead.offset + lead.multiplier * step.offset,
+        )
+    return lead
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,8 +80,15 @@ class Link:
     parent: "Link | None" = None
     weighed_by_shape: bool = False  # whether its collision shapes give its mass instead
 
+    @property
+    def moves(self) -> bool:
+        link = self
+        while link.parent is not None and link.joint.type == "fixed":
+            link = link.parent
+        return link.joint.type != "fixed"
 
-def read_links(robot: Element, notes: list[str]) -> list[Link]:
+
+def read_links(robot: Element, version: tuple[int, int], notes: list[str]) -> list[Link]:
     """Depth first, and children in the order of their joints in the file."""
     links = {name: _link(name, element) for name, element in _by_name(robot, "link").items()}
     if not links:
@@ -75,7 +101,7 @@ def read_links(robot: Element, notes: list[str]) -> list[Link]:
                 f"link {child.name!r} is the child of both {child.joint.name!r} and {name!r}, but a URDF is "
                 "a tree; remove one, and close the loop with an equality in the result of rigid.read_urdf"
             )
-        child.parent, child.joint = parent, _joint(name, element, notes)
+        child.parent, child.joint = parent, _joint(name, element, version, notes)
         children[parent].append(child)
 
     roots = [link for link in links.values() if link.parent is None]
@@ -91,6 +117,7 @@ def read_links(robot: Element, notes: list[str]) -> list[Link]:
     if len(ordered) < len(links):
         lost = min(set(links.values()) - set(ordered), key=lambda link: link.element.line)
         raise lost.element.error(f"the joints above link {lost.name!r} form a loop, but a URDF is a tree")
+    _add_rotors(robot, [link.joint for link in ordered], notes)
     return ordered
 
 
@@ -117,29 +144,82 @@ def _link(name: str, element: Element) -> Link:
     return Link(name, element, mass, center, turn.as_matrix() @ inertia @ turn.as_matrix().T, fixed)
 
 
-def _joint(name: str, element: Element, notes: list[str]) -> Joint:
-    joint = Joint(name, element.text("type").lower(), origin_of(element))
+def _joint(name: str, element: Element, version: tuple[int, int], notes: list[str]) -> Joint:
+    kind = element.text("type").lower()
+    joint = Joint(name=name, type="spherical" if kind == "ball" else kind, origin=origin_of(element))
     if joint.type not in _JOINTS:
         raise element.error(f"joint {name!r} has the type {joint.type!r}; URDF has {', '.join(_JOINTS)}")
-    if joint.type in ("fixed", "floating"):
+    if joint.type == "fixed":
         return joint
-    axis = element.first("axis").numbers("xyz", 3, (1, 0, 0))
-    if not axis.any():
-        raise element.first("axis").error(f"the axis of joint {name!r} is zero; give it a direction")
-    limit, dynamics = element.first("limit"), element.first("dynamics")
-    joint.axis, effort = axis / np.linalg.norm(axis), limit.number("effort", 0)
+    _read_dynamics(joint, element.first("dynamics"))
+    if joint.type in (*SCALAR_JOINTS, "planar"):
+        axis = element.first("axis")
+        if not axis.numbers("xyz", 3, (1, 0, 0)).any():
+            raise axis.error(f"the axis of joint {name!r} is zero; give it a direction")
+        joint.axis = axis.direction("xyz", (1, 0, 0))
+
+    limit, mimic = element.first("limit"), element.first("mimic")
+    if joint.type not in SCALAR_JOINTS:
+        if limit.attributes.keys() & {"lower", "upper"} or mimic.attributes:
+            notes.append(f"joint {name!r} is {joint.type}, so its <limit> or <mimic> is not used")
+        return joint
+    effort = limit.number("effort", 0)
     joint.effort = effort if 0 < effort < np.inf else None  # exporters write 0 for "not given"
-    joint.damping, joint.friction = (dynamics.number(what, 0) for what in ("damping", "friction"))
-    if min(joint.damping, joint.friction) < 0:
-        raise dynamics.error(f"the damping and friction of joint {name!r} cannot be negative")
-    if joint.type in ("revolute", "prismatic") and {"lower", "upper"} & limit.attributes.keys():
-        lower, upper = np.clip([limit.number("lower", 0), limit.number("upper", 0)], -1e10, 1e10).tolist()
-        if lower < upper:
-            joint.range = lower, upper
-        else:
-            notes.append(
-                f"joint {name!r} is left unlimited, as its range from {lower:g} to {upper:g} is empty"
-            )
-    for mimic in element.all("mimic")[: joint.type in SCALAR_JOINTS]:
-        joint.mimic = Mimic(mimic.text("joint"), mimic.number("multiplier", 1), mimic.number("offset", 0))
+    if element.all("mimic"):
+        joint.mimic = Mimic(
+            joint=mimic.text("joint"),
+            multiplier=mimic.number("multiplier", 1),
+            offset=mimic.number("offset", 0),
+        )
+    if joint.type != "continuous":
+        joint.range = _range(joint, limit, version, notes)
     return joint
+
+
+def _read_dynamics(joint: Joint, dynamics: Element) -> None:
+    # Drake gives a planar joint one damping for each of its axes.
+    has_three = joint.type == "planar" and len(dynamics.attributes.get("damping", "").split()) == 3
+    joint.damping = dynamics.numbers("damping", 3 if has_three else 1, (0,))
+    joint.friction = dynamics.number("friction", 0)
+    if min(*joint.damping, joint.friction) < 0:
+        raise dynamics.error(f"the damping and friction of joint {joint.name!r} cannot be negative")
+
+
+def _range(
+    joint: Joint, limit: Element, version: tuple[int, int], notes: list[str]
+) -> tuple[float, float] | None:
+    missing = [end for end in ("lower", "upper") if not limit.attributes.get(end, "").strip()]
+    if len(missing) == 2:
+        if not joint.mimic:  # else its leader bounds it
+            notes.append(
+                f"joint {joint.name!r} is left unlimited, as it is {joint.type} but has no lower or upper"
+            )
+        return None
+    # Before version 1.2 a missing bound means zero.
+    default = np.inf if version >= (1, 2) else 0
+    if missing and default:
+        notes.append(f"joint {joint.name!r} is left with no {missing[0]} limit, which URDF 1.2 requires")
+    lower = max(limit.number("lower", -default), -_FARTHEST)
+    upper = min(limit.number("upper", default), _FARTHEST)
+    if lower < upper:
+        return lower, upper
+    notes.append(f"joint {joint.name!r} is left unlimited, as its range from {lower:g} to {upper:g} is empty")
+    return None
+
+
+def _add_rotors(robot: Element, joints: list[Joint], notes: list[str]) -> None:
+    """From Drake's tags. A rotor behind a gear acts as its inertia times the square of the ratio."""
+    by_name = {joint.name: joint for joint in joints if joint.type in SCALAR_JOINTS}
+    for transmission in robot.all("transmission"):
+        driven = [by_name.get(x.attributes.get("name", "")) for x in transmission.all("joint")]
+        for actuator in transmission.all("actuator"):
+            rotor = actuator.first("drake:rotor_inertia")
+            if (inertia := rotor.number("value", 0)) < 0:
+                raise rotor.error("the inertia of a rotor cannot be negative")
+            if len(driven) == 1 and driven[0] is not None:
+                driven[0].armature += inertia * actuator.first("drake:gear_ratio").number("value", 1) ** 2
+            elif inertia:
+                notes.append(
+                    f"the rotor_inertia on line {rotor.line} is not used, "
+                    "as its transmission does not drive exactly one joint that turns or slides"
+                )

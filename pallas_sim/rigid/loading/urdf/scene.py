@@ -1,8 +1,6 @@
-"""Puts a robot together, with the ground and the pairs that must not collide."""
+"""Puts a robot together, with its actuators and the ground."""
 
-import dataclasses
-import itertools
-import numbers
+import contextlib
 import pathlib
 from typing import Any
 from xml.sax.saxutils import quoteattr
@@ -10,71 +8,54 @@ from xml.sax.saxutils import quoteattr
 import mujoco
 import numpy as np
 
-from pallas_sim.rigid.loading.urdf import mechanism
+from pallas_sim.rigid.loading.urdf import actuators, dialects, mechanism
+from pallas_sim.rigid.loading.urdf.choices import Choices
 from pallas_sim.rigid.loading.urdf.document import Element, read_document
+from pallas_sim.rigid.loading.urdf.exclusions import add_exclusions
 from pallas_sim.rigid.loading.urdf.geoms import Shaper
 from pallas_sim.rigid.loading.urdf.inertias import repair_inertias
-from pallas_sim.rigid.loading.urdf.paths import Packages, make_finder
-from pallas_sim.rigid.loading.urdf.robot import Link, read_links
-
-
-@dataclasses.dataclass(frozen=True)
-class Choices:
-    """The keywords of `rigid.read_urdf`."""
-
-    floating: bool | None
-    ground: bool
-    actuators: str | None
-    kp: float | None
-    packages: Packages
-    self_collision: bool
-    visuals: bool
-    max_hull_vertices: int | None
-
-    def __post_init__(self) -> None:
-        for name in ("floating", "ground", "self_collision", "visuals"):
-            if getattr(self, name) not in (True, False, *[None] * (name == "floating")):
-                raise TypeError(f"{name} is {getattr(self, name)!r}; it should be True or False")
-        if self.actuators not in (None, "position", "motor"):
-            raise ValueError(f'actuators is {self.actuators!r}; choose "position", "motor" or None')
-        if self.kp is not None and self.actuators != "position":
-            raise ValueError('kp is the gain of position actuators; also pass actuators="position"')
-        if self.kp is not None and not (isinstance(self.kp, numbers.Real) and 0 < self.kp < np.inf):
-            raise ValueError(f"kp is {self.kp!r}; it should be one positive number")
-        most = self.max_hull_vertices
-        if most is not None and not (isinstance(most, numbers.Integral) and most >= 4):
-            raise ValueError(f"max_hull_vertices is {most!r}; it should be a whole number, at least 4")
+from pallas_sim.rigid.loading.urdf.robot import Joint, Link, read_links
 
 
 def build_spec(path: pathlib.Path, choices: Choices) -> tuple[Any, list[str]]:
     """The MjSpec, and a note for each thing that had to be changed or left out."""
     notes: list[str] = []
     robot = read_document(path)
-    links, extension = read_links(robot, notes), robot.first("mujoco")
+    version = dialects.read_version(robot, notes)
+    dialects.translate(robot, version, notes)
+    dialects.note_unused(robot, notes)
+
+    links = read_links(robot, version, notes)
     mechanism.set_base(links, choices.floating)
     repair_inertias(links, notes)
-    spec, joints = _empty_spec(robot, notes), mechanism.scalar_joints(links, notes)
+    joints = mechanism.scalar_joints(links, notes)
+
+    spec = _empty_spec(robot, notes)
     bodies = mechanism.add_bodies(spec, links, mechanism.start_positions(joints))
     mechanism.add_mimics(spec, joints)
-
-    finder = make_finder(path, choices.packages, extension.first("compiler").attributes.get("meshdir"))
-    shaper = Shaper(spec, robot, finder, notes)
+    shaper = Shaper(spec, robot, choices, notes)
     for link, body in bodies.items():
-        shaper.add_collisions(body, link, conaffinity=int(choices.self_collision))
-    for mesh in spec.meshes:
-        mesh.maxhullvert = choices.max_hull_vertices or -1
+        shaper.add_collisions(body, link, link.element.all("collision"))
     if choices.ground:
+        _keep_from_falling(shaper, bodies, notes)
         spec.worldbody.add_geom(name="ground", type=mujoco.mjtGeom.mjGEOM_PLANE, size=(0, 0, 1))
 
+    # The rest depends on the starting pose and its inertias, which MuJoCo works out.
     model = compiled(spec, path)
     data = mujoco.MjData(model)
     mujoco.mj_kinematics(model, data)
+    mujoco.mj_comPos(model, data)
     if choices.self_collision:
-        _exclude_neighbors(spec, model, data)
+        add_exclusions(spec, data, robot, bodies)
     if choices.ground:
         _stand_on_ground(spec, model, data)
+    if choices.actuators == "motor":
+        actuators.add_motors(spec, joints)
+    if choices.actuators == "position":
+        actuators.add_servos(spec, data, joints, choices.kp)
+        _note_weak_joints(data, joints, notes)
     if choices.actuators:
-        mechanism.add_actuators(spec, model, joints, choices.actuators, choices.kp)
+        _note_limp_joints(links, notes)
     if choices.visuals:
         _add_visuals(shaper, bodies, notes)
     return spec, notes
@@ -116,31 +97,33 @@ def _empty_spec(robot: Element, notes: list[str]) -> Any:
     return spec
 
 
-def _exclude_neighbors(spec: Any, model: Any, data: Any) -> None:
-    """Shapes are drawn overlapping where links join, and a hull is larger than its mesh.
+def _note_weak_joints(data: Any, joints: dict[str, Joint], notes: list[str]) -> None:
+    """A real robot may have springs that its file leaves out, as Baxter does."""
+    mujoco.mj_comVel(data.model, data)
+    mujoco.mj_rne(data.model, data, 0, data.qfrc_bias)
+    for name, joint in joints.items():
+        weight = abs(data.joint(name).qfrc_bias[0])
+        if joint.effort and not joint.mimic and weight > joint.effort + joint.friction:
+            notes.append(
+                f"joint {name!r} cannot hold its starting position: gravity takes an effort of {weight:.3g}, "
+                f"and its <limit> allows {joint.effort:g}"
+            )
 
-    So two parts never collide if they overlap at the start, or if no other shape lies between them in the
-    tree. A part is some links that are fixed to each other.
-    """
-    geoms = np.flatnonzero(model.geom_type != mujoco.mjtGeom.mjGEOM_PLANE)
-    weld = model.body_weldid
-    part, pairs = weld[model.geom_bodyid[geoms]], set()
-    for child in set(part.tolist()) - {0}:
-        parent = weld[model.body_parentid[child]]
-        while parent and parent not in part:
-            parent = weld[model.body_parentid[parent]]
-        if model.jnt_type[model.body_jntadr[child]] != mujoco.mjtJoint.mjJNT_FREE:
-            pairs.add((int(parent), child))
-    centers, radii = data.geom_xpos[geoms], model.geom_rbound[geoms]
-    near = np.linalg.norm(centers[:, None] - centers[None], axis=2) < radii[:, None] + radii[None]
-    for i, j in np.argwhere(near & (part[:, None] < part[None])):
-        if mujoco.mj_geomDistance(model, data, geoms[i], geoms[j], 1e-3, None) < -1e-6:
-            pairs.add((int(part[i]), int(part[j])))
-    for a, b in sorted(pairs):
-        if a == 0 or a != weld[model.body_parentid[b]]:  # MuJoCo's own filter has the others
-            members = (np.unique(model.geom_bodyid[geoms[part == x]]) for x in (a, b))
-            for first, second in itertools.product(*members):
-                spec.add_exclude(bodyname1=model.body(first).name, bodyname2=model.body(second).name)
+
+def _note_limp_joints(links: list[Link], notes: list[str]) -> None:
+    if limp := [repr(link.joint.name) for link in links if link.joint.type in ("spherical", "universal")]:
+        notes.append(f"spherical and universal joints get no actuator: {', '.join(limp)}")
+
+
+def _keep_from_falling(shaper: Shaper, bodies: dict[Link, Any], notes: list[str]) -> None:
+    """Files that were made for kinematics alone have no collision shapes."""
+    if not any(link.joint.type == "floating" for link in bodies) or shaper.spec.geoms:
+        return
+    for link, body in bodies.items():
+        with contextlib.suppress(OSError, ValueError, ImportError):
+            shaper.add_collisions(body, link, link.element.all("visual"))
+    outcome = "its visual shapes collide instead" if shaper.spec.geoms else "it falls through the ground"
+    notes.append(f"the robot has no <collision>, so {outcome}")
 
 
 def _stand_on_ground(spec: Any, model: Any, data: Any) -> None:

@@ -1,10 +1,17 @@
 """Small URDF files for the tests."""
 
+import importlib.metadata
 import pathlib
 
 from pallas_sim import rigid
 
 ARM = pathlib.Path(__file__).with_name("arm.urdf")
+
+
+def example_robots():
+    """The folder of the example-robot-data package, which only the slow tests need."""
+    package = importlib.metadata.distribution("example-robot-data")
+    return pathlib.Path(package.locate_file("cmeel.prefix/share/example-robot-data/robots"))
 
 
 def inertial(mass=1, moments=(0.01, 0.01, 0.01)):
@@ -21,9 +28,14 @@ def link(name, inside=None):
     return f'<link name="{name}">{inertial() if inside is None else inside}</link>'
 
 
-def write(path, *parts):
+def collision(shape, more=""):
+    return f"<collision><geometry>{shape}</geometry>{more}</collision>"
+
+
+def write(path, *parts, version=None):
+    start = f'<robot name="test" version="{version}">' if version else '<robot name="test">'
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("\n".join(['<robot name="test">', *parts, "</robot>"]))
+    path.write_text("\n".join([start, *parts, "</robot>"]))
     return path
 
 

@@ -1,8 +1,7 @@
 """The robots of the example-robot-data package, unedited, against Pinocchio."""
 
-import importlib.metadata
+import importlib
 import itertools
-import pathlib
 
 import jax
 import mujoco
@@ -11,6 +10,7 @@ import pytest
 
 import pallas_sim as ps
 from pallas_sim import rigid
+from tests.rigid.loading.urdf.files import example_robots
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*urdf")]
 ROBOTS = {
@@ -25,8 +25,7 @@ ARMS = ("Panda", "UR5")
 
 @pytest.fixture(scope="module")
 def folder():
-    package = importlib.metadata.distribution("example-robot-data")
-    return pathlib.Path(package.locate_file("cmeel.prefix/share/example-robot-data/robots"))
+    return example_robots()
 
 
 @pytest.fixture(scope="module")
@@ -47,11 +46,9 @@ def test_mass_matrices_are_pinocchios(x64, folder, pin, name):
         np.testing.assert_allclose(mass[np.ix_(dofs, dofs)], expected, rtol=1e-8, atol=1e-10)
 
 
-@pytest.mark.parametrize("actuators", [None, "position"])
 @pytest.mark.parametrize("name", ROBOTS)
-def test_a_thousand_steps_on_a_plane(folder, name, actuators):
-    options = {"floating": name not in ARMS, "ground": True, "actuators": actuators, "visuals": False}
-    system = rigid.load(folder / ROBOTS[name], **options)
+def test_a_limp_robot_takes_a_thousand_steps_on_a_plane(folder, name):
+    system = rigid.load(folder / ROBOTS[name], floating=name not in ARMS, ground=True, visuals=False)
     state = rigid.make_state(system, 8)
     state = state.replace(qvel=0.1 * jax.random.normal(jax.random.key(0), state.qvel.shape))
     state = rigid.step(state, system, 1000)
@@ -91,6 +88,13 @@ def test_the_panda_picks_up_a_box(folder):
     assert abs(state.qvel[9:12]).max() < 0.005  # soft friction creeps, as it does in MuJoCo
 
 
+def vertices_in_link(model, geom):
+    mesh, turn = geom.dataid[0], np.zeros(9)
+    mujoco.mju_quat2Mat(turn, geom.quat)
+    local = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
+    return local @ turn.reshape(3, 3).T + geom.pos[None]
+
+
 def test_every_robot_loads_with_pinocchios_collision_meshes(folder, pin):
     paths = [path for path in sorted(folder.rglob("*.urdf")) if "<link" in path.read_text()]
     assert len(paths) > 60
@@ -104,10 +108,9 @@ def test_every_robot_loads_with_pinocchios_collision_meshes(folder, pin):
                 frame = tree.frames[shape.parentFrame]
                 placed = frame.placement.actInv(shape.placement)
                 expected = shape.geometry.vertices() @ placed.rotation.T + placed.translation[None]
-                geom = model.geom("_collision_".join(shape.name.rsplit("_", 1)))
-                mesh, turn = geom.dataid[0], np.zeros(9)
-                mujoco.mju_quat2Mat(turn, geom.quat)
-                local = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
-                found = local @ turn.reshape(3, 3).T + geom.pos[None]
+                name = "_collision_".join(shape.name.rsplit("_", 1))
+                geoms = map(model.geom, range(model.ngeom))
+                pieces = [geom for geom in geoms if f"{geom.name}_".startswith(f"{name}_")]
+                found = np.concatenate([vertices_in_link(model, geom) for geom in pieces])
                 corners = [[points.min(axis=0), points.max(axis=0)] for points in (found, expected)]
                 np.testing.assert_allclose(*corners, atol=1e-4, err_msg=f"{path.name}: {shape.name}")
