@@ -1,0 +1,3 @@
+"""Moved to tests/geometry/meshes."""
+
+from tests.geometry.meshes.test_reading import STL  # noqa: F401
