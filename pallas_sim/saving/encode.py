@@ -79,8 +79,10 @@ class Encoded:
         return None
 
     def _record(self, record: Any, path: str, is_static: bool) -> dict[str, Any]:
-        if (name := names.own_name(type(record))) and not self._is_like:
+        if name := names.own_name(type(record)):
             names.import_types(name)
+            if self._is_like and type(record) in saved_form.registry:
+                return {"is": "record"}  # it holds nothing of the user's
             record = saved_form(record)
         fields = {}
         for key in names.field_names(type(record)):
@@ -156,7 +158,7 @@ class Shell:
 
 def _is_plain(kind: type) -> bool:
     """Whether an array of this kind means no more than its numbers."""
-    return kind in (np.ndarray, np.memmap) or kind.__module__.startswith("pallas_sim.")
+    return kind in (np.ndarray, np.memmap) or kind.__module__.startswith(("jax.", "pallas_sim."))
 
 
 def _attributes(record: Any) -> dict[str, Any]:

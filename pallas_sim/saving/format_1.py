@@ -281,7 +281,7 @@ def _meshes(old: Old, looks: Old) -> Fields:
         if polygons[mesh]:
             continue
         some_vertex = hulls.guide[hulls.geom_guide[geom, 0]]
-        form = next(x for x in forms if x.first <= some_vertex < x.end)
+        (form,) = (x for x in forms if x.first <= some_vertex < x.end)
         size = hulls.geom_loaded[geom, :3]
         points = looks.mesh_vert[vertadr[mesh] :][: vertnum[mesh]].astype(float) / size[None]
         numbers = _places_in(points, hulls.vertices[form.first : form.end])

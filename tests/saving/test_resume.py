@@ -1,5 +1,7 @@
 """Real simulations through a file."""
 
+import zipfile
+
 import jax
 import numpy as np
 import pytest
@@ -46,6 +48,28 @@ def test_a_file_holds_contact_history_by_pair_of_rows(tmp_path):
     for (i, j), seen_by_i in stretch.items():
         np.testing.assert_allclose(seen_by_i, -stretch[j, i], atol=1e-6)  # float32, of grains of size 1
     assert np.abs(list(stretch.values())).max() > 1e-4
+
+
+def test_the_gradient_of_a_state_comes_back_though_it_holds_no_list(tmp_path):
+    gradient = jax.grad(lambda state: state.r.sum(), allow_int=True)(gas()[0])
+    ps.save(tmp_path / "a.npz", gradient)
+    found = ps.load(tmp_path / "a.npz")
+    assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, gradient)
+    np.testing.assert_array_equal(found.r, 1)
+
+
+def test_a_robot_whose_source_was_altered_is_refused(tmp_path):
+    ps.save(tmp_path / "a.npz", rigid.load("cartpole"))
+    for name, wrong in (("dof_parentid", [1, 0]), ("jnt_type", [2]), ("geom_bodyid", None)):
+        with zipfile.ZipFile(tmp_path / "a.npz") as old, zipfile.ZipFile(tmp_path / "b.npz", "w") as new:
+            for member in old.namelist():
+                if member != f"topology.source.{name}.npy":
+                    new.writestr(member, old.read(member))
+                elif wrong:
+                    with new.open(member, "w") as file:
+                        np.save(file, np.int32(wrong))
+        with pytest.raises(ValueError, match=r"b\.npz .*(before its parent|jnt_type has shape|geom_bodyid)"):
+            ps.load(tmp_path / "b.npz")
 
 
 def test_frames_of_whole_states_stay_on_the_disk_and_can_be_stepped(tmp_path, monkeypatch):

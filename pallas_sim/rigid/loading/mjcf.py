@@ -49,6 +49,8 @@ def read_model(source: "str | os.PathLike[str] | MjModel | MjSpec", **urdf_optio
         return source
     if isinstance(source, mujoco.MjSpec):
         return source.compile()
+    if path.suffix.lower() == ".npz":
+        raise ValueError(f"{path} is no model file; what ps.save wrote is opened by ps.load")
     try:
         return mujoco.MjModel.from_xml_path(str(path))
     except ValueError as error:

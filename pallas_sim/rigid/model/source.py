@@ -170,6 +170,11 @@ class Source:
                 object.__setattr__(self, field.name, np.full(shape, field.metadata["fill"]))
             if (found := np.shape(getattr(self, field.name))) != shape:
                 raise ValueError(f"{field.name} has shape {found} but needs {shape}")
+        # The builders walk from children to their parents, which must come to an end.
+        if (self.dof_parentid >= np.arange(self.nv)).any() or (
+            self.body_parentid > np.arange(self.nbody)
+        ).any():
+            raise ValueError("a body or a DoF comes before its parent")
 
     @property
     def nmpos(self) -> int:

@@ -144,12 +144,16 @@ def test_the_pairs_are_those_that_mujoco_collides_when_everything_overlaps(flag)
 
 def test_bad_sources_name_the_cause(tmp_path):
     (tmp_path / "broken.xml").write_text("<mujoco><worldbody><bodie/></worldbody></mujoco>")
+    ps.save(tmp_path / "saved.npz", rigid.load("cartpole"))
     for source, error, words in [
         (tmp_path / "absent.xml", FileNotFoundError, "absent.xml is not a file.*quadruped"),
         (tmp_path, FileNotFoundError, "is not a file"),
         (tmp_path / "broken.xml", ValueError, "(?s)broken.xml is not a valid.*bodie"),
         ("<mujoco/>", ValueError, "from_xml_string"),
+        (tmp_path / "saved.npz", ValueError, r"opened by ps\.load"),
         (None, TypeError, "NoneType"),
+        (b"cartpole", TypeError, "bytes"),
+        (mujoco.MjData(model_of(ARM)), TypeError, "MjData"),
         (model_of(FLOOR), ValueError, "nothing in this model can move"),
     ]:
         with pytest.raises(error, match=words):
