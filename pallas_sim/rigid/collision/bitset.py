@@ -10,7 +10,7 @@ from typing import TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_sim.kernels import Index, get, put
+from pallas_sim.kernels import Index, get, loop_while, put
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def over_marked(marks: Array, words: range, visit: Callable[[Index, T], T], carr
     Cursor = tuple[Array, Array]  # a word, and its bits that are still to be visited
 
     def skip_empty(cursor: Cursor) -> Cursor:
-        return lax.while_loop(
+        return loop_while(
             lambda at: (at[1] == 0) & (at[0] + 1 < words.stop),
             lambda at: (at[0] + 1, get(marks, at[0] + 1)),
             cursor,
@@ -46,4 +46,4 @@ def over_marked(marks: Array, words: range, visit: Callable[[Index, T], T], carr
         return skip_empty((word, bits ^ lowest)), carry
 
     start = skip_empty((jnp.int32(words.start - 1), jnp.int32(0)))
-    return lax.while_loop(lambda state: state[0][1] != 0, step, (start, carry))[1]
+    return loop_while(lambda state: state[0][1] != 0, step, (start, carry))[1]

@@ -15,7 +15,7 @@ from jax import Array, lax
 from pallas_sim.geometry import sweep
 from pallas_sim.geometry.colliders.shapes import Shape, Touch
 from pallas_sim.geometry.vectors import dot
-from pallas_sim.kernels import Index, choose, get, get_all, over, when
+from pallas_sim.kernels import Index, choose, get, get_all, over, plain, when
 from pallas_sim.rigid.collision import bitset, broad_phase
 from pallas_sim.rigid.collision.broad_phase import Bounds, Plan
 from pallas_sim.rigid.collision.contact_buffer import Found, nothing_found
@@ -215,5 +215,5 @@ def touch_again(system: System, poses: Poses, found: Found, slot: Index) -> Touc
 
     both = [Shape(*geom_frame(system, poses, geom), get(system.geom_size, geom)) for geom in (first, second)]
     kinds, of_pair = _kinds(tree)
-    picks = [functools.partial(pick, kind) for kind in kinds]
+    picks = [lambda *args, kind=kind: plain(pick(kind, *args)) for kind in kinds]
     return lax.switch(get(of_pair, pair), picks, get(found.candidate, slot), *both)

@@ -20,7 +20,7 @@ from pallas_sim.geometry.rays import (
     to_triangle,
 )
 from pallas_sim.geometry.vectors import TINY, cross, dot, sign
-from pallas_sim.kernels import Index, choose, get, over, when
+from pallas_sim.kernels import Index, choose, get, loop_while, over, when
 from pallas_sim.rigid.collision.terrain import Terrain, terrain_of
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, HFIELD, MESH, PLANE
@@ -77,7 +77,7 @@ def _search_terrain(terrain: Terrain, start: Array, way: Array, hit: Hit) -> Hit
         crosses = jnp.stack([walls[0] <= walls[1], ~(walls[0] <= walls[1])])
         return cell + jnp.where(crosses, 2 * forward.astype(jnp.int32) - 1, 0), jnp.min(walls), hit
 
-    return lax.while_loop(going, visit, (cell, begin, hit))[2]
+    return loop_while(going, visit, (cell, begin, hit))[2]
 
 
 def _local_ray(system: System, poses: Poses, geom: Index, start: Array, way: Array) -> tuple[Array, ...]:

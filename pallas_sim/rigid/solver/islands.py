@@ -12,7 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.kernels import Index, get, get_all, loop, lowest_in_block, over, put, put_all, when
+from pallas_sim.kernels import (
+    Index,
+    get,
+    get_all,
+    loop,
+    loop_while,
+    lowest_in_block,
+    over,
+    put,
+    put_all,
+    when,
+)
 from pallas_sim.rigid.collision import Found
 from pallas_sim.rigid.constraints import contacts
 from pallas_sim.rigid.constraints.assemble import Constraints
@@ -95,7 +106,7 @@ def _label(scene: Scene) -> Array:
     tree, lines = scene.system.topology, scene.constraints.lines
 
     def join(a: Index, b: Index, parents: Array) -> Array:
-        a, b = (lax.while_loop(lambda t: get(parents, t) < t, lambda t: get(parents, t), x) for x in (a, b))
+        a, b = (loop_while(lambda t: get(parents, t) < t, lambda t: get(parents, t), x) for x in (a, b))
         return put(parents, jnp.minimum(a, b), jnp.maximum(a, b))
 
     def by_contact(k: Index, parents: Array) -> Array:
@@ -164,7 +175,7 @@ def _walk(lists: _Lists, root: Index) -> tuple[Array, Array]:
         return count + 1, get(lists.following, item), put(items, item, count)
 
     start = jnp.int32(0), get(lists.first, root), lax.empty(lists.following.shape, jnp.int32)
-    return lax.while_loop(lambda carry: carry[1] >= 0, step, start)[::2]
+    return loop_while(lambda carry: carry[1] >= 0, step, start)[::2]
 
 
 def _dofs_of(tree: Topology, trees: _Lists, root: Index) -> tuple[Array, Array, Array, Array]:
@@ -183,7 +194,7 @@ def _dofs_of(tree: Topology, trees: _Lists, root: Index) -> tuple[Array, Array, 
 
     room = [lax.empty((tree.padded_nv,), jnp.int32) for _ in range(2)]
     start: tuple[Array, ...] = (jnp.int32(0), get(trees.first, root), jnp.int32(0), *room)
-    count, _, _, dofs, places = lax.while_loop(lambda carry: carry[1] >= 0, step, start)
+    count, _, _, dofs, places = loop_while(lambda carry: carry[1] >= 0, step, start)
     # Lanes with smaller islands are padded, so that no loop over tiles needs a mask.
     tiles = -lowest_in_block(-lax.div(count + (TILE - 1), jnp.int32(TILE)))
     return (

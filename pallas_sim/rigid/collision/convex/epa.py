@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from pallas_sim.geometry.colliders.shapes import FAR
 from pallas_sim.geometry.vectors import cross, dot, matvec, unit
-from pallas_sim.kernels import Index, choose, get, get_all, loop, put, put_all, when
+from pallas_sim.kernels import Index, choose, get, get_all, loop, loop_while, put, put_all, when
 from pallas_sim.rigid.collision.convex.solids import Corner, Nearest, Solid, across, furthest
 
 _CORNERS = 64
@@ -50,7 +50,7 @@ def _widened(a: Solid, b: Solid, corners: Triangle, tolerance: Array) -> Triangl
         new = furthest(a, b, jnp.where(count & 1, -across(edge), across(edge)))
         return count + 1, (p, choose(dot(edge, edge) <= tolerance**2, new, q), new)
 
-    return lax.while_loop(is_thin, widen, (jnp.int32(0), corners))[1]
+    return loop_while(is_thin, widen, (jnp.int32(0), corners))[1]
 
 
 def _flat(triangle: Triangle) -> _Polytope:
@@ -195,5 +195,5 @@ def penetration(a: Solid, b: Solid, corners: Triangle, tolerance: Array) -> Near
         best=_Face(plane=jnp.zeros(4, tolerance.dtype), corners=jnp.zeros(3, jnp.int32)),
         error=jnp.asarray(FAR, tolerance.dtype),
     )
-    end = lax.while_loop(lambda search: search.going, step, start)
+    end = loop_while(lambda search: search.going, step, start)
     return _witness(end.polytope, end.best, tolerance)

@@ -7,11 +7,11 @@ Directions come from cross products, which stay accurate when the distance is ti
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from pallas_sim.geometry.colliders.shapes import FAR
 from pallas_sim.geometry.vectors import cross, dot, unit
-from pallas_sim.kernels import choose, when
+from pallas_sim.kernels import choose, loop_while, when
 from pallas_sim.rigid.collision.convex.solids import Corner, Nearest, Solid, furthest
 
 _ITERATIONS = 64
@@ -98,4 +98,4 @@ def distance(a: Solid, b: Solid, guess: Array, reach: Array, tolerance: Array) -
     nowhere = Corner(guess, guess, jnp.zeros(2, jnp.int32))
     unknown = Nearest(jnp.asarray(FAR, guess.dtype), guess, (nowhere,) * 3, jnp.zeros_like(guess))
     start = jnp.int32(0), jnp.bool(True), Outcome(unknown, jnp.bool(False), jnp.bool(False))
-    return lax.while_loop(lambda carry: carry[1] & (carry[0] < _ITERATIONS), step, start)[2]
+    return loop_while(lambda carry: carry[1] & (carry[0] < _ITERATIONS), step, start)[2]

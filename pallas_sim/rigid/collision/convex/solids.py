@@ -9,11 +9,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from pallas_sim.geometry.colliders.shapes import Shape
 from pallas_sim.geometry.vectors import TINY, cross, dot, matvec, sign, unit, vecmat
-from pallas_sim.kernels import Index, choose, get, loop, when
+from pallas_sim.kernels import Index, choose, get, loop, loop_while, when
 from pallas_sim.rigid.model.tables import (
     BOX,
     CAPSULE,
@@ -151,7 +151,7 @@ def climb(hulls: Hulls, geom: Index, way: Array) -> tuple[Array, Array]:
 
     first = _guess(hulls, geom, way)
     start = -jnp.ones((), way.dtype), (dot(get(hulls.vertices, first), way), first.astype(way.dtype))
-    top = lax.while_loop(lambda carry: carry[0] != carry[1][1], step, start)[0].astype(jnp.int32)
+    top = loop_while(lambda carry: carry[0] != carry[1][1], step, start)[0].astype(jnp.int32)
     return get(hulls.vertices, top), top
 
 
