@@ -68,9 +68,17 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _simulate(job: Job, output: Any) -> Any:
-    options = {"control": job.control, "record": job.record, "progress": True if job.scene else None}
     state, _ = ps.rollout(
-        job.step, job.state, job.system, job.steps, job.every, output=output, on_frame=output.write, **options
+        job.step,
+        job.state,
+        job.system,
+        job.steps,
+        job.every,
+        control=job.control,
+        record=job.record,
+        progress=True if job.scene else None,
+        output=output,
+        on_frame=output.write,
     )
     if job.scene:
         job.scene.write(job.record(state))
@@ -152,12 +160,14 @@ class _Output(Checkpointed):
             self.is_lasting = True
 
     def report(self, state: Any) -> None:
-        job, steps = self.job, self.job.steps - self.first
+        job = self.job
+        steps = job.steps - self.first
         print(f"compiling and writing took {time.perf_counter() - self.began - self.stepping:.1f} s")
         rate = job.items * steps / (self.stepping or 1)
         print(f"{steps:,} steps in {self.stepping:.3g} s: {rate:,.0f} {job.unit} steps per second")
         if not job.scene:
-            ncon, most = np.mean(state.ncon), np.max(state.contacts_needed)
+            ncon = np.mean(state.ncon)
+            most = np.max(state.contacts_needed)
             print(f"contacts per environment: {ncon:.1f} on average at the end, {most} at most")
         for path in (job.scene.files if job.scene else []) + [self.folder] * self.is_lasting:
             print(f"wrote {path}")

@@ -16,7 +16,8 @@ from pallas_sim.rigid.model.state import Frame
 from pallas_sim.running.outputs import CHECKPOINT
 from pallas_sim.saving import frames
 
-_STATES, _SYSTEMS = (particles.State, particles.Slabs, rigid.State, Frame), (particles.System, rigid.System)
+_STATES = (particles.State, particles.Slabs, rigid.State, Frame)
+_SYSTEMS = (particles.System, rigid.System)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +65,8 @@ def _saved(path: pathlib.Path) -> tuple[Any, Any]:
     if (path / frames.HEADER).exists():
         saved = [ps.load(path), saved]
     nodes = jax.tree.leaves(saved, is_leaf=lambda node: isinstance(node, _STATES + _SYSTEMS))
-    state, system = (next((x for x in nodes if isinstance(x, kinds)), None) for kinds in (_STATES, _SYSTEMS))
+    state = next((x for x in nodes if isinstance(x, _STATES)), None)
+    system = next((x for x in nodes if isinstance(x, _SYSTEMS)), None)
     if state is None or (system is None and not isinstance(state, particles.State)):
         raise ValueError(
             f"{path} holds no state with its system; write it with ps.save(path, (state, system))"

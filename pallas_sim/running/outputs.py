@@ -18,7 +18,8 @@ from pallas_sim.saving.frames import Writer
 
 CHECKPOINT = "checkpoint.npz"
 _CHECKPOINT_SECONDS = 60.0
-_BUFFER_BYTES, _BUFFER_ROWS = 2**24, 4096
+_BUFFER_BYTES = 2**24
+_BUFFER_ROWS = 4096
 
 
 class Output:
@@ -125,7 +126,8 @@ def _is_same(one: Any, other: Any) -> bool:
         keyed = jax.tree.leaves_with_path(to_numpy(tree))
         return [x for path, x in keyed if not any(getattr(key, "name", "").startswith("_") for key in path)]
 
-    ours, theirs = public_leaves(one), public_leaves(other)
+    ours = public_leaves(one)
+    theirs = public_leaves(other)
     return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
 
 

@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from pallas_sim import kernels
 from pallas_sim.saving import names
-from pallas_sim.saving.encode import Slot
+from pallas_sim.saving.encode import Node, Slot
 from pallas_sim.saving.forms import SavedForm
 
 UPGRADE = "so it comes from a newer release; upgrade pallas-sim"
@@ -61,7 +61,7 @@ def array_names(node: Any) -> list[str]:
     return [name for child in children for name in array_names(child)]
 
 
-def _array_name(node: Any) -> str:
+def _array_name(node: Node) -> str:
     """It becomes part of a path, so it must not lead out of a folder."""
     if not re.fullmatch(r"[A-Za-z0-9_.-]+", node["name"]):
         raise Unreadable(f"is damaged: {node['name']!r} is no array's name")
@@ -82,47 +82,47 @@ class Decoder:
             raise Unreadable(f"holds a {node['is']!r}, which this release does not know, {UPGRADE}")
         return method(node)
 
-    def _as_float(self, node: Any) -> float:
+    def _as_float(self, node: Node) -> float:
         return float(node["text"])
 
-    def _as_complex(self, node: Any) -> complex:
+    def _as_complex(self, node: Node) -> complex:
         return complex(node["text"])
 
-    def _as_bytes(self, node: Any) -> bytes:
+    def _as_bytes(self, node: Node) -> bytes:
         return bytes.fromhex(node["text"])
 
-    def _as_dtype(self, node: Any) -> np.dtype:
+    def _as_dtype(self, node: Node) -> np.dtype:
         return jnp.dtype(node["name"])
 
-    def _as_list(self, node: Any) -> list[Any]:
+    def _as_list(self, node: Node) -> list[Any]:
         return list(map(self.node, node["items"]))
 
-    def _as_tuple(self, node: Any) -> tuple[Any, ...]:
+    def _as_tuple(self, node: Node) -> tuple[Any, ...]:
         return tuple(self._as_list(node))
 
-    def _as_dict(self, node: Any) -> dict[Any, Any]:
+    def _as_dict(self, node: Node) -> dict[Any, Any]:
         return {self.node(key): self.node(value) for key, value in node["items"]}
 
-    def _as_partial(self, node: Any) -> Any:
+    def _as_partial(self, node: Node) -> Any:
         function, args, keywords = self.node(node["parts"])
         return jax.tree_util.Partial(function, *args, **keywords)
 
-    def _as_slot(self, node: Any) -> Slot:
+    def _as_slot(self, node: Node) -> Slot:
         return Slot(node["number"])
 
-    def _as_treedef(self, node: Any) -> Any:
+    def _as_treedef(self, node: Node) -> Any:
         slots, tree = jax.tree.flatten(self.node(node["tree"]))
         if slots != list(range(len(slots))):
             raise Unreadable("holds packed arrays whose class now has other fields, or another order of them")
         return tree
 
-    def _as_foreign(self, node: Any) -> Any:
+    def _as_foreign(self, node: Node) -> Any:
         return self.foreign[node["name"]][node["number"]]
 
-    def _as_own(self, node: Any) -> Any:
+    def _as_own(self, node: Node) -> Any:
         return _own(node["name"])
 
-    def _as_record(self, node: Any) -> Any:
+    def _as_record(self, node: Node) -> Any:
         name = node["type"]["name"]
         fields = {key: self.node(x) for key, x in node["fields"].items()}
         if node["type"]["is"] == "own":
@@ -148,20 +148,21 @@ class Decoder:
         is_older = not fields.keys() >= set(names.field_names(type(record)))
         return record._completed() if is_older and hasattr(record, "_completed") else record
 
-    def _as_pytree(self, node: Any) -> Any:
-        shell, keys = self._as_foreign(node["type"]), [key for key, _ in node["leaves"]]
+    def _as_pytree(self, node: Node) -> Any:
+        shell = self._as_foreign(node["type"])
+        keys = [key for key, _ in node["leaves"]]
         if keys != getattr(shell, "keys", None):
             raise Unreadable(f"holds a {node['type']['name']} with other leaves than that in `like`: {keys}")
         return shell.tree.unflatten([self.node(leaf) for _, leaf in node["leaves"]])
 
-    def _as_numpy(self, node: Any, mapped: bool = False) -> np.ndarray:
+    def _as_numpy(self, node: Node, mapped: bool = False) -> np.ndarray:
         array = self.read(_array_name(node), mapped)
         return array.view(jnp.dtype(node["dtype"])) if "dtype" in node else array
 
-    def _as_scalar(self, node: Any) -> Any:
+    def _as_scalar(self, node: Node) -> Any:
         return self._as_numpy(node)[()]
 
-    def _as_jax(self, node: Any) -> jax.Array:
+    def _as_jax(self, node: Node) -> jax.Array:
         mesh = self._as_mesh(node["mesh"]) if "mesh" in node else None
         host = self._as_numpy(node, mapped=isinstance(mesh, Mesh))
         if jax.dtypes.canonicalize_dtype(host.dtype) != host.dtype:
@@ -179,10 +180,11 @@ class Decoder:
             return jax.random.wrap_key_data(array, impl=node["key"])
         return kernels.weakly_typed(array) if node.get("weak") else array
 
-    def _as_mesh(self, node: Any) -> Mesh | AbstractMesh:
+    def _as_mesh(self, node: Node) -> Mesh | AbstractMesh:
         """On the same devices, or else on others, or without any if there are too few."""
-        axes, sizes = tuple(axis[0] for axis in node["axes"]), tuple(axis[1] for axis in node["axes"])
-        kinds = tuple(AxisType[axis[2]] for axis in node["axes"])
+        axes = tuple(name for name, _, _ in node["axes"])
+        sizes = tuple(size for _, size, _ in node["axes"])
+        kinds = tuple(AxisType[kind] for _, _, kind in node["axes"])
         by_id = {device.id: device for device in jax.devices()}
         if not node["devices"] or math.prod(sizes) > len(by_id):
             return AbstractMesh(sizes, axes, axis_types=kinds)

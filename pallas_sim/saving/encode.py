@@ -15,13 +15,15 @@ from pallas_sim import kernels
 from pallas_sim.saving import names
 from pallas_sim.saving.forms import saved_form
 
+Node = dict[str, Any]  # a JSON object, whose "is" gives its kind
+
 
 class Slot(int):
     """Stands for the leaf of this number in a saved PyTreeDef."""
 
 
 class Encoded:
-    """A node of `structure` is a JSON scalar, or an object whose "is" gives its kind."""
+    """`structure` is a tree of Nodes and JSON scalars, which names the `arrays` and the `foreign` things."""
 
     def __init__(self, tree: Any, is_like: bool = False) -> None:
         """Of the `like` of a load only `foreign` counts, so its data may be anything, such as shapes."""
@@ -42,7 +44,7 @@ class Encoded:
             return self._array(x, path)
         return self._value(x, path) or self._container(x, path, is_static) or self._other(x, path, is_static)
 
-    def _value(self, x: Any, path: str) -> dict[str, Any] | None:
+    def _value(self, x: Any, path: str) -> Node | None:
         if type(x) in (float, complex):
             return {"is": type(x).__name__, "text": repr(x)}
         if type(x) is bytes:
@@ -59,7 +61,7 @@ class Encoded:
             return {"is": "treedef", "tree": self._node(x.unflatten(map(Slot, range(x.num_leaves))), path)}
         return None
 
-    def _container(self, x: Any, path: str, is_static: bool) -> dict[str, Any] | None:
+    def _container(self, x: Any, path: str, is_static: bool) -> Node | None:
         if type(x) in (tuple, list):
             return {
                 "is": type(x).__name__,
@@ -78,7 +80,7 @@ class Encoded:
             return self._record(x, path, is_static)
         return None
 
-    def _record(self, record: Any, path: str, is_static: bool) -> dict[str, Any]:
+    def _record(self, record: Any, path: str, is_static: bool) -> Node:
         if name := names.own_name(type(record)):
             names.import_types(name)
             if self._is_like and type(record) in saved_form.registry:
@@ -86,15 +88,14 @@ class Encoded:
             record = saved_form(record)
         fields = {}
         for key in names.field_names(type(record)):
-            fields[key] = self._node(
-                getattr(record, key), f"{path}.{key}", is_static or _is_static(record, key)
-            )
+            is_fixed = is_static or _is_static(record, key)
+            fields[key] = self._node(getattr(record, key), f"{path}.{key}", is_fixed)
         node = {"is": "record", "type": self._named(type(record)), "fields": fields}
         if name is None and not self._is_like and (attributes := _attributes(record)):
             node["attributes"] = {key: self._node(x, f"{path}.{key}") for key, x in attributes.items()}
         return node
 
-    def _other(self, x: Any, path: str, is_static: bool) -> dict[str, Any]:
+    def _other(self, x: Any, path: str, is_static: bool) -> Node:
         if jax.tree_util.all_leaves([x]):
             if not (is_static or callable(x) or self._is_like):  # it is data, and would be lost
                 raise TypeError(
@@ -102,36 +103,39 @@ class Encoded:
                 )
             return self._named(x)
         # A pytree such as a flax module: its arrays are saved, and `like` brings the rest.
-        keyed, shell = jax.tree.flatten_with_path(x)
+        keyed, structure = jax.tree.flatten_with_path(x)
         keys = [jax.tree_util.keystr(key, simple=True, separator=".") for key, _ in keyed]
         leaves = [[key, self._node(leaf, f"{path}.{key}")] for key, (_, leaf) in zip(keys, keyed)]
-        return {"is": "pytree", "type": self._foreign(type(x).__name__, Shell(shell, keys)), "leaves": leaves}
+        shell = Shell(tree=structure, keys=keys)
+        return {"is": "pytree", "type": self._foreign(type(x).__name__, shell), "leaves": leaves}
 
-    def _named(self, thing: Any) -> dict[str, Any]:
+    def _named(self, thing: object) -> Node:
         if name := names.own_name(thing):
             return {"is": "own", "name": name}
         return self._foreign(names.foreign_name(thing), thing)
 
-    def _foreign(self, name: str, thing: Any) -> dict[str, Any]:
+    def _foreign(self, name: str, thing: object) -> Node:
         met = self.foreign[name]
         number = next((k for k, other in enumerate(met) if other is thing), len(met))
-        met[number : number + 1] = [thing]
+        if number == len(met):
+            met.append(thing)
         return {"is": "foreign", "name": name, "number": number}
 
-    def _array(self, x: Any, path: str) -> dict[str, Any]:
+    def _array(self, x: Any, path: str) -> Node:
         if isinstance(x, np.ndarray) and not _is_plain(type(x)):
             raise TypeError(
                 f"tree{path} is a {type(x).__name__}, of which only the bare numbers would come back; save "
                 "np.asarray of it, and beside that whatever else you need, such as a mask or a unit"
             )
         kind = "jax" if isinstance(x, jax.Array) else "numpy" if isinstance(x, np.ndarray) else "scalar"
-        node: dict[str, Any] = {"is": kind, "name": self._free_name(path)}
+        node: Node = {"is": kind, "name": self._free_name(path)}
         if kind == "jax" and isinstance(x.sharding, NamedSharding) and len(x.sharding.device_set) > 1:
             node |= {"mesh": _mesh(x.sharding.mesh), "spec": _spec(x.sharding.spec)}
         if kind == "jax" and jax.typeof(x).weak_type:
             node["weak"] = True
         if kernels.is_key(x.dtype):
-            node["key"], x = str(jax.random.key_impl(x)), jax.random.key_data(x)
+            node["key"] = str(jax.random.key_impl(x))
+            x = jax.random.key_data(x)
         elif x.dtype.hasobject:
             raise TypeError(f"tree{path} is an array of Python objects, which only pickle could save")
         elif x.dtype.isbuiltin == 2:  # such as bfloat16, which .npy knows only as so many bytes
@@ -170,10 +174,13 @@ def _attributes(record: Any) -> dict[str, Any]:
     def is_data(value: Any) -> bool:
         try:
             return not Encoded(value).foreign
-        except TypeError:
+        except (TypeError, RecursionError):
             return False
 
-    fields = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
+    # JAX drops such fields from a pytree, so there they can only be derived from the others.
+    if not (dataclasses.is_dataclass(record) and jax.tree_util.all_leaves([record])):
+        return {}
+    fields = dataclasses.fields(record)
     values = {x.name: getattr(record, x.name) for x in fields if not x.init and hasattr(record, x.name)}
     return {name: value for name, value in values.items() if is_data(value)}
 
@@ -186,7 +193,7 @@ def _is_static(record: Any, name: str) -> bool:
     return not any(child is getattr(record, name) for child in children)
 
 
-def _mesh(mesh: Mesh | AbstractMesh) -> dict[str, Any]:
+def _mesh(mesh: Mesh | AbstractMesh) -> Node:
     axes = zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types)
     devices = [device.id for device in mesh.devices.flat] if isinstance(mesh, Mesh) else []
     return {"is": "mesh", "axes": [[name, size, kind.name] for name, size, kind in axes], "devices": devices}

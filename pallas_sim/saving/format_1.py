@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pallas_sim.saving import decode
-from pallas_sim.saving.encode import Slot
+from pallas_sim.saving.encode import Node, Slot
 from pallas_sim.saving.forms import by_shard
 from pallas_sim.saving.rows import Permutation, untiled
 
@@ -33,7 +33,7 @@ ROBOT_TABLES = {
 
 
 class Decoder(decode.Decoder):
-    def _as_record(self, node: Any) -> Any:
+    def _as_record(self, node: Node) -> Any:
         name = node["type"]["name"] if node["type"]["is"] == "own" else None
         plain = _PlainDecoder(self.read, self.foreign)
         if name in ROBOT_TABLES:
@@ -66,10 +66,10 @@ class Decoder(decode.Decoder):
 class _PlainDecoder(decode.Decoder):
     """Makes none of today's types."""
 
-    def _as_record(self, node: Any) -> Old:
+    def _as_record(self, node: Node) -> Old:
         return Old(**{key: self.node(x) for key, x in node["fields"].items()})
 
-    def _as_treedef(self, node: Any) -> Old:
+    def _as_treedef(self, node: Node) -> Old:
         return self.node(node["tree"])
 
 

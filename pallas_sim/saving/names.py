@@ -27,7 +27,7 @@ FORMER_TYPES: dict[str, str] = {"particles.Members": "kernels.Members"}
 FORMER_FIELDS: dict[tuple[str, str], str | None] = {("particles.System", "tilt"): None}
 
 
-def own_name(thing: Any) -> str | None:
+def own_name(thing: object) -> str | None:
     """Of a class or a function, or None if it is not one that this package saves."""
     root, package, *_ = f"{getattr(thing, '__module__', '')}.".split(".")
     name = f"{package}.{getattr(thing, '__qualname__', '<')}"
@@ -36,14 +36,14 @@ def own_name(thing: Any) -> str | None:
     return name if is_record(thing) or name in _FUNCTIONS else None
 
 
-def foreign_name(thing: Any) -> str:
+def foreign_name(thing: object) -> str:
     """Without the module, which is `__main__` in one program and something else in the next."""
     if isinstance(thing, enum.Enum):  # or another member in `like` would silently take its place
         return f"{type(thing).__name__}.{thing.name}"
     return str(getattr(thing, "__name__", type(thing).__name__))
 
 
-def is_record(kind: Any) -> bool:
+def is_record(kind: object) -> bool:
     if not isinstance(kind, type):
         return False
     return dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
@@ -67,8 +67,9 @@ def find(name: str, fields: Collection[str] = ()) -> Any | None:
         return None
     import_types(name)
     prefix = f"pallas_sim.{package}"
-    found: list[Any] = [
-        vars(module).get(short) for key, module in list(sys.modules.items()) if key.startswith(prefix)
-    ]
-    found = [thing for thing in found if own_name(thing) == name]
-    return min(found, key=lambda x: len(set(fields) ^ set(field_names(x) if fields else ())), default=None)
+    modules = [module for key, module in list(sys.modules.items()) if key.startswith(prefix)]
+    namesakes = [vars(module)[short] for module in modules if short in vars(module)]
+    found = [thing for thing in namesakes if own_name(thing) == name]
+    if not fields:
+        return next(iter(found), None)
+    return min(found, key=lambda kind: len(set(fields) ^ set(field_names(kind))), default=None)

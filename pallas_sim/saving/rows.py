@@ -13,17 +13,10 @@ class Permutation:
 
     def __init__(self, order: np.ndarray) -> None:
         self.order = order
-        self.inverse = order
         self.batch_rank = order.ndim - 1
-        self.is_real = False
-        if order.dtype.kind == "i":
-            inverse = np.argsort(order).astype(order.dtype)
-            self.is_real = bool(
-                np.all(
-                    self._taken(order, inverse) == np.broadcast_to(np.arange(order.shape[-1]), order.shape)
-                )
-            )
-            self.inverse = inverse if self.is_real else order
+        inverse = _inverse(order)
+        self.is_real = inverse is not None
+        self.inverse = order if inverse is None else inverse
 
     def by_row(self, table: Any) -> Any:
         """Of a table by slot, or of None."""
@@ -46,8 +39,19 @@ class Permutation:
         return np.where(inside, self._taken(table, np.where(inside, numbers, 0)), numbers)
 
     def _taken(self, table: np.ndarray, index: np.ndarray) -> np.ndarray:
+        if not self.batch_rank:
+            return table.take(index, axis=0)  # which is faster
         members = np.indices(index.shape, sparse=True)[: self.batch_rank]
         return table[(*members, index)]
+
+
+def _inverse(order: np.ndarray) -> np.ndarray | None:
+    count = order.shape[-1]
+    if order.dtype.kind != "i" or np.any((order < 0) | (order >= count)):
+        return None
+    inverse = np.full_like(order, -1)
+    np.put_along_axis(inverse, order, np.arange(count), axis=-1)
+    return inverse if np.all(inverse >= 0) else None
 
 
 def untiled(tiles: np.ndarray, count: int, batch_rank: int) -> np.ndarray:
