@@ -8,6 +8,8 @@ import tempfile
 import jax
 import pytest
 
+from pallas_sim.kernels import has_triton
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(100_000, 20, 100)  # tracing makes millions of objects, which Python would keep rescanning
@@ -39,6 +41,8 @@ def pytest_itemcollected(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("triton") and not has_triton():
+        pytest.skip("this JAX has no Triton")
 
 
 @pytest.fixture

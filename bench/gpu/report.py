@@ -40,7 +40,7 @@ def main():
             print(f"{name}, {backend}, {args.target}: compiled in {found.seconds:.1f} s of processor time")
             common.print_table(
                 ["Kernel", "Registers", "Spilled bytes", "Stack bytes", "Shared bytes"],
-                sorted({tuple(vars(kernel).values()) for kernel in found.kernels}),
+                sorted({tuple(vars(kernel).values())[:5] for kernel in found.kernels}),
             )
 
 

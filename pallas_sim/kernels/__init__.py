@@ -52,6 +52,7 @@ from pallas_sim.kernels.items.kernel import builtin_kernel, kernel, name_of
 from pallas_sim.kernels.lanes import lowest_in_block, ragged_loop, tiled_loop
 from pallas_sim.kernels.targets.backends import (
     BACKENDS,
+    FallbackWarning,
     backend,
     cooperates,
     has_warps,

@@ -34,9 +34,10 @@ def inverse(order: jax.Array) -> jax.Array:
 
 
 def _by_comparison(keys: jax.Array, bins: int) -> Binned:
-    ordered, order = lax.sort_key_val(keys, jnp.arange(len(keys), dtype=jnp.int32))
-    starts = jnp.searchsorted(ordered, jnp.arange(bins + 1, dtype=jnp.int32))
-    return Binned(order, inverse(order), starts.astype(jnp.int32))
+    _, order = lax.sort_key_val(keys, jnp.arange(len(keys), dtype=jnp.int32))
+    # Counting takes one pass over the bins, where a binary search for each would take twenty.
+    counts = jnp.zeros(bins + 1, jnp.int32).at[keys + 1].add(1)
+    return Binned(order=order, rank=inverse(order), starts=lax.cumsum(counts))
 
 
 def _by_counting(keys: jax.Array, bins: int) -> Binned:

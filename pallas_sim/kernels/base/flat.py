@@ -1,7 +1,6 @@
 """The one form that every back end takes: a Pallas kernel over flat refs, on a one-dimensional grid."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -67,14 +66,3 @@ class FlatKernel:
     lanes: int = 1  # items per program
     sums: Sequence[int] = ()  # the outputs that programs only `add` to
     part: int = 1  # programs: each run of so many adds to the same sums, in order where the back end can
-
-
-def scratch_outputs(kernel: FlatKernel) -> list[jax.ShapeDtypeStruct]:
-    """On a GPU, extra outputs hold the scratch memory of all programs."""
-    sizes = [kernel.programs * max(1, math.prod(x.shape)) for x in kernel.scratch]
-    if max(sizes, default=0) > MAX_ELEMENTS:
-        raise ValueError(
-            f"the kernel {kernel.name} needs {max(sizes):,} elements of scratch "
-            f"memory, above the limit of {MAX_ELEMENTS:,}; split the items between several calls"
-        )
-    return [jax.ShapeDtypeStruct((size,), x.dtype) for size, x in zip(sizes, kernel.scratch)]

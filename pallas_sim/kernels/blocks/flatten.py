@@ -11,16 +11,21 @@ from jax import lax
 
 from pallas_sim.kernels.base import compat
 from pallas_sim.kernels.base.errors import Unsupported
+from pallas_sim.kernels.base.flat import Dialect
 from pallas_sim.kernels.blocks.windows import Window
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var, walk
 from pallas_sim.kernels.compiler.vectorise import repeat
+
+_CORRECTLY_ROUNDED = ("div", "sqrt", "rsqrt")  # on every back end, though Triton's own are not
 
 
 class Flattener:
     """Traces a graph again, with windows for its refs. A value read from a `fixed` ref stays a window."""
 
-    def __init__(self, graph: Graph, fixed: Collection[Var], ids: Sequence[Any], grid: Sequence[int]) -> None:
-        self.fixed, self.ids, self.grid = fixed, ids, grid
+    def __init__(
+        self, graph: Graph, fixed: Collection[Var], ids: Sequence[Any], grid: Sequence[int], dialect: Dialect
+    ) -> None:
+        self.fixed, self.ids, self.grid, self.dialect = fixed, ids, grid, dialect
         self.env: dict[Var, Any] = {}
         bodies = [body for node in walk(graph) for body in node.bodies]
         self.used = {var for node in walk(graph) for var in node.ins} | {
@@ -44,7 +49,13 @@ class Flattener:
 
     def _bind(self, node: Node) -> list[Any]:
         with compat.at_source(node.source):
-            return compat.rebind(node.primitive, node.params, [self.value(var) for var in node.ins])
+            operands = [self.value(var) for var in node.ins]
+            if node.name in _CORRECTLY_ROUNDED and node.name in self.dialect.substitutes:
+                return [self.dialect.substitutes[node.name](*operands)]
+            if node.name == "integer_pow" and node.params["y"] < 0 and "div" in self.dialect.substitutes:
+                power = lax.integer_pow(operands[0], -node.params["y"])
+                return [self.dialect.substitutes["div"](power.dtype.type(1), power)]
+            return compat.rebind(node.primitive, node.params, operands)
 
     def _node(self, node: Node) -> Sequence[Any]:
         if node.name in compat.ACCESSES:

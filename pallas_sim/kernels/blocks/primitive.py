@@ -108,7 +108,9 @@ def _flat(launch: Launch, platform: str) -> FlatKernel:
         ins = [outs[launch.aliases[k]] if k in launch.aliases else memory for k, memory in enumerate(ins)]
         windows = [operand.window(memory, grid, ids) for operand, memory in zip(operands, [*ins, *outs])]
         windows += [Window.whole(memory, x.shape, x.dtype) for x, memory in zip(launch.scratch, scratch)]
-        Flattener(graph, fixed, ids[launch.batch_rank :], grid[launch.batch_rank :]).run(graph, windows)
+        Flattener(graph, fixed, ids[launch.batch_rank :], grid[launch.batch_rank :], dialect).run(
+            graph, windows
+        )
 
     outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in launch.outputs]
     sequential = _shares_results(launch, graph)

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from pallas_sim.kernels.targets.cpu.machine import Processor
 
 BACKENDS = ("auto", "cpu", "triton", "mosaic_gpu", "interpret", "xla")
-_NATIVE = {"cpu": ("cpu",), "cuda": ("triton", "mosaic_gpu"), "rocm": ("triton",)}  # the preferred one first
+_NATIVE = {"cpu": ("cpu",), "cuda": ("mosaic_gpu", "triton"), "rocm": ("triton",)}  # the preferred one first
+GET_TRITON = "this JAX has no Triton; pip install 'pallas-sim[triton]' brings one that has"
 
 # Part of jit's cache key, so a function traced under one back end is traced again under another.
 _ambient = jax.make_user_context("auto")
@@ -76,10 +77,11 @@ def run(options: Options, platform: str, launch_on: Callable[[str], list[Any]]) 
     usable = [name for name in _NATIVE.get(platform, ()) if name != "triton" or compat.has_triton()]
     native = usable[0] if usable else "xla"
     chosen = native if options.backend == "auto" else options.backend
+    lacks_triton = "triton" in _NATIVE.get(platform, ()) and "triton" not in usable
     if chosen not in (native, *usable, "interpret"):
         why = (
-            "with this version of JAX"
-            if chosen in _NATIVE.get(platform, ())
+            f"because {GET_TRITON}"
+            if lacks_triton and chosen == "triton"
             else f"on the platform {platform!r}"
         )
         raise ValueError(
@@ -87,9 +89,8 @@ def run(options: Options, platform: str, launch_on: Callable[[str], list[Any]]) 
             f"{native!r}, or 'interpret', which runs the GPU's kernel anywhere"
         )
     if chosen == "xla":
-        warnings.warn(
-            f"there are no kernels for the platform {platform!r}, so XLA runs them", FallbackWarning, 1
-        )
+        problem = f"there are no kernels for the platform {platform!r}, so XLA runs them"
+        warnings.warn(f"{problem}: {GET_TRITON}" if lacks_triton else problem, FallbackWarning, stacklevel=1)
         return None
     try:
         return launch_on(chosen)

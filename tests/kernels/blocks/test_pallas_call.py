@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 
 import pallas_sim as ps
 from pallas_sim.pytree import Struct, static
@@ -111,7 +110,10 @@ def test_tiles_of_a_matrix_product_accumulate_in_order(backend):
 
 
 @backends
+@pytest.mark.triton
 def test_a_plain_pallas_kernel_with_masks_runs_unchanged(backend):
+    from jax.experimental.pallas import triton as plt
+
     def body(x_ref, out_ref):
         at = pl.ds(pl.program_id(0) * 8, 8)
         inside = pl.program_id(0) * 8 + jnp.arange(8) < 19
@@ -122,7 +124,10 @@ def test_a_plain_pallas_kernel_with_masks_runs_unchanged(backend):
 
 
 @backends
+@pytest.mark.triton
 def test_writes_out_of_range_are_dropped_and_atomics_add_up(backend):
+    from jax.experimental.pallas import triton as plt
+
     def body(index, _, __, marks, counts):
         marks[index] = jnp.ones(16, jnp.float32)
         plt.atomic_add(counts, (index,), jnp.ones(16, jnp.float32))

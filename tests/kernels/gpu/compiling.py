@@ -10,9 +10,11 @@ A *program* is a module-level function, or a `functools.partial` of one, that re
         assert single.spill_bytes == 0
 
 `compile_for_gpu` goes all the way to machine code. It needs the gpu-compile extra and takes seconds to
-start, so give one call several programs. `lower_for_gpu` stops at the back end's IR and needs only JAX.
+start, so give one call several programs, and mark the test `compiles`. `lower_for_gpu` stops at the back
+end's IR and needs only JAX. A test that needs Triton is marked `triton`.
 """
 
+import collections
 import dataclasses
 import functools
 import importlib.util
@@ -37,7 +39,7 @@ import pallas_sim as ps
 
 ROOT = pathlib.Path(__file__).resolve().parents[3]
 CALLS = {"triton": "__gpu$xla.gpu.triton", "mosaic_gpu": "mosaic_gpu_v2"}
-TRITON_CALL = CALLS["triton"]
+AUTO = {"cuda": "mosaic_gpu", "rocm": "triton"}
 NO_KERNEL = "the program holds no kernel for {}: it fell back to XLA or to another back end"
 
 # The name, and the most shared memory that a block may have, in KiB.
@@ -82,6 +84,7 @@ class Kernel:
     spill_bytes: int | None = None
     stack_bytes: int | None = None
     shared_bytes: int | None = None
+    instructions: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # of its PTX
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +94,11 @@ class Compiled:
     kernels: tuple[Kernel, ...]
     seconds: float
     coarse_products: int  # matrix products outside the kernels that XLA may take in TF32
+    hlo: str  # the program as XLA compiled it
+
+    @property
+    def instructions(self):
+        return sum((kernel.instructions for kernel in self.kernels), collections.Counter())
 
     @property
     def registers(self):
@@ -117,11 +125,11 @@ def lowered(fn, *args, backend="auto", platform="cuda"):
 def lower_for_gpu(fn, *args, backend="auto", platform="cuda"):
     """`lowered`, which must call the back end."""
     text = lowered(fn, *args, backend=backend, platform=platform)
-    assert CALLS.get(backend, TRITON_CALL) in text, NO_KERNEL.format(backend)
+    assert CALLS[AUTO[platform] if backend == "auto" else backend] in text, NO_KERNEL.format(backend)
     return text
 
 
-def compile_for_gpu(*programs, backend="triton", target="sm_90", counts=True, timeout=1800):
+def compile_for_gpu(*programs, backend="mosaic_gpu", target="sm_90", counts=True, timeout=1800):
     """One `Compiled` per program. Fails the test if a program does not compile or holds no such kernel.
 
     The work is done in a subprocess, because a bug in the GPU compiler aborts Python. Given several back
@@ -221,7 +229,8 @@ def _compile(fn, args, mesh, backend, counts, dump):
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         program = jax.jit(fn).lower(*args)
         # A wider pattern also dumps the IR after every Triton pass, which is slow for a large kernel.
-        options = {"xla_dump_to": str(dump), "xla_dump_emitter_re": "^(llvm|ptx)$"} if counts else {}
+        options = {"xla_dump_to": str(dump), "xla_dump_emitter_re": "^(llvm|ptx)$"}
+        options = options if backend == "triton" else {}
         with mock.patch.dict(os.environ, dumps):
             hlo = program.compile(options).as_text()
     seconds = time.process_time() - start
@@ -235,11 +244,9 @@ def _compile(fn, args, mesh, backend, counts, dump):
     kernels = [
         x for path in paths for x in _kernels(path, backend == "triton" and names, counts and launched)
     ]
-    if backend == "triton" and not counts:
-        kernels = list(map(Kernel, sorted(names)))
     assert kernels, "no PTX was dumped for the kernels"
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*f32>$", program.as_text(), re.MULTILINE)
-    return Compiled(tuple(kernels), seconds, sum("HIGHEST" not in line for line in products))
+    return Compiled(tuple(kernels), seconds, sum("HIGHEST" not in line for line in products), hlo)
 
 
 def _shared_at_launch(dump):
@@ -257,12 +264,14 @@ def _kernels(path, names, shared_at_launch):
         if names and name not in names:
             continue
         assert "tf32" not in ptx, f"{name} multiplies in TF32"
+        code = ptx.partition(f".entry {entry}(")[2].partition(".entry ")[0]
+        instructions = collections.Counter(re.findall(r"(?:^|;)\s*(?:@\S+ )?([a-z]+\.[\w.:]+)\s", code, re.M))
         if not shared_at_launch:
-            yield Kernel(name)
+            yield Kernel(name, instructions=instructions)
             continue
         target = re.search(r"\.target (\w+)", ptx)[1]
         command = [_ptxas(), "--verbose", f"--gpu-name={target}", f"--entry={entry}", path, "-o", os.devnull]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         patterns = r"Used (\d+) reg", r"(\d+) bytes spill stores", r"(\d+) bytes stack", r"(\d+) bytes smem"
         *counts, shared = (max(map(int, re.findall(pattern, report)), default=0) for pattern in patterns)
-        yield Kernel(name, *counts, shared + shared_at_launch(entry))
+        yield Kernel(name, *counts, shared + shared_at_launch(entry), instructions)

@@ -26,6 +26,18 @@ def shared_gradient():
     return jax.grad(lambda table, j: run(j, table).sum()), (jnp.asarray(table), np.arange(300) % 120)
 
 
+def exchange_through_scratch():
+    """Each thread reads what others have written."""
+
+    def body(x, index, out, scratch):
+        scratch[...] = x[...]
+        out[...] = scratch[index[...]]
+
+    block = jax.ShapeDtypeStruct((128,), np.float32)
+    call = ps.pallas_call(body, block, scratch_shapes=[block])
+    return call, (jnp.arange(128.0), np.arange(128, dtype=np.int32)[::-1].copy())
+
+
 def pinned(choice, fn):
     def run(*args):
         with ps.dispatch.pin(choice):

@@ -56,7 +56,7 @@ ELEMENTWISE = {
     **{f"arith.{name}": lambda x: x for name in ("extui", "extf", "truncf", "trunci", "uitofp")},
     **{f"arith.{name}": signed for name in ("extsi", "sitofp")},
     **{f"llvm.{name}": getattr(np, name) for name in ("maximum", "minimum", "fabs", "sqrt", "floor", "ceil")},
-    "arith.divf": np.divide,
+    "arith.divf": lambda a, b: a * (1 / b) if a.itemsize == 4 else a / b,  # as div.full.f32 does
     "arith.divsi": on_signed(toward_zero),
     "arith.divui": np.floor_divide,
     "arith.negf": np.negative,
@@ -67,6 +67,7 @@ ELEMENTWISE = {
     "arith.shrsi": on_signed(np.right_shift),
     "arith.shrui": np.right_shift,
     "llvm.ctlz": lambda x, _: np.array([8 * x.itemsize - int(v).bit_length() for v in x]),
+    "llvm.nvvm.div.rn.f": np.divide,
     "llvm.ctpop": np.bitwise_count,
 }
 LIBDEVICE = {
@@ -74,7 +75,6 @@ LIBDEVICE = {
     "erfc": scipy.special.erfc,
     "lgamma": scipy.special.gammaln,
     "round": lambda x: np.trunc(x + np.copysign(np.nextafter(x.dtype.type(0.5), x.dtype.type(0)), x)),
-    "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
 
@@ -143,6 +143,8 @@ class Machine:
             xs = [self.env[key] for key in operands]
             if name in ("scf.yield", "scf.condition", "func.return"):
                 return xs
+            if name == "llvm.intr.assume":
+                continue
             if regions:
                 found = (self.branch if name == "scf.if" else self.loop)(regions, xs, active)
             else:

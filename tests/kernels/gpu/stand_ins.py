@@ -1,19 +1,29 @@
 """Runs a GPU back end on the GPU if there is one, and otherwise in an interpreter."""
 
 import contextlib
+import importlib.util
 from unittest import mock
 
 import jax
+import pytest
 
 import pallas_sim as ps
+from pallas_sim.kernels import has_triton
 from tests.kernels.gpu.simulator import simulated_mosaic
 
-BACKENDS = ("triton", "mosaic_gpu")
+BACKENDS = ("mosaic_gpu", "triton") if has_triton() else ("mosaic_gpu",)
 HAS_GPU = jax.default_backend() == "gpu"
+REFERENCE = "cpu" if importlib.util.find_spec("llvmlite") else "xla"  # a borrowed machine may lack it
+
+each_backend = pytest.mark.parametrize(
+    "backend", ["mosaic_gpu", pytest.param("triton", marks=pytest.mark.triton)]
+)
 
 
 def on(backend):
     if HAS_GPU:
+        if backend not in BACKENDS:
+            pytest.skip("this JAX has no Triton")
         return ps.backend(backend)
     return simulated_mosaic() if backend == "mosaic_gpu" else ps.backend("interpret")
 
@@ -23,7 +33,7 @@ def on_cpu():
     """In the plain form of each step, since a CPU has none of those that a program may pin."""
     with (
         jax.default_device(jax.devices("cpu")[0]),
-        ps.backend("cpu"),
+        ps.backend(REFERENCE),
         mock.patch.object(ps.dispatch, "pin", contextlib.nullcontext),
     ):
         yield

@@ -6,16 +6,53 @@ import numpy as np
 import pytest
 
 import pallas_sim as ps
+from pallas_sim.kernels.targets import scratch
 from tests.kernels.blocks.test_pallas_call import lane_program
 from tests.kernels.cases import CASES, build
 from tests.kernels.gpu import programs
-from tests.kernels.gpu.stand_ins import BACKENDS, HAS_GPU, on, with_and_without_gpu
+from tests.kernels.gpu.stand_ins import HAS_GPU, on, with_and_without_gpu
 from tests.kernels.test_against_vmap import assert_same
 
 pytestmark = pytest.mark.device
 rehearsal = () if HAS_GPU else pytest.mark.slow
 # tests/kernels already runs Triton's kernels in the interpreter.
-backends = pytest.mark.parametrize("backend", [pytest.param("triton", marks=rehearsal), "mosaic_gpu"])
+backends = pytest.mark.parametrize("backend", ["mosaic_gpu", pytest.param("triton", marks=rehearsal)])
+
+
+@backends
+def test_the_smallest_kernel(backend):
+    with on(backend):
+        np.testing.assert_array_equal(ps.kernel(lambda x: x + 1)(jnp.arange(5.0)), [1, 2, 3, 4, 5])
+
+
+@backends
+def test_arithmetic_is_correctly_rounded(backend):
+    """With a reciprocal and a product, floor(n / n) is 0 for n = 41, 47, 55 and many more."""
+    a, b = np.random.default_rng(0).uniform(1, 1000, (2, 1000)).astype(np.float32)
+    a[:300] = b[:300] = np.arange(1, 301)
+    with on(backend):
+        got = ps.kernel(lambda a, b: (a / b, jnp.sqrt(a), (a + b) - a))(a, b)
+    np.testing.assert_array_equal(got, [a / b, np.sqrt(a), (a + b) - a])
+
+
+@backends
+def test_threads_exchange_values_through_scratch(backend):
+    fn, args = programs.exchange_through_scratch()
+    with on(backend):
+        np.testing.assert_array_equal(jax.jit(fn)(*args), np.arange(128)[::-1])
+
+
+@backends
+def test_programs_take_turns_in_the_scratch_of_those_that_are_resident(backend, monkeypatch):
+    monkeypatch.setattr(scratch, "resident_programs", lambda _: 3)
+    x = np.random.default_rng(0).integers(0, 50, (333, 40)).astype(np.int32)
+
+    def most_frequent(x):
+        return jax.lax.fori_loop(0, 40, lambda k, n: n.at[x[k]].add(1), jnp.zeros(50, jnp.int32)).argmax()
+
+    with on(backend):
+        got = ps.kernel(most_frequent)(x)
+    np.testing.assert_array_equal(got, [np.bincount(row).argmax() for row in x])
 
 
 @backends
@@ -63,7 +100,7 @@ def test_a_matrix_product_keeps_all_of_float32(backend):
     np.testing.assert_array_equal(product, 16 * factor)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@backends
 @pytest.mark.parametrize("name", [pytest.param(name, marks=rehearsal) for name in programs.CORE])
 def test_built_in_programs(name, backend):
     got, expected = with_and_without_gpu(backend, *programs.BUILT_IN[name]())

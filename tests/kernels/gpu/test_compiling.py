@@ -6,33 +6,27 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
+import pallas_sim as ps
 from tests.kernels.gpu import compiling
 from tests.kernels.gpu.compiling import Float64, compile_for_gpu, lower_for_gpu
 
 
-def call(body, x):
-    shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return pl.pallas_call(body, out_shape=shape, compiler_params=triton.CompilerParams())(x)
+def scale(x):
+    return 2 * x
 
 
-def scale(x_ref, out_ref):
-    out_ref[...] = 2 * x_ref[...]
-
-
-def churn(x_ref, out_ref):
-    """Keeps a whole block alive across a loop."""
-    out_ref[...] = jax.lax.fori_loop(0, 100, lambda _, x: x * jnp.sum(x), x_ref[...])
+def churn(*values):
+    """Keeps all of them alive across a loop."""
+    return jax.lax.fori_loop(0, 100, lambda _, xs: tuple(x * y for x, y in zip(xs, (*xs[1:], xs[0]))), values)
 
 
 def two_kernels():
-    return lambda x, k: call(scale, k * call(scale, x)[:64]), (jnp.ones(128), 3.0)
+    return lambda x, k: ps.kernel(scale)(k * ps.kernel(scale)(x)[:64]), (jnp.ones(128), 3.0)
 
 
 def live_values(per_thread):
-    return partial(call, churn), (jnp.ones(128 * per_thread),)
+    return lambda x: ps.kernel(lambda x: sum(churn(*x)))(x), (jnp.ones((128, per_thread)),)
 
 
 def plain_xla():
@@ -43,10 +37,11 @@ def abort():
     os._exit(3)
 
 
+@pytest.mark.compiles
 def test_counts_follow_the_live_values():
     held = partial(live_values, 32)
     small, single, double, large = compile_for_gpu(
-        two_kernels, held, Float64(held), partial(live_values, 256)
+        two_kernels, held, Float64(held), partial(live_values, 300)
     )
     assert [kernel.name[:5] for kernel in small.kernels] == ["scale", "scale"]  # and not XLA's own fusion
     assert small.registers < 32 < single.registers < 64 < double.registers
@@ -54,11 +49,13 @@ def test_counts_follow_the_live_values():
     assert large.spill_bytes > 0  # a thread has 255 registers
 
 
-def test_a_program_without_triton_fails():
+@pytest.mark.compiles
+def test_a_program_without_a_kernel_fails():
     with pytest.raises(pytest.fail.Exception, match=r"(?s)plain_xla.*holds no kernel"):
         compile_for_gpu(two_kernels, plain_xla)
 
 
+@pytest.mark.compiles
 def test_a_later_process_compiles_a_mosaic_kernel_from_the_cache(monkeypatch):
     """It never imports the back end, which is what tells XLA where Mosaic's libraries are."""
     for name in [name for name in os.environ if name.startswith("MOSAIC_GPU_")]:
@@ -80,6 +77,7 @@ def test_a_later_process_compiles_a_mosaic_kernel_from_the_cache(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.compiles
 def test_a_crash_names_its_program():
     with pytest.raises(pytest.fail.Exception, match=r"abort.*exit status 3"):
         compile_for_gpu(two_kernels, abort, two_kernels)
@@ -98,6 +96,6 @@ def test_a_missing_compiler_skips_except_in_ci(monkeypatch, ci, outcome):
 @pytest.mark.smoke
 def test_lowering_needs_no_plugin():
     fn, args = two_kernels()
-    assert lower_for_gpu(fn, *args).count(compiling.TRITON_CALL) == 2
+    assert lower_for_gpu(fn, *args).count(compiling.CALLS["mosaic_gpu"]) == 2
     with pytest.raises(AssertionError, match="holds no kernel"):
         lower_for_gpu(jnp.sin, jnp.ones(128))

@@ -2,7 +2,6 @@
 
 import ctypes
 import pathlib
-import sys
 
 import pytest
 
@@ -15,7 +14,7 @@ def count_maps():
     return len(pathlib.Path("/proc/self/maps").read_text().splitlines())
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits and lists its memory maps")
+@pytest.mark.skipif(not machine._can_reserve(machine.host()), reason="pages are reserved on Linux and x86")
 def test_thousands_of_kernels_share_a_few_memory_maps_and_keep_their_own_code():
     objects = [machine.compile_object(SCALE.format(k), machine.host(), lambda *_: None) for k in range(3)]
     before = count_maps()

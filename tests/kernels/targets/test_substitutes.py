@@ -13,6 +13,7 @@ from pallas_sim.kernels.compiler.scalar_ops import SCALAR_OPS
 from pallas_sim.kernels.compiler.scalarise import DTYPES
 from tests.kernels import accuracy, library_cases
 from tests.kernels.gpu.compiling import Float64, compile_for_gpu
+from tests.kernels.gpu.stand_ins import each_backend
 
 _NOT_FOR_FLOATS = ("and", "or", "xor", "not", "population_count", "clz", "shift")
 _ONLY_FOR_FLOATS = (*accuracy.FUNCTIONS, "floor", "ceil", "sqrt", "rsqrt")
@@ -65,19 +66,27 @@ def _library_program(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", sorted(dtype.name for dtype in DTYPES))
-def test_every_type_compiles_for_an_h100(dtype):
+@pytest.mark.compiles
+@each_backend
+def test_every_type_compiles_for_an_h100(dtype, backend):
     programs = (functools.partial(_all_operations_program, [dtype], uniform) for uniform in (False, True))
-    compile_for_gpu(*map(Float64, programs))
+    compile_for_gpu(*map(Float64, programs), backend=backend, counts=False)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", library_cases.CASES)
-def test_every_rewrite_compiles_for_an_h100(name):
-    compile_for_gpu(functools.partial(_library_program, name))
+@pytest.mark.compiles
+@each_backend
+def test_every_rewrite_compiles_for_an_h100(name, backend):
+    compile_for_gpu(functools.partial(_library_program, name), backend=backend, counts=False)
 
 
-def test_every_operation_compiles_for_an_h100():
-    compile_for_gpu(Float64(functools.partial(_all_operations_program, ["f4", "u8"])))
+@pytest.mark.compiles
+@each_backend
+def test_every_operation_compiles_for_an_h100(backend):
+    compile_for_gpu(
+        Float64(functools.partial(_all_operations_program, ["f4", "u8"])), backend=backend, counts=False
+    )
 
 
 @pytest.mark.slow

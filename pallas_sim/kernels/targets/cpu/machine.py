@@ -99,6 +99,11 @@ def compile_object(
         return machine.emit_object(module)
 
 
+def _can_reserve(processor: Processor) -> bool:
+    """On Arm, llvmlite places each object by itself, and aborts at so large an alignment."""
+    return processor.system == "linux" and processor.triple.startswith("x86_64")
+
+
 class _Linker:
     """Holds all loaded code for good, since a compiled XLA program may call it at any later time.
 
@@ -117,7 +122,7 @@ class _Linker:
                 "Run under ps.backend('xla'), and report this with the output of `pallas-sim doctor`."
             )
         size = -(-len(code) // mmap.PAGESIZE) * mmap.PAGESIZE
-        if self.room < size < _RESERVE and host().system == "linux":
+        if self.room < size < _RESERVE and _can_reserve(host()):
             self._link(_target_machine(host()).emit_object(llvm.parse_assembly(_RESERVATION)))
             self.room = _RESERVE - mmap.PAGESIZE
         self.room -= size

@@ -28,10 +28,15 @@ def _sign(x: Value) -> str:
     return "s" if x.dtype.kind == "i" else "u"
 
 
+def _quotient(f: Body, a: Value, b: Value) -> Value:
+    """Correctly rounded. Mosaic has LLVM turn a plain float32 division into a reciprocal and a product."""
+    return f.intrinsic(a.dtype, "nvvm.div.rn.f", a, b) if a.dtype.itemsize == 4 else f.op("arith.divf", a, b)
+
+
 def _divide(name: str, f: Body, a: Value, b: Value) -> Value:
     """An integer divided by 0 gives -1 and leaves itself; the least integer divided by -1 gives itself."""
     if a.dtype.kind == "f":
-        return f.op("arith.divf", a, b) if name == "div" else _library("fmod", f, a, b)
+        return _quotient(f, a, b) if name == "div" else _library("fmod", f, a, b)
     instruction = f"arith.{name}{_sign(a)}i"
     if b.constant is not None and b.constant > 0:
         return f.op(instruction, a, b)
@@ -94,7 +99,7 @@ INSTRUCTIONS: dict[str, Rule] = {
     **{name: functools.partial(_divide, name) for name in ("div", "rem")},
     **{name: functools.partial(_extremum, name) for name in ("max", "min")},
     **{name: functools.partial(_intrinsic, name) for name in ("sqrt", "floor", "ceil")},
-    **{name: functools.partial(_library, name) for name in (*FUNCTIONS, "rsqrt")},
+    **{name: functools.partial(_library, name) for name in FUNCTIONS},
     "abs": _abs,
     "clz": lambda f, x: _intrinsic("ctlz", f, x, f.literal(False, BOOL)),
     "neg": _negate,
@@ -103,6 +108,7 @@ INSTRUCTIONS: dict[str, Rule] = {
     "round_away": functools.partial(_library, "round"),
     "round_even": functools.partial(_library, "rint"),
     "rounded_mul": lambda f, a, b: f.op("arith.mulf", a, b),
+    "rsqrt": lambda f, x: _quotient(f, f.literal(1, x.dtype), _intrinsic("sqrt", f, x)),
     "shift_left": functools.partial(_shift, "shli"),
     "shift_right_arithmetic": functools.partial(_shift, "shrsi"),
     "shift_right_logical": functools.partial(_shift, "shrui"),

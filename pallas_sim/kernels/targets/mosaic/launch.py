@@ -10,13 +10,14 @@ import numpy as np
 from jax import lax
 
 from pallas_sim.kernels.base import compat
-from pallas_sim.kernels.base.flat import Dialect, FlatKernel, scratch_outputs
+from pallas_sim.kernels.base.flat import Dialect, FlatKernel
 from pallas_sim.kernels.base.products import rounded_mul
 from pallas_sim.kernels.base.stages import report
 from pallas_sim.kernels.compiler import refs
 from pallas_sim.kernels.compiler.element_loops import one_element_at_a_time
 from pallas_sim.kernels.targets.exact_sums import launch_with_exact_sums
 from pallas_sim.kernels.targets.mosaic.translate import Pointer, is_lane_form, threads_of, translate
+from pallas_sim.kernels.targets.scratch import scratch_outputs, with_resident_scratch
 
 _DIALECT = Dialect(
     lambda mask: lax.reduce_or(mask, (0,)), refs.pick, np.dtype(bool), {"rounded_mul": rounded_mul}
@@ -43,6 +44,7 @@ def launch(kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
 
 
 def _launch(kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
+    kernel = with_resident_scratch(kernel)
     graph = refs.graph_of(kernel, inputs, _DIALECT, "cuda", shares_scratch=True)
     outputs = [*kernel.outputs, *scratch_outputs(kernel)]
     read = [k for k in range(len(inputs)) if k not in kernel.aliases]

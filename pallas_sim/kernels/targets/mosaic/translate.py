@@ -62,11 +62,18 @@ def translate(graph: Graph, pointers: Sequence[Pointer], programs: int, block: i
     program = f.op("arith.addi", f.op("arith.muli", group, f.literal(block // threads, INT)), within)
     count = 1 + max(pointer.number for pointer in pointers)
     f.lines += [f"%g{k} = llvm.addrspacecast %p{k} : !llvm.ptr to {_GLOBAL}" for k in range(count)]
+    f.lines += [_aligned(f, f"%g{k}") for k in range(count)]
     with f.only_if(compare("lt", f, program, f.literal(programs, INT))):
         refs = dict(zip(graph.ins, pointers))
         _Translator(f, refs, program, lane if threads > 1 else None, crosses and threads > 1).run(graph)
     header = f"func.func @thread({', '.join(f'%p{k}: !llvm.ptr' for k in range(count))}) {{"
     return "\n".join([*f.declarations.values(), header, f.text(), "return\n}"])
+
+
+def _aligned(f: Body, pointer: str) -> str:
+    """XLA aligns every buffer so. Knowing it, LLVM moves the fields of a record 128 bits at a time."""
+    true, size = f.literal(True, BOOL), f.literal(16, INT)
+    return f'llvm.intr.assume {true} ["align"({pointer}, {size} : {_GLOBAL}, i32)] : i1'
 
 
 def _each(rule: Callable[..., Value], *operands: Registers) -> Registers:

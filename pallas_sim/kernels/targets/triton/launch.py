@@ -12,8 +12,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_sim.kernels.base import compat
-from pallas_sim.kernels.base.flat import Dialect, FlatKernel, scratch_outputs
+from pallas_sim.kernels.base.flat import Dialect, FlatKernel
 from pallas_sim.kernels.targets.exact_sums import launch_with_exact_sums
+from pallas_sim.kernels.targets.scratch import scratch_outputs, with_resident_scratch
 from pallas_sim.kernels.targets.triton.substitutes import SUBSTITUTES
 
 
@@ -29,7 +30,12 @@ def _pick(x: jax.Array, lane: Any) -> jax.Array:
     return lax.bitcast_convert_type(own, x.dtype) if x.dtype.kind == "f" else own.astype(x.dtype)
 
 
-_DIALECT = Dialect(_any, _pick, np.dtype(np.int32), SUBSTITUTES)
+def _dialect(platform: str | None) -> Dialect:
+    if platform != "cuda":
+        return Dialect(_any, _pick, np.dtype(np.int32), SUBSTITUTES)
+    from pallas_sim.kernels.targets.triton import ptx  # which needs Triton, as the interpreter does not
+
+    return Dialect(_any, _pick, np.dtype(np.int32), SUBSTITUTES | ptx.EXACT)
 
 
 class _Ref:
@@ -81,6 +87,21 @@ class _Ref:
         self.update("max" if how == "peak" else how, index, value, mask)
 
 
+class _SharedRef(_Ref):
+    """For a hand-written kernel, in which a thread may read what another has written, or will."""
+
+    def write(self, index: Any, offset: int, value: jax.Array, mask: Any = None, owned: bool = False) -> None:
+        compat.triton().debug_barrier()
+        super().write(index, offset, value, mask)
+        compat.triton().debug_barrier()
+
+    def update(self, how: str, index: Any, value: jax.Array, mask: Any = None) -> jax.Array:
+        compat.triton().debug_barrier()
+        before = super().update(how, index, value, mask)
+        compat.triton().debug_barrier()
+        return before
+
+
 class _WarpRef(_Ref):
     """For an NVIDIA GPU, where each lane is a thread."""
 
@@ -115,13 +136,16 @@ def launch(kernel: FlatKernel, inputs: Sequence[Any], platform: str | None) -> l
 
 
 def _launch(kernel: FlatKernel, inputs: Sequence[Any], platform: str | None) -> list[jax.Array]:
+    kernel = with_resident_scratch(kernel)
     sizes = [math.prod(scratch.shape) for scratch in kernel.scratch]
     first, second = len(inputs), len(inputs) + len(kernel.outputs)
 
     interpret = platform is None
 
     def memory(ref: Any, origin: Any = None, is_constant: bool = False) -> _Ref:
-        if platform == "cuda" and not kernel.crosses_lanes:
+        if kernel.crosses_lanes and not interpret:
+            return _SharedRef(ref, interpret, origin)
+        if platform == "cuda":
             return _WarpRef(ref, origin, is_constant)
         return _Ref(ref, interpret, origin)
 
@@ -131,7 +155,7 @@ def _launch(kernel: FlatKernel, inputs: Sequence[Any], platform: str | None) -> 
             memory(ref, None, k < first and k not in kernel.aliases) for k, ref in enumerate(refs[:second])
         ]
         scratch = [memory(ref, program_id * np.int32(size)) for ref, size in zip(refs[second:], sizes)]
-        kernel.body(_DIALECT, program_id, memories[:first], memories[first:], scratch)
+        kernel.body(_dialect(platform), program_id, memories[:first], memories[first:], scratch)
 
     shapes = [jax.ShapeDtypeStruct((math.prod(out.shape),), out.dtype) for out in kernel.outputs]
     # With one warp, a vote among the lanes needs no barrier, and a small batch spreads over more cores.

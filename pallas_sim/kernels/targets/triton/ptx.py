@@ -1,7 +1,8 @@
-"""A warp's loads and stores under Triton, spelt as the PTX that Triton would have chosen.
+"""Instructions of an NVIDIA GPU under Triton, spelt as PTX.
 
-For each access of its own, Triton searches the whole kernel for a better layout, in time that grows with the
-cube of the kernel's size: 7 minutes for a robot's step. With one lane for each thread there is none to find.
+Triton's own float32 division and square root are approximate. Its loads and stores would do, but for each
+of them it searches the whole kernel for a better layout, in time that grows with the cube of the kernel's
+size: 7 minutes for a robot's step. With one lane for each thread there is none to find.
 """
 
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from pallas_sim.kernels.base import compat
+from pallas_sim.kernels.targets.triton.substitutes import SUBSTITUTES
 
 _instruction = compat.triton_instruction()
 _CONSTRAINTS = {"f4": "f", "f8": "d", "i4": "r", "u4": "r", "i8": "l", "u8": "l", "b1": "b"}
@@ -59,3 +61,28 @@ def combine(how: str, ref: Any, index: Any, value: jax.Array, mask: Any) -> None
     whole = lax.bitcast_convert_type(value, f"u{value.dtype.itemsize}")
     text = f"red.global.{'max' if how == 'peak' else how}.u{8 * value.dtype.itemsize} [$1], $2"
     _access(ref, _lanes(index, value.shape), text, _WORD, whole, mask)
+
+
+def _correctly_rounded(name: str, *operands: Any) -> jax.Array:
+    operands = tuple(jnp.broadcast_arrays(*operands))
+    if not operands[0].shape:  # Pallas cannot type the result for a scalar
+        return lax.reduce_sum(_correctly_rounded(name, *(lax.broadcast(x, (1,)) for x in operands)), (0,))
+    registers = ", ".join(f"${k}" for k in range(1 + len(operands)))
+    return compat.triton().elementwise_inline_asm(
+        f"{name}.rn.f32 {registers};",
+        args=operands,
+        constraints="=f" + ",f" * len(operands),
+        pack=1,
+        result_shape_dtypes=[jax.ShapeDtypeStruct(operands[0].shape, np.float32)],
+    )[0]
+
+
+def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    return _correctly_rounded("div", a, b) if a.dtype == np.float32 else SUBSTITUTES["div"](a, b)
+
+
+def _sqrt(x: jax.Array) -> jax.Array:
+    return _correctly_rounded("sqrt", x) if x.dtype == np.float32 else lax.sqrt(x)
+
+
+EXACT = {"div": _divide, "sqrt": _sqrt, "rsqrt": lambda x: _divide(x.dtype.type(1), _sqrt(x))}

@@ -105,6 +105,7 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "rem": _remainder,
     "round_away": functools.partial(_round, to_even=False),
     "round_even": functools.partial(_round, to_even=True),
+    "rsqrt": lambda x: lax.div(x.dtype.type(1), lax.sqrt(x)),
     "shift_left": functools.partial(_shift, lax.shift_left),
     "shift_right_arithmetic": functools.partial(_shift, lax.shift_right_arithmetic),
     "shift_right_logical": functools.partial(_shift, lax.shift_right_logical),
