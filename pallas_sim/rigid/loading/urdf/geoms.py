@@ -21,6 +21,7 @@ Inertia = mujoco.mjtMeshInertia
 Form = dict[str, Any]  # the attributes of a geom that give its shape
 _SHOWN, _HIDDEN = 2, 3  # groups, by MuJoCo's custom
 _LEAST_AREA = 1e-12  # m^2
+_SPINNING_AND_ROLLING = 0.005, 0.0001  # MuJoCo's default friction
 
 
 class Shaper:
@@ -157,5 +158,5 @@ def _friction(collision: Element, link: Element) -> dict[str, Any]:
             if (mu := element.number(name)) < 0:
                 raise element.error(f"the friction in <{element.tag}> cannot be negative")
             # Without priority the larger of two coefficients counts, so nothing would slide on the ground.
-            return {"friction": (mu, 0.005, 0.0001), "priority": 1, "condim": 3 if mu else 1}
+            return {"friction": (mu, *_SPINNING_AND_ROLLING), "priority": 1, "condim": 3 if mu else 1}
     return {}
