@@ -84,10 +84,7 @@ def write(key: str, payload: bytes) -> str | None:
             # Other processes write too, so the folder is measured again long before it should be full.
             _allowance[home] = min(most - _evict(most - size), most / 16 + size)
         _allowance[home] -= size
-        path = home / f"{key}.entry"
-        path.unlink(missing_ok=True)  # or the new entry would inherit its permissions
-        with replacing(path) as file:
-            os.chmod(file.name, 0o600)
+        with replacing(home / f"{key}.entry", private=True, durable=False) as file:
             file.write(_seal(key, payload) + payload)
     except OSError as error:
         return f"{home} cannot be written: {error.strerror}"
