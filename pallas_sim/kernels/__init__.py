@@ -62,6 +62,7 @@ from pallas_sim.kernels.targets.backends import (
 )
 from pallas_sim.kernels.targets.backends import requested as requested_backend
 from pallas_sim.kernels.targets.backends import width as block_width
+from pallas_sim.kernels.transforms import checks as _checks  # registers the rules of checkify
 from pallas_sim.kernels.transforms import derivatives as _derivatives  # registers the rules of jvp and grad
 from pallas_sim.kernels.transforms.batching import in_any_member  # and that of vmap
 from pallas_sim.kernels.transforms.first_order import first_order_only

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src import config, core, dispatch, effects, source_info_util, tree_util
+from jax._src import checkify, config, core, dispatch, effects, source_info_util, tree_util
 from jax._src.interpreters import batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.state import indexing
@@ -57,6 +57,15 @@ def inner_jaxprs(equation: Equation) -> list[Jaxpr]:
     return list(core.jaxprs_in_params(equation.params))
 
 
+def equations_named(name: str, jaxpr: Jaxpr) -> Iterator[Equation]:
+    """At any depth."""
+    for equation in opened(jaxpr)[0].eqns:
+        if equation.primitive.name == name:
+            yield equation
+        for inner in inner_jaxprs(equation):
+            yield from equations_named(name, inner)
+
+
 def rebind(primitive: Any, params: dict[str, Any], args: Sequence[Any]) -> list[Any]:
     """Applies an equation's primitive to new arguments."""
     results = primitive.bind(*args, **primitive.get_bind_params(params))
@@ -78,6 +87,36 @@ def register_batching(primitive: Any, rule: Any) -> None:
 def register_dce(primitive: Any, rule: Callable[[list[bool], Equation], Any]) -> None:
     """From JAX 0.12 on, a rule also gets the live inputs, between the used outputs and the equation."""
     pe.dce_rules[primitive] = lambda used_outputs, *rest: rule(used_outputs, rest[-1])
+
+
+class Checker:
+    """What `checkify` looks for, and what it has found up to one primitive."""
+
+    def __init__(self, context: Sequence[Any], error: Any, enabled: frozenset[Any]) -> None:
+        self._context, self.error, self.enabled = context, error, enabled
+
+    def run(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+        arguments: Any = *self._context, jaxpr, self.enabled, self.error, *args
+        self.error, results = checkify.checkify_jaxpr(*arguments)
+        return list(results)
+
+    def look_for_nan(self, primitive: Any, results: Sequence[Any]) -> None:
+        arguments: Any = primitive, *self._context, self.error, self.enabled, results
+        self.error = checkify.check_nans(*arguments)
+
+
+def register_checks(primitive: Any, rule: Callable[..., Sequence[Any]]) -> None:
+    """`rule(checker, *args, **params)` gives the results under `checkify`'s automatic checks."""
+
+    def checked(*given: Any, **params: Any) -> Any:
+        start = 0 if isinstance(given[0], checkify.Error) else 1  # from JAX 0.11 on, a context comes first
+        checker, args = Checker(given[:start], *given[start : start + 2]), given[start + 2 :]
+        if checker.enabled <= checkify.user_checks:
+            return checker.error, primitive.bind(*args, **params)
+        results = rule(checker, *args, **params)
+        return checker.error, results
+
+    checkify.error_checks[primitive] = checked
 
 
 def scan_arity(params: dict[str, Any]) -> tuple[int, int]:

@@ -99,7 +99,17 @@ class Address:
         return self.memory.read(index, offset, self.block.shape, self.block.valid if ragged else None)
 
     def add(self, element: Any, offset: int, value: Any) -> None:
-        self.memory.add(*self._locate(element, offset), value)
+        index, offset = self._locate(element, offset)
+        if np.shape(index) or not self.buffer.is_compensated:
+            self.memory.add(index, offset, value)
+            return
+        # Kahan's summation. An infinite total must not leave NaN behind.
+        second = offset + self.buffer.size // 2
+        before, term = self.memory.read(index, offset), lax.add(value, self.memory.read(index, second))
+        after = lax.add(before, term)
+        lost = lax.sub(term, lax.sub(after, before))
+        self.memory.write(index, offset, after)
+        self.memory.write(index, second, lax.select(lax.is_finite(lost), lost, lost.dtype.type(0)))
 
     def write(self, element: Any, offset: int, value: Any, mask: Any) -> None:
         """`mask` excludes spare lanes, unless it is `block.valid` itself or None."""

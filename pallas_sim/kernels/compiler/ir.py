@@ -43,6 +43,7 @@ class Buffer:
     layout: str | None  # None if shared
     start: int = 0  # of a scratch buffer, in the scratch memory of its dtype
     scope: "Region | None" = None  # of a scratch buffer: the region outside which its contents are dead
+    is_compensated: bool = False  # of a sum over items: its second half holds what the first has rounded away
 
     def __str__(self) -> str:
         return f"{self.kind}{self.number}"

@@ -107,8 +107,12 @@ def compile_items(
     signature: Signature,
     platform: str,
     choose_lanes: Callable[[ir.Region, set[ir.Value]], int],
+    sums_in_order: bool = False,
 ) -> Compiled:
-    """The kernel that runs `jaxpr` for every item. No output may be empty."""
+    """The kernel that runs `jaxpr` for every item. No output may be empty.
+
+    `sums_in_order` says that the back end adds the items' terms one after another, rounding each time.
+    """
     stages.report(name, "trace", lambda: jaxpr)
     shared = [layout is None for layout in signature.inputs]
     hoister = Hoister(shared, lambda node: node.name in REWRITES or is_supported(node))
@@ -140,11 +144,13 @@ def compile_items(
     sources = [*(inputs[var] for var in (*graph.ins, *hoisted)), *tables]
     varying = find_varying(program.root)
     lanes = choose_lanes(program.root, varying)
+    if sums_in_order:
+        _compensate(program.root, varying)
 
     form = Form(
         list(map(sources.index, operands)),
         [(operands.index(source), target.number) for source, target in aliases.items()],
-        [(var.shape, var.dtype.name) for var, _ in results],
+        [((2,) * x.is_compensated + var.shape, var.dtype.name) for x, (var, _) in zip(outputs, results)],
         lanes,
         max((x.size for x in program.buffers if x.layout and x.kind != "scratch"), default=0),
     )
@@ -190,6 +196,13 @@ def instantiate(
         name, lambda *_: None, programs, types, aliases=aliases, lanes=form.lanes, sums=sums, part=part
     )
     return kernel, [*inputs, *(jnp.zeros_like(types[k]) for k in sums)]
+
+
+def _compensate(program: ir.Region, varying: set[ir.Value]) -> None:
+    """Gives a second word to each sum with elements that every item adds to, where digits would be lost."""
+    additions = (op for op in ir.walk(program) if op.name == "accumulate")
+    for buffer in {op.attr[0] for op in additions if op.args[0] not in varying}:
+        buffer.is_compensated, buffer.size = True, 2 * buffer.size
 
 
 def _buffer(kind: str, number: int, var: graphs.Var, layout: str | None) -> ir.Buffer:

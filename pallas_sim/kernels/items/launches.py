@@ -35,8 +35,9 @@ class Launch:
             return Entry(self.options.name, "launch", None, f"it {problem}")
         return Entry(self.options.name, "launch", key)
 
-    def _compile(self, choose_lanes: Any) -> Compiled:
-        return compile_items(self.options.name, self.item.jaxpr, self.signature, self.platform, choose_lanes)
+    def _compile(self, choose_lanes: Any, sums_in_order: bool = False) -> Compiled:
+        name, jaxpr = self.options.name, self.item.jaxpr
+        return compile_items(name, jaxpr, self.signature, self.platform, choose_lanes, sums_in_order)
 
     def _on_cpu(self) -> list[Any]:
         """The entry holds for any number of items."""
@@ -57,7 +58,9 @@ class Launch:
         entry = self._entry(dataclasses.replace(self.signature, count=0), cpu.host())
         if (found := entry.load(reuse)) is not None:
             return found
-        compiled = self._compile(functools.partial(cpu.choose_lanes, width=self.options.width))
+        compiled = self._compile(
+            functools.partial(cpu.choose_lanes, width=self.options.width), sums_in_order=True
+        )
         keeps = entry.key and compiled.hoists
         module, types = compat.lower_module(compiled.hoisted, shared, self.platform) if keeps else (None, [])
         extras = compat.call_module(module, types, shared) if module else compiled.hoisted(*shared)

@@ -23,7 +23,7 @@ kernel_p = Primitive("pallas_sim_kernel")
 kernel_p.multiple_results = True
 
 
-_SUMMED_OUTSIDE = 64  # elements: up to this, each item writes its own term and XLA adds them
+SUMMED_OUTSIDE = 64  # elements: up to this, each item writes its own term and XLA adds them
 
 
 def call(item: Item, signature: Signature, options: Options, args: Sequence[Any]) -> list[Any]:
@@ -102,8 +102,7 @@ def _on_platform(platform: str, *args: Any, item: Item, signature: Signature, op
     filled = [signature.count * math.prod(aval.shape) > 0 for aval in avals]
     pruned, narrowed, used = _pruned(item, signature, filled)
     small = [
-        how == SUMMED and aval.size <= _SUMMED_OUTSIDE
-        for aval, how in zip(pruned.out_avals, narrowed.outputs)
+        how == SUMMED and aval.size <= SUMMED_OUTSIDE for aval, how in zip(pruned.out_avals, narrowed.outputs)
     ]
     outputs = tuple("batch_last" if outside else how for outside, how in zip(small, narrowed.outputs))
 
@@ -112,15 +111,19 @@ def _on_platform(platform: str, *args: Any, item: Item, signature: Signature, op
     found = backends.run(options, platform, launch) if any(filled) else []
     if found is None:
         return with_vmap(*args, item=item, signature=signature)
-    # Partial sums are added one by one: XLA's reduction over so short an axis is fifty times slower.
     results = (
-        x.sum(-1) if outside else sum(x[1:], x[0]) if how == SUMMED else x
-        for x, outside, how in zip(found, small, outputs)
+        x.sum(-1) if outside else _total(x.reshape(-1, *aval.shape)) if how == SUMMED else x
+        for x, aval, outside, how in zip(found, pruned.out_avals, small, outputs)
     )
     return [
         layouts.with_keys(next(results), layout, aval.dtype) if full else jnp.zeros(aval.shape, aval.dtype)
         for aval, layout, full in zip(avals, signature.outputs, filled)
     ]
+
+
+def _total(parts: jax.Array) -> jax.Array:
+    """Adds partial sums one by one: XLA's reduction over so short an axis is fifty times slower."""
+    return sum(parts[1:], parts[0])
 
 
 def _spread(*args: Any, item: Item, signature: Signature, options: Options) -> list[Any]:

@@ -1,19 +1,24 @@
 """`jax.vmap` of a kernel is one kernel over every item of every batch member."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from pallas_sim.kernels.base import compat, layouts
+from pallas_sim.kernels.compiler.long_sums import SHORT
 from pallas_sim.kernels.compiler.pipeline import SUMMED, Signature
 from pallas_sim.kernels.items.item import Item
-from pallas_sim.kernels.items.primitive import call, kernel_p
+from pallas_sim.kernels.items.primitive import call, kernel_p, with_vmap
 from pallas_sim.kernels.targets.backends import Options
+from pallas_sim.kernels.transforms.derivatives import sparse_jvp
+from pallas_sim.kernels.transforms.shared_rules import differentiated_by_xla, mapped_axes_of_rules
 
 
 def _batched(
@@ -25,7 +30,36 @@ def _batched(
     signature: Signature,
     options: Options,
 ) -> tuple[list[Any], list[int]]:
+    def run(*args: Any) -> list[Any]:
+        return _as_one_kernel(size, args, dims, item, signature, options)
+
+    levels = ([x is not None for x in level] for level in (signature.inputs, dims))
+    if not options.may_fall_back or 1 not in mapped_axes_of_rules(item, range(len(args)), *levels):
+        return run(*args), [0] * len(signature.outputs)
+
+    # A rule has to see a sum over the items or over the members, and one kernel has both on one axis.
+    plain = jax.vmap(functools.partial(with_vmap, item=item, signature=signature), tuple(dims))
+    ruled = jax.custom_jvp(run)
+    ruled.defjvp(lambda *x: sparse_jvp(differentiated_by_xla(options.name, plain), *x), symbolic_zeros=True)
+    return ruled(*args), [0] * len(signature.outputs)
+
+
+def _stretches(item: Item, signature: Signature, dims: Sequence[int | None]) -> int:
+    """Into how many stretches a member's items are cut, each with sums and shared data of its own.
+
+    The terms of a stretch are added one after another, so short ones lose fewer digits. Their copies take
+    about one number for each item.
+    """
+    shared = [x for x, how, dim in zip(item.in_avals, signature.inputs, dims) if not how and dim is not None]
+    sums = [x for x, how in zip(item.out_avals, signature.outputs) if how == SUMMED]
+    return max(1, signature.count // max(SHORT, sum(x.size for x in shared + sums)))
+
+
+def _as_one_kernel(
+    size: int, args: Sequence[Any], dims: Sequence[Any], item: Item, signature: Signature, options: Options
+) -> list[Any]:
     count = signature.count
+    stretches = _stretches(item, signature, dims) if options.may_fall_back else 1
     arrays, inputs, looked_up = [], [], []
     for x, dim, layout in zip(args, dims, signature.inputs):
         if layout:
@@ -33,34 +67,35 @@ def _batched(
             x = rows.reshape(size * count, *rows.shape[2:])
         elif dim is not None:
             x = jnp.moveaxis(x, dim, 0)
-        # Data shared within a batch member is found by the member's index, unless the member is one item.
+            x = lax.broadcast_in_dim(x, (size, stretches, *x.shape[1:]), (0, *range(2, x.ndim + 1)))
+            x = x.reshape(size * stretches, *x.shape[2:])
+        # Data shared within a batch member is found by the stretch's index, unless the member is one item.
         looked_up.append(not layout and dim is not None and count != 1)
         inputs.append("batch_first" if (layout or dim is not None) and not looked_up[-1] else None)
         arrays.append(x)
 
     plain = tuple(SUMMED if how == SUMMED and count > 1 else "batch_first" for how in signature.outputs)
 
-    def flat_item(member: jax.Array, *leaves: jax.Array) -> list[Any]:
+    def flat_item(stretch: jax.Array, *leaves: jax.Array) -> list[Any]:
         def own(x: jax.Array) -> jax.Array:
-            return lax.dynamic_index_in_dim(x, member, keepdims=False, allow_negative_indices=False)
+            return lax.dynamic_index_in_dim(x, stretch, keepdims=False, allow_negative_indices=False)
 
         def placed(y: jax.Array) -> jax.Array:
-            total = jnp.zeros((size, *y.shape), y.dtype)
-            return lax.dynamic_update_index_in_dim(total, y, member, 0, allow_negative_indices=False)
+            total = jnp.zeros((size * stretches, *y.shape), y.dtype)
+            return lax.dynamic_update_index_in_dim(total, y, stretch, 0, allow_negative_indices=False)
 
         outs = item(*(own(x) if indirect else x for x, indirect in zip(leaves, looked_up)))
         return [placed(jnp.asarray(y)) if how == SUMMED else y for y, how in zip(outs, plain)]
 
     if size * count:
-        arrays, inputs = (
-            [jnp.arange(size * count, dtype=jnp.int32) // count, *arrays],
-            ["batch_first", *inputs],
-        )
+        members, places = (lax.broadcasted_iota(np.int32, (size, count), axis) for axis in (0, 1))
+        stretch = members * stretches + lax.div(places, np.int32(-(-count // stretches)))
+        arrays, inputs = [stretch.ravel(), *arrays], ["batch_first", *inputs]
         types = [
             jax.ShapeDtypeStruct(x.shape[1:] if how else x.shape, x.dtype) for x, how in zip(arrays, inputs)
         ]
         flat = Signature(size * count, tuple(inputs), plain, (False, *signature.donated))
-        how = "vmap", types, looked_up, [size * (layout == SUMMED) for layout in plain]
+        how = "vmap", types, looked_up, [size * stretches * (layout == SUMMED) for layout in plain]
         derived = item.derive(options.name, how, lambda: (jax.make_jaxpr(flat_item)(*types), None))
         results = call(derived, flat, options, arrays)
     else:
@@ -68,11 +103,11 @@ def _batched(
 
     def by_member(y: jax.Array, flat_layout: str, layout: str) -> jax.Array:
         if flat_layout == SUMMED and size:
-            return y
+            return y.reshape(size, stretches, *y.shape[1:]).sum(1)
         rows = y.reshape(size, count, *y.shape[1:])
         return rows.sum(1) if layout == SUMMED else jax.vmap(lambda x: layouts.store(x, layout))(rows)
 
-    return list(map(by_member, results, plain, signature.outputs)), [0] * len(results)
+    return list(map(by_member, results, plain, signature.outputs))
 
 
 compat.register_batching(kernel_p, _batched)

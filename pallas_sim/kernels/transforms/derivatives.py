@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
@@ -68,8 +69,8 @@ tangent_p = Primitive("pallas_sim_kernel_tangent")
 tangent_p.multiple_results = True
 
 
-def _sparse_jvp(f: Any, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    moved = {k: t for k, t in enumerate(tangents) if type(t) is not ad.Zero}
+def sparse_jvp(f: Any, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    moved = {k: t for k, t in enumerate(tangents) if not isinstance(t, ad.Zero | SymbolicZero)}
 
     def narrowed(given: dict[int, Any]) -> Any:
         return f(*(given.get(k, x) for k, x in enumerate(primals)))
@@ -82,7 +83,7 @@ def _kernel_jvp(
 ) -> tuple[list[Any], list[Any]]:
     moved = tuple(k for k, t in enumerate(tangents) if type(t) is not ad.Zero)
     if in_two_steps := with_shared_work_outside(moved, **params):
-        return _sparse_jvp(in_two_steps, primals, tangents)
+        return sparse_jvp(in_two_steps, primals, tangents)
     outs = kernel_p.bind(*primals, **params)
     results = tuple(k for k, x in enumerate(outs) if jnp.issubdtype(x.dtype, jnp.inexact))
     of = _Linearised(**params, moved=moved, results=results)
@@ -99,7 +100,7 @@ def _abstract(*args: Any, of: _Linearised) -> list[Any]:
     return [avals[k] for k in of.results]
 
 
-def _forward(*args: Any, of: _Linearised) -> list[Any]:
+def forward(*args: Any, of: _Linearised) -> list[Any]:
     def item(primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         f = of.partial(of.item, primals, of.results)
         return jax.jvp(f, [primals[k] for k in of.moved], list(tangents))[1]
@@ -150,9 +151,9 @@ def _kernel_transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> l
 
 
 def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, of: _Linearised) -> tuple[Any, Any]:
-    return tangent_p.bind(*primals, of=of), _sparse_jvp(
-        functools.partial(_forward, of=of), primals, tangents
-    )[1]
+    return tangent_p.bind(*primals, of=of), sparse_jvp(functools.partial(forward, of=of), primals, tangents)[
+        1
+    ]
 
 
 def _tangent_batched(size: int, args: Sequence[Any], dims: Sequence[Any], *, of: _Linearised) -> Any:
@@ -175,6 +176,6 @@ ad.primitive_transposes[kernel_p] = _kernel_transpose
 ad.primitive_jvps[tangent_p] = _tangent_jvp
 ad.primitive_transposes[tangent_p] = _transpose
 compat.register_batching(tangent_p, _tangent_batched)
-compat.lower_by_platform(tangent_p, lambda _, *args, of: _forward(*args, of=of))
-tangent_p.def_impl(_forward)
-REWRITES[tangent_p.name] = _forward
+compat.lower_by_platform(tangent_p, lambda _, *args, of: forward(*args, of=of))
+tangent_p.def_impl(forward)
+REWRITES[tangent_p.name] = forward

@@ -51,6 +51,8 @@ def _apply(equation: compat.Equation, args: list[Any]) -> Sequence[Any]:
     name, params = equation.primitive.name, dict(equation.params)
     if not _contains(equation, "while", "cond") or (name == "remat2" and not _contains(equation, "while")):
         return compat.rebind(equation.primitive, params, args)
+    if name == "while" and params["cond_jaxpr"].out_avals[0].shape:
+        return _evaluate(jax.make_jaxpr(functools.partial(_while_any, params))(*args), *args)
     if name == "while":
         return _While(params)(*map(jnp.asarray, args))
     if name == "cond":
@@ -59,6 +61,21 @@ def _apply(equation: compat.Equation, args: list[Any]) -> Sequence[Any]:
         params["jaxpr"] = jax.make_jaxpr(reversible(params["jaxpr"]))(*params["jaxpr"].in_avals)
         return compat.rebind(equation.primitive, params, args)
     return _evaluate(params["jaxpr"], *args)
+
+
+def _while_any(params: dict[str, Any], *args: Array) -> list[Array]:
+    """A loop that `vmap` has given a condition for each item, as one with a single condition."""
+    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+    def going(carries: list[Array]) -> Array:
+        return compat.evaluate(params["cond_jaxpr"], *args[:first], *carries)[0]
+
+    def trip(carries: list[Array]) -> list[Array]:
+        after, go = compat.evaluate(params["body_jaxpr"], *args[first:second], *carries), going(carries)
+        masks = [lax.broadcast_in_dim(go, x.shape, range(go.ndim)) for x in carries]
+        return list(map(lax.select, masks, after, carries))
+
+    return lax.while_loop(lambda carries: going(carries).any(), trip, list(args[second:]))
 
 
 def _is_float(x: Any) -> bool:

@@ -4,6 +4,7 @@ Inside, the derivative of `r.max()` or `(2 * r)[j]` would cost every item the le
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -14,14 +15,15 @@ from pallas_sim.kernels.base import compat
 from pallas_sim.kernels.compiler.hoist import is_heavy
 from pallas_sim.kernels.compiler.pipeline import Signature
 from pallas_sim.kernels.items.item import Item
-from pallas_sim.kernels.items.primitive import call
+from pallas_sim.kernels.items.primitive import call, with_vmap
 from pallas_sim.kernels.targets.backends import Options
+from pallas_sim.kernels.transforms.shared_rules import differentiated_by_xla, mapped_axes_of_rules
 
 
 def with_shared_work_outside(
     moved: Collection[int], item: Item, signature: Signature, options: Options
 ) -> Callable[..., list[Any]] | None:
-    """The kernel call in two steps, or None if no such work depends on the inputs `moved`."""
+    """The kernel call in the form to differentiate, or None if no such work depends on the inputs `moved`."""
     shared = [k for k, layout in enumerate(signature.inputs) if layout is None]
     moving = [k for k in shared if k in moved]
     # The library's own kernels are written without such work, and are spared the search.
@@ -34,7 +36,12 @@ def with_shared_work_outside(
 
     inner = item.derive(options.name, ("shared work", shared, moving), trace)
     if not inner.notes:
-        return None
+        is_per_item = [layout is not None for layout in signature.inputs]
+        if 0 not in mapped_axes_of_rules(item, moving, is_per_item):
+            return None
+        return differentiated_by_xla(
+            options.name, functools.partial(with_vmap, item=item, signature=signature)
+        )
     outside, _ = _split(item, shared, moving)
     extra = len(inner.in_avals) - len(item.in_avals)
     inputs, donated = signature.inputs + (None,) * extra, signature.donated + (False,) * extra
@@ -85,7 +92,7 @@ def _run(equations: Sequence[compat.Equation], env: dict[Any, Any], outs: Sequen
     for equation in equations:
         primitive, params, args = equation.primitive, dict(equation.params), list(map(read, equation.invars))
         with compat.at_source(equation.source_info):
-            is_call = primitive.name == "jit"
+            is_call = primitive.name in ("jit", "remat2")
             results = _inlined(params["jaxpr"], args) if is_call else compat.rebind(primitive, params, args)
         env.update(zip(equation.outvars, results))
     return list(map(read, outs))

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_sim.kernels.compiler.long_sums import BLOCK, SHORT
+
 _UNROLLED_SCAN = 16
 
 
@@ -26,12 +28,28 @@ def _tile(x: Array, *, reps: tuple[int, ...]) -> Array:
     return lax.broadcast_in_dim(x, paired, range(1, 2 * x.ndim, 2)).reshape(np.multiply(reps, x.shape))
 
 
+def _prefixes(combine: Callable[..., Array], rows: Array) -> Array:
+    if len(rows) > SHORT and rows.dtype.kind == "f" and combine in (lax.add, jnp.logaddexp):
+        return _prefixes_in_blocks(combine, rows)
+    unroll = rows.size <= _UNROLLED_SCAN
+    _, rest = lax.scan(lambda a, b: (combine(a, b),) * 2, rows[0], rows[1:], unroll=unroll)
+    return jnp.concatenate([rows[:1], rest])
+
+
+def _prefixes_in_blocks(combine: Callable[..., Array], rows: Array) -> Array:
+    """The running sums within each block, on top of those of the whole blocks before it."""
+    nothing = jnp.full((BLOCK, *rows.shape[1:]), 0 if combine is lax.add else -np.inf, rows.dtype)
+    blocks = jnp.concatenate([rows, nothing[: -len(rows) % BLOCK]]).reshape(-1, *nothing.shape)
+    within = lax.map(functools.partial(_prefixes, combine), blocks)
+    before = _prefixes(combine, jnp.concatenate([nothing[:1], within[:-1, -1]]))
+    return combine(before[:, None], within).reshape(-1, *rows.shape[1:])[: len(rows)]
+
+
 def _cumulative(combine: Callable[..., Array], x: Array, *, axis: int, reverse: bool) -> Array:
-    if x.shape[axis] < 2:
+    if x.shape[axis] < 2 or not x.size:
         return x
     rows = jnp.moveaxis(jnp.flip(x, axis) if reverse else x, axis, 0)
-    _, rest = lax.scan(lambda a, b: (combine(a, b),) * 2, rows[0], rows[1:], unroll=x.size <= _UNROLLED_SCAN)
-    result = jnp.moveaxis(jnp.concatenate([rows[:1], rest]), 0, axis)
+    result = jnp.moveaxis(_prefixes(combine, rows), 0, axis)
     return jnp.flip(result, axis) if reverse else result
 
 

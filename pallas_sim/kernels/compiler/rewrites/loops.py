@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_sim.kernels.compiler.long_sums import SHORT, block_size
+
+_UNROLLED_TERMS = 9
 _UNROLLED_ELEMENTS = 4  # of a long formula
 
 
@@ -17,6 +20,22 @@ def loop(start: Any, stop: Any, body: Callable[[Any, Any], Any], state: Any, unr
     for k in range(start, stop):
         state = body(k, state)
     return state
+
+
+def combined(
+    term: Callable[[Any], Any], count: int, combine: Callable[[Any, Any], Any], identity: Any
+) -> Any:
+    """`term(0)` to `term(count - 1)` under an associative `combine`: in order, and many of them in blocks."""
+    if count <= SHORT:
+        return loop(0, count, lambda k, total: combine(total, term(k)), identity, count <= _UNROLLED_TERMS)
+    size = block_size(count)
+    whole, rest = divmod(count, size)
+
+    def block(first: Any, terms: int) -> Any:
+        return combined(lambda k: term(first + k), terms, combine, identity)
+
+    total = loop(0, whole, lambda i, total: combine(total, block(i * size, size)), identity, unroll=False)
+    return combine(total, block(whole * size, rest)) if rest else total
 
 
 def each_element(f: Callable[..., Any], *xs: Array) -> Any:

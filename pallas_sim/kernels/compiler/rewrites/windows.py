@@ -12,9 +12,7 @@ from jax import Array, lax
 
 from pallas_sim.kernels.base import compat
 from pallas_sim.kernels.compiler import fold
-from pallas_sim.kernels.compiler.rewrites.loops import loop
-
-_UNROLLED_TERMS = 9
+from pallas_sim.kernels.compiler.rewrites.loops import combined
 
 
 def _on_arrays(jaxpr: compat.Jaxpr, rank: int, consts: Sequence[Any] | None = None) -> Callable[..., Any]:
@@ -35,7 +33,11 @@ def _reduce(*args: Array, jaxpr: compat.Jaxpr, dimensions: tuple[int, ...], **_:
         for x in args[:count]
     ]
     combine, starts = _on_arrays(jaxpr, len(kept)), [jnp.broadcast_to(x, kept) for x in args[count:]]
-    return lax.scan(lambda *both: (combine(*both), None), starts, rows, unroll=terms <= _UNROLLED_TERMS)[0]
+
+    def term(k: Any) -> list[Array]:
+        return [lax.dynamic_index_in_dim(x, k, keepdims=False, allow_negative_indices=False) for x in rows]
+
+    return combined(term, terms, combine, starts)
 
 
 class _Windows:
@@ -51,20 +53,19 @@ class _Windows:
     def padded(self, x: Array, fill: Any) -> Array:
         return lax.pad(x, jnp.asarray(fill, x.dtype), self.padding + [(0, 0, 0)] * (x.ndim - len(self.shape)))
 
-    def fold(self, step: Callable[..., Any], totals: Any, padded: Sequence[Array]) -> Any:
-        """Calls `step(totals, place, elements)` for each place in a window, with all windows' elements."""
+    def fold(self, term: Callable[..., Any], combine: Any, identity: Any, padded: Sequence[Array]) -> Any:
+        """Combines `term(place, elements)` for each place in a window, with all windows' elements."""
         spans = [(n - 1) * k + 1 for n, k in zip(self.shape, self.strides)]
 
-        def visit(k: Any, totals: Any) -> Any:
+        def visit(k: Any) -> Any:
             place = tuple(k // math.prod(self.window[axis + 1 :]) % n for axis, n in enumerate(self.window))
             parts = list(padded)
             for axis, (i, gap, span, stride) in enumerate(zip(place, self.gaps, spans, self.strides)):
                 parts = [lax.dynamic_slice_in_dim(x, i * gap, span, axis) for x in parts]
                 parts = [lax.slice_in_dim(x, 0, span, stride, axis) for x in parts]
-            return step(totals, place, parts)
+            return term(place, parts)
 
-        terms = math.prod(self.window) if all(self.shape) else 0
-        return loop(0, terms, visit, totals, unroll=terms <= _UNROLLED_TERMS)
+        return combined(visit, math.prod(self.window) if all(self.shape) else 0, combine, identity)
 
 
 def _slide(combine: Callable[..., Any], xs: Sequence[Array], starts: Sequence[Any], **p: Any) -> list[Array]:
@@ -72,7 +73,7 @@ def _slide(combine: Callable[..., Any], xs: Sequence[Array], starts: Sequence[An
     windows = _Windows(xs[0].shape, p["window_dimensions"], p["window_strides"], p["padding"], dilations)
     totals = [jnp.full(windows.shape, start, x.dtype) for x, start in zip(xs, starts)]
     padded = [windows.padded(x, start) for x, start in zip(xs, starts)]
-    return windows.fold(lambda totals, _, parts: combine(totals, parts), totals, padded)
+    return windows.fold(lambda _, parts: parts, combine, totals, padded)
 
 
 def _reduce_window(*args: Array, jaxpr: compat.Jaxpr, consts: Any, **params: Any) -> list[Array]:
@@ -104,11 +105,12 @@ def _convolve(
         extent, window, p["window_strides"], p["padding"], (p["lhs_dilation"], p["rhs_dilation"])
     )
 
-    def step(total: Array, place: tuple[Any, ...], parts: list[Array]) -> Array:
-        return total + jnp.einsum("...ngi,goi->...ngo", parts[0], weights[place])
+    def term(place: tuple[Any, ...], parts: list[Array]) -> Array:
+        return jnp.einsum("...ngi,goi->...ngo", parts[0], weights[place])
 
     shape = (*windows.shape, x.shape[-3])
-    total = windows.fold(step, jnp.zeros((*shape, groups, outputs // groups), dtype), [windows.padded(x, 0)])
+    zeros = jnp.zeros((*shape, groups, outputs // groups), dtype)
+    total = windows.fold(term, jnp.add, zeros, [windows.padded(x, 0)])
     return total.reshape(*shape, outputs).transpose(np.argsort([*out_axes[2:], *out_axes[:2]]).tolist())
 
 

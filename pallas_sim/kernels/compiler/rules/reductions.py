@@ -1,4 +1,4 @@
-"""Rules for sums, extrema and matrix products. Terms are always combined in index order."""
+"""Rules for sums, extrema and matrix products. Terms are combined in index order, long sums in blocks."""
 
 from __future__ import annotations
 
@@ -23,11 +23,35 @@ from pallas_sim.kernels.compiler.arrays import (
 )
 from pallas_sim.kernels.compiler.builder import Builder
 from pallas_sim.kernels.compiler.graph import Node, Var
-from pallas_sim.kernels.compiler.ir import Value
+from pallas_sim.kernels.compiler.ir import Index, Value
+from pallas_sim.kernels.compiler.long_sums import SHORT, block_size
 from pallas_sim.kernels.compiler.rules.elementwise import combine
 from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 _UNROLLED_TERMS = 512  # in all, where the operands are small or in registers
+
+
+def _sum_in_blocks(
+    b: Builder, over: Shape, zeros: Sequence[Value], add: Callable[..., Sequence[Value]], unroll: int
+) -> list[Value]:
+    """`sweep`, for totals to which `add(position, *totals)` adds one term each."""
+    if math.prod(over) <= SHORT:
+        return sweep(b, over, zeros, add, unroll)
+    size = block_size(over[0])
+    whole, rest = divmod(over[0], size)
+
+    def add_rows(first: Index, rows: int, totals: Sequence[Value]) -> list[Value]:
+        def add_term(at: Position, *now: Value) -> Sequence[Value]:
+            return add((first, *at) if rows == 1 else (first + at[0], *at[1:]), *now)
+
+        sums = _sum_in_blocks(b, over[1:] if rows == 1 else (rows, *over[1:]), zeros, add_term, unroll)
+        return [b.op("add", total, part) for total, part in zip(totals, sums)]
+
+    def add_block(block: Position, *totals: Value) -> list[Value]:
+        return add_rows(block[0] * size, size, totals)
+
+    totals = sweep(b, (whole,), zeros, add_block, whole if unroll >= math.prod(over) else 1)
+    return add_rows(whole * size, rest, totals) if rest else totals
 
 
 def _reduced(
@@ -37,9 +61,11 @@ def _reduced(
     over: Shape,
     start: list[Value],
     step: Callable[..., list[Value]],
+    is_sum: bool = False,
 ) -> Array:
     """Each element is the first accumulator of `step(position, term position, *accumulators)`."""
     terms, width = math.prod(over), len(start)
+    through = _sum_in_blocks if is_sum and out.dtype.kind == "f" else sweep
     held = all(isinstance(x, Registers) or x.size <= REGISTERS for x in operands)
     unrolled = held and (
         terms <= SMALL or any(isinstance(x, Registers) and x.size >= terms for x in operands)
@@ -48,7 +74,7 @@ def _reduced(
     if not unrolled and out.size > SMALL:
 
         def element(position: Position) -> Value:
-            return sweep(b, over, start, lambda term, *now: step(position, term, *now))[0]
+            return through(b, over, start, lambda term, *now: step(position, term, *now), SMALL)[0]
 
         return Formula(b, out.shape, out.dtype, element, operands, cost=16)
     # One loop serves all the elements, whose independent chains then overlap.
@@ -60,7 +86,7 @@ def _reduced(
         ]
 
     unroll = max(1, terms if unrolled else SMALL // out.size)
-    return Registers(b, out.shape, out.dtype, sweep(b, over, start * out.size, advance, unroll)[::width])
+    return Registers(b, out.shape, out.dtype, through(b, over, start * out.size, advance, unroll)[::width])
 
 
 def _merged(rank: int, *parts: tuple[Sequence[int], Position]) -> Position:
@@ -85,7 +111,8 @@ def _reduce(name: str) -> Callable[..., Array]:
             value = x.at(_merged(len(x.shape), (axes, term), ((), position)))
             return [value if total is start else combine(s.b, name, total, value)]
 
-        return _reduced(s.b, node.outs[0], [x], tuple(x.shape[axis] for axis in axes), [start], step)
+        over = tuple(x.shape[axis] for axis in axes)
+        return _reduced(s.b, node.outs[0], [x], over, [start], step, is_sum=name == "add")
 
     return rule
 
@@ -128,7 +155,7 @@ def _dot_general(s: Scalariser, node: Node, left: Array, right: Array) -> Array:
         )
         return [combine(b, "add", total, combine(b, "mul", b.convert(p, out.dtype), b.convert(q, out.dtype)))]
 
-    return _reduced(b, out, [left, right], over, [b.const(0, out.dtype)], step)
+    return _reduced(b, out, [left, right], over, [b.const(0, out.dtype)], step, is_sum=True)
 
 
 RULES: dict[str, Callable[..., Any]] = {
