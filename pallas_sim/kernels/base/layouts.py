@@ -35,11 +35,16 @@ def check_layout(layout: Any) -> None:
 
 
 def pack(tree: Any, layout: str) -> Any:
-    """`tree`, whose leaves all lead with the same item axis, in another memory layout.
+    """Stores per-item arrays in another memory layout. A kernel's function still sees the plain tree.
 
-    "batch_first" is the plain tree. "batch_last" moves the item axis last. "blocks" does so within tiles
-    of 32 items, which is fastest for per-item data. "records" keeps all of an item's leaves side by side,
-    which is fastest for shared data that items look up by index.
+    Args:
+        tree: A pytree of arrays, each of shape (n, ...) for the same number of items n.
+        layout: "batch_first" is the plain tree. "batch_last" moves the item axis last. "blocks" does so
+            within tiles of 32 items, which is fastest for per-item data. "records" keeps all of an item's
+            leaves side by side, which is fastest for shared data that items look up by index.
+
+    Returns:
+        A pytree to pass to a kernel or to `unpack`; for "batch_first", the plain tree.
     """
     check_layout(layout)
     tree = unpack(tree)
@@ -59,7 +64,15 @@ def pack(tree: Any, layout: str) -> Any:
 
 
 def unpack(tree: Any) -> Any:
-    """`tree` with every packed part as plain batch-first arrays."""
+    """Undoes `pack`, or a kernel's `out_layout`.
+
+    Args:
+        tree: Any pytree, of which any parts may be packed.
+
+    Returns:
+        The same tree with each packed part as plain arrays of shape (n, ...). Axes that `vmap` or `scan`
+        have added stay in front.
+    """
 
     def plain(node: Any) -> Any:
         if not is_packed(node):

@@ -28,18 +28,29 @@ def pallas_call(
     name: str | None = None,
     compiler_params: Any = None,
 ) -> Callable[..., Any]:
-    """Like `pl.pallas_call`, for pytrees, on the back ends of `kernel`.
-
-    `body(*inputs, *output_refs, *scratch_refs)` gets each input as a pytree of arrays that are loaded only
-    where they are used: `system.dt * x` and `state.r[j]` both work, as does `x[...]`.
+    """Runs a hand-written Pallas kernel, as `pl.pallas_call` does, on pytrees and `kernel`'s back ends.
 
     Args:
-        out_shape: a pytree of shapes and dtypes; a tuple or list gives `body` one argument for each member.
-        in_specs, out_specs: pytree prefixes of `pl.BlockSpec`, or None for whole arrays. A spec with fewer
-            axes than a leaf covers the leading ones and leaves the rest whole.
-        scratch_shapes: pytrees of shapes and dtypes, for memory that is private to one program.
-        input_output_aliases: from the number of an input leaf to that of the output leaf which starts as it.
-        compiler_params: for Triton; the other back ends ignore them.
+        body: `body(*inputs, *output_refs, *scratch_refs)`, which writes to the refs and returns nothing.
+            Each input is a pytree of arrays that are loaded only where they are used, so `system.dt * x`,
+            `state.r[j]` and `x[...]` all work.
+        out_shape: A pytree of arrays or `jax.ShapeDtypeStruct`s that describe the results. A tuple or
+            list gives `body` one argument for each member.
+        grid: How many programs run, along one axis or several.
+        in_specs: For each input, a `pl.BlockSpec` that says which block a program sees, or None for whole
+            arrays. One spec covers a whole pytree. A spec with fewer axes than a leaf covers its leading
+            axes and leaves the rest whole.
+        out_specs: The same for the results.
+        scratch_shapes: A tuple of pytrees of shapes and dtypes, for memory that is private to one program
+            and starts undefined.
+        input_output_aliases: From the number of an input leaf to that of the output leaf which starts
+            with its contents. Leaves are counted from 0, through all arguments.
+        backend: As for `kernel`.
+        name: The kernel's name in profiles and messages; by default that of `body`.
+        compiler_params: Pallas's parameters for Triton. The other back ends ignore them.
+
+    Returns:
+        A function from the inputs to the results, which have the structure of `out_shape`.
     """
     backends.check_backend(backend)
     if not callable(body):

@@ -27,16 +27,25 @@ def kernel(
     out_layout: Any = "batch_first",
     donate: int | Sequence[int] = (),
 ) -> Any:
-    """`jax.vmap(f, in_axes)`, as one Pallas kernel. Without `f`, a decorator.
+    """Runs a function of one item for many items, as `jax.vmap(f, in_axes)` does, in one compiled kernel.
 
     Args:
-        f: the computation for one item, in plain jax.numpy, on any pytrees.
-        in_axes: a pytree prefix of the arguments: 0 (or another axis) for per-item data and None for shared
-            data, which `f` may index, as in `state.r[j]`. Keyword arguments are per item.
-        backend: "auto", "cpu", "triton", "interpret" or "xla". Only "auto" falls back to XLA, with a warning.
-        out_layout: a pytree prefix of the result, of layout names as for `pack`.
-        donate: the positions of arguments whose per-item arrays may share memory with results of the same
-            form. It changes no value, and saves a copy where a loop feeds results back in.
+        f: The computation for one item, in plain `jax.numpy`, on any pytrees. Leave it out to get a
+            decorator, as in `@kernel(in_axes=(0, None))`.
+        in_axes: For each positional argument, the axis that counts the items, or None if all items share
+            the argument. `f` may index shared data, as in `state.r[j]`. An entry may also be a pytree of
+            entries, and one entry may stand for all arguments. Keyword arguments are per item, on axis 0.
+        backend: "auto", "cpu", "triton", "mosaic_gpu", "interpret" or "xla". Where `f` cannot be compiled,
+            "auto" falls back to XLA with a warning, and the others raise.
+        out_layout: The memory layout of the results, by a name that `pack` takes, or a pytree prefix of
+            the result made of such names.
+        donate: The positions, counted from 0, of arguments whose per-item arrays may share memory with
+            results of the same form. It changes no value, and saves a copy where a loop feeds results
+            back in.
+
+    Returns:
+        A function that takes the arguments for all items. Each array of its result has a leading axis
+        for the items, unless `out_layout` packs it.
     """
     if f is None:
         return functools.partial(
