@@ -5,7 +5,7 @@
 #                   TORCH=torch==2.13.0 also installs PyTorch and runs the tests that need it
 #                   ISA=AVX2 or ISA=SSE4_2 compiles for narrower vectors than this processor's
 #   make validate   the slow tests; after `make .venv-aarch64` they include the kernels on Arm, under qemu-user
-#   make test-gpu   both GPU back ends against the CPU's results, and
+#   make test-gpu   the GPU back ends against the CPU's results, and
 #   make bench-gpu  their speed. These two install nothing and use PYTHON as it is; REHEARSE=1 needs no GPU
 #   make gpu-report registers, spills and shared memory of the kernels; needs no GPU
 #   make docs       write docs/reference from the docstrings
@@ -52,8 +52,8 @@ validate: $(DEV_VENV)/has-validate
 	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 test-gpu:
-	$(if $(REHEARSE),JAX_PLATFORMS=cpu,REQUIRE_GPU=1) $(PYTHON) -m pytest tests/kernels/gpu tests/casadi/test_foreign.py \
-	    -m 'device or gpu' $(PYTEST_ARGS)
+	$(if $(REHEARSE),JAX_PLATFORMS=cpu,REQUIRE_GPU=1) XLA_PYTHON_CLIENT_PREALLOCATE=false \
+	    $(PYTHON) -m tests.kernels.gpu.ladder $(if $(REHEARSE),--rehearse) $(PYTEST_ARGS)
 
 bench-gpu:
 	$(if $(REHEARSE),JAX_PLATFORMS=cpu) $(PYTHON) bench/gpu/speed.py $(if $(REHEARSE),--rehearse)

@@ -36,6 +36,8 @@ def pytest_itemcollected(item):
     # The interpreter is slow to compile, and the later versions get its few cases in other files.
     if item.path.resolve().parent in SMOKE and "-interpret-False" not in item.name:
         item.add_marker("smoke")
+    if "torch" in item.name or "torch" in item.fixturenames:  # CI has PyTorch only beside the oldest JAX
+        item.add_marker("smoke")
 
 
 def pytest_runtest_setup(item):

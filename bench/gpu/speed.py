@@ -22,15 +22,18 @@ import numpy as np
 
 import pallas_sim as ps
 from bench import common
-from bench.gpu.workloads import MODELS, STEPS, STRETCH, WORKLOADS
+from bench.gpu import models
+from bench.gpu.workloads import STEPS, STRETCH, WORKLOADS
+from pallas_sim.kernels import has_triton
 
 LONGEST = 70  # seconds for one contender, with its compile
 TIMED = 8  # seconds, after which it need not finish its steps
 
 
 def entries(name, rehearse):
-    """(label, contender, back end, pin) for each row of a workload's table."""
-    work, ours = WORKLOADS[name], ("cpu",) if rehearse else ("triton", "mosaic_gpu")
+    """(label, contender, back end, pin) for each row of a workload."""
+    work = WORKLOADS[name]
+    ours = ("cpu",) if rehearse else ("mosaic_gpu", "triton") if has_triton() else ("mosaic_gpu",)
     rows = [(backend, "", backend, "first") for backend in ours]
     for pin in () if rehearse else work.forms:
         rows += [(f"{backend}, {pin.partition('=')[2]}", "", backend, pin) for backend in ours]
@@ -76,44 +79,30 @@ def measure(name, entry, items, limit):
     return json.loads(lines[-1]) if lines else f"no step within {limit:.0f} s"
 
 
-def report(name, items, results, rehearse):
-    """Returns whether our kernels all ran, and agreed with the last of xla and MuJoCo C that did."""
+def rows_of(name, items, results, rehearse):
+    """Also says whether our kernels all ran, and agreed with the last of xla and MuJoCo C that did."""
     work, timed = WORKLOADS[name], {label: x for label, x in results.items() if isinstance(x, dict)}
     rates = {label: items * x["steps"] / x["seconds"] for label, x in timed.items()}
     reference = next((label for label in reversed(timed) if label != "MJX"), None)
-    distances = {
-        label: float(np.median(np.abs(np.subtract(x["answer"], timed[reference]["answer"]))))
-        for label, x in timed.items()
-        if reference
-    }
-    print(f"\n{name}, {items:,} at once")
-    header = [
-        "",
-        "Steps",
-        f"Million {work.unit}/s",
-        "Over xla",
-        "First steps, s",
-        f"Distance from {reference}",
-    ]
-    rows = [
-        [
-            label,
-            x["steps"],
-            rates[label] / 1e6,
-            rates[label] / rates.get("xla", np.nan),
-            x["compile"],
-            distances.get(label, ""),
-        ]
-        for label, x in timed.items()
-    ]
-    common.print_table(header, rows)
-    for label in results.keys() - timed.keys():
-        print(f"{label}: {results[label]}")
-    ours = [label for label in results if label != "xla" and label not in work.contenders]
-    right = [label for label in ours if distances.get(label, np.inf) < 1e-3]
-    if work.published and right and not rehearse:
-        common.target(f"Over {work.published[1]}", max(map(rates.get, right)) / work.published[0], at_least=1)
-    return right == ours
+    rows, is_right = [], True
+    for label, found in results.items():
+        start = [f"{name}, {items:,} at once", label]
+        is_ours = label != "xla" and label not in work.contenders
+        if label not in timed:
+            rows.append([*start, "", "", "", "", found])
+            is_right &= not is_ours
+            continue
+        distance = float(np.median(np.abs(np.subtract(found["answer"], timed[reference]["answer"]))))
+        remark = ""
+        if is_ours and not distance < 1e-3:
+            remark, is_right = f"DIFFERS from {reference}", False
+        elif is_ours and work.published and not rehearse:
+            remark = f"{rates[label] / work.published[0]:.3g} times {work.published[1]}"
+        speed = f"{rates[label] / 1e6:.3g} million {work.unit}/s"
+        rows.append(
+            [*start, speed, rates[label] / rates.get("xla", np.nan), found["compile"], distance, remark]
+        )
+    return rows, is_right
 
 
 def main():
@@ -134,8 +123,8 @@ def main():
         )
     print(common.hardware())
     for name in args.workloads:
-        if name in MODELS and not MODELS[name].exists():
-            print(f"{name}: the quadruped stands in, because {MODELS[name]} is missing")
+        if name in models.FILES and not models.is_at_hand(name):
+            print(f"{name}: the quadruped stands in; to bring the real one, see bench/gpu/models.py")
     results = {name: {} for name in args.workloads if importlib.util.find_spec(WORKLOADS[name].needs)}
     for name in args.workloads:
         if name not in results:
@@ -145,10 +134,14 @@ def main():
     }
     jobs = [(name, entry) for name in results for entry in entries(name, args.rehearse)]
     for name, entry in sorted(
-        jobs, key=lambda job: (bool(job[1][1]), job[1][2] == "xla", job[1][3] != "first")
+        jobs,
+        key=lambda job: (bool(job[1][1]), job[1][2] == "xla", job[1][2] == "triton", job[1][3] != "first"),
     ):
         results[name][entry[0]] = measure(name, entry, items[name], min(LONGEST, deadline - time.monotonic()))
-    passed = [report(name, items[name], found, args.rehearse) for name, found in results.items()]
+        print(name, entry[0], "done", sep="; ", file=sys.stderr, flush=True)
+    tables, passed = zip(*(rows_of(name, items[name], x, args.rehearse) for name, x in results.items()))
+    header = ["Work", "Contender", "Speed", "Over xla", "First steps, s", "Distance from the reference", ""]
+    common.print_table(header, [row for rows in tables for row in rows])
     sys.exit(None if all(passed) else "Some of our kernels did not run, or gave another answer.")
 
 

@@ -6,7 +6,6 @@
 
 import functools
 import importlib.util
-import pathlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_sim as ps
-from pallas_sim import particles
+from bench import common
+from bench.gpu import models
+from pallas_sim import particles, rigid
 
-DATA = pathlib.Path(__file__).resolve().parents[3] / "shared" / "data"
-MODELS = {"G1": DATA / "g1" / "scene.xml", "humanoid": DATA / "humanoid.xml"}
 STRETCH = 10  # steps
 
 
@@ -33,14 +32,18 @@ class Workload(NamedTuple):
     published: tuple[float, str] | None = None
 
 
-def robot_model(name):
-    from pallas_sim.rigid.loading.mjcf import read_model
+def stand_in(name):
+    return name if models.is_at_hand(name) else "quadruped"
 
-    return read_model(MODELS[name] if MODELS[name].exists() else "quadruped")
+
+def robot_model(name):
+    return models.mujoco_model(stand_in(name))
 
 
 def controls(model, envs, k):
-    return np.random.default_rng(k).uniform(*model.actuator_ctrlrange.T, (STRETCH, envs, model.nu))
+    """For an MjModel or a System."""
+    low, high = np.asarray(model.actuator_ctrlrange, float).T
+    return np.random.default_rng(k).uniform(low, high, (STRETCH, envs, model.nu))
 
 
 def first_keyframe(model):
@@ -63,11 +66,8 @@ def scanned(model, envs, start, step):
 
 
 def our_robots(name, envs):
-    from pallas_sim import rigid
-
-    model = robot_model(name)
-    system = rigid.load(model)
-    return scanned(model, envs, rigid.make_state(system, envs, 0), lambda state: rigid.step(state, system))
+    system = models.system(stand_in(name))
+    return scanned(system, envs, rigid.make_state(system, envs, 0), lambda state: rigid.step(state, system))
 
 
 def mjx_robots(name, envs):
@@ -80,8 +80,6 @@ def mjx_robots(name, envs):
 
 def mujoco_robots(name, envs):
     import mujoco.rollout
-
-    from bench import common
 
     model, full = robot_model(name), mujoco.mjtState.mjSTATE_FULLPHYSICS
     start, datas = (
@@ -98,23 +96,28 @@ def mujoco_robots(name, envs):
 
 
 def robots(name, published):
-    contenders = {"": our_robots, "MuJoCo C, float64": mujoco_robots}
-    if importlib.util.find_spec("mujoco") and importlib.util.find_spec("mujoco.mjx"):
-        contenders["MJX"] = mjx_robots
+    contenders = {"": our_robots}
+    if models.has_source(stand_in(name)):
+        contenders["MuJoCo C, float64"] = mujoco_robots
+        if importlib.util.find_spec("mujoco.mjx"):
+            contenders["MJX"] = mjx_robots
     contenders = {label: functools.partial(make, name) for label, make in contenders.items()}
-    published = published if MODELS[name].exists() else None  # a stand-in must not be held against it
-    return Workload(contenders, 8192, 8, 50, "env-steps", "mujoco", ("rigid.step=cooperative",), published)
+    published = published if models.is_at_hand(name) else None  # a stand-in must not be held against it
+    return Workload(contenders, 8192, 8, 50, "env-steps", "jax", ("rigid.step=cooperative",), published)
 
 
 def flow(count):
-    """A bed of rough spheres, about 20 deep and periodic along the floor, that starts down a slope of 26°."""
+    """A bed of rough spheres, about 20 deep and periodic along the floor, that starts down a slope of 26°.
+
+    The box is far taller than the bed, as a hopper's is, so that the search folds its cells.
+    """
     rng, across = np.random.default_rng(0), max(4, round((count / 20) ** 0.5))
     sites = np.stack(
         np.unravel_index(np.arange(count), (-(-count // across**2), across, across))[::-1], axis=1
     )
     law = particles.Hooke(kn=2e5, kt=5.7e4, gamma_n=50.0, friction=0.5)
     floor, slope = particles.Plane([0, 0, 0], [0, 0, 1]), np.radians(26)
-    box, gravity = [across, across, sites[-1, 2] + 2], [np.sin(slope), 0, -np.cos(slope)]
+    box, gravity = [across, across, 100 * (sites[-1, 2] + 2)], [np.sin(slope), 0, -np.cos(slope)]
     system = particles.make_system(1e-4, [0, 0, 0], box, law, (True, True, False), gravity, [floor])
     rad, v = rng.uniform(0.495, 0.502, count), rng.normal(size=(count, 3))
     state = particles.make_state(system, sites + 0.5, rad, 1.0, v)
@@ -151,9 +154,15 @@ def example(name, count, published=None):
     return Workload(contenders, count, 256, 50, "evaluations", "casadi", (), published)
 
 
+def smallest(count):
+    run = jax.jit(lambda x: jax.lax.fori_loop(0, STRETCH, lambda _, x: ps.kernel(lambda x: x + 1)(x), x))
+    return jnp.zeros(count), lambda x, _: functools.partial(run, x), lambda x: x[:16]
+
+
 WORKLOADS = {
-    "G1": robots("G1", (0.79e6, "Genesis on an H100")),
-    "flow": Workload({"": flow}, 1_000_000, 320, 5, "grain-steps"),
+    "launch": Workload({"": smallest}, 32, 32, 50, "items"),
+    "G1": robots("G1", (2e6, "the target for an H100")),
+    "flow": Workload({"": flow}, 1_000_000, 320, 5, "grain-steps", published=(1e9, "the target for an H100")),
     "arm": example("arm", 80_000),
     "arm, 4 million": example("arm", 4_000_000, (9.8e9, "casadi-on-gpu on an RTX 5090 Laptop")),
     "vehicle": example("vehicle", 80_000),

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import pallas_sim as ps
-from pallas_sim import particles
+from bench.gpu import models
+from pallas_sim import particles, rigid
 from tests.kernels.cases import build
 
 ENVS = 33  # a whole warp and a ragged one
@@ -77,6 +78,16 @@ def chute(form="usual"):
     return pinned({"particles.step": form}, _moved), (particles.make_state(system, *_lattice(5)), system)
 
 
+def heap_in_a_large_box(across):
+    """The box has far more cells than the table, so the search folds them onto it."""
+    rng = np.random.default_rng(0)
+    r = np.indices((across, 6)).reshape(2, -1).T + 20.5
+    law = particles.Hooke(kn=2e3, kt=570.0, friction=0.5)
+    system = particles.make_system(1e-3, [0, 0], [50 * across] * 2, law, False, search="cells")
+    state = particles.make_state(system, r, rng.uniform(0.49, 0.53, len(r)), 1.0, rng.normal(size=r.shape))
+    return _moved, (state, system)
+
+
 def process():
     """Cohesion, moving walls, a mesh, clumps, bonds, a large grain, empty rows and a thermostat."""
     corners = [[-1, -1, 0.01], [9, -1, 0.01], [-1, 9, 0.01]]
@@ -123,23 +134,20 @@ def slabs():
 
 
 def _robots(source, **options):
-    pytest.importorskip("mujoco")
-    from pallas_sim import rigid
-
-    system = rigid.load(source() if callable(source) else source)
+    system = source() if callable(source) else rigid.load(source)
     system = system.replace(opt=system.opt.replace(**options))
     state = rigid.make_state(system, ENVS)
     qvel = np.random.default_rng(0).normal(size=state.qvel.shape)
-    return rigid, (state.replace(qvel=jnp.asarray(qvel, state.qvel.dtype)), system)
+    return (state.replace(qvel=jnp.asarray(qvel, state.qvel.dtype)), system)
 
 
 def rigid_step(source, form="fused", **options):
-    rigid, args = _robots(source, **options)
+    args = _robots(source, **options)
     return pinned({"rigid.step": form}, lambda state, system: rigid.step(state, system).qvel), args
 
 
 def rigid_queries(source):
-    rigid, args = _robots(source)
+    args = _robots(source)
 
     def ask(state, system):
         data = rigid.forward(state, system)
@@ -150,35 +158,26 @@ def rigid_queries(source):
 
 
 def cooperative_mass_solve():
-    rigid, args = _robots(sunk_quadruped)
+    args = _robots(sunk_quadruped)
     choice = {"rigid.solve_mass": "cooperative"}
     return pinned(choice, lambda state, system: rigid.solve_mass(state, system, state.qvel)), args
 
 
 def sunk_quadruped():
     """With its feet in the floor, so that the solver has work."""
-    from pallas_sim.rigid.loading.mjcf import read_model
-
-    model = read_model("quadruped")
-    model.qpos0[:] = model.key_qpos[0]
-    model.qpos0[2] -= 0.02
-    return model
+    system = models.system("quadruped")
+    return system.replace(qpos0=system.key_qpos[0].at[2].add(-0.02))
 
 
 def hopper():
-    import mujoco
-
-    return mujoco.MjModel.from_xml_string("""<mujoco><worldbody><geom type="plane" size="0 0 1"/>
-        <body pos="0 0 .29"><joint type="slide"/><joint name="hip" axis="0 1 0" range="5 30"/>
-        <geom type="capsule" size=".1 .2"/></body></worldbody>
-        <actuator><motor joint="hip"/></actuator></mujoco>""")
+    return models.system("hopper")
 
 
 def workshop():
     """Every kind of constraint, transmission and sensor."""
     from tests.rigid import scenes
 
-    return scenes.workshop(cone=1)
+    return rigid.load(scenes.workshop(cone=1))
 
 
 def heap():
@@ -192,14 +191,15 @@ def heap():
         f"<freejoint/><geom {shapes[k % 6]}/></body>"
         for k in range(64)
     )
-    return mujoco.MjModel.from_xml_string(f"""<mujoco><asset>
+    model = mujoco.MjModel.from_xml_string(f"""<mujoco><asset>
         <mesh name="wedge" vertex="0 0 0  .2 0 0  0 .2 0  0 0 .2  .2 0 .1"/>
         <hfield name="ground" nrow="2" ncol="3" elevation="0 1 0 1 0 0" size="3 3 .02 1"/></asset>
         <worldbody><geom type="hfield" hfield="ground"/>{bodies}</worldbody></mujoco>""")
+    return rigid.load(model)
 
 
 def planning():
-    rigid, (state, system) = _robots(hopper)
+    state, system = _robots(hopper)
 
     def plan(qpos, goal):
         reached = rigid.inverse_kinematics(qpos, system, body=1, pos=goal)

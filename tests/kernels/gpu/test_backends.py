@@ -100,10 +100,21 @@ def test_a_matrix_product_keeps_all_of_float32(backend):
     np.testing.assert_array_equal(product, 16 * factor)
 
 
-@backends
-@pytest.mark.parametrize("name", [pytest.param(name, marks=rehearsal) for name in programs.CORE])
-def test_built_in_programs(name, backend):
-    got, expected = with_and_without_gpu(backend, *programs.BUILT_IN[name]())
+def assert_same_motion(got, expected):
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         # A few steps of stiff contact amplify a different rounding about a thousand times.
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=5e-4 * np.abs(theirs * 1.0).max(initial=0))
+
+
+@backends
+@pytest.mark.parametrize(
+    "across", [pytest.param(47, marks=rehearsal), pytest.param(4700, marks=pytest.mark.gpu)]
+)
+def test_a_scene_that_folds_the_cell_table(across, backend):
+    assert_same_motion(*with_and_without_gpu(backend, *programs.heap_in_a_large_box(across)))
+
+
+@backends
+@pytest.mark.parametrize("name", [pytest.param(name, marks=rehearsal) for name in programs.CORE])
+def test_built_in_programs(name, backend):
+    assert_same_motion(*with_and_without_gpu(backend, *programs.BUILT_IN[name]()))
