@@ -5,6 +5,7 @@ import pathlib
 from typing import Any
 
 MODELS = pathlib.Path(__file__).parents[1] / "models"
+_OLDEST_MUJOCO = (4, 2)  # as in pyproject.toml; earlier ones lack fields that are read
 
 
 def import_mujoco() -> Any:
@@ -12,6 +13,12 @@ def import_mujoco() -> Any:
         import mujoco
     except ImportError as error:
         raise ImportError("reading a robot needs MuJoCo's parser: pip install 'pallas-sim[rigid]'") from error
+    if tuple(map(int, mujoco.__version__.split(".")[:2])) < _OLDEST_MUJOCO:
+        oldest = ".".join(map(str, _OLDEST_MUJOCO))
+        raise ImportError(
+            f"reading a robot needs MuJoCo {oldest} or later, but {mujoco.__version__} is installed: "
+            f"pip install 'mujoco>={oldest}'"
+        )
     return mujoco
 
 
