@@ -3,9 +3,10 @@
 from pallas_sim.rigid.api.calls import forward, inverse, linearize, mass_matrix, solve_mass, step
 from pallas_sim.rigid.api.mjdata import from_mujoco, to_mujoco
 from pallas_sim.rigid.api.planning import clearance, forward_kinematics, inverse_kinematics, jacobian
+from pallas_sim.rigid.api.states import make_state, reset
 from pallas_sim.rigid.loading.mjcf import load
 from pallas_sim.rigid.loading.urdf.reading import read_urdf
-from pallas_sim.rigid.model.state import State, make_state, reset
+from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.pipeline.data import Data
 from pallas_sim.rigid.smooth.custom import add_force, set_actuator

@@ -1,19 +1,38 @@
 """Checks the arguments of the public calls, and brings them to their full shapes."""
 
+import operator
+from typing import SupportsIndex
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_sim.rigid.model.state import MOST_COUNT, State, field_dtype, field_shapes
+from pallas_sim.rigid.model import digits
+from pallas_sim.rigid.model.state import State, field_dtype, field_shapes
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.validation import checked_system
+
+_MOST_COUNT = 2**31 - 1  # of steps, environments or iterations: counters are int32
+
+
+def positive_int(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= _MOST_COUNT:
+        raise ValueError(f"{name} must be a whole number, 1 or more and below 2**31, but is {value!r}")
+    return int(value)
+
+
+def element_number(kind: str, value: SupportsIndex) -> int:
+    """Python would take True for element 1, and so a mask for a list of elements 0 and 1."""
+    if isinstance(value, bool | np.bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"a {kind} is chosen by its name or its number, not by {value!r}")
+    return operator.index(value)
 
 
 def step_count(n: int | Array) -> int | Array:
     is_whole = isinstance(n, int | np.integer | Array) and jnp.issubdtype(jnp.result_type(n), jnp.integer)
-    if not is_whole or np.ndim(n) or not (isinstance(n, jax.core.Tracer) or 0 <= int(n) <= MOST_COUNT):
+    if not is_whole or np.ndim(n) or not (isinstance(n, jax.core.Tracer) or 0 <= int(n) <= _MOST_COUNT):
         raise ValueError(
             f"n is a number of steps, so it must be a whole number, 0 or more and below 2**31, but is {n!r}"
         )
@@ -82,4 +101,22 @@ def checked_state(state: State, system: System) -> State:
         name: per_env(f"state.{name}", getattr(state, name), batch, shape, field_dtype(name, qpos.dtype))
         for name, shape in field_shapes(system).items()
     }
-    return state.replace(**fields)
+    return state.replace(**fields, **fitted_internals(state, qpos.shape, qpos.dtype))
+
+
+def fitted_internals(state: State, shape: tuple[int, ...], real: DTypeLike) -> dict[str, Array]:
+    """The internal fields for a qpos of this shape and type, since users change the batch without them."""
+    batch = shape[:-1]
+
+    def fitted(value: Array, own: tuple[int, ...], dtype: DTypeLike, field: ArrayLike | None = None) -> Array:
+        found = getattr(value, "shape", None)
+        if found == batch + own and value.dtype == dtype:
+            return value
+        full = jnp.full(batch + own, value if found in (own, batch + own) else 0, dtype)
+        return full if field is None else digits.with_digits_of(field, full)
+
+    return {
+        "_time_parts": fitted(state._time_parts, (2,), real, state.time),
+        "_qpos_parts": fitted(state._qpos_parts, (*shape[-1:], 2), real, state.qpos),
+        "_precision_loss": fitted(state._precision_loss, (), np.int32),
+    }

@@ -1,6 +1,7 @@
 """The public calls: each checks its arguments, and runs a function of one environment as a kernel."""
 
 import functools
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from pallas_sim.dispatching.steps import StepDispatcher, for_gpu
 from pallas_sim.kernels import with_tangent
 from pallas_sim.loops import differentiated_as
 from pallas_sim.rigid.api.arguments import checked, per_env, step_count
-from pallas_sim.rigid.api.launch import run, run_with_twin, weighed
+from pallas_sim.rigid.api.launch import computing_dtype, run, run_with_twin, weighed
 from pallas_sim.rigid.api.step_forms import one_step, steps
 from pallas_sim.rigid.model.state import State, is_sane
 from pallas_sim.rigid.model.system import System
@@ -98,13 +99,21 @@ def _fused_solve(state: State, system: System, b: Array) -> Array:
 
 
 def _warp_can_solve(state: State, system: System) -> bool:
-    return inertia.warp_solve(system.topology).applies(state.qpos.dtype)
+    return inertia.warp_solve(system.topology).applies(computing_dtype(state.qpos, system))
+
+
+def _solve_geometry(state: State, system: System) -> dict[str, Hashable]:
+    return {
+        "model": system.topology,
+        "qpos": state.qpos.shape,
+        "in": computing_dtype(state.qpos, system).name,
+    }
 
 
 _mass_solves = StepDispatcher(
     "rigid.solve_mass",
     {"fused": _fused_solve, **for_gpu("cooperative", _fused_solve, _warp_can_solve)},
-    lambda state, system: {"model": system.topology, "qpos": state.qpos.shape, "in": state.qpos.dtype.name},
+    _solve_geometry,
     lambda run, state, system: run(state, system, jnp.ones_like(state.qvel)),
 )
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pallas_sim import kernels
@@ -13,6 +14,7 @@ from pallas_sim.kernels import builtin_kernel, first_order_only, indexed, name_o
 from pallas_sim.loops import sparse_jvp
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.pipeline.precision import in_float64
 from pallas_sim.rigid.smooth.invweight import SOURCES, inverse_weights, with_actuator_shares
 
 Items = TypeVar("Items")  # a State, or a pytree whose first leaf is qpos
@@ -24,6 +26,11 @@ _NO_SECOND_DERIVATIVES = (
     "rigid.step, forward and solve_mass have first derivatives only; for curvature, use the Gauss-Newton "
     "product of their Jacobians, or finite differences of the gradient"
 )
+
+
+def computing_dtype(qpos: Array, system: System) -> np.dtype:
+    """The precision inside kernels. Their arguments and results are in that of qpos."""
+    return np.dtype(np.float64) if system.opt.float64 else qpos.dtype
 
 
 def run(function: Callable[[Items, System], Result] | Stages, items: Items, system: System) -> Result:
@@ -41,12 +48,16 @@ def run(function: Callable[[Items, System], Result] | Stages, items: Items, syst
     items = jax.tree.map(in_one_axis, items)
     in_axes = (0, structure.unflatten(axes))
 
-    *earlier, last = function if isinstance(function, tuple) else (function,)
+    *earlier, last = map(_on_indexed, function if isinstance(function, tuple) else (function,))
     passed: tuple[kernels.Packed, ...] = ()
     for stage in earlier:
-        kernel = builtin_kernel(_on_indexed(stage), in_axes + (0,) * len(passed), out_layout="blocks")
+        kernel = builtin_kernel(stage, in_axes + (0,) * len(passed), out_layout="blocks")
         passed = (kernel(items, system, *passed),)
-    results = builtin_kernel(_on_indexed(last), in_axes + (0,) * len(passed))(items, system, *passed)
+    if computing_dtype(qpos, system) == qpos.dtype:
+        results = builtin_kernel(last, in_axes + (0,) * len(passed))(items, system, *passed)
+    else:
+        with jax.enable_x64(True):
+            results = builtin_kernel(in_float64(last), in_axes)(items, system)
     return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_sim.rigid.api.arguments import checked_state, per_env, real_array
+from pallas_sim.rigid.api.arguments import checked_state, element_number, per_env, positive_int, real_array
 from pallas_sim.rigid.api.launch import run
-from pallas_sim.rigid.model.state import State, element_number, positive_int
+from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.validation import checked_system
 from pallas_sim.rigid.queries.clearance import Clearance, nearest, with_range

@@ -10,11 +10,10 @@ from jax import Array, lax
 from pallas_sim.dispatching.steps import StepDispatcher, for_gpu, one_item_at_a_time
 from pallas_sim.kernels import CholeskySolve
 from pallas_sim.loops import checkpointed_scan
-from pallas_sim.rigid.api.launch import run_with_twin, weighed
-from pallas_sim.rigid.model.state import State
+from pallas_sim.rigid.api.launch import computing_dtype, run_with_twin, weighed
+from pallas_sim.rigid.model.state import State, Stepped
 from pallas_sim.rigid.model.system import TILE, System
 from pallas_sim.rigid.pipeline import derivatives
-from pallas_sim.rigid.pipeline.integrators import Stepped
 from pallas_sim.rigid.pipeline.step import STAGED, step
 from pallas_sim.rigid.smooth import inertia
 
@@ -26,7 +25,9 @@ def one_step(state: State, system: System, staged: bool = False) -> Stepped:
     def with_solution(state: State, after: Stepped) -> State:
         return state.replace(qacc_warmstart=after.qacc_warmstart, diverged=after.diverged)
 
-    function = STAGED if staged else step
+    # What passes between kernels is in the state's precision, which is too little for such a model.
+    is_widened = computing_dtype(state.qpos, system) != state.qpos.dtype
+    function = STAGED if staged and not is_widened else step
     return run_with_twin(function, state, system, twin=derivatives.step, twin_items=with_solution)
 
 
@@ -62,7 +63,7 @@ def _geometry(state: State, system: System) -> dict[str, Hashable]:
         "model": system.topology,
         "environments": state.qpos.shape[:-1],
         "room": state.max_contacts,
-        "in": state.qpos.dtype.name,
+        "in": computing_dtype(state.qpos, system).name,
         "by": system.opt.solver,
         "and": system.opt.integrator,
     }
@@ -88,7 +89,7 @@ def _warp_can_solve(state: State, system: System) -> bool:
     if tree.islands:
         return False
     solve = CholeskySolve(tree.padded_nv, TILE) if system.opt.solver == "newton" else inertia.warp_solve(tree)
-    return solve.applies(state.qpos.dtype)
+    return solve.applies(computing_dtype(state.qpos, system))
 
 
 steps = StepDispatcher(

@@ -9,6 +9,7 @@ import numpy as np
 
 from pallas_sim.rigid.loading.anchors import edited_equalities
 from pallas_sim.rigid.loading.building.topology import build_topology
+from pallas_sim.rigid.loading.conditioning import needs_float64
 from pallas_sim.rigid.loading.extraction import enum_name, source_of
 from pallas_sim.rigid.loading.unsupported import unsupported_features, unsupported_sensors
 from pallas_sim.rigid.model.source import Source
@@ -65,6 +66,7 @@ def _choices(model: mujoco.MjModel) -> dict[str, Any]:
         "cone": enum_name(mujoco.mjtCone, model.opt.cone),
         "fricmix": enum_name(mujoco.mjtFricMix, model.opt.fricmix),
         "solmix": enum_name(mujoco.mjtSolMix, model.opt.solmix),
+        "float64": needs_float64(model),
     }
 
 

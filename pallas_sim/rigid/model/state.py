@@ -1,25 +1,34 @@
 """The state of one environment or of many, and how to make and reset it."""
 
-import functools
-import math
-import operator
+import enum
+import warnings
 from collections.abc import Mapping
-from typing import Any, Self, SupportsIndex
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
 
-from pallas_sim.health import Buffer, Monitored
-from pallas_sim.kernels import require_memory
+from pallas_sim.geometry.twofold import Twofold
+from pallas_sim.health import Buffer, Monitored, on_host
 from pallas_sim.pytree import Struct, static
-from pallas_sim.rigid.model.capacity import default_capacity
+from pallas_sim.rigid.model import digits
 from pallas_sim.rigid.model.system import System
-from pallas_sim.rigid.model.validation import checked_system
 
-Array = jax.Array
 BLOWN_UP = 1e10  # MuJoCo's mjMAXVAL
-MOST_COUNT = 2**31 - 1  # of steps, environments or iterations: counters are int32
+FARTHEST = 100.0  # m from the anchor, where float32 rounds positions to about 10 micrometres
+
+_INTERNAL = ("_time_parts", "_qpos_parts", "_precision_loss")
+_USE_FLOAT64 = "compute in float64, with system.replace(opt=system.opt.replace(float64=True))"
+
+
+class PrecisionLoss(enum.IntEnum):
+    """The bits of `State._precision_loss`: ways in which float32 has fallen short in some step."""
+
+    MASS_MATRIX = 1
+    DISTANCE = 2
 
 
 def is_sane(vector: Array) -> Array:
@@ -27,7 +36,19 @@ def is_sane(vector: Array) -> Array:
 
 
 class Frame(Struct):
-    """What `ps.rollout` records of a State."""
+    """What `ps.rollout` records of a `State` by default. Each field leads with the frames.
+
+    Attributes:
+        time: as in the state.
+        qpos: as in the state.
+        qvel: as in the state.
+        act: as in the state.
+        ctrl: as in the state.
+        mocap_pos: as in the state.
+        mocap_quat: as in the state.
+        ncon: as in the state.
+        diverged: as in the state.
+    """
 
     time: Array
     qpos: Array
@@ -41,23 +62,87 @@ class Frame(Struct):
 
 
 class State(Struct, Monitored):
-    """Shapes are those of one environment. With `n_envs`, every field leads with that axis."""
+    """All that changes as a robot moves, from `make_state`. The fields mean what those of mjData do.
 
-    time: Array  # () s
-    qpos: Array  # (nq,)
-    qvel: Array  # (nv,)
-    act: Array  # (na,) the activations of actuators with dynamics
-    ctrl: Array  # (nu,) held until it is replaced, as are the applied forces
-    qfrc_applied: Array  # (nv,)
-    xfrc_applied: Array  # (nbody, 6) force then torque, in world axes, at each centre of mass
-    mocap_pos: Array  # (nmocap, 3)
-    mocap_quat: Array  # (nmocap, 4)
-    eq_active: Array  # (neq,) bool
-    qacc_warmstart: Array  # (nv,) where the solver starts
-    ncon: Array  # () int32, the contacts in the last step
-    contacts_needed: Array  # () int32, the most in any step; above max_contacts, some were dropped
-    diverged: Array  # () bool, set for good once a value is NaN or beyond 1e10
+    Shapes are those of one environment; with `n_envs`, every field leads with that axis. A field other than
+    `qpos` may also be given once for all environments. Controls, applied forces and mocap poses stay as they
+    are until they are replaced.
+
+    In float32 the state also keeps the digits of `time` and `qpos` that their arrays have no room for, so
+    that no step is too small to count.
+
+    Attributes:
+        time: () the clock, in s.
+        qpos: (nq,) the joints' positions: m for a slide, rad for a hinge, a quaternion (w, x, y, z) for a
+            ball joint, and a position in m followed by a quaternion for a free joint.
+        qvel: (nv,) the joints' velocities, in m/s or rad/s. A free joint has its linear velocity along the
+            world's axes, and then its angular velocity along the body's.
+        act: (na,) the activations of actuators with dynamics, in the units of their controls.
+        ctrl: (nu,) the controls. Each actuator's gain sets the unit.
+        qfrc_applied: (nv,) an extra force on each DoF, in N or N m.
+        xfrc_applied: (nbody, 6) an extra force in N and torque in N m on each body, along the world's axes,
+            at its centre of mass.
+        mocap_pos: (nmocap, 3) the positions of the mocap bodies, in m.
+        mocap_quat: (nmocap, 4) their orientations, as (w, x, y, z).
+        eq_active: (neq,) bool, whether each equality constraint acts.
+        qacc_warmstart: (nv,) the last step's acceleration, from which the next solve starts.
+        ncon: () int32, the number of contacts in the last step.
+        contacts_needed: () int32, the most contacts in any step so far. If it is above `max_contacts`, some
+            were dropped, and `ps.check` says so.
+        diverged: () bool, set once a position, velocity, activation or acceleration is NaN or beyond 1e10.
+            It stays set until `reset`.
+        max_contacts: the room for contacts in each environment. It is static, so a change recompiles.
+    """
+
+    time: Array
+    qpos: Array
+    qvel: Array
+    act: Array
+    ctrl: Array
+    qfrc_applied: Array
+    xfrc_applied: Array
+    mocap_pos: Array
+    mocap_quat: Array
+    eq_active: Array
+    qacc_warmstart: Array
+    ncon: Array
+    contacts_needed: Array
+    diverged: Array
     max_contacts: int = static()
+    # If these are not given, `__post_init__` makes them.
+    _time_parts: Array = None  # type: ignore[assignment]  # (2,) see `digits`
+    _qpos_parts: Array = None  # type: ignore[assignment]  # (nq, 2)
+    _precision_loss: Array = None  # type: ignore[assignment]  # () int32, the bits of PrecisionLoss
+
+    def __post_init__(self) -> None:
+        if self._time_parts is None and self._qpos_parts is None and self._precision_loss is None:
+            vars(self).update(_fresh_internals(self.qpos, self.diverged))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed.
+
+        Args:
+            **changes: new values by field name. A `time` or a `qpos` in float64, as a NumPy array or as
+                Python numbers, keeps its digits even if the state is float32.
+
+        Returns:
+            The new state.
+        """
+        batch = getattr(changes.get("diverged"), "shape", ())
+        if batch and batch != getattr(self.diverged, "shape", batch):  # the caller is making another batch
+            changes = _fresh_internals(changes.get("qpos", self.qpos), changes["diverged"]) | changes
+        for name in changes.keys() & {"time", "qpos"}:
+            key = f"_{name}_parts"
+            changes[key] = digits.with_digits_of(changes[name], changes.get(key, getattr(self, key)))
+        return super().replace(**changes)
+
+    @property
+    def _whole_time(self) -> Twofold:
+        return digits.joined(self.time, self._time_parts)
+
+    @property
+    def _whole_qpos(self) -> Twofold:
+        return digits.joined(self.qpos, self._qpos_parts)
 
     @property
     def _mocap(self) -> tuple[Array, Array]:
@@ -75,16 +160,30 @@ class State(Struct, Monitored):
         wanted = max(64, 2 * needed["max_contacts"]) if "max_contacts" in needed else 0
         return self.replace(max_contacts=max(self.max_contacts, wanted))
 
+    def _must_be_finite(self) -> Self:
+        # What is not finite in the parts either shows in the fields too, or no longer counts.
+        return self.replace(_time_parts=None, _qpos_parts=None)
+
     def _faults(self) -> list[str]:
-        diverged = np.asarray(self.diverged)
+        diverged, loss = np.broadcast_arrays(on_host(self.diverged), on_host(self._precision_loss))
+        is_ill = (loss & PrecisionLoss.MASS_MATRIX) != 0
+        is_far = (loss & PrecisionLoss.DISTANCE) != 0
+        doubts = {
+            "the mass matrix is too ill-conditioned for float32, so accelerations are inexact": is_ill,
+            f"bodies are over {FARTHEST:g} m apart, too far for float32 to place them all exactly": is_far,
+        }
+        for doubt, holds in doubts.items():
+            if (sound := holds & ~diverged).any():
+                warnings.warn(f"in {_which(sound)} {doubt}; {_USE_FLOAT64}", RuntimeWarning, stacklevel=3)
         if not diverged.any():
             return []
-        first = np.flatnonzero(diverged)[:5].tolist()
-        which = f"{diverged.sum()} of {diverged.size} environments, first {first},"
-        return [
-            f"{which if diverged.ndim else 'the simulation'} blew up (see state.diverged); check the "
-            "controls and forces, shorten system.opt.timestep, or start again with rigid.reset"
-        ]
+        advice = "check the controls and forces, shorten system.opt.timestep, or start again with rigid.reset"
+        if (is_ill & diverged).any():
+            advice = (
+                "the mass matrix is too ill-conditioned for float32, which no shorter time step cures; "
+                f"{_USE_FLOAT64}, or give the joints some armature"
+            )
+        return [f"{_which(diverged)} blew up (see state.diverged); {advice}"]
 
     def _for_policy(self) -> Self:
         """A healthy environment stands in for any that blew up, whose NaN would reach every weight."""
@@ -93,123 +192,82 @@ class State(Struct, Monitored):
         sick = ~(is_sane(self.qpos) & is_sane(self.qvel))
 
         def healed(x: Array) -> Array:
-            return jnp.where(sick[:, None], jax.lax.stop_gradient(jnp.asarray(x)[jnp.argmin(sick)])[None], x)
+            stand_in = jax.lax.stop_gradient(jnp.asarray(x)[jnp.argmin(sick)])
+            return jnp.where(sick[:, None], stand_in[None], x)
 
-        names = [
-            name for name in ("qpos", "qvel", "act", "qacc_warmstart") if jnp.ndim(getattr(self, name)) == 2
-        ]
-        return self.replace(**{name: healed(getattr(self, name)) for name in names})
+        fields = {name: getattr(self, name) for name in ("qpos", "qvel", "act", "qacc_warmstart")}
+        return self.replace(**{name: healed(x) for name, x in fields.items() if jnp.ndim(x) == 2})
 
     def _frame(self) -> Frame:
-        return Frame(
-            self.time, self.qpos, self.qvel, self.act, self.ctrl, *self._mocap, self.ncon, self.diverged
-        )
+        return Frame(**{name: getattr(self, name) for name in Frame.__annotations__})
+
+
+class Stepped(Struct):
+    """The fields of a State that a step changes."""
+
+    time: Array
+    qpos: Array
+    qvel: Array
+    act: Array
+    qacc_warmstart: Array
+    ncon: Array
+    contacts_needed: Array
+    diverged: Array
+    _time_parts: Array
+    _qpos_parts: Array
+    _precision_loss: Array
+
+    @classmethod
+    def of(cls, state: State) -> Self:
+        return cls(**{name: getattr(state, name) for name in cls.__annotations__})
+
+    def into(self, state: State) -> State:
+        return state.replace(**vars(self))
+
+
+def _which(mask: np.ndarray) -> str:
+    if not mask.ndim:
+        return "the simulation"
+    return f"{mask.sum()} of {mask.size} environments, first {np.flatnonzero(mask)[:5].tolist()},"
+
+
+def _fresh_internals(qpos: Any, diverged: Any) -> dict[str, Any]:
+    """Zeros, batched and sharded like `diverged`. In a State of other leaves, such as axes, they copy it."""
+    if not all(isinstance(x, Array | np.ndarray | np.generic) for x in (qpos, diverged)):
+        return dict.fromkeys(_INTERNAL, diverged)
+    xp = jnp if isinstance(diverged, Array) else np
+
+    def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        each = xp.zeros_like(diverged, jax.dtypes.canonicalize_dtype(dtype) if xp is jnp else dtype)
+        return xp.broadcast_to(each[(..., *[None] * len(shape))], diverged.shape + shape)
+
+    return {
+        "_time_parts": zeros((2,), qpos.dtype),
+        "_qpos_parts": zeros((*qpos.shape[-1:], 2), qpos.dtype),
+        "_precision_loss": zeros((), np.int32),
+    }
 
 
 def field_shapes(system: System) -> dict[str, tuple[int, ...]]:
-    """The shape of each field for one environment."""
-    tree, nv, nmocap = system.topology, (system.nv,), len(system.topology.mocap_bodies)
-    vectors = {"qpos": (tree.nq,), "qvel": nv, "act": (tree.na,), "ctrl": (tree.nu,), "qacc_warmstart": nv}
-    given = {"mocap_pos": (nmocap, 3), "mocap_quat": (nmocap, 4), "eq_active": tree.eq_active0.shape}
-    scalars = dict.fromkeys(("time", "ncon", "contacts_needed", "diverged"), ())
-    return {**vectors, **given, "qfrc_applied": nv, "xfrc_applied": (system.nbody, 6), **scalars}
+    """The shape of each public field for one environment."""
+    tree = system.topology
+    nmocap = len(tree.mocap_bodies)
+    return {
+        "qpos": (tree.nq,),
+        "qvel": (tree.nv,),
+        "act": (tree.na,),
+        "ctrl": (tree.nu,),
+        "qacc_warmstart": (tree.nv,),
+        "mocap_pos": (nmocap, 3),
+        "mocap_quat": (nmocap, 4),
+        "eq_active": tree.eq_active0.shape,
+        "qfrc_applied": (tree.nv,),
+        "xfrc_applied": (tree.nbody, 6),
+        **dict.fromkeys(("time", "ncon", "contacts_needed", "diverged"), ()),
+    }
 
 
-def field_dtype(name: str, real: Any) -> Any:
+def field_dtype(name: str, real: DTypeLike) -> DTypeLike:
     if name in ("diverged", "eq_active"):
         return jnp.bool
     return jnp.int32 if name in ("ncon", "contacts_needed") else real
-
-
-def positive_int(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= MOST_COUNT:
-        raise ValueError(f"{name} must be a whole number, 1 or more and below 2**31, but is {value!r}")
-    return int(value)
-
-
-def element_number(kind: str, value: SupportsIndex) -> int:
-    """Python would take True for element 1, and so a mask for a list of elements 0 and 1."""
-    if isinstance(value, bool | np.bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"a {kind} is chosen by its name or its number, not by {value!r}")
-    return operator.index(value)
-
-
-def make_state(
-    system: System,
-    n_envs: int | None = None,
-    keyframe: str | int | None = None,
-    *,
-    max_contacts: int | None = None,
-) -> State:
-    """The model's default pose at rest, or the keyframe of that name or number, in `n_envs` copies.
-
-    `max_contacts` is the room for contacts in each environment. The default suits a robot or a pile. On a
-    CPU, room that is not used costs no time.
-    """
-    if not isinstance(system, System):
-        raise TypeError(f"make_state needs the result of rigid.load, not {type(system).__name__}")
-    batch = () if n_envs is None else (positive_int("n_envs", n_envs),)
-    usual = min(default_capacity(system.topology), system.topology.most_contacts)
-    room = usual if max_contacts is None else max_contacts
-    key = None if keyframe is None else _key_index(system, keyframe)
-    one = sum(map(math.prod, field_shapes(system).values())) * system.qpos0.dtype.itemsize
-    # A step holds the old state and the new one.
-    require_memory(
-        2 * one * math.prod(batch), f"stepping {math.prod(batch):,} environments", "use fewer at once"
-    )
-    return _filled(checked_system(system, batch), batch, key, positive_int("max_contacts", room))
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))  # one program compiles sooner than one for each field
-def _filled(system: System, batch: tuple[int, ...], key: int | None, room: int) -> State:
-    bodies = system.topology.mocap_bodies[:, 0]
-    given: dict[str, Any] = {"qpos": system.qpos0, "eq_active": system.topology.eq_active0 != 0}
-    given |= {"mocap_pos": system.body_pos[..., bodies, :], "mocap_quat": system.body_quat[..., bodies, :]}
-    if key is not None:
-        given |= {
-            name: getattr(system, f"key_{name}")[..., key, :] for name in ("qpos", "qvel", "act", "ctrl")
-        }
-        given["time"] = system.key_time[..., key]
-        for name, flat, size in (("mocap_pos", system.key_mpos, 3), ("mocap_quat", system.key_mquat, 4)):
-            given[name] = flat[..., key, :].reshape(*flat.shape[:-2], len(bodies), size)
-    fields = {
-        name: jnp.full(batch + shape, given.get(name, 0), field_dtype(name, system.qpos0.dtype))
-        for name, shape in field_shapes(system).items()
-    }
-    return State(max_contacts=room, **fields)
-
-
-def _key_index(system: System, keyframe: str | int) -> int:
-    names = system.topology.key_names
-    if isinstance(keyframe, str):
-        index = names.index(keyframe) if keyframe and keyframe in names else -1
-    else:
-        index = element_number("keyframe", keyframe)
-    if not 0 <= index < len(names):
-        known = ", ".join(f"{k} ({name!r})" if name else str(k) for k, name in enumerate(names))
-        raise ValueError(f"there is no keyframe {keyframe!r}; the model has {known or 'none'}")
-    return index
-
-
-def reset(state: State, mask: Any, initial: State) -> State:
-    """Puts the environments where `mask` is true back to `initial`: one state, or one for each environment.
-
-    Works inside jit. The record of contact overflow survives, so that `ps.check` still reports it.
-    """
-    mask, batch = jnp.asarray(mask), jnp.shape(state.qpos)[:-1]
-    if mask.dtype != bool or mask.shape not in (batch, ()):
-        raise ValueError(
-            f"mask must hold one boolean for each environment, shape {batch}, but is {mask.dtype} of shape "
-            f"{mask.shape}; for a list of indices use jnp.zeros({batch}, bool).at[indices].set(True)"
-        )
-
-    def select(path: Any, old: Array, new: Array) -> Array:
-        shape = jnp.shape(old)
-        if jnp.shape(new) not in (shape, shape[len(batch) :]):
-            name = jax.tree_util.keystr(path)
-            raise ValueError(f"initial{name} has shape {jnp.shape(new)} but state{name} has shape {shape}")
-        chosen = mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim))
-        return jnp.where(chosen, jnp.full(shape, new, jnp.result_type(old)), old)
-
-    initial = initial.replace(max_contacts=state.max_contacts, contacts_needed=state.contacts_needed)
-    return jax.tree.map_with_path(select, state, initial)

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim.health import Buffer, Monitored
-from pallas_sim.kernels import Index, put_all
+from pallas_sim.kernels import Index, with_row
 from pallas_sim.pytree import Struct
 from pallas_sim.rigid.collision import collide
 from pallas_sim.rigid.constraints.assemble import mechanism_rows
@@ -139,12 +139,12 @@ def assemble(
     readings = Readings(state=state, smooth=smooth, reactions=reactions)
     return Data(
         qacc=reactions.qacc,
-        xpos=poses.xpos,
+        xpos=poses.in_world(poses.xpos),
         xquat=poses.xquat,
-        xipos=poses.xipos,
-        geom_xpos=geom_xpos,
+        xipos=poses.in_world(poses.xipos),
+        geom_xpos=poses.in_world(geom_xpos),
         geom_xmat=geom_xmat,
-        site_xpos=site_xpos,
+        site_xpos=poses.in_world(site_xpos),
         site_xmat=site_xmat,
         subtree_com=readings.subtree_com,
         ten_length=jnp.zeros(0, state.qpos.dtype) if smooth.tendons is None else smooth.tendons.length,
@@ -173,12 +173,12 @@ def _contacts(reactions: Reactions) -> Contacts:
         contact = Contacts(
             geom=jnp.stack(pressed.contact.geoms),
             dist=pressed.touch.dist,
-            pos=pressed.touch.pos,
+            pos=reactions.poses.in_world(pressed.touch.pos),
             frame=pressed.contact.frame,
             force=pressed.force,
             torque=pressed.torque,
         )
-        return put_all(contacts, contact, slot)
+        return with_row(contacts, slot, contact)
 
     no_geoms = jnp.full((room, 2), -1, jnp.int32)
     none = Contacts(

@@ -13,19 +13,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_sim.kernels import Index, choose, loop, plain, put, with_tangent
+from pallas_sim.geometry.twofold import Twofold
+from pallas_sim.kernels import Index, choose, indexed, loop, plain, with_tangent
 from pallas_sim.rigid.collision import collide
 from pallas_sim.rigid.constraints.assemble import Constraints, mechanism_rows
 from pallas_sim.rigid.constraints.reactions import Reactions
-from pallas_sim.rigid.model.state import State
+from pallas_sim.rigid.model.state import State, Stepped
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.pipeline import data, implicit_damping, stages
-from pallas_sim.rigid.pipeline.integrators import Motion, Rates, Stepped, advance, runge_kutta, semi_implicit
+from pallas_sim.rigid.pipeline.integrators import Motion, Rates, advance, runge_kutta, semi_implicit
 from pallas_sim.rigid.pipeline.stages import Problem
 from pallas_sim.rigid.smooth import inertia
 from pallas_sim.rigid.smooth.dynamics import Smooth, smooth_dynamics
 from pallas_sim.rigid.smooth.forces import mass_times
-from pallas_sim.rigid.smooth.kinematics import kinematics
+from pallas_sim.rigid.smooth.kinematics import local_kinematics
 
 Solve = Callable[[Array], Array]
 
@@ -58,7 +59,7 @@ def observe(state: State, system: System) -> data.Data:
 
 def mass_solve(item: tuple[Array, Array, Array], system: System) -> Array:
     qpos, b, x = item
-    poses = kinematics(system, qpos)
+    poses = local_kinematics(system, Twofold(qpos))
     links = inertia.link_inertias(system, poses)
     mass = inertia.sparse_mass(*lax.stop_gradient((system, poses, links)))
     solve = functools.partial(inertia.back_solve, system.topology, inertia.factorize(system.topology, mass))
@@ -68,12 +69,12 @@ def mass_solve(item: tuple[Array, Array, Array], system: System) -> Array:
 def dense_mass(qpos: Array, system: System) -> Array:
     """Row by row, in loops of fixed length. Unlike the others, this twin has derivatives of every order."""
     nv = system.nv
-    poses = kinematics(system, qpos)
+    poses = local_kinematics(system, Twofold(qpos))
     links = inertia.link_inertias(system, poses)
 
     def fill_row(dof: Index, mass: Array) -> Array:
-        qacc = put(jnp.zeros(nv, qpos.dtype), 1, dof)
-        return put(mass, mass_times(system, poses, links, qacc), dof)
+        qacc = indexed(jnp.zeros(nv, qpos.dtype)).at[dof].set(1)
+        return mass.at[dof].set(mass_times(system, poses, links, qacc))
 
     return loop(0, nv, fill_row, jnp.zeros((nv, nv), qpos.dtype))
 
@@ -92,7 +93,7 @@ def _root(x: Array, shortfall: Array, solve: Solve, transposed: Solve | None = N
 def _at_rest_if_diverged(state: State, system: System) -> State:
     """So that the NaN of an environment that blew up reaches no shared gradient."""
     rest = jax.tree.map(jnp.zeros_like, state).replace(qpos=lax.stop_gradient(system.qpos0))
-    return choose(state.diverged, rest, state)
+    return indexed(choose(state.diverged, rest, state))
 
 
 def _problem(state: State, system: System, smooth: Smooth, rows: Constraints) -> Problem:
@@ -135,7 +136,11 @@ def _forward_dynamics(state: State, system: System, is_solved: bool = True) -> _
 def _rates(state: State, dynamics: _Dynamics) -> Rates:
     actuation = dynamics.smooth.actuation
     return Rates(
-        qacc=dynamics.qacc, act_dot=actuation.act_dot, actuator_length=actuation.length, ncon=state.ncon
+        qacc=dynamics.qacc,
+        act_dot=actuation.act_dot,
+        actuator_length=actuation.length,
+        ncon=state.ncon,
+        precision_loss=state._precision_loss,
     )
 
 

@@ -7,17 +7,18 @@ gyroscopic terms of loose bodies, which are not symmetric.
 from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, ds
 
 from pallas_sim.geometry.quaternions import quat_to_mat
-from pallas_sim.geometry.vectors import cross, dot, matvec, unit
-from pallas_sim.kernels import Index, add, get, loop, over, put
+from pallas_sim.geometry.vectors import cross, dot, matvec
+from pallas_sim.kernels import Index, indexed, loop, over
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import Pattern
 from pallas_sim.rigid.smooth import fluid, inertia, sparse_jacobian
 from pallas_sim.rigid.smooth.actuation import over_damping_blocks
 from pallas_sim.rigid.smooth.dynamics import Smooth
+from pallas_sim.rigid.smooth.kinematics import quat_at
 from pallas_sim.rigid.smooth.spatial import inertia_times
 
 
@@ -27,40 +28,60 @@ def is_implicit(system: System) -> bool:
 
 def solver(state: State, system: System, smooth: Smooth, mass: Array) -> Callable[..., Array]:
     """Factorises M + dt D, and returns the function that solves with it or with its transpose."""
-    tree, dt, fast = system.topology, system.opt.timestep, system.opt.integrator == "implicitfast"
-
-    def add_block(dof: Index, block: Array, matrix: Array) -> Array:
-        for k, row in enumerate(block):
-            matrix = add(matrix, dt * row[: k + 1], dof + k, get(tree.dof_depth, dof))
-        return matrix
-
-    matrix = loop(0, tree.nv, lambda dof, m: add_block(dof, get(smooth.damping, dof, size=1)[None], m), mass)
-    if fast:
-        matrix = over_damping_blocks(system, state.qpos, smooth.actuation.damping, add_block, matrix)
-        for pattern, values, weights in _sparse_dampers(system, smooth):
-            matrix = sparse_jacobian.add_coupling(pattern, values, dt * weights, matrix)
-        if smooth.drag is not None:
-            matrix = fluid.add_damping(system, smooth.poses, smooth.drag, matrix)
+    tree = system.topology
+    matrix = _damped_mass(state, system, smooth, mass)
     factor = inertia.factorize(tree, matrix)
 
     def solve(force: Array, transposed: bool = False) -> Array:
-        def spin(_: Index, address: Index, dof: Index, qacc: Array) -> Array:
-            block = _free_block(matrix, dof) + dt * _gyroscopic_slope(state, smooth, address, dof)
-            return put(qacc, _solve_small(block.T if transposed else block, get(force, dof, size=6)), dof)
+        force = indexed(force)
+
+        def solve_loose_body(_: Index, address: Index, dof: Index, qacc: Array) -> Array:
+            gyroscopic = _gyroscopic_slope(state, smooth, address, dof)
+            block = _free_block(matrix, dof) + system.opt.timestep * gyroscopic
+            return qacc.at[ds(dof, 6)].set(_solve_small(block.T if transposed else block, force[ds(dof, 6)]))
 
         qacc = inertia.back_solve(tree, factor, force)
-        return over(tree.loose_bodies, spin, qacc) if fast else qacc
+        if system.opt.integrator != "implicitfast":
+            return qacc
+        return over(tree.loose_bodies, solve_loose_body, qacc)
 
     return solve
 
 
+def _damped_mass(state: State, system: System, smooth: Smooth, mass: Array) -> Array:
+    """M + dt D, without the gyroscopic terms, in the layout of `inertia`."""
+    tree = system.topology
+    dt = system.opt.timestep
+    damping = indexed(smooth.damping)
+
+    def add_joint(dof: Index, matrix: Array) -> Array:
+        return matrix.at[dof, tree.dof_depth[dof]].add(dt * damping[dof])
+
+    def add_block(dof: Index, block: Array, matrix: Array) -> Array:
+        for k, entries in enumerate(block):
+            matrix = matrix.at[dof + k, ds(tree.dof_depth[dof], k + 1)].add(dt * entries[: k + 1])
+        return matrix
+
+    matrix = loop(0, tree.nv, add_joint, mass)
+    if system.opt.integrator != "implicitfast":
+        return matrix
+    matrix = over_damping_blocks(system, state.qpos, smooth.actuation.damping, add_block, matrix)
+    for pattern, values, weights in _sparse_dampers(system, smooth):
+        matrix = sparse_jacobian.add_coupling(pattern, values, dt * weights, matrix)
+    if smooth.drag is not None:
+        matrix = fluid.add_damping(system, smooth.poses, smooth.drag, matrix)
+    return matrix
+
+
 def times(state: State, system: System, smooth: Smooth, x: Array) -> Array:
     """D x."""
+    x = indexed(x)
 
     def add_block(dof: Index, block: Array, product: Array) -> Array:
-        return add(product, matvec(block, get(x, dof, size=len(block))), dof)
+        run = ds(dof, len(block))
+        return product.at[run].add(matvec(block, x[run]))
 
-    def spin(_: Index, address: Index, dof: Index, product: Array) -> Array:
+    def add_loose_body(_: Index, address: Index, dof: Index, product: Array) -> Array:
         return add_block(dof, _gyroscopic_slope(state, smooth, address, dof), product)
 
     product = smooth.damping * x
@@ -71,7 +92,7 @@ def times(state: State, system: System, smooth: Smooth, x: Array) -> Array:
         product = sparse_jacobian.add_coupled(pattern, values, weights, x, product)
     if smooth.drag is not None:
         product += fluid.damping_times(system, smooth.poses, smooth.drag, x)
-    return over(system.topology.loose_bodies, spin, product)
+    return over(system.topology.loose_bodies, add_loose_body, product)
 
 
 def _sparse_dampers(system: System, smooth: Smooth) -> Iterator[tuple[Pattern, Array, Array]]:
@@ -84,7 +105,8 @@ def _sparse_dampers(system: System, smooth: Smooth) -> Iterator[tuple[Pattern, A
 
 
 def _free_block(matrix: Array, dof: Index) -> Array:
-    rows = [list(get(matrix, dof + i, 0, size=i + 1)) for i in range(6)]
+    """The dense 6 x 6 block of the free joint that starts at this DoF."""
+    rows = [list(matrix[dof + i, ds(0, i + 1)]) for i in range(6)]
     return jnp.stack([jnp.stack([rows[max(i, j)][min(i, j)] for j in range(6)]) for i in range(6)])
 
 
@@ -93,9 +115,10 @@ def _gyroscopic_slope(state: State, smooth: Smooth, address: Index, dof: Index) 
 
     With C and I the coupling and rotational blocks of its mass matrix, the bias is ((R w) x C w, w x I w).
     """
-    axes, spin = quat_to_mat(unit(get(state.qpos, address + 3, size=4))[0]), get(state.qvel, dof + 3, size=3)
-    turns = [get(smooth.poses.motion, dof + 3 + k) for k in range(3)]
-    momenta = [inertia_times(get(smooth.links, dof + 5), turn) for turn in turns]
+    axes = quat_to_mat(quat_at(state.qpos, address + 3))
+    spin = state.qvel[ds(dof + 3, 3)]
+    turns = [smooth.poses.motion[dof + 3 + k] for k in range(3)]
+    momenta = [inertia_times(smooth.links[dof + 5], turn) for turn in turns]
     coupling = jnp.stack([momentum[3:] for momentum in momenta], axis=1)
     rotational = jnp.array([[dot(turn, momentum) for momentum in momenta] for turn in turns])
     columns = [jnp.zeros(6, spin.dtype)] * 3

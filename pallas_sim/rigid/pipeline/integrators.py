@@ -2,22 +2,25 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ds
 
-from pallas_sim.geometry.quaternions import conjugate, quat_exp, quat_log, quat_mul
+from pallas_sim.geometry.quaternions import UPRIGHT, conjugate, quat_exp, quat_log, quat_mul
+from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import cross, dot, unit
-from pallas_sim.kernels import Index, add, get, loop, over, put, when
-from pallas_sim.pytree import Struct
-from pallas_sim.rigid.model.state import State, is_sane
+from pallas_sim.kernels import Index, empty, indexed, loop, over, plain, when
+from pallas_sim.rigid.model import digits
+from pallas_sim.rigid.model.state import State, Stepped, is_sane
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.pipeline import implicit_damping
+from pallas_sim.rigid.pipeline.precision import precision_loss
 from pallas_sim.rigid.pipeline.stages import Dynamics
 from pallas_sim.rigid.smooth.actuation import next_activation
+from pallas_sim.rigid.smooth.kinematics import quat_at
 
 
 class Rates(NamedTuple):
@@ -27,6 +30,7 @@ class Rates(NamedTuple):
     act_dot: Array  # (na,)
     actuator_length: Array  # (nu,)
     ncon: Array
+    precision_loss: Array
 
 
 class Motion(NamedTuple):
@@ -38,74 +42,69 @@ class Motion(NamedTuple):
     qacc: Array  # the solver's last result
     ncon: Array  # in the last evaluation of the dynamics
     most_contacts: Array  # in any evaluation
+    precision_loss: Array  # likewise
 
 
-class Stepped(Struct):
-    """The fields of a State that a step changes."""
-
-    time: Array
-    qpos: Array
-    qvel: Array
-    act: Array
-    qacc_warmstart: Array
-    ncon: Array
-    contacts_needed: Array
-    diverged: Array
-
-    @classmethod
-    def of(cls, state: State) -> Self:
-        return cls(**{name: getattr(state, name) for name in cls.__annotations__})
-
-    def into(self, state: State) -> State:
-        return state.replace(**vars(self))
-
-
-def rates_of(dynamics: Dynamics) -> Rates:
+def rates_of(system: System, dynamics: Dynamics) -> Rates:
     actuation = dynamics.problem.smooth.actuation
     return Rates(
         qacc=dynamics.solution.qacc,
         act_dot=actuation.act_dot,
         actuator_length=actuation.length,
         ncon=dynamics.problem.found.total,
+        precision_loss=precision_loss(system, dynamics.problem),
     )
 
 
 def advance(state: State, system: System, motion: Motion) -> Stepped:
     """Moves the positions and the clock on, and keeps the records of blow-ups and of contacts."""
-    qpos = displace(system, state.qpos, motion.displacement)
-    is_sound = is_sane(qpos) & is_sane(motion.qvel) & is_sane(motion.qacc) & is_sane(motion.act)
+    time = state._whole_time.plus_small(system.opt.timestep)
+    qpos = _displaced(system, state._whole_qpos, motion.displacement)
+    is_sound = is_sane(qpos.high) & is_sane(motion.qvel) & is_sane(motion.qacc) & is_sane(motion.act)
     diverged = state.diverged | ~is_sound
     # The contacts of an environment that blew up say nothing about the room that the others need.
     most_contacts = jnp.where(diverged, 0, motion.most_contacts)
     return Stepped(
-        time=state.time + system.opt.timestep,
-        qpos=qpos,
+        **digits.as_fields(time, qpos),
         qvel=motion.qvel,
         act=motion.act,
         qacc_warmstart=motion.qacc,
         ncon=motion.ncon,
         contacts_needed=jnp.maximum(state.contacts_needed, most_contacts),
         diverged=diverged,
+        _precision_loss=state._precision_loss | motion.precision_loss,
     )
 
 
 def displace(system: System, qpos: Array, step: Array) -> Array:
     """Moves `qpos` by `step`, a velocity times a time."""
+    return _displaced(system, Twofold(qpos), step).high
+
+
+def _displaced(system: System, qpos: Twofold, step: Array) -> Twofold:
+    """Every entry changes by an addition, a quaternion's too, so that its remainder takes what rounds off."""
     tree = system.topology
+    start, step = indexed((qpos.high, step))
 
-    def scalar(_: Index, address: Index, dof: Index, qpos: Array) -> Array:
-        return add(qpos, get(step, dof), address)
+    def linear(size: int, _: Index, address: Index, dof: Index, increment: Array) -> Array:
+        return increment.at[ds(address, size)].set(step[ds(dof, size)])
 
-    def translation(_: Index, address: Index, dof: Index, qpos: Array) -> Array:
-        return add(qpos, get(step, dof, size=3), address)
+    def rotation(_: Index, address: Index, dof: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        start, increment = carry
+        quat = start[ds(address, 4)]
+        direction, length = unit(quat)
+        # Normalising would round the direction. An increment along the quaternion cannot.
+        is_unit = jnp.abs(length - 1) < 0.5
+        to_unit_length = quat * (1 / jnp.where(is_unit, length, 1) - 1)
+        turn = quat_mul(direction, quat_exp(step[ds(dof, 3)]) - jnp.array(UPRIGHT, quat.dtype))
+        start = start.at[ds(address, 4)].set(jnp.where(is_unit, quat, direction))
+        return start, increment.at[ds(address, 4)].set(to_unit_length + turn)
 
-    def rotation(_: Index, address: Index, dof: Index, qpos: Array) -> Array:
-        quat, _ = unit(get(qpos, address, size=4))
-        return put(qpos, quat_mul(quat, quat_exp(get(step, dof, size=3))), address)
-
-    qpos = over(tree.scalar_joints, scalar, qpos)
-    qpos = over(tree.translations, translation, qpos)
-    return over(tree.rotations, rotation, qpos)
+    increment = empty((tree.nq,), step.dtype)
+    increment = over(tree.scalar_joints, functools.partial(linear, 1), increment)
+    increment = over(tree.translations, functools.partial(linear, 3), increment)
+    start, increment = plain(over(tree.rotations, rotation, (start, increment)))
+    return Twofold(start, qpos.low).plus_small(increment)
 
 
 def difference(system: System, start: Array, end: Array) -> Array:
@@ -113,12 +112,11 @@ def difference(system: System, start: Array, end: Array) -> Array:
     tree = system.topology
 
     def linear(size: int, _: Index, address: Index, dof: Index, step: Array) -> Array:
-        return put(step, get(end, address, size=size) - get(start, address, size=size), dof)
+        return step.at[ds(dof, size)].set(end[ds(address, size)] - start[ds(address, size)])
 
     def rotation(_: Index, address: Index, dof: Index, step: Array) -> Array:
-        before, _ = unit(get(start, address, size=4))
-        after, _ = unit(get(end, address, size=4))
-        return put(step, quat_log(quat_mul(conjugate(before), after)), dof)
+        turn = quat_mul(conjugate(quat_at(start, address)), quat_at(end, address))
+        return step.at[ds(dof, 3)].set(quat_log(turn))
 
     step = jnp.zeros(tree.nv, start.dtype)
     step = over(tree.scalar_joints, functools.partial(linear, 1), step)
@@ -140,7 +138,7 @@ def euler(state: State, system: System, dynamics: Dynamics) -> Motion:
     elif implicit_damping.is_implicit(system):
         has_damping = jnp.any(system.dof_damping != 0) | jnp.any(system.dof_dampingpoly != 0)
         qacc = when(has_damping, damped, qacc)
-    return semi_implicit(state, system, rates_of(dynamics), qacc)
+    return semi_implicit(state, system, rates_of(system, dynamics), qacc)
 
 
 def semi_implicit(state: State, system: System, rates: Rates, qacc: Array) -> Motion:
@@ -154,6 +152,7 @@ def semi_implicit(state: State, system: System, rates: Rates, qacc: Array) -> Mo
         qacc=rates.qacc,
         ncon=rates.ncon,
         most_contacts=rates.ncon,
+        precision_loss=rates.precision_loss,
     )
 
 
@@ -171,32 +170,35 @@ class _Progress(NamedTuple):
     actuator_length: Array  # in the first evaluation
     ncon: Array
     most_contacts: Array
+    precision_loss: Array
 
 
 def runge_kutta(state: State, system: System, rates_at: Callable[[State, System], Rates]) -> Motion:
     """The classical method of order four, as a loop, so that `rates_at` is compiled once."""
     dt = system.opt.timestep
-    tableau = np.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]], state.qpos.dtype)
+    tableau = indexed(np.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]], state.qpos.dtype))
 
     def evaluate(k: Index, before: _Progress) -> _Progress:
-        fraction, weight = get(tableau, k)
+        fraction, weight = tableau[k]
         ahead = fraction * dt
         displacement = ahead * before.last.velocity
+        time = state._whole_time.plus_small(ahead)
+        qpos = _displaced(system, state._whole_qpos, displacement)
         trial = state.replace(
-            time=state.time + ahead,
-            qpos=displace(system, state.qpos, displacement),
+            **digits.as_fields(time, qpos),
             qvel=state.qvel + ahead * before.last.qacc,
             act=state.act + ahead * before.last.act_dot,
         )
-        rates = rates_at(trial, system)
+        rates = rates_at(indexed(trial), system)
         velocity = _displacement_rate(system, displacement, trial.qvel)
         slope = _Slope(velocity=velocity, qacc=rates.qacc, act_dot=rates.act_dot)
         return _Progress(
             last=slope,
-            mean=jax.tree.map(lambda total, x: total + weight * x, before.mean, slope),
+            mean=jax.tree.map(lambda total, x: total + weight * x, *plain((before.mean, slope))),
             actuator_length=jnp.where(k == 0, rates.actuator_length, before.actuator_length),
             ncon=rates.ncon,
             most_contacts=jnp.maximum(before.most_contacts, rates.ncon),
+            precision_loss=before.precision_loss | rates.precision_loss,
         )
 
     at_rest = jnp.zeros_like(state.qvel)
@@ -207,6 +209,7 @@ def runge_kutta(state: State, system: System, rates_at: Callable[[State, System]
         actuator_length=jnp.zeros_like(state.ctrl),
         ncon=jnp.int32(0),
         most_contacts=jnp.int32(0),
+        precision_loss=jnp.int32(0),
     )
     end = loop(0, 4, evaluate, start)
     return Motion(
@@ -216,21 +219,23 @@ def runge_kutta(state: State, system: System, rates_at: Callable[[State, System]
         qacc=end.last.qacc,
         ncon=end.ncon,
         most_contacts=end.most_contacts,
+        precision_loss=end.precision_loss,
     )
 
 
 def _displacement_rate(system: System, displacement: Array, qvel: Array) -> Array:
     """How fast a displacement grows when the velocity is `qvel`. They differ for rotations (Munthe-Kaas)."""
+    displacement, qvel = indexed((displacement, qvel))
 
     def correct(_: Index, address: Index, dof: Index, rates: Array) -> Array:
-        rotation = get(displacement, dof, size=3)
-        spin = get(qvel, dof, size=3)
+        rotation = displacement[ds(dof, 3)]
+        spin = qvel[ds(dof, 3)]
         square = dot(rotation, rotation)
         small = square < 0.01  # where the closed form cancels
         half = jnp.sqrt(jnp.where(small, 1, square)) / 2
         series = 1 / 12 + square * (1 / 720 + square * (1 / 30240 + square / 1209600))
         bortz = jnp.where(small, series, (1 - half * jnp.cos(half) / jnp.sin(half)) / (4 * half**2))
         turn = cross(rotation, spin)
-        return put(rates, spin + turn / 2 + bortz * cross(rotation, turn), dof)
+        return rates.at[ds(dof, 3)].set(spin + turn / 2 + bortz * cross(rotation, turn))
 
     return over(system.topology.rotations, correct, qvel)

@@ -1,9 +1,9 @@
 """One time step of one environment, as the list of its stages."""
 
 from pallas_sim.rigid.collision import collide
-from pallas_sim.rigid.model.state import State
+from pallas_sim.rigid.model.state import State, Stepped
 from pallas_sim.rigid.model.system import System
-from pallas_sim.rigid.pipeline.integrators import Rates, Stepped, advance, euler, rates_of, runge_kutta
+from pallas_sim.rigid.pipeline.integrators import Rates, advance, euler, rates_of, runge_kutta
 from pallas_sim.rigid.pipeline.stages import (
     Dynamics,
     Problem,
@@ -38,7 +38,7 @@ def step(state: State, system: System) -> Stepped:
 
 
 def _rates(state: State, system: System) -> Rates:
-    return rates_of(forward_dynamics(state, system))
+    return rates_of(system, forward_dynamics(state, system))
 
 
 def _set_up(state: State, system: System) -> Problem:

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ds, lax
 
+from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import TINY, dot
 from pallas_sim.kernels import Index, TreeSolve, empty, indexed, loop, loop_down, over, together
 from pallas_sim.rigid.model.system import TILE, System, Topology
-from pallas_sim.rigid.smooth.kinematics import Poses, inertial_axes, kinematics
+from pallas_sim.rigid.smooth.kinematics import Poses, inertial_axes, local_kinematics
 from pallas_sim.rigid.smooth.spatial import body_inertia, inertia_times
 
 
@@ -176,5 +177,5 @@ def to_dense(tree: Topology, matrix: Array) -> Array:
 
 
 def mass_of(system: System, qpos: Array) -> Array:
-    poses = kinematics(system, qpos)
+    poses = local_kinematics(system, Twofold(qpos))
     return sparse_mass(system, poses, link_inertias(system, poses))

@@ -2,15 +2,19 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ds
+from jax import Array, ds, lax
 
 from pallas_sim.geometry.quaternions import UPRIGHT, axis_angle, quat_mul, quat_to_mat, renormalized, rotate
+from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import cross, unit
-from pallas_sim.kernels import Index, choose, empty, loop, over, row, with_row
-from pallas_sim.rigid.model.system import System
-from pallas_sim.rigid.model.tables import HINGE
+from pallas_sim.kernels import Index, choose, empty, indexed, loop, over, row, with_row
+from pallas_sim.rigid.model.system import System, Topology
+from pallas_sim.rigid.model.tables import HINGE, SLIDE
+
+_GRID = 2.0  # m between the places that an anchor can have
 
 
 class Pose(NamedTuple):
@@ -21,16 +25,22 @@ class Pose(NamedTuple):
 
 
 class Poses(NamedTuple):
+    """Positions are along the world's axes, but may count from an anchor: see `local_kinematics`."""
+
     xpos: Array  # (nbody, 3)
     xquat: Array  # (nbody, 4)
     xipos: Array  # (nbody, 3) centres of mass
-    # Each tree's spatial vectors are taken about its first body's centre of mass, which keeps lever arms
-    # short, and float32 accurate, wherever the tree is.
+    # Each tree's spatial vectors are taken about the centre of mass of its first body that turns, which keeps
+    # lever arms short, and float32 accurate, wherever the tree is.
     origin: Array  # (nv, 3) that point, for each DoF
     motion: Array  # (nv, 6) the motion that a unit velocity of each DoF causes
 
     def of_body(self, body: Index) -> Pose:
         return Pose(pos=self.xpos[body], quat=self.xquat[body])
+
+    def in_world(self, points: Array) -> Array:
+        """The same points, (..., 3), counted from the world's origin."""
+        return points - jnp.broadcast_to(self.xpos[0], points.shape)
 
 
 Mocap = tuple[Array, Array]  # mocap_pos and mocap_quat
@@ -42,34 +52,89 @@ class _Placed(NamedTuple):
     joints: Pose  # of each joint's body, once that joint has moved it
 
 
+class _Moves(NamedTuple):
+    """How each joint moves its body, in the body's frame. One more row stands for no joint."""
+
+    poses: Pose
+    remainders: Array | None  # (njnt + 1, 3) what the positions have no digits for
+
+
 def kinematics(system: System, qpos: Array, mocap: Mocap | None = None) -> Poses:
     """No loop here has a branch or a varying length, so that reverse mode can follow it on any back end."""
-    placed = _place_bodies(system, qpos, mocap)
+    moves = _joint_moves(system, Twofold(qpos))
+    return _all_poses(system, moves, _body_offsets(system, mocap), jnp.zeros(3, qpos.dtype))
+
+
+def local_kinematics(system: System, qpos: Twofold, mocap: Mocap | None = None) -> Poses:
+    """`kinematics` with positions that count from an anchor near the robots, so that they keep their digits.
+
+    The world is a body like the others, at minus the anchor, so all that takes differences works unchanged.
+    """
+    moves = _joint_moves(system, qpos)
+    offsets = _body_offsets(system, mocap)
+    anchor = _anchor(*lax.stop_gradient((system, moves, offsets)))
+    return _all_poses(system, moves, offsets, anchor)
+
+
+def _all_poses(system: System, moves: _Moves, offsets: Pose, anchor: Array) -> Poses:
+    placed = _place_bodies(system, system.topology.segments, moves, offsets, anchor)
     origin, motion = _dof_motions(system, placed)
     return Poses(
         xpos=placed.bodies.pos, xquat=placed.bodies.quat, xipos=placed.centers, origin=origin, motion=motion
     )
 
 
-def _place_bodies(system: System, qpos: Array, mocap: Mocap | None) -> _Placed:
-    tree, dtype = system.topology, qpos.dtype
-    moves = _joint_moves(system, qpos)
-    offsets = _body_offsets(system, mocap)
+def _anchor(system: System, moves: _Moves, offsets: Pose) -> Array:
+    """The point nearest to the world's origin in the box around all trees, on a coarse grid.
+
+    So no tree is much farther from it than from the origin, even if another has fallen off the table.
+    """
+    roots = np.unique(system.topology.dof_rootbody)
+    zeros = jnp.zeros(3, offsets.pos.dtype)
+    segments = _segments_up_to(system.topology, roots)
+    centers = _place_bodies(system, segments, moves._replace(remainders=None), offsets, zeros).centers
+
+    def enclose(body: Index, box: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jnp.minimum(box[0], centers[body]), jnp.maximum(box[1], centers[body])
+
+    first = centers[int(roots[0])]
+    low, high = over(roots[1:], enclose, (first, first))
+    return _GRID * jnp.floor(jnp.clip(zeros, low, high) / _GRID + 0.5)
+
+
+def _segments_up_to(tree: Topology, bodies: np.ndarray) -> np.ndarray:
+    """The segments that place these bodies and their ancestors."""
+    is_needed = np.zeros(tree.nbody, bool)
+    is_needed[bodies] = True
+    for body in reversed(range(tree.nbody)):
+        is_needed[tree.body_parentid[body]] |= is_needed[body]
+    return tree.segments[is_needed[tree.segments[:, 0]]]
+
+
+def _place_bodies(
+    system: System, segments: np.ndarray, moves: _Moves, offsets: Pose, anchor: Array
+) -> _Placed:
+    tree, dtype = system.topology, anchor.dtype
+    has_slides = SLIDE in tree.jnt_type  # a free joint's remainder is along the world's axes already
 
     def place(body: Index, base: Index, is_offset: Index, joint: Index, placed: _Placed) -> _Placed:
         offset = choose(is_offset != 0, row(offsets, body), identity(dtype))
-        pose = _compose(_compose(row(placed.bodies, base), offset), row(moves, joint))
-        pose = pose._replace(quat=renormalized(pose.quat))
-        center = pose.pos + rotate(pose.quat, system.body_ipos[body])
+        at_rest = _compose(row(placed.bodies, base), offset)
+        pos, quat = _compose(at_rest, row(moves.poses, joint))
+        if moves.remainders is not None:  # the anchor has cancelled the leading digits, which makes room
+            remainder = moves.remainders[joint]
+            pos += rotate(at_rest.quat, remainder) if has_slides else remainder
+        pose = Pose(pos=pos, quat=renormalized(quat))
+        center = pos + rotate(pose.quat, system.body_ipos[body])
         return _Placed(
             bodies=with_row(placed.bodies, body, pose),
             centers=placed.centers.at[body].set(center),
             joints=with_row(placed.joints, joint, pose),
         )
 
-    world = _poses(tree.nbody, 0, dtype)
-    start = _Placed(bodies=world, centers=world.pos, joints=_poses(len(moves.pos), 0, dtype))
-    return over(tree.segments, place, start)
+    world = with_row(empty_poses(tree.nbody, dtype), 0, identity(dtype)._replace(pos=0 - anchor))
+    start = _Placed(bodies=world, centers=world.pos, joints=_poses(len(moves.poses.pos), 0, dtype))
+    return over(segments, place, start)
 
 
 def _dof_motions(system: System, placed: _Placed) -> tuple[Array, Array]:
@@ -125,33 +190,51 @@ def quat_at(qpos: Array, address: Index) -> Array:
     return unit(qpos[ds(address, 4)])[0]
 
 
-def _joint_moves(system: System, qpos: Array) -> Pose:
-    """How each joint moves its body, in the body's frame. One more row stands for no joint."""
-    tree = system.topology
+def _joint_moves(system: System, qpos: Twofold) -> _Moves:
+    tree, dtype = system.topology, qpos.high.dtype
+    qpos = indexed(qpos)
 
     def turned(joint: Index, quat: Array) -> Array:
         pivot = system.jnt_pos[joint]
         return pivot - rotate(quat, pivot)
 
-    def scalar(joint: Index, address: Index, _: Index, moves: Pose) -> Pose:
-        amount = qpos[address] - system.qpos0[address]
+    def scalar(joint: Index, address: Index, _: Index, moves: _Moves) -> _Moves:
+        amount = row(qpos, address) - system.qpos0[address]
         axis = system.jnt_axis[joint]
         is_hinge = tree.jnt_type[joint] == HINGE
-        quat = axis_angle(axis, jnp.where(is_hinge, amount, 0))
-        pos = jnp.where(is_hinge, turned(joint, quat), axis * amount)
-        return with_row(moves, joint, Pose(pos=pos, quat=quat))
+        quat = _turn_about(axis, jax.tree.map(lambda part: jnp.where(is_hinge, part, 0), amount))
+        pose = Pose(pos=jnp.where(is_hinge, turned(joint, quat), axis * amount.high), quat=quat)
+        remainder = None if amount.low is None else axis * jnp.where(is_hinge, 0, amount.low)
+        return with_row(moves, joint, _Moves(poses=pose, remainders=remainder))
 
-    def rotation(joint: Index, address: Index, _: Index, moves: Pose) -> Pose:
-        quat = quat_at(qpos, address)
-        return with_row(moves, joint, Pose(pos=turned(joint, quat), quat=quat))
+    def rotation(joint: Index, address: Index, _: Index, moves: _Moves) -> _Moves:
+        quat = quat_at(qpos.high, address)
+        return moves._replace(poses=with_row(moves.poses, joint, Pose(pos=turned(joint, quat), quat=quat)))
 
-    def translation(joint: Index, address: Index, _: Index, moves: Pose) -> Pose:
-        return moves._replace(pos=moves.pos.at[joint].set(qpos[ds(address, 3)]))
+    def translation(joint: Index, address: Index, _: Index, moves: _Moves) -> _Moves:
+        pose = Pose(pos=qpos.high[ds(address, 3)], quat=moves.poses.quat[joint])
+        remainder = None if qpos.low is None else qpos.low[ds(address, 3)]
+        return with_row(moves, joint, _Moves(poses=pose, remainders=remainder))
 
     count = len(tree.jnt_type)
-    moves = over(tree.scalar_joints, scalar, _poses(count + 1, count, qpos.dtype))
+    remainders = None if qpos.low is None else jnp.zeros((count + 1, 3), dtype)
+    moves = _Moves(poses=_poses(count + 1, count, dtype), remainders=remainders)
+    moves = over(tree.scalar_joints, scalar, moves)
     moves = over(tree.rotations, rotation, moves)
     return over(tree.translations, translation, moves)
+
+
+def _turn_about(axis: Array, angle: Twofold) -> Array:
+    """After many turns the angle's remainder is a visible rotation, though small enough for a series."""
+    if angle.low is None:
+        return axis_angle(axis, angle.high)
+    cos, sin = jnp.cos(angle.high / 2), jnp.sin(angle.high / 2)
+    half = angle.low / 2
+    small_cos = 1 - half * half / 2
+    small_sin = half * (1 - half * half * (1 / 6))
+    return jnp.concatenate(
+        [(cos * small_cos - sin * small_sin)[None], (sin * small_cos + cos * small_sin) * axis]
+    )
 
 
 def attached(poses: Poses, body: Index, local: Pose) -> Pose:
