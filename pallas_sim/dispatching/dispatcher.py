@@ -34,13 +34,19 @@ class dispatch:
     and drops any that fails or disagrees with the first. Within noise, the first listed stays.
 
     Args:
-        implementations: each a function, or a pair of that and a condition, which takes the same arguments
-            and may look at their shapes. One dict gives them names of your own.
-        name: for `pin` and `choices`; by default that of the first implementation.
+        *implementations: each a function, or a pair of a function and a condition. The condition takes the
+            same arguments, may look at their shapes, and says whether the function applies. Pass one dict
+            instead to give them names of your own.
+        name: the name that `pin` and `choices` use; by default that of the first implementation.
         example: `example(*args)` returns arguments to time with, where the real ones are being traced.
-            By default floats are drawn from 0.5 to 1.5, and integers and booleans from 0 and 1.
-        tolerance: of the agreement, relative to an array's largest entry; by default 3 sqrt(epsilon).
-        budget: seconds, after which no further implementation is compiled and no further round begins.
+            It gets the default ones: floats drawn from 0.5 to 1.5, and integers and booleans from 0 and 1.
+        tolerance: how far results may differ, relative to each array's largest entry. The default is three
+            times the square root of the machine epsilon. Integers must be equal.
+        budget: the time in seconds after which no further implementation is compiled and no further round
+            begins. An implementation that was not tried stays unused.
+
+    Attributes:
+        name: the name that `pin` and `choices` use.
     """
 
     def __init__(
@@ -55,10 +61,12 @@ class dispatch:
         self.name = self.__name__ = name or next(iter(self._options))
         if not (budget >= 0 and (tolerance is None or tolerance >= 0)):
             raise ValueError(f"budget is {budget!r} and tolerance {tolerance!r}, but neither may be negative")
-        self._example, self._tolerance, self._budget = example, tolerance, budget
-        self._former_names: Mapping[
-            str, str
-        ] = {}  # of implementations that are gone, with what replaces each
+        if not (example is None or callable(example)):
+            raise TypeError(f"example must be a function that returns arguments to time with, not {example!r}")
+        self._example = example
+        self._tolerance = tolerance
+        self._budget = budget
+        self._former_names: Mapping[str, str] = {}  # what a pin of an implementation that is gone now means
         self._made: dict[Hashable, Choice] = {}
         self._lock = threading.RLock()
         _everyone.add(self)
@@ -72,7 +80,15 @@ class dispatch:
     @staticmethod
     @contextlib.contextmanager
     def pin(choices: str | Mapping[str, str] = _FIRST) -> Iterator[None]:
-        """Inside, each function named uses the implementation named. By default all use their first."""
+        """Fixes choices within a `with` block, also for functions that are already compiled.
+
+        Args:
+            choices: the implementation for each function's name, as a dict or as "f=a,g=b". The default,
+                "first", makes every function use its first implementation that applies.
+
+        Returns:
+            The context manager.
+        """
         text = choices if isinstance(choices, str) else ",".join(map("=".join, choices.items()))
         known = sorted({function.name for function in _everyone})
         # A built-in step, with a dot in its name, may be pinned before its module is imported.
@@ -83,13 +99,28 @@ class dispatch:
 
     @staticmethod
     def choices() -> list[Choice]:
-        """Every choice that this process has used."""
+        """Every choice that this process has used.
+
+        Returns:
+            One for each function and geometry, in the order of the functions' names.
+        """
         found = [choice for function in _everyone for choice in function._made.values()]
         return sorted(found, key=lambda choice: choice.function)
 
     @staticmethod
-    def tune(function: Any, *args: Any, **kwargs: Any) -> Choice:
-        """Times a dispatched function, or a built-in step, on these arguments: anew, and with no budget."""
+    def tune(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Choice:
+        """Times the implementations anew, with no budget, and keeps the winner on disk.
+
+        What is already compiled keeps the choice that it had.
+
+        Args:
+            function: a result of `dispatch`, or `rigid.step`, `rigid.solve_mass` or `particles.step`.
+            *args: the arguments to time with. For the built-in functions they are the state and the system.
+            **kwargs: likewise, by keyword.
+
+        Returns:
+            The choice, with each implementation's time.
+        """
         own = getattr(function, "_dispatcher", function)
         if not isinstance(own, dispatch):
             raise TypeError(

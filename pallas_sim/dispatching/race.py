@@ -20,14 +20,23 @@ _MARGIN, _HOPELESS = 1.03, 2  # a smaller gain counts as noise; a larger loss ne
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """Which implementation a function uses for one geometry, and why."""
+    """Which implementation a function uses for one geometry, and why.
+
+    Attributes:
+        function: the dispatched function's name.
+        geometry: the arguments' shapes, types and static values, in words.
+        chosen: the name of the implementation in use.
+        source: "timed" in this process, read from "disk", "pinned", or "first" if nothing has been timed.
+        seconds: the median time of a call, for each implementation that was timed.
+        dropped: the reason, for each implementation that failed, disagreed or was not tried.
+    """
 
     function: str
     geometry: str
     chosen: str
-    source: str  # "timed", "disk", "pinned", or "first" if nothing has been timed
-    seconds: Mapping[str, float] = dataclasses.field(default_factory=dict)  # the median of each
-    dropped: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the reason for each
+    source: str
+    seconds: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    dropped: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 def race(
