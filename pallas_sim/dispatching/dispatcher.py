@@ -62,7 +62,9 @@ class dispatch:
         if not (budget >= 0 and (tolerance is None or tolerance >= 0)):
             raise ValueError(f"budget is {budget!r} and tolerance {tolerance!r}, but neither may be negative")
         if not (example is None or callable(example)):
-            raise TypeError(f"example must be a function that returns arguments to time with, not {example!r}")
+            raise TypeError(
+                f"example must be a function that returns arguments to time with, not {example!r}"
+            )
         self._example = example
         self._tolerance = tolerance
         self._budget = budget

@@ -31,8 +31,11 @@ def element_number(kind: str, value: SupportsIndex) -> int:
 
 
 def step_count(n: int | Array) -> int | Array:
-    is_whole = isinstance(n, int | np.integer | Array) and jnp.issubdtype(jnp.result_type(n), jnp.integer)
-    if not is_whole or np.ndim(n) or not (isinstance(n, jax.core.Tracer) or 0 <= int(n) <= _MOST_COUNT):
+    if isinstance(n, Array):
+        is_whole = n.ndim == 0 and jnp.issubdtype(n.dtype, jnp.integer)
+    else:
+        is_whole = isinstance(n, int | np.integer) and not isinstance(n, bool)
+    if not is_whole or not (isinstance(n, jax.core.Tracer) or 0 <= int(n) <= _MOST_COUNT):
         raise ValueError(
             f"n is a number of steps, so it must be a whole number, 0 or more and below 2**31, but is {n!r}"
         )

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_sim.kernels import require_memory
-from pallas_sim.rigid.api.arguments import element_number, fitted_internals, positive_int
+from pallas_sim.rigid.api.arguments import element_number, fitted_internals, numbers, positive_int
 from pallas_sim.rigid.model.capacity import default_capacity
 from pallas_sim.rigid.model.state import State, field_dtype, field_shapes
 from pallas_sim.rigid.model.system import System
@@ -51,9 +51,9 @@ def make_state(
     if max_contacts is None:
         max_contacts = min(default_capacity(system.topology), system.topology.most_contacts)
     key = None if keyframe is None else _key_index(system, keyframe)
-    numbers = sum(map(math.prod, field_shapes(system).values())) + 2 * system.nq
+    each = sum(map(math.prod, field_shapes(system).values())) + 2 * system.nq
     count = math.prod(batch)
-    size = 2 * numbers * system.qpos0.dtype.itemsize * count  # a step holds the old state and the new one
+    size = 2 * each * system.qpos0.dtype.itemsize * count  # a step holds the old state and the new one
     require_memory(size, f"stepping {count:,} environments", "use fewer at once")
     return _filled(checked_system(system, batch), batch, key, positive_int("max_contacts", max_contacts))
 
@@ -110,7 +110,7 @@ def reset(state: State, mask: ArrayLike, initial: State) -> State:
         raise TypeError(f"expected (state, mask, initial state), but found ({found})")
     qpos = jnp.asarray(state.qpos)
     batch = qpos.shape[:-1]
-    chosen = jnp.asarray(mask)
+    chosen = jnp.asarray(numbers("mask", mask))
     if chosen.dtype != bool or chosen.shape not in (batch, ()):
         raise ValueError(
             f"mask must hold one boolean for each environment, shape {batch}, but is {chosen.dtype} of shape "
