@@ -5,8 +5,8 @@ import numpy as np
 
 from pallas_sim.rigid.model.tables import FREE, SLIDE
 
-# Relative, of an acceleration. The estimate errs on the safe side, and is below 1e-4 for legged robots.
-_MOST_ERROR = 1e-3
+# Relative, of an acceleration. Cables stay sound in float32 at four times this, and blow up at twenty times.
+_MOST_ERROR = 3e-3
 
 
 def needs_float64(model: mujoco.MjModel) -> bool:
