@@ -87,7 +87,7 @@ class Topology:
         Table  # (nv, 4): the joint, which of x, y, z or else -1, whether it turns, whether in world axes
     )
     dof_carrier: Table  # the last DoF that turns this one's axis without being part of its rotation, or -1
-    dof_rootbody: Table  # the first body of the DoF's tree
+    dof_rootbody: Table  # the first body of the DoF's tree that turns, or else its first body
     dof_depth: Table  # the number of ancestors
     dof_end: Table  # one past the last descendant
     dof_path: Table  # (nv, width): the ancestors from the root down, then the DoF itself

@@ -101,7 +101,7 @@ class Readings:
 
     @property
     def subtree_com(self) -> Array:
-        return self.poses.xipos + self._masses[1]
+        return self.poses.in_world(self.poses.xipos + self._masses[1])
 
     def _spin_momentum(self, body: Index, spin: Array) -> Array:
         axes = inertial_axes(self.system, self.poses, body)

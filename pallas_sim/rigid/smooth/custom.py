@@ -102,7 +102,17 @@ def add_custom_forces(state: State, system: System, poses: Poses, qfrc: Array) -
         return put(xvel, jnp.concatenate([velocity, spin]), body)
 
     xvel = loop(0, tree.nbody, measure, lax.empty((tree.nbody, 6), qfrc.dtype))
-    now = Snapshot(state.time, state.qpos, state.qvel, state.act, state.ctrl, *poses[:3], xvel)
+    now = Snapshot(
+        state.time,
+        state.qpos,
+        state.qvel,
+        state.act,
+        state.ctrl,
+        poses.in_world(poses.xpos),
+        poses.xquat,
+        poses.in_world(poses.xipos),
+        xvel,
+    )
     for custom in forces:
         force = _call(system, custom, [(tree.nv,), (tree.nbody, 6)], now)
         qfrc += force if force.ndim == 1 else applied_forces(system, poses, force)

@@ -10,7 +10,7 @@ from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.smooth import fluid, forces, inertia, sparse_jacobian
 from pallas_sim.rigid.smooth.actuation import Actuation, actuate
 from pallas_sim.rigid.smooth.custom import add_custom_forces
-from pallas_sim.rigid.smooth.kinematics import Poses, kinematics
+from pallas_sim.rigid.smooth.kinematics import Poses, local_kinematics
 from pallas_sim.rigid.smooth.tendons import Tendons, measure_tendons, tendon_springs
 
 
@@ -32,7 +32,7 @@ class Smooth(NamedTuple):
 
 def smooth_dynamics(state: State, system: System) -> Smooth:
     tree, qpos, qvel = system.topology, state.qpos, state.qvel
-    poses = kinematics(system, qpos, state._mocap)
+    poses = local_kinematics(system, state._whole_qpos, state._mocap)
     links, tendons = inertia.link_inertias(system, poses), measure_tendons(system, poses, qpos, qvel)
     bias = forces.bias_forces(system, poses, links, qvel)
     gravcomp, by_actuators = forces.gravity_compensation(system, poses), tree.dof_actgravcomp != 0

@@ -123,10 +123,13 @@ def _dof_tables(model: Source) -> dict[str, Table]:
     kind, within = model.jnt_type[model.dof_jntid], np.arange(model.nv) - model.jnt_dofadr[model.dof_jntid]
     first, in_world = np.arange(model.nv) - within % 3, (kind == FREE) & (within < 3)
     axis = np.where(np.isin(kind, (SLIDE, HINGE)), -1, within % 3)
+    turns = (kind != SLIDE) & ~in_world
+    trees = np.split(np.arange(model.nv), np.cumsum(model.tree_dofnum)[:-1])
+    first_turns = [dofs[np.argmax(turns[dofs])] for dofs in trees]
     return {
         "dof_axes": table(np.column_stack([model.dof_jntid, axis, (kind != SLIDE) & ~in_world, in_world])),
         "dof_carrier": table(model.dof_parentid[first]),
-        "dof_rootbody": table(model.tree_bodyadr[model.dof_treeid]),
+        "dof_rootbody": table(model.dof_bodyid[first_turns][model.dof_treeid]),
         "dof_depth": table([len(path) - 1 for path in paths]),
         "dof_end": end,
         "dof_path": table([path + path[-1:] * (width - len(path)) for path in paths]),
