@@ -8,9 +8,9 @@ import pytest
 from pallas_sim import rigid
 from tests.rigid.scenes import model_of
 
-ARM = '<body name="a"><joint name="j"/><geom size="0.1"/><body><joint name="k"/><geom size="0.1"/></body></body>'
+ARM = "".join(f'<body name="{x}"><joint name="{x}"/><geom size="0.1"/></body>' for x in "ab")
 EXTRA = (
-    '<equality><joint joint1="j" joint2="k"/></equality><actuator><motor joint="j"/></actuator>'
+    '<equality><joint joint1="a" joint2="b"/></equality><actuator><motor joint="a"/></actuator>'
     '<keyframe><key/><key qpos="1 1"/></keyframe>'
 )
 MODEL = model_of(ARM, EXTRA)
