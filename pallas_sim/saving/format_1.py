@@ -440,6 +440,7 @@ def _actuators(old: Old) -> Fields:
     dynamics[old.activations[:, 0]] = old.activations[:, 1:]
     actadr, dyntype, is_limited, is_early = dynamics.T
     return {
+        "nactuator": old.nu,
         "actuator_trntype": trntype,
         "actuator_trnid": trnid,
         "actuator_dyntype": dyntype,

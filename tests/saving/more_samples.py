@@ -43,6 +43,22 @@ v_spread = 1
 file = "grains.dump"
 every = 10
 """
+# Two pendulums that lean on each other. The importer has changed its settings for contacts since format 1.
+URDF = """
+<robot name="pair">
+  <link name="base"/>
+  <link name="left">{link}</link>
+  <link name="right">{link}</link>
+  <joint name="a" type="continuous">{joint}<child link="left"/><origin xyz="-0.08 0 0"/></joint>
+  <joint name="b" type="continuous">{joint}<child link="right"/><origin xyz="0.08 0 0"/></joint>
+</robot>""".format(
+    link="""
+    <inertial>
+      <origin xyz="0 0 -1"/><mass value="1"/><inertia ixx="1" iyy="1" izz="1" ixy="0" ixz="0" iyz="0"/>
+    </inertial>
+    <collision><origin xyz="0 0 -1"/><geometry><sphere radius="0.1"/></geometry></collision>""",
+    joint='<parent link="base"/><axis xyz="0 1 0"/>',
+)
 
 
 def drag(now, strength):
@@ -122,16 +138,21 @@ RUNS = {
     "states": _rollout(whole),
     "scene": _command("gas.toml"),
     "robots": _command("cartpole", "--envs", "2"),
+    "urdf": _command("pair.urdf", "--envs", "2"),
 }
+
+
+def speeds(frames):
+    return frames.v if isinstance(frames, particles.State) else frames.qvel
 
 
 def _write_runs():
     """Each has its checkpoint at step 20 and frames up to step 30. NAME.npz has the frames up to step 40."""
     pathlib.Path("gas.toml").write_text(SCENE, encoding="utf-8")
+    pathlib.Path("pair.urdf").write_text(URDF, encoding="utf-8")
     for name, run in RUNS.items():
         run("whole", 40, False)
-        frames = ps.load("whole")
-        ps.save(f"{name}.npz", np.array(frames.qvel if name == "robots" else frames.v))
+        ps.save(f"{name}.npz", np.array(speeds(ps.load("whole"))))
         shutil.rmtree("whole")
 
         run(name, 20, False)

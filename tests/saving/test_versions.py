@@ -106,12 +106,11 @@ def test_a_run_that_was_killed_goes_on(version, name, tmp_path, monkeypatch):
     shutil.unpack_archive(HERE / f"version_{version}_runs.zip")
     expected = ps.load(f"{name}.npz")
     before = ps.load(name)
-    field = "qvel" if name == "robots" else "v"
-    np.testing.assert_array_equal(getattr(before, field), expected[:3])
+    np.testing.assert_array_equal(more_samples.speeds(before), expected[:3])
 
     more_samples.RUNS[name](name, 40, True)
     after = ps.load(name)
-    assert_close(getattr(after, field), expected)
+    assert_close(more_samples.speeds(after), expected)
     assert_same(*(jax.tree.map(lambda x: np.array(x[:2]), frames) for frames in (after, before)))
     assert ps.load(f"{name}/checkpoint.npz")["step"] == 40
 

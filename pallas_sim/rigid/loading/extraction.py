@@ -22,7 +22,7 @@ _COUNTS = {
     "pair": "npair",
     "equality": "neq",
     "tendon": "ntendon",
-    "actuator": "nu",
+    "actuator": "nactuator",
     "sensor": "nsensor",
     "key": "nkey",
 }

@@ -34,6 +34,7 @@ class Source:
     nq: int
     nv: int
     nu: int
+    nactuator: int
     na: int
     nbody: int
     nmocap: int
@@ -137,18 +138,18 @@ class Source:
     wrap_type: ndarray = _rows("nwrap")
     wrap_objid: ndarray = _rows("nwrap")
 
-    actuator_trntype: ndarray = _rows("nu")
-    actuator_trnid: ndarray = _rows("nu", 2)
-    actuator_dyntype: ndarray = _rows("nu")
-    actuator_gaintype: ndarray = _rows("nu")
-    actuator_biastype: ndarray = _rows("nu")
-    actuator_group: ndarray = _rows("nu")
-    actuator_actadr: ndarray = _rows("nu")
-    actuator_actnum: ndarray = _rows("nu")
-    actuator_actearly: ndarray = _rows("nu")
-    actuator_actlimited: ndarray = _rows("nu")
+    actuator_trntype: ndarray = _rows("nactuator")
+    actuator_trnid: ndarray = _rows("nactuator", 2)
+    actuator_dyntype: ndarray = _rows("nactuator")
+    actuator_gaintype: ndarray = _rows("nactuator")
+    actuator_biastype: ndarray = _rows("nactuator")
+    actuator_group: ndarray = _rows("nactuator")
+    actuator_actadr: ndarray = _rows("nactuator")
+    actuator_actnum: ndarray = _rows("nactuator")
+    actuator_actearly: ndarray = _rows("nactuator")
+    actuator_actlimited: ndarray = _rows("nactuator")
     actuator_ctrllimited: ndarray = _rows("nu")
-    actuator_forcelimited: ndarray = _rows("nu")
+    actuator_forcelimited: ndarray = _rows("nactuator")
 
     # These three hold the names of MuJoCo's enums, such as "gyro" and "site", since its releases renumber
     # them. A sensor of the type "unknown" reads NaN, and one of the type "zero" reads 0.
