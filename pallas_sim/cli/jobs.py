@@ -48,14 +48,17 @@ def is_particle_file(source: str) -> bool:
     return bool(formats.named(source)) and not source.lower().endswith((".toml", ".xml", ".urdf", ".mjcf"))
 
 
-def job_of(source: str, settings: dict[str, Any]) -> Job:
+def job_of(source: str, settings: dict[str, Any], robot: rigid.System | None = None) -> Job:
+    """`robot` takes the place of the one that `source` describes."""
     if is_particle_file(source):
         raise ValueError(
             f"{source} holds grains but no law or time step; run a scene.toml that names it as the "
             "`file` of its [[grains]]"
         )
     with jax.enable_x64(bool(settings.get("float64")) or jax.config.read("jax_enable_x64")):
-        return (_scene if is_scene(source) else _robots)(source, settings)
+        if is_scene(source):
+            return _scene(source, settings)
+        return _robots(robot or rigid.load(source), ROBOT_SETTINGS | settings)
 
 
 def _scene(path: str, settings: dict[str, Any]) -> Job:
@@ -69,21 +72,44 @@ def _scene(path: str, settings: dict[str, Any]) -> Job:
     description = (
         f"{state._headline().rpartition(' at ')[0]}, {scene.steps:,} steps of {scene.system.dt:.3g} s"
     )
-    unit = "grain" if state.active is None else "row"  # some rows may be empty
-    sizes = scene.steps, scene.every, description, len(state.r), unit
-    return Job(scene.step, state, scene.system, *sizes, scene.float64, record=scene.record, scene=scene)
+    return Job(
+        step=scene.step,
+        state=state,
+        system=scene.system,
+        steps=scene.steps,
+        every=scene.every,
+        description=description,
+        items=len(state.r),
+        unit="grain" if state.active is None else "row",  # some rows may be empty
+        float64=scene.float64,
+        record=scene.record,
+        scene=scene,
+    )
 
 
-def _robots(model: str, given: dict[str, Any]) -> Job:
-    settings, system = ROBOT_SETTINGS | given, rigid.load(model)
-    envs, every = settings["envs"], settings.get("every")
+def _robots(system: rigid.System, settings: dict[str, Any]) -> Job:
+    envs = settings["envs"]
     state = rigid.make_state(system, envs, _keyframe(settings["keyframe"], system))
-    description = f"{system.nv} DoFs, {system.nu} actuators, {envs:,} environments"
-    sizes = settings.get("steps") or _ROBOT_STEPS, every or _NEVER, description, envs, "environment"
-    control = jax.tree_util.Partial(_random, jax.random.key(settings["seed"]), system.actuator_ctrlrange)
-    options: dict[str, Any] = {"control": control} if settings["control"] == "random" else {}
-    options |= {"record": lambda state: (state._frame(),)} if every else {}
-    return Job(rigid.step, state, system, *sizes, state.qpos.dtype == np.float64, **options)
+    control = None
+    if settings["control"] == "random":
+        control = jax.tree_util.Partial(_random, jax.random.key(settings["seed"]), system.actuator_ctrlrange)
+    return Job(
+        step=rigid.step,
+        state=state,
+        system=system,
+        steps=settings.get("steps") or _ROBOT_STEPS,
+        every=settings.get("every") or _NEVER,
+        description=f"{system.nv} DoFs, {system.nu} actuators, {envs:,} environments",
+        items=envs,
+        unit="environment",
+        float64=state.qpos.dtype == np.float64,
+        control=control,
+        record=_frame if settings.get("every") else _nothing,
+    )
+
+
+def _frame(state: rigid.State) -> tuple[Any, ...]:
+    return (state._frame(),)
 
 
 def _keyframe(text: str | None, system: rigid.System) -> str | int | None:

@@ -17,6 +17,8 @@ import pallas_sim as ps
 from pallas_sim.cli.jobs import ROBOT_SETTINGS, Job, is_scene, job_of
 from pallas_sim.cli.options import count, output_file
 from pallas_sim.files import as_path, replacing
+from pallas_sim.rigid.loading.sources import model_path
+from pallas_sim.rigid.loading.urdf.document import is_urdf
 from pallas_sim.running.outputs import CHECKPOINT, Checkpointed
 from pallas_sim.saving import frames
 
@@ -47,8 +49,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     folder = args.folder or pathlib.Path(f"{pathlib.Path(args.model).stem}.run")
-    settings = _settings(args, folder)
-    job = job_of(args.model, settings)
+    saved = _checkpoint(folder)
+    settings = _settings(args, folder, saved)
+    robot = None
+    if args.resume and _was_imported_otherwise(args.model, saved):
+        print(f"going on with the robot in {folder}, as the earlier release that began this run imported it")
+        settings["keeps_robot"] = True
+        robot = saved["system"]
+    del saved  # which may be large
+    job = job_of(args.model, settings, robot)
     print(f"{args.model}: {job.description}", flush=True)
     output = _Output(job, folder, args.resume, settings, args.folder is not None)
     with jax.enable_x64(job.float64):
@@ -85,18 +94,30 @@ def _simulate(job: Job, output: Any) -> Any:
     return state
 
 
-def _settings(args: argparse.Namespace, folder: pathlib.Path) -> dict[str, Any]:
+def _checkpoint(folder: pathlib.Path) -> Any:
+    if not (folder / CHECKPOINT).exists():
+        return None
+    with jax.enable_x64(True):
+        return ps.load(folder / CHECKPOINT)
+
+
+def _was_imported_otherwise(model: str, saved: dict[str, Any]) -> bool:
+    """Runs of format 1, which have no checksums, come from before the URDF importer changed its defaults."""
+    if "checksums" in saved:
+        return "keeps_robot" in saved["settings"]
+    return not is_scene(model) and is_urdf(model_path(model))
+
+
+def _settings(args: argparse.Namespace, folder: pathlib.Path, saved: Any) -> dict[str, Any]:
     """The options that were given, and on resuming those that were given at first."""
     given = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
     for_robots = [name for name in (*ROBOT_SETTINGS, "output") if getattr(args, name) is not None]
     if for_robots and is_scene(args.model):
         raise ValueError(f"--{for_robots[0]} is for robots; a scene's file describes its run and its outputs")
-    if not (folder / CHECKPOINT).exists():
+    if saved is None:
         if args.resume:
             raise ValueError(f"there is no {folder / CHECKPOINT} to resume from; name the run's --folder")
         return given
-    with jax.enable_x64(True):
-        saved = ps.load(folder / CHECKPOINT)
     if not isinstance(saved, dict) or "settings" not in saved:
         raise ValueError(f"{folder} holds a run that this command did not make; name another --folder")
     if not args.resume:

@@ -43,20 +43,19 @@ v_spread = 1
 file = "grains.dump"
 every = 10
 """
-# Two pendulums that lean on each other. The importer has changed its settings for contacts since format 1.
+# Two pendulums of which one mimics the other. The importer has made that tie stiffer since format 1.
 URDF = """
 <robot name="pair">
   <link name="base"/>
   <link name="left">{link}</link>
   <link name="right">{link}</link>
-  <joint name="a" type="continuous">{joint}<child link="left"/><origin xyz="-0.08 0 0"/></joint>
-  <joint name="b" type="continuous">{joint}<child link="right"/><origin xyz="0.08 0 0"/></joint>
+  <joint name="a" type="continuous">{joint}<child link="left"/></joint>
+  <joint name="b" type="continuous">{joint}<child link="right"/><mimic joint="a" multiplier="-2"/></joint>
 </robot>""".format(
     link="""
     <inertial>
-      <origin xyz="0 0 -1"/><mass value="1"/><inertia ixx="1" iyy="1" izz="1" ixy="0" ixz="0" iyz="0"/>
-    </inertial>
-    <collision><origin xyz="0 0 -1"/><geometry><sphere radius="0.1"/></geometry></collision>""",
+      <origin xyz="1 0 0"/><mass value="1"/><inertia ixx="1" iyy="1" izz="1" ixy="0" ixz="0" iyz="0"/>
+    </inertial>""",
     joint='<parent link="base"/><axis xyz="0 1 0"/>',
 )
 
