@@ -259,5 +259,4 @@ def _stand_in(x: Any, seed: int = 0) -> Any:
 def _machine() -> tuple[Any, ...]:
     if jax.default_backend() != "cpu":
         return (kernels.described_devices(),)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return kernels.host_processor(), cores, kernels.described_devices()
+    return kernels.host_processor(), kernels.thread_count(), kernels.described_devices()

@@ -16,7 +16,11 @@ _LEAST_BUDGET = 10  # seconds: enough to compile a few rivals
 
 
 class StepDispatcher(dispatch):
-    """Implementations take (state, system, n). `trial(implementation, state, system)` is what gets timed."""
+    """Implementations take (state, system, n). `trial(implementation, state, system)` is what gets timed.
+
+    `geometry(state, system)` says what a choice holds for. `former_names` says what a pin means that names a
+    form which is gone.
+    """
 
     def __init__(
         self,
@@ -29,7 +33,9 @@ class StepDispatcher(dispatch):
         super().__init__(implementations, name=name, tolerance=1e-2)
         self._geometry_of = geometry
         self._trial_of = trial
-        self._former_names = former_names or {}
+        # Every form uses Mosaic GPU where it can, so these names mean the plain ones.
+        on_mosaic = {f"{form}_mosaic_gpu": form for form in implementations}
+        self._former_names = {"mosaic_gpu": next(iter(implementations)), **on_mosaic, **(former_names or {})}
 
     def serves(self, step: F) -> F:
         """Lets `dispatch.tune` and `rollout` find this dispatcher from the public step."""
@@ -95,14 +101,6 @@ def one_item_at_a_time(f: Callable[..., Any], applies: Condition) -> tuple[Calla
 def for_gpu(
     name: str, f: Callable[..., Any], applies: Condition, usual: Callable[..., Any] | None = None
 ) -> dict[str, Any]:
-    """Implementations that run `f` with lanes that cooperate, called `name`, and either on Mosaic GPU."""
+    """The implementation called `name`, which runs `f` with lanes that cooperate. Only a GPU has it."""
     together = _under(lambda: kernels.cooperates(True), f)
-    mosaic = functools.partial(kernels.backend, "mosaic_gpu")
-    return {
-        "mosaic_gpu": (_under(mosaic, usual or f), lambda *_: kernels.may_use_mosaic()),
-        name: (together, lambda *args: kernels.has_warps() and applies(*args)),
-        f"{name}_mosaic_gpu": (
-            _under(mosaic, together),
-            lambda *args: kernels.may_use_mosaic() and applies(*args),
-        ),
-    }
+    return {name: (together, lambda *args: kernels.has_warps() and applies(*args))}

@@ -58,7 +58,6 @@ from pallas_sim.kernels.targets.backends import (
     has_warps,
     host_processor,
     is_on_cpu,
-    may_use_mosaic,
 )
 from pallas_sim.kernels.targets.backends import requested as requested_backend
 from pallas_sim.kernels.targets.backends import width as block_width

@@ -139,7 +139,8 @@ def test_every_form_of_the_rigid_step_matches_mujoco(form):
 
 
 @pytest.mark.parametrize(
-    ("former", "present"), [("narrow", "fused"), ("wide", "fused"), ("staged_batch_last", "staged")]
+    ("former", "present"),
+    [("narrow", "fused"), ("wide", "fused"), ("staged_batch_last", "staged"), ("mosaic_gpu", "fused")],
 )
 def test_a_pin_may_name_a_form_that_is_gone(former, present):
     system = rigid.load("cartpole")

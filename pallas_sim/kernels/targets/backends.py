@@ -57,11 +57,6 @@ def has_warps() -> bool:
     return jax.default_backend() == "gpu" if chosen == "auto" else chosen not in ("cpu", "xla")
 
 
-def may_use_mosaic() -> bool:
-    """Whether "auto" means Triton here, on a GPU that Mosaic GPU serves too."""
-    return requested("auto") == "auto" and compat.has_triton() and compat.has_mosaic_device()
-
-
 @dataclasses.dataclass(frozen=True)
 class Options:
     name: str  # of the kernel
