@@ -50,6 +50,14 @@ class StructsAreDataclasses(griffe.Extension):
             attr.value = attr.value if attr.value.arguments else None  # griffe takes field() for a default
 
 
+class WithoutAnnotated(griffe.Extension):
+    """Shows `Annotated[Array, shape]` as `Array`, since the description gives the shape."""
+
+    def on_attribute_instance(self, *, attr: griffe.Attribute, **_: Any) -> None:
+        if isinstance(attr.annotation, griffe.ExprSubscript) and str(attr.annotation.left) == "Annotated":
+            attr.annotation = attr.annotation.slice.elements[0]
+
+
 def classes_in(module: griffe.Module) -> Iterator[griffe.Class]:
     for member in module.members.values():
         if isinstance(member, griffe.Module):
@@ -63,7 +71,7 @@ def source() -> griffe.Module:
     return griffe.load(
         "pallas_sim",
         search_paths=[DOCS.parent],
-        extensions=griffe.load_extensions(StructsAreDataclasses),
+        extensions=griffe.load_extensions(StructsAreDataclasses, WithoutAnnotated),
         docstring_parser="google",
         docstring_options={"returns_multiple_items": False, "warnings": False},
     )
