@@ -33,7 +33,10 @@ def _binary_corners(content: bytes) -> np.ndarray | None:
         return np.frombuffer(content, _TRIANGLE, count, _HEADER)["corners"].reshape(-1, 3)
     if 0 in content[:512] and b"facet" not in content[:2048].replace(b"\0", b"").lower():
         found = (len(content) - _HEADER) // _TRIANGLE.itemsize
-        raise ValueError(f"the header says {count} triangles, but {found} follow; copy it again")
+        raise ValueError(
+            f"the header says {count} triangles, but {found} follow, "
+            "so the file is cut short or miscounts them; copy or export it again"
+        )
     return None
 
 

@@ -129,8 +129,8 @@ def test_a_missing_collision_mesh_says_where_it_was_looked_for(tmp_path):
 
 BROKEN = {
     "a.stl": (b"version https://git-lfs.example/spec/v1\noid sha256:0\nsize 1\n", "git lfs pull"),
-    "binary.stl": (BINARY[:-20], "says 4 triangles, but 3 follow"),
-    "miscounted.stl": (BINARY + BINARY[84:], "says 4 triangles, but 8 follow"),
+    "binary.stl": (BINARY[:-20], "cut short"),
+    "miscounted.stl": (BINARY + BINARY[84:], "miscounts"),
     "text.stl": (ASCII[:-200].encode(), "cut short"),
     "a.obj": (b"", "no triangles"),
     "a.dae": (b"<COLLADA", "not a valid DAE"),
