@@ -6,6 +6,7 @@ from typing import Any
 from pallas_sim import particles
 from pallas_sim.io.records import ParticleData
 from pallas_sim.particles.integrate import consistency
+from pallas_sim.particles.laws import HISTORIES
 from pallas_sim.scenes.sections import REQUIRED, Section
 
 SYSTEM_KEYS = "dt box_anchor box_length periodic gravity search skin shear_rate strain_rate spare".split()  # noqa: SIM905
@@ -34,6 +35,8 @@ def _arguments(section: Section, kind: type, *more: str, without: tuple[str, ...
     def value(field: dataclasses.Field) -> Any:
         if field.name == "inside":
             return section.flag("inside", True)
+        if field.name == "history":
+            return section.choice("history", HISTORIES, "stretch")
         if field.name == "material":
             return section.count("material", 0, least=0)
         return section.numbers(

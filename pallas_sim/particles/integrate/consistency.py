@@ -30,7 +30,7 @@ def _parameters(system: System, *parts: str) -> dict[str, Any]:
         f"{part}.{name}": x
         for part, owner in owners.items()
         for name, x in vars(owner).items()
-        if x is not None
+        if x is not None and not isinstance(x, str)
     }
 
 

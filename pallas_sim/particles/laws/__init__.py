@@ -2,10 +2,11 @@
 
 from pallas_sim.particles.laws.base import BuiltIn, Contact, Law, Response, extent, history_size, respond
 from pallas_sim.particles.laws.cohesion import DMT, JKR, WCA, LennardJones
-from pallas_sim.particles.laws.elastic import Hertz, Hooke
+from pallas_sim.particles.laws.elastic import HISTORIES, Hertz, Hooke
 
 __all__ = [
     "DMT",
+    "HISTORIES",
     "JKR",
     "WCA",
     "BuiltIn",

@@ -8,41 +8,72 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from pallas_sim.geometry.vectors import root, spin_shape
 from pallas_sim.pytree import Struct, static
 
 INERTIA = {2: 1 / 2, 3: 2 / 5}  # of a disc and a sphere, over m R^2
 
+# A user may also give lists, which make_system turns into arrays.
+Parameter = Array | float
+
 
 class Contact(Struct):
-    """One grain's view of something that it touches. The other grain sees every vector negated."""
+    """What a law is given: one grain's view of something that it touches.
 
-    normal: Array  # (d,) unit vector from the other body towards this grain
-    overlap: Array  # () positive, unless the law reaches across gaps
-    normal_speed: Array  # () relative velocity along the normal; negative while approaching
-    slip: Array  # (d,) relative velocity of the two surfaces, in the tangent plane
-    rad: Array  # () reduced radius, Ri Rj / (Ri + Rj); the grain's own against a wall
-    mass: Array  # () reduced mass; the grain's own against a wall or a frozen grain
-    history: Array  # what the law last returned for this contact; zero at first touch
-    dt: Array  # () time since then; zero where forces are evaluated without advancing
-    distance: Any = None  # () between the centres, or from the centre to a wall
-    spin: Any = None  # this grain's angular velocity less the other body's
-    material: Any = 0  # () this grain's
-    other_material: Any = 0
+    The other grain of a pair calls the law too, and sees every vector negated.
+
+    Attributes:
+        normal: (dim,) unit vector from the other body towards this grain.
+        overlap: () in m. It is positive, unless the law reaches across gaps.
+        normal_speed: () relative velocity along the normal, in m/s; negative while approaching.
+        slip: (dim,) relative velocity of the two surfaces in the tangent plane, in m/s.
+        rad: () reduced radius Ri Rj / (Ri + Rj), in m; the grain's own against a wall.
+        mass: () reduced mass, in kg; the grain's own against a wall or a frozen grain.
+        history: the vector that the law last returned for this contact; zero at first touch.
+        dt: () time since then, in s; zero where forces are evaluated without advancing.
+        distance: () between the centres, or from the centre to a wall, in m.
+        spin: (3,), or () in 2D: this grain's angular velocity less the other body's, in rad/s.
+        material: () this grain's material, from 0.
+        other_material: () the other body's material.
+    """
+
+    normal: Array
+    overlap: Array
+    normal_speed: Array
+    slip: Array
+    rad: Array
+    mass: Array
+    history: Array
+    dt: Array
+    # A step always fills these. The defaults are for trying a law on a contact made by hand.
+    distance: Array = None  # type: ignore[assignment]
+    spin: Array = None  # type: ignore[assignment]
+    material: Array | int = 0
+    other_material: Array | int = 0
 
 
 class Response(NamedTuple):
     force: Array
-    history: Any = None
-    torque: Any = None  # in addition to the moment of the force
+    history: Array | None = None
+    torque: Array | None = None  # in addition to the moment of the force
+
+
+# It returns a force, or the first fields of a Response as a tuple.
+AnyLaw = Callable[[Contact], Any]
 
 
 class Law(Struct):
-    """`force(contact, params)` as a law. It returns the force, (force, history) or (force, history, torque).
+    """A contact law of your own, compiled into the same kernel as the built-in ones.
 
-    With `reach`, it acts wherever the distance is less than so many times that of touching.
+    Attributes:
+        force: a function `force(contact, params)` of a `Contact`. It returns the (dim,) force on the grain
+            in N, or (force, history), or (force, history, torque). The history is any vector, and comes
+            back as `contact.history`. The torque, in N m, is added to the moment of the force.
+        params: any pytree of numbers and arrays, which `jax.grad` can differentiate by.
+        reach: () the law acts wherever the distance is less than so many times that of touching.
+            Without it, the law acts only where grains overlap.
     """
 
     force: Callable[[Contact, Any], Any] = static()
@@ -58,12 +89,13 @@ class BuiltIn(Struct):
 
     def replace(self, **changes: Any) -> Self:
         """Python numbers become arrays, as in `make_system`, so that a new value compiles nothing."""
-        return super().replace(**{name: _parameter(name, value) for name, value in changes.items()})
+        numbers = {name: _parameter(name, value) for name, value in changes.items() if name != "history"}
+        return super().replace(**(changes | numbers))
 
-    def __call__(self, contact: Contact) -> Any:
+    def __call__(self, contact: Contact) -> Response | Array:
         return self._between(contact.material, contact.other_material)._respond(contact)
 
-    def _respond(self, contact: Contact) -> Any:
+    def _respond(self, contact: Contact) -> Response | Array:
         raise NotImplementedError
 
     def _energy(self, contact: Contact) -> Array:
@@ -81,7 +113,7 @@ class BuiltIn(Struct):
         """With a table for every parameter that differs between materials."""
         return jax.tree.map(lambda x: _geometric_means(x) if np.ndim(x) == 1 else x, self._as_arrays())
 
-    def _between(self, one: Any, other: Any) -> Self:
+    def _between(self, one: Array | int, other: Array | int) -> Self:
         return jax.tree.map(lambda x: x[one, other] if x.ndim else x, self._mixed())
 
     def _as_arrays(self) -> Self:
@@ -89,7 +121,7 @@ class BuiltIn(Struct):
         return self.replace(**given)
 
 
-def _parameter(name: str, value: Any) -> Any:
+def _parameter(name: str, value: object) -> Array | None:
     try:
         return None if value is None else jnp.asarray(value, float)
     except (TypeError, ValueError):
@@ -102,19 +134,19 @@ def _geometric_means(x: Array) -> Array:
     return jnp.where(np.eye(len(x), dtype=bool), x[:, None], root(x)[:, None] * root(x)[None])
 
 
-def extent(law: Any, rad: Array) -> Array | None:
+def extent(law: AnyLaw, rad: Array) -> Array | None:
     if isinstance(law, BuiltIn):
         return law._extent(rad)
     return rad * jnp.maximum(law.reach, 1) if isinstance(law, Law) and law.reach is not None else None
 
 
-def respond(law: Any, contact: Contact) -> Response:
+def respond(law: AnyLaw, contact: Contact) -> Response:
     result = law(contact)
     parts = result if isinstance(result, tuple) else (result,)
     return jax.tree.map(lambda x: x.astype(contact.normal.dtype), Response(*parts))
 
 
-def history_size(law: Any, dim: int, dtype: Any) -> int | None:
+def history_size(law: AnyLaw, dim: int, dtype: DTypeLike) -> int | None:
     """The length of the law's history, if it keeps one. Raises if it does not return what a law must."""
     shapes = {"normal": (dim,), "slip": (dim,), "history": (dim,), "spin": spin_shape(dim)}
     fields = {

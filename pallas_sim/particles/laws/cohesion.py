@@ -1,40 +1,60 @@
 """Laws that attract: adhesive spheres, and the Lennard-Jones potential with its repulsive part."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from pallas_sim.geometry.vectors import root
-from pallas_sim.particles.laws.base import BuiltIn, Contact, Response
-from pallas_sim.particles.laws.elastic import Elastic
-from pallas_sim.particles.laws.friction import spring_energy
+from pallas_sim.particles.laws.base import BuiltIn, Contact, Parameter, Response
+from pallas_sim.particles.laws.elastic import Elastic, marked
+from pallas_sim.particles.laws.friction import spring_energy, with_friction
 
 _NEWTON_STEPS = 4  # from a guess within 15%, enough for float64
 
 
 class Adhesive(Elastic):
-    surface_energy: Any  # J/m^2, of each surface: half the work of adhesion
-    restitution: Any = 1.0  # that of the same spheres without adhesion
-    friction: Any = 0.0
-    rolling_friction: Any = None
-    twisting_friction: Any = None
+    surface_energy: Parameter
+    restitution: Parameter = 1.0
+    friction: Parameter = 0.0
+    rolling_friction: Parameter | None = None
+    twisting_friction: Parameter | None = None
+
+    def _pull_off(self, contact: Contact) -> Array:
+        raise NotImplementedError
+
+    def _adhering(self, contact: Contact, patch: Array, depth: Array, adhesion: Array) -> Response:
+        elastic, surface = self._on_patch(contact, patch, depth, self.restitution)
+        load = jnp.abs(elastic - adhesion + 2 * self._pull_off(contact))
+        return with_friction(self, contact, surface._replace(push=surface.push - adhesion, load=load))
 
 
 class DMT(Adhesive):
-    """`Hertz` less a constant pull of 4 pi surface_energy R, for small, stiff grains."""
+    """Adhesion of small, stiff grains: `Hertz` less a constant pull of 4 pi surface_energy R.
+
+    Each number may also be a list with one for each material, or a symmetric table with one for each pair.
+
+    Attributes:
+        young: Young's modulus, in Pa.
+        poisson: Poisson's ratio, above -1 and at most 0.5.
+        surface_energy: that of each surface, in J/m^2: half the work of adhesion.
+        restitution: that of the same spheres without adhesion.
+        friction: Coulomb's coefficient: the greatest tangential force, over the load.
+        rolling_friction: the greatest torque against rolling, over the load and the reduced radius.
+        twisting_friction: the same against spin about the normal; only in 3D.
+    """
 
     def _pull_off(self, contact: Contact) -> Array:
         return 4 * np.pi * self.surface_energy * contact.rad
 
     def _respond(self, contact: Contact) -> Response:
         patch = jnp.sqrt(contact.rad * contact.overlap)
-        return self._on_patch(contact, patch, contact.overlap, self._pull_off(contact))
+        return self._adhering(contact, patch, contact.overlap, self._pull_off(contact))
 
     def _energy(self, contact: Contact) -> Array:
-        return self._hertz_energy(contact) - self._pull_off(contact) * contact.overlap
+        patch = jnp.sqrt(contact.rad * contact.overlap)
+        springs = spring_energy(self, contact, self._shear_stiffness(patch))
+        return self._normal_energy(contact, patch) + springs - self._pull_off(contact) * contact.overlap
 
 
 class JKR(Adhesive):
@@ -43,6 +63,17 @@ class JKR(Adhesive):
     A contact begins at first touch and then holds across a gap, until its neck snaps. With x^2 the patch's
     radius over R, and s^2 = pi surface_energy / (E* R), the overlap is R (x^4 - 2 s x) and the force
     E* R^2 (4/3 x^6 - 4 s x^3).
+
+    Each number may also be a list with one for each material, or a symmetric table with one for each pair.
+
+    Attributes:
+        young: Young's modulus, in Pa.
+        poisson: Poisson's ratio, above -1 and at most 0.5.
+        surface_energy: that of each surface, in J/m^2: half the work of adhesion.
+        restitution: that of the same spheres without adhesion.
+        friction: Coulomb's coefficient: the greatest tangential force, over the load.
+        rolling_friction: the greatest torque against rolling, over the load and the reduced radius.
+        twisting_friction: the same against spin about the normal; only in 3D.
     """
 
     def _pull_off(self, contact: Contact) -> Array:
@@ -69,16 +100,14 @@ class JKR(Adhesive):
     def _respond(self, contact: Contact) -> Response:
         joined, s, x = self._solved(contact)
         adhesion = 4 * self._moduli()[0] * contact.rad**2 * s * x**3
-        force, history, torque = self._on_patch(contact, contact.rad * x * x, contact.rad * x**4, adhesion)
-        response = Response(force, jnp.append(history, jnp.ones_like(x)), torque)
+        response = marked(self._adhering(contact, contact.rad * x * x, contact.rad * x**4, adhesion))
         return jax.tree.map(lambda part: jnp.where(joined, part, 0), response)
 
     def _energy(self, contact: Contact) -> Array:
-        (joined, s, x), (modulus, shear_modulus) = self._solved(contact), self._moduli()
-        normal = modulus * contact.rad**3 * x**4 * (8 / 15 * x**6 - 8 / 3 * s * x**3 + 2 * s * s)
-        return jnp.where(
-            joined, normal + spring_energy(self, contact, 8 * shear_modulus * contact.rad * x * x), 0
-        )
+        joined, s, x = self._solved(contact)
+        normal = self._moduli()[0] * contact.rad**3 * x**4 * (8 / 15 * x**6 - 8 / 3 * s * x**3 + 2 * s * s)
+        springs = spring_energy(self, contact, self._shear_stiffness(contact.rad * x * x))
+        return jnp.where(joined, normal + springs, 0)
 
     def _extent(self, rad: Array) -> Array:
         s, least = self._mixed()._neck(jnp.ones((), rad.dtype))
@@ -86,9 +115,9 @@ class JKR(Adhesive):
 
 
 class _Potential(BuiltIn):
-    epsilon: Any  # J, the depth of the well
+    epsilon: Parameter
 
-    def _range(self) -> Any:
+    def _range(self) -> Parameter:
         raise NotImplementedError
 
     def _sixth_power(self, contact: Contact) -> tuple[Array, Array, Array]:
@@ -110,16 +139,27 @@ class _Potential(BuiltIn):
 
 
 class LennardJones(_Potential):
-    """4 epsilon ((sigma / r)^12 - (sigma / r)^6), shifted to zero at `cutoff` sigma. Sigma sums the radii."""
+    """The potential 4 epsilon ((sigma / r)^12 - (sigma / r)^6), where sigma is the sum of the two radii.
 
-    cutoff: Any = 2.5
+    Each number may also be a list with one for each material, or a symmetric table with one for each pair.
 
-    def _range(self) -> Any:
+    Attributes:
+        epsilon: the depth of the well, in J.
+        cutoff: the range, in units of sigma. The potential is shifted to be zero there.
+    """
+
+    cutoff: Parameter = 2.5
+
+    def _range(self) -> Parameter:
         return self.cutoff
 
 
 class WCA(_Potential):
-    """Weeks, Chandler and Andersen's potential: `LennardJones` cut off at its minimum, so it only repels."""
+    """Weeks, Chandler and Andersen's potential: `LennardJones` cut off at its minimum, so it only repels.
 
-    def _range(self) -> Any:
+    Attributes:
+        epsilon: the depth of the uncut well, in J; or one for each material, or a table by pair.
+    """
+
+    def _range(self) -> Parameter:
         return 2 ** (1 / 6)

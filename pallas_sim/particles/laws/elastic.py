@@ -1,33 +1,45 @@
 """Hooke's and Hertz's laws."""
 
 import dataclasses
-import functools
-from typing import Any, Self
+from typing import Self, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pallas_sim.particles.laws.base import BuiltIn, Contact, Response
+from pallas_sim.particles.laws.base import BuiltIn, Contact, Parameter, Response
 from pallas_sim.particles.laws.friction import Surface, spring_energy, with_friction, without_friction
+from pallas_sim.pytree import static
+
+HISTORIES = ("stretch", "force")
 
 
 class Hooke(BuiltIn):
     """Linear springs and dashpots with Coulomb friction (Silbert et al. 2001; LAMMPS's gran/hooke/history).
 
-    The normal force is kn overlap - m gamma_n normal_speed, with m the reduced mass. Give `restitution`
-    instead of `gamma_n` to get that ratio of rebound to impact speed for every pair of masses.
+    The normal force is kn overlap - m gamma_n normal_speed, with m the reduced mass.
+    Each number may also be a list with one for each material, or a symmetric table with one for each pair.
+
+    Attributes:
+        kn: normal stiffness, in N/m.
+        kt: tangential stiffness, in N/m. Friction acts only if this or `gamma_t` is given.
+        gamma_n: normal damping per unit of reduced mass, in 1/s.
+        gamma_t: tangential damping per unit of reduced mass, in 1/s.
+        restitution: the ratio of rebound to impact speed for every pair of masses, in place of `gamma_n`.
+        friction: Coulomb's coefficient: the greatest tangential force, over the load.
+        rolling_friction: the greatest torque against rolling, over the load and the reduced radius.
+        twisting_friction: the same against spin about the normal; only in 3D.
     """
 
-    kn: Any  # N/m
-    kt: Any = 0.0  # N/m
-    gamma_n: Any = 0.0  # 1/s
-    gamma_t: Any = 0.0  # 1/s
-    friction: Any = 0.0
-    restitution: Any = None
-    rolling_friction: Any = None  # the greatest torque, over the normal force and the reduced radius
-    twisting_friction: Any = None
+    kn: Parameter
+    kt: Parameter = 0.0
+    gamma_n: Parameter = 0.0
+    gamma_t: Parameter = 0.0
+    friction: Parameter = 0.0
+    restitution: Parameter | None = None
+    rolling_friction: Parameter | None = None
+    twisting_friction: Parameter | None = None
 
     def _respond(self, contact: Contact) -> Response:
         damping = contact.mass * self.gamma_n
@@ -36,7 +48,13 @@ class Hooke(BuiltIn):
         push = self.kn * contact.overlap - damping * contact.normal_speed
 
         def rough() -> Response:
-            surface = Surface(push, jnp.abs(push), self.kt, contact.mass * self.gamma_t, damping)
+            surface = Surface(
+                push=push,
+                load=jnp.abs(push),
+                stiffness=self.kt,
+                sliding_damping=contact.mass * self.gamma_t,
+                turning_damping=damping,
+            )
             return with_friction(self, contact, surface)
 
         if self.rolling_friction is not None or self.twisting_friction is not None:
@@ -55,69 +73,104 @@ class Hooke(BuiltIn):
 class Elastic(BuiltIn):
     """What the laws of elastic spheres share. Subclasses add the fields that follow these two."""
 
-    young: Any  # Pa
-    poisson: Any
+    young: Parameter
+    poisson: Parameter
 
     def _moduli(self) -> tuple[Array, Array]:
         """E* and G*."""
-        return (
-            self.young / (2 * (1 - self.poisson * self.poisson)),
-            self.young / (4 * (1 + self.poisson) * (2 - self.poisson)),
-        )
+        young, poisson = cast(Array, self.young), self.poisson
+        return young / (2 * (1 - poisson * poisson)), young / (4 * (1 + poisson) * (2 - poisson))
 
     def _mixed(self) -> Self:
         """Compliances add. Each pair gets the one material that has the same E* and G*."""
         law = self._as_arrays()
-        if 1 in (law.young.ndim, law.poisson.ndim):
+        if 1 in (np.ndim(law.young), np.ndim(law.poisson)):
             modulus, shear = (2 / (1 / x[:, None] + 1 / x[None]) for x in law._moduli())
             poisson = (modulus - 4 * shear) / (modulus - 2 * shear)
             law = dataclasses.replace(law, young=2 * modulus * (1 - poisson * poisson), poisson=poisson)  # type: ignore[type-var]
         return BuiltIn._mixed(law)
 
-    def _on_patch(self: Any, contact: Contact, patch: Array, depth: Array, adhesion: Any = None) -> Response:
-        """Hertz's force over a circle of radius `patch`, which is `depth` deep, less any adhesion.
+    def _shear_stiffness(self, patch: Array) -> Array:
+        return 8 * self._moduli()[1] * patch
+
+    def _on_patch(
+        self, contact: Contact, patch: Array, depth: Array, restitution: Parameter
+    ) -> tuple[Array, Surface]:
+        """Hertz's force over a circle of radius `patch`, which is `depth` deep, and its damped surface.
 
         Damping may cancel Hertz's force but not reverse it: friction would take the pull for a load.
         """
-        modulus, shear_modulus = self._moduli()
+        modulus = self._moduli()[0]
         scale = jnp.sqrt(2 * modulus * patch * contact.mass)
-        damping = 2 * (5 / 6) ** 0.5 * pushing_damping_ratio(self.restitution) * scale
+        damping = 2 * (5 / 6) ** 0.5 * pushing_damping_ratio(restitution) * scale
         elastic = 4 / 3 * modulus * patch * depth
-        push = load = jnp.maximum(elastic - damping * contact.normal_speed, 0)
-        if adhesion is not None:
-            push, load = push - adhesion, jnp.abs(elastic - adhesion + 2 * self._pull_off(contact))
-        return with_friction(
-            self, contact, Surface(push, load, 8 * shear_modulus * patch, damping, damping, True)
+        push = jnp.maximum(elastic - damping * contact.normal_speed, 0)
+        return elastic, Surface(
+            push=push,
+            load=push,
+            stiffness=self._shear_stiffness(patch),
+            sliding_damping=damping,
+            turning_damping=damping,
+            stiffens=True,
         )
 
-    def _hertz_energy(self, contact: Contact) -> Array:
-        (modulus, shear_modulus), patch = self._moduli(), jnp.sqrt(contact.rad * contact.overlap)
-        normal = 8 / 15 * modulus * patch * contact.overlap**2
-        return normal + spring_energy(self, contact, 8 * shear_modulus * patch)
+    def _normal_energy(self, contact: Contact, patch: Array) -> Array:
+        return 8 / 15 * self._moduli()[0] * patch * contact.overlap**2
 
     def _undamped(self) -> Self:
         return self.replace(restitution=1)
 
 
 class Hertz(Elastic):
-    """Hertz-Mindlin with Coulomb friction.
+    """Elastic spheres by Hertz and Mindlin, with Coulomb friction.
 
     With a = sqrt(R overlap), the normal force is 4/3 E* a overlap and the shear stiffness 8 G* a, where
     1 / E* sums (1 - nu^2) / E over both bodies, and 1 / G* sums 2 (1 + nu) (2 - nu) / E. Both are damped by
     2 sqrt(5/6) beta sqrt(2 E* a m), and the normal force never pulls. The restitution is then e at any
     speed, if -ln e = 2 beta arccos(beta) / sqrt(1 - beta^2).
+
+    Each number may also be a list with one for each material, or a symmetric table with one for each pair.
+
+    Attributes:
+        young: Young's modulus, in Pa.
+        poisson: Poisson's ratio, above -1 and at most 0.5.
+        restitution: the ratio of rebound to impact speed, above 0 and at most 1.
+        friction: Coulomb's coefficient: the greatest tangential force, over the load.
+        rolling_friction: the greatest torque against rolling, over the load and the reduced radius.
+        twisting_friction: the same against spin about the normal; only in 3D.
+        history: what a contact remembers of its friction. With "stretch", as in LAMMPS's `mindlin`, the
+            force is the present stiffness times the slip so far, so it grows with the load. With "force",
+            as in `mindlin/force`, each slip adds to the force, and a contact that sticks keeps it.
     """
 
-    restitution: Any = 1.0
-    friction: Any = 0.0
-    rolling_friction: Any = None  # the greatest torque, over the normal force and the reduced radius
-    twisting_friction: Any = None
+    restitution: Parameter = 1.0
+    friction: Parameter = 0.0
+    rolling_friction: Parameter | None = None
+    twisting_friction: Parameter | None = None
+    history: str = static(default="stretch")
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.history, str) or self.history not in HISTORIES:
+            raise ValueError(f"law.history is {self.history!r} but must be 'stretch' or 'force'")
 
     def _respond(self, contact: Contact) -> Response:
-        return self._on_patch(contact, jnp.sqrt(contact.rad * contact.overlap), contact.overlap)
+        patch = jnp.sqrt(contact.rad * contact.overlap)
+        _, surface = self._on_patch(contact, patch, contact.overlap, self.restitution)
+        if self.history == "stretch":
+            return with_friction(self, contact, surface)
+        # With a history of another length, a state that holds stretches is refused, not read as forces.
+        return marked(with_friction(self, contact, surface._replace(stores_force=True)))
 
     def _energy(self, contact: Contact) -> Array:
-        return self._hertz_energy(contact)
+        patch = jnp.sqrt(contact.rad * contact.overlap)
+        springs = spring_energy(self, contact, self._shear_stiffness(patch), self.history == "force")
+        return self._normal_energy(contact, patch) + springs
+
+
+def marked(response: Response) -> Response:
+    """With a 1 at the end of its history."""
+    assert response.history is not None
+    return response._replace(history=jnp.append(response.history, jnp.ones((), response.history.dtype)))
 
 
 def damping_ratio(restitution: ArrayLike) -> Array:
@@ -135,7 +188,10 @@ def _inverse_fit() -> list[float]:
 _INVERSE = _inverse_fit()
 
 
-def pushing_damping_ratio(restitution: Any) -> Any:
+def pushing_damping_ratio(restitution: Parameter) -> Parameter:
     """The beta of an impact that ends when its force reaches zero. It gives e within 0.03%."""
     t = restitution**0.5
-    return functools.reduce(lambda total, term: total * t + term, _INVERSE) * (1 - t) / t
+    total: Parameter = _INVERSE[0]
+    for term in _INVERSE[1:]:
+        total = total * t + term
+    return total * (1 - t) / t

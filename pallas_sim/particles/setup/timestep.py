@@ -118,18 +118,20 @@ def _contact(grains: _Grains, system: Any, speed: float) -> tuple[float, float]:
     damping = 0.0 if restitution is None else -np.log(np.min(restitution))
     if isinstance(law, Hooke):
         # Sliding is the faster motion if its spring is stiff, because it also turns the grain.
-        stiffness = max(law.kn.max(), law.kt.max() * (1 + 1 / INERTIA[len(system.periodic)]))
+        stiffness = max(np.max(law.kn), np.max(law.kt) * (1 + 1 / INERTIA[len(system.periodic)]))
         duration = np.pi * np.sqrt(mass.min() / stiffness)
-        drag = max(law.gamma_n.max(), law.gamma_t.max()) * np.pi * np.sqrt(mass.min() / law.kn.max()) / 2
+        drag = (
+            max(np.max(law.gamma_n), np.max(law.gamma_t)) * np.pi * np.sqrt(mass.min() / np.max(law.kn)) / 2
+        )
         return duration, damping + drag
     if isinstance(law, Elastic):
-        damping = np.pi * pushing_damping_ratio(np.min(restitution))  # type: ignore[arg-type]
+        damping = np.pi * float(pushing_damping_ratio(np.min(restitution)))  # type: ignore[arg-type]
         modulus = float(law._moduli()[0].max())
         overlap = np.maximum(
             (15 * mass * speed**2 / (16 * modulus * np.sqrt(rad))) ** 0.4, 2 * _LEAST_OVERLAP * rad
         )
         if isinstance(law, Adhesive):  # at rest, adhesion alone presses the grains together
-            pull = (18 if isinstance(law, JKR) else 4) * np.pi * law.surface_energy.max() * rad
+            pull = (18 if isinstance(law, JKR) else 4) * np.pi * np.max(law.surface_energy) * rad
             overlap = np.maximum(overlap, (0.75 * pull / (modulus * np.sqrt(rad))) ** (2 / 3))
         return (2.9433 * np.sqrt(15 * mass / (16 * modulus * np.sqrt(rad * overlap)))).min(), damping
     if isinstance(law, BuiltIn):
