@@ -35,6 +35,16 @@ def is_installed() -> bool:
     return bool(shutil.which("lmp"))
 
 
+def stored_path(name: str) -> pathlib.Path:
+    return pathlib.Path(__file__).parent / "validation" / "lammps" / f"{name.replace(' ', '_')}.npz"
+
+
+def stored(name: str) -> dict[str, np.ndarray]:
+    """What LAMMPS gave, as `python -m bench.validation.references` saved it."""
+    with np.load(stored_path(name)) as arrays:
+        return dict(arrays)
+
+
 def run(state, system, physics: str, steps: int, ranks: int = 1, before: str = ""):
     """The grains after `steps` steps, and the seconds that LAMMPS's loop took. Material k is type k + 1."""
     env = os.environ | {"OMP_NUM_THREADS": "1", "OMPI_MCA_hwloc_base_use_hwthreads_as_cpus": "1"}
@@ -64,7 +74,8 @@ def hertz_mindlin(law: particles.Hertz) -> str:
     wanted = 5**0.5 * pushing_damping_ratio(float(law.restitution))
     restitution = brentq(lambda e: _TSUJI(e) - wanted, 0, 1.01)
     normal, shear = 4 / 3 * young / (2 * (1 - poisson**2)), 8 * young / (4 * (1 + poisson) * (2 - poisson))
-    tangential = f"tangential mindlin {shear} 1 {law.friction}"
+    style = "mindlin/force" if law.history == "force" else "mindlin"
+    tangential = f"tangential {style} {shear} 1 {law.friction}"
     return f"hertz {normal} {restitution} {tangential} damping tsuji limit_damping"
 
 
