@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pallas_sim import kernels
-from pallas_sim.casadi import matrix_nodes, tables
+from pallas_sim.casadi import integrators, matrix_nodes, tables
 from pallas_sim.casadi.graph import ZERO, Node, Program, apply, const, select, total
 from pallas_sim.casadi.library import casadi
 from pallas_sim.casadi.operations import VALUES
@@ -232,6 +232,14 @@ class _Expander:
             results = [select(chosen, new, old) for new, old in zip(_flat(case(g)), results)]
         return _split(results, output_sizes(f))
 
+    def integrated(self, f: Any, args: Matrices) -> Matrices:
+        # One step is tried first, to name what it cannot hold, and to refuse too many of them at once.
+        step = f.get_function("step")
+        cost = len(self.traced(step, _Expander.call).steps)
+        steps = integrators.RungeKutta(f, self.call)
+        self.afford(max(1, cost) * sum(steps.counts))
+        return steps.unrolled(args)
+
     def linear_interpolant(self, f: Any, args: Matrices) -> Matrices:
         fields = Fields(f)
         coordinates, *variable = args
@@ -256,6 +264,7 @@ _FUNCTIONS: dict[str, Callable[[_Expander, Any, Matrices], Matrices]] = {
     **dict.fromkeys(("Map", "OmpMap", "ThreadMap", "MapSum"), _Expander.mapped),
     **dict.fromkeys(("LinearInterpolant", "LinearInterpolantJac"), _Expander.linear_interpolant),
     "BSplineInterpolant": _Expander.bspline_interpolant,
+    "RungeKutta": _Expander.integrated,
     "Switch": _Expander.switched,
 }
 
@@ -278,7 +287,7 @@ def _describe(f: Any) -> str:
     if f.is_a("Nlpsol") or f.is_a("Conic"):
         return f"{'an NLP' if f.is_a('Nlpsol') else 'a QP'} solver ({kind})"
     if {"xf", "qf"} <= set(f.name_out()):
-        return f"an integrator plugin ({kind}); write the steps as expressions, as casadi.simpleRK does"
+        return f"an integrator plugin ({kind}); use the plugin 'rk', which takes fixed steps"
     if kind in _ROOT_FINDERS:
         return f"a root finder ({kind}); write a fixed number of Newton steps as expressions"
     if "External" in kind:

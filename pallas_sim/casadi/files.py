@@ -31,18 +31,25 @@ _PREAMBLES = {
     "Map": rb"\x03\0\0\0Map|\x06\0\0\0OmpMap|\x09\0\0\0ThreadMap",
     "MapSum": rb"\x06\0\0\0MapSum",
     "Interpolant": rb"\x06\0\0\0linear(?:.\0\0\0)?[fj]|\x07\0\0\0bspline",
+    "Integrator": rb"\x02\0\0\0rk",
 }
 _REFUSED = {
     "External": "an external function, whose native library would be loaded",
     "FmuFunction": "an FMU, whose native library would be loaded",
     "Nlpsol": "an NLP solver, which cannot become a kernel",
     "Conic": "a QP solver, which cannot become a kernel",
-    "Integrator": "an integrator plugin, which cannot become a kernel",
+    "Integrator": "an integrator plugin other than 'rk', which cannot become a kernel",
     "Rootfinder": "a root finder, which cannot become a kernel",
 }
 # A definition that is not null, then its class. The patterns only look ahead, so that matches may overlap.
 _DEFINITION = re.compile(rb"(?=d\0(.)\0\0\0[A-Za-z])", re.DOTALL)
 _NAME = re.compile(rb"(?=[\x01-\x09]\0\0\0(.)\0\0\0([A-Za-z]\w*)[\0\x01]{3})", re.DOTALL)
+_LABELLED_RK = b"".join(
+    map(
+        stream.labelled_text,
+        ("FunctionInternal::base_function", "Integrator", "PluginInterface::plugin_name", "rk"),
+    )
+)
 _SOURCE_ONLY = b"\x06\0\0\0source"
 _DAMAGED = "is truncated or damaged; copy it again, or save it anew with Function.save"
 
@@ -156,12 +163,17 @@ def _definitions(body: bytes) -> Iterator[tuple[str, int]]:
             yield body[start:end].decode(), end
 
 
+def _name_after(body: bytes, place: int) -> bytes:
+    return next((m[2] for m in _NAME.finditer(body, place, place + 400) if len(m[2]) == m[1][0]), b"?")
+
+
 def _check(body: bytes) -> None:
     for kind, place in _definitions(body):
         if kind not in _PREAMBLES:
-            names = (m[2] for m in _NAME.finditer(body, place, place + 400) if len(m[2]) == m[1][0])
-            raise _Problem(_refusal(kind, next(names, b"?")))
+            raise _Problem(_refusal(kind, _name_after(body, place)))
         preamble = re.compile(_PREAMBLES[kind], re.DOTALL).match(body, place)
+        if not preamble and kind == "Integrator":
+            raise _Problem(_refusal(kind, _name_after(body, place)))
         if not preamble:
             raise _Problem(_newer() if len(body) > place + 32 else _DAMAGED)
         _check_header(_Cursor(body, preamble.end()))
@@ -218,7 +230,8 @@ def _check_labelled(body: bytes) -> None:
 
     names = list(values("ProtoFunction::name"))
     for kind, place in values("FunctionInternal::base_function"):
-        if kind.decode("latin-1") not in _PREAMBLES:
+        is_other_plugin = kind == b"Integrator" and not body.startswith(_LABELLED_RK, place)
+        if kind.decode("latin-1") not in _PREAMBLES or is_other_plugin:
             raise _Problem(_refusal(kind.decode("latin-1"), next((n for n, p in names if p > place), b"?")))
     for field, harmless in (("jit", b"\0"), ("jit_serialize", b"source")):
         for value, place in values(f"FunctionInternal::{field}"):

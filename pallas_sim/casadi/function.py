@@ -31,6 +31,13 @@ def from_casadi(source: Any, batch_inputs: Inputs = None, *, nonzeros: Names = F
             others. None batches every input.
         nonzeros: the names of the inputs and outputs that are passed as their nonzeros alone, in CasADi's
             order, or True for all. The others are dense.
+
+    Returns:
+        A `Function`, which is compiled when it is first called.
+
+    Raises:
+        ValueError: the file is damaged or could run code, or the function holds a solver or another node
+            that has no fixed list of operations. The message names the node.
     """
     return Function(opened(source), batch_inputs, nonzeros)
 
@@ -55,7 +62,12 @@ class Function:
 
     A column vector is (N, n) and a matrix (N, rows, columns). Shared inputs lack the axis N. If all inputs
     lack it, as inside `jax.vmap` or `ps.kernel`, the call is for one item and the outputs lack it too.
+
+    Attributes:
+        manifest: the names, shapes and sparsity of its inputs and outputs.
     """
+
+    manifest: Manifest
 
     def __init__(self, function: Any, batch_inputs: Inputs = None, nonzeros: Names = False) -> None:
         name, ins, outs = function.name(), function.name_in(), function.name_out()
@@ -63,16 +75,16 @@ class Function:
         packed = ports.chosen_names(nonzeros, [*ins, *outs], name)
         self._program = expand(function)
         self.manifest = Manifest(
-            name,
-            tuple(
+            name=name,
+            inputs=tuple(
                 ports.describe(x, function.sparsity_in(k), k in batched, x in packed)
                 for k, x in enumerate(ins)
             ),
-            tuple(
+            outputs=tuple(
                 ports.describe(y, function.sparsity_out(k), bool(batched), y in packed)
                 for k, y in enumerate(outs)
             ),
-            sum(node.op != "stop" for node in self._program.steps),
+            operations=sum(node.op != "stop" for node in self._program.steps),
         )
         self.__name__ = name
         self._compiled = jax.jit(self._on_arrays)
@@ -98,6 +110,8 @@ class Function:
     def _array(self, name: str, x: Any) -> Any:
         if x is None or isinstance(x, jax.Array | float | int) or foreign.library_of(x):
             return x
+        if np.ma.is_masked(x):
+            raise TypeError(f"{self.manifest.name}: the input {name!r} has masked entries; use its filled()")
         try:
             if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
                 return jnp.asarray(x)

@@ -6,25 +6,42 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """One input or output."""
+    """One input or output of a function.
+
+    Attributes:
+        name: its name in CasADi.
+        shape: that of one item's array: (n,) for a column vector, (rows, columns), or (nnz,).
+        size: its rows and columns in CasADi.
+        nnz: how many entries its sparsity pattern has.
+        batched: whether the array has a leading axis of items.
+        rows: the row of each nonzero, in CasADi's order.
+        columns: the column of each nonzero.
+    """
 
     name: str
-    shape: tuple[int, ...]  # of one item's array: (n,) for a column vector, (rows, columns), or (nnz,)
-    size: tuple[int, int]  # rows and columns in CasADi
-    nnz: int  # entries in the sparsity pattern
-    batched: bool  # whether the array has a leading axis of items
-    rows: tuple[int, ...] = dataclasses.field(repr=False)  # of each nonzero, in CasADi's order
+    shape: tuple[int, ...]
+    size: tuple[int, int]
+    nnz: int
+    batched: bool
+    rows: tuple[int, ...] = dataclasses.field(repr=False)
     columns: tuple[int, ...] = dataclasses.field(repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """`print` shows it as a table."""
+    """What an imported function takes and returns. `print` shows it as a table.
+
+    Attributes:
+        name: the function's name in CasADi.
+        inputs: a `Port` for each input, in order.
+        outputs: a `Port` for each output, in order.
+        operations: scalar operations for one item, with every call expanded.
+    """
 
     name: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    operations: int  # scalar operations for one item, with every call expanded
+    operations: int
 
     def as_dict(self) -> dict[str, Any]:
         """Plain data, as for JSON. Sparsity patterns are left out."""

@@ -19,7 +19,15 @@ def describe(name: str, sparsity: Any, batched: bool, nonzeros: bool) -> Port:
     size = sparsity.size1(), sparsity.size2()
     shape = (sparsity.nnz(),) if nonzeros else size[:1] if size[1] == 1 else size
     rows, columns = sparsity.get_triplet()
-    return Port(name, shape, size, sparsity.nnz(), batched, tuple(rows), tuple(columns))
+    return Port(
+        name=name,
+        shape=shape,
+        size=size,
+        nnz=sparsity.nnz(),
+        batched=batched,
+        rows=tuple(rows),
+        columns=tuple(columns),
+    )
 
 
 def chosen_inputs(choice: Any, names: Sequence[str], owner: str) -> set[int]:

@@ -13,7 +13,8 @@ class Registry(Mapping[str, Function]):
 
     Args:
         sources: .casadi files, folders of them, or `casadi.Function`s.
-        batch_inputs, nonzeros: as for `from_casadi`; either one value for all functions, or a dict by name.
+        batch_inputs: as for `from_casadi`; one value for all functions, or a dict by function's name.
+        nonzeros: as for `from_casadi`; one value for all functions, or a dict by function's name.
     """
 
     def __init__(
@@ -44,7 +45,16 @@ class Registry(Mapping[str, Function]):
                 raise ValueError(f"{label} names {unknown[0]!r}, but the functions are {', '.join(self)}")
 
     def launch(self, name: str, /, *args: Any, **named: Any) -> Any:
-        """Calls the function of that name."""
+        """Calls one of the functions.
+
+        Args:
+            name: its name in CasADi.
+            *args: its inputs by position.
+            **named: its inputs by name.
+
+        Returns:
+            One array, or a tuple for several outputs.
+        """
         return self[name](*args, **named)
 
     def __getitem__(self, name: str) -> Function:

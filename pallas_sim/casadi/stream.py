@@ -46,6 +46,9 @@ class Fields:
         """A function's own fields follow those of the functions inside it: `last` finds them."""
         return int(struct.unpack_from("<q", self._data, self._after(name, last) + 1)[0])
 
+    def real(self, name: str) -> float:
+        return float(struct.unpack_from("<d", self._data, self._after(name, last=True) + 1)[0])
+
     def vector(self, name: str, dtype: type, last: bool = False) -> np.ndarray:
         start = self._after(name, last) + len(b"VJ")
         (count,) = struct.unpack_from("<q", self._data, start)

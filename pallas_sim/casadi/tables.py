@@ -48,7 +48,8 @@ def _contract(
 ) -> list[Node]:
     """Weighted sums over a window of a table, whose `count` components come first and then its axes."""
     strides = [count * math.prod(sizes[:axis]) for axis in range(len(sizes))]
-    origin = total(start * stride for start, stride in zip(starts, strides))
+    cell = total(start * (stride // count) for start, stride in zip(starts, strides))
+    origin = cell * count
     # Only whole windows are ever asked for, which spares a variable table most of its comparisons.
     span = 1 + sum((size - len(row)) * stride for size, row, stride in zip(sizes, weights, strides))
 
@@ -58,7 +59,7 @@ def _contract(
             return total(weight * value for weight, value in zip(weights[axes - 1], inner))
         if isinstance(values, np.ndarray):
             return lookup(values, origin + offset)
-        return entry(values[offset : offset + span : count], origin / count)
+        return entry(values[offset : offset + span : count], cell)
 
     return [partial_sum(len(sizes), component) for component in range(count)]
 

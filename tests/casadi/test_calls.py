@@ -162,7 +162,7 @@ def test_a_contact_law_inside_another_kernel():
     def load(overlaps, stiffness):
         return jax.lax.scan(lambda total, x: (total + law(x, stiffness)[0], None), 0.0, overlaps)[0]
 
-    loads = ps.kernel(load, (0, None), backend="cpu" if jax.default_backend() == "cpu" else "triton")
+    loads = ps.kernel(load, (0, None), backend="cpu" if jax.default_backend() == "cpu" else "mosaic_gpu")
     powers = (np.maximum(X, 0) ** 1.5).sum(1)
     assert jax.jit(loads).lower(X, 3.0).as_text().count("custom_call") == 1
     assert_close([loads(X, 3.0)], [3 * powers])

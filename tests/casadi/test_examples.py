@@ -78,6 +78,7 @@ def program(name):
     return ps.from_casadi(reference.of_vector(2, test_operations.every_operation)), (np.zeros((1000, 2)),)
 
 
+@pytest.mark.compiles
 def test_the_examples_and_every_operation_compile_for_an_h100():
     programs = [functools.partial(program, name) for name in ("arm", "vehicle", "spline_slopes", "all")]
     arm, vehicle, *_ = compile_for_gpu(*programs, Float64(programs[-1]))

@@ -204,7 +204,7 @@ def opaque(name):
     s = ca.SX.sym("s")
     return {
         "planner": lambda: ca.nlpsol("planner", "sqpmethod", {"x": s, "f": s * s}, {"qpsol": "qrqp"}),
-        "flow": lambda: ca.integrator("flow", "rk", {"x": s, "ode": -s}, 0, 1),
+        "flow": lambda: ca.integrator("flow", "cvodes", {"x": s, "ode": -s}, 0, 1),
         "root": lambda: ca.rootfinder("root", "newton", ca.Function("r", [s], [s**3 - 1])),
         "doubler": Doubler,
     }[name]()
