@@ -1,4 +1,4 @@
-"""The scale and the place of the experiments: millimetre glass beads, nearly 10,000 diameters from the origin."""
+"""The experiments' scale and place: millimetre glass beads, nearly 10,000 diameters from the origin."""
 
 from typing import NamedTuple
 

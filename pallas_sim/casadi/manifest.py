@@ -44,7 +44,11 @@ class Manifest:
     operations: int
 
     def as_dict(self) -> dict[str, Any]:
-        """Plain data, as for JSON. Sparsity patterns are left out."""
+        """The manifest as plain data, as for JSON.
+
+        Returns:
+            A dict of its fields, with a dict for each input and output. Sparsity patterns are left out.
+        """
 
         def entry(port: Port) -> dict[str, Any]:
             sizes = {"shape": list(port.shape), "size": list(port.size), "nnz": port.nnz}

@@ -1,67 +1,50 @@
 """Grains from columns that go by name, as in dump, extended XYZ and CSV files, and back."""
 
+import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from pallas_sim.io.headings import SHORT, length_units, meaning, word
 from pallas_sim.io.records import MAX_ATOMS, ParticleData, by_id, sphere_mass
 from pallas_sim.io.table import CHUNK, BadLine, Table, quote
 
 Row = tuple[int, Sequence[str]]  # a line's number and its fields
 Box = tuple[np.ndarray, np.ndarray]  # the lowest corner and the sides
 
-# Each of LAMMPS's names, and what else it is called in lower case without punctuation.
-_SCALARS = {
-    "id": "ids identifier particleidentifier particleid atomid",
-    "type": "kind types particletype atomtype",
-    "species": "element",
-    "radius": "rad radii r",
-    "diameter": "diam d",
-    "mass": "masses m",
-    "density": "rho",
-}
-_VECTORS = {
-    "": "pos position positions points",
-    "v": "vel velo velocity velocities",
-    "omega": "w angvel angularvelocity",
-    "momentum": "momenta",
-}
-_NAMES = {word: name for name, words in _SCALARS.items() for word in (name, *words.split())} | {
-    word + end: name + axis
-    for name, words in _VECTORS.items()
-    for word in (name, *words.split())
-    for k, axis in enumerate("xyz")
-    for end in (axis, str(k))[: 1 + bool(word)]
-}
-_NAMES |= {"omega": "omegaz"} | {axis + form: axis + form for axis in "xyz" for form in ("u", "s", "su")}
-_LENGTHS = ("x", "y", "z", "radius", "diameter")
-_UNIT = re.compile(r"(.*[^\s])\s*[\[(]([^\d\])][^\])]*)[\])]")
-
-
-def meaning(heading: str) -> str | None:
-    """LAMMPS's name for a column, if it is one that grains have."""
-    with_unit = _UNIT.fullmatch(heading := heading.strip()[:100])
-    return _NAMES.get(re.sub(r"[\W_]", "", (with_unit[1] if with_unit else heading).lower()))
-
 
 class Columns:
-    """The text of a table, under the headings on line `number`."""
+    """The text of a table, under the headings on line `number`.
 
-    def __init__(self, number: int, headings: Sequence[str], text: np.ndarray, lines: np.ndarray) -> None:
+    `foreign` headings are those that the format rules out as the grains' own, whatever they look like.
+    """
+
+    def __init__(
+        self,
+        number: int,
+        headings: Sequence[str],
+        text: np.ndarray,
+        lines: np.ndarray,
+        foreign: Collection[str] = (),
+    ) -> None:
         self.number, self.headings, self.text, self.lines = number, headings, text, lines
+        self.foreign = {*foreign, *_outranked([name for name in headings if name not in foreign])}
         self.places: dict[str, int] = {}
         for k, heading in enumerate(headings):
-            if (name := meaning(heading)) and self.places.setdefault(name, k) != k:
-                first = quote(headings[self.places[name]])
-                raise BadLine(number, f"the columns {first} and {quote(heading)} both give {name}; keep one")
-        units = [_UNIT.fullmatch(headings[self.places[name]].strip()) for name in _LENGTHS if name in self]
-        if len({unit[2].strip().lower() for unit in units if unit}) > 1:
+            if heading not in self.foreign and (name := meaning(heading)):
+                first = self.places.setdefault(name, k)
+                if first != k and (text[:, first] != text[:, k]).any():  # LIGGGHTS's examples repeat the type
+                    both = f"{quote(headings[first])} and {quote(heading)}"
+                    raise BadLine(number, f"the columns {both} both give {name}, and differ; keep one")
+        if len(length_units(headings[k] for k in self.places.values())) > 1:
             raise BadLine(number, "the lengths have different units; convert them all to one")
 
     @classmethod
-    def of(cls, number: int, headings: Sequence[str], rows: Iterable[Row]) -> "Columns":
+    def of(
+        cls, number: int, headings: Sequence[str], rows: Iterable[Row], foreign: Collection[str] = ()
+    ) -> "Columns":
         text, lines = [np.zeros((0, len(headings)), "T")], [np.zeros(0, int)]
         rows = iter(rows)
         while chunk := list(itertools.islice(rows, CHUNK)):
@@ -74,19 +57,19 @@ class Columns:
                     )
             text.append(np.array([fields for _, fields in chunk], "T"))
             lines.append(np.array([line for line, _ in chunk]))
-        return cls(number, headings, np.concatenate(text), np.concatenate(lines))
+        return cls(number, headings, np.concatenate(text), np.concatenate(lines), foreign)
 
     def __contains__(self, name: str) -> bool:
         return name in self.places
 
     def take(self, rows: np.ndarray) -> "Columns":
-        return Columns(self.number, self.headings, self.text[rows], self.lines[rows])
+        return Columns(self.number, self.headings, self.text[rows], self.lines[rows], self.foreign)
 
     def numbers(self, place: int) -> Table:
         """One column, which must hold finite numbers."""
-        name, values = self.headings[place][:60], _floats(self.text[:, place])
+        name, values = self.headings[place][:60], floats(self.text[:, place])
         if values is None:
-            row = next(k for k in range(len(self.text)) if _floats(self.text[k : k + 1, place]) is None)
+            row = next(k for k in range(len(self.text)) if floats(self.text[k : k + 1, place]) is None)
             problem = f"{name} is {quote(str(self.text[row, place]))}, which is not a number"
             raise BadLine(
                 self.lines[row], f"{problem}; write numbers like -1.5 or 2e-3, and # before a remark"
@@ -122,30 +105,67 @@ class Columns:
 
     def others(self) -> dict[str, np.ndarray]:
         """The columns of numbers that mean nothing here."""
-        unknown = [(k, name) for k, name in enumerate(self.headings) if name and not meaning(name)]
-        return {name: values for k, name in unknown if (values := _floats(self.text[:, k])) is not None}
+        found: dict[str, np.ndarray] = {}
+        for k, name in enumerate(self.headings):
+            is_other = name in self.foreign or (name and not meaning(name))
+            if is_other and (values := floats(self.text[:, k])) is not None:
+                is_new = name not in found or np.array_equal(found[name], values, equal_nan=True)
+                found[name if is_new else f"{name}_column_{k + 1}"] = values
+        return found
 
 
-def _floats(text: np.ndarray) -> np.ndarray | None:
-    try:
+def _outranked(headings: Sequence[str]) -> set[str]:
+    """The short headings that stand for something else here: r beside radius, or beside g and b."""
+    words = {heading: word(heading) for heading in headings}
+    spelled_out = {meaning(heading) for heading, name in words.items() if name not in SHORT}
+    has_colours = {"r", "g", "b"} <= set(words.values())
+    return {
+        heading
+        for heading, name in words.items()
+        if spelled_out.intersection(SHORT.get(name, ())) or (has_colours and name == "r")
+    }
+
+
+def unnamed(start: int, stop: int) -> list[str]:
+    """Headings for columns that have none, which count from 1."""
+    return [f"column_{k + 1}" for k in range(start, stop)]
+
+
+def floats(text: np.ndarray) -> np.ndarray | None:
+    with contextlib.suppress(ValueError):
         return text.astype(float)
-    except ValueError:
-        return None
+    with contextlib.suppress(ValueError):  # Fortran writes 1.5D-3
+        return np.strings.replace(np.strings.lower(text), "d", "e").astype(float)
+    return None
 
 
-def grains(columns: Columns, box: Box | None, **frame: object) -> ParticleData:
-    """Without a `box`, they get the smallest one that holds them."""
+def grains(columns: Columns, box: Box | None, implied_mass: np.ndarray | None = None) -> ParticleData:
+    """Without a `box`, they get the smallest one that holds them. Momenta may go with an `implied_mass`."""
     with np.errstate(over="ignore", invalid="ignore"):
         r, (rad, mass) = _positions(columns, box), _sizes(columns)
-        v, omega = _velocities(columns, mass), columns.vector("omega")
+        v = _velocities(columns, implied_mass if mass is None else mass)
         anchor, length = box or _bounds(r, rad)
     if not all(np.isfinite(x).all() for x in (r, v, length, 0 if mass is None else mass)):
         raise BadLine(columns.number, "the numbers below are so large that they overflow; check their units")
     count, ids = len(r), columns.places.get("id")
     labels = np.arange(1, count + 1) if ids is None else columns.whole(ids, 2**53 - 1)
-    omega = np.zeros((count, 3)) if omega is None else omega
-    rows = r, v, omega, rad, mass, _kinds(columns), labels
-    data = ParticleData(*rows, anchor, length, extra=columns.others(), **frame)  # type: ignore[arg-type]
+    omega, extra = columns.vector("omega"), columns.others()
+    spin = columns.headings[columns.places["omegaz"]] if "omegaz" in columns else ""
+    if omega is not None and word(spin) == "omega" and len(np.unique(r[:, 2])) > 1:
+        extra[spin] = omega[:, 2]  # in 3D, one number has no axis
+        omega = None
+    data = ParticleData(
+        r=r,
+        v=v,
+        omega=np.zeros((count, 3)) if omega is None else omega,
+        rad=rad,
+        mass=mass,
+        kind=_kinds(columns),
+        ID=labels,
+        box_anchor=anchor,
+        box_length=length,
+        extra=extra,
+    )
     return data.take(by_id(labels, columns.lines))
 
 
@@ -172,7 +192,8 @@ def _velocities(columns: Columns, mass: np.ndarray | None) -> np.ndarray:
     if v is not None or momentum is None:
         return np.zeros((len(columns.text), 3)) if v is None else v
     if mass is None or not mass.all():
-        raise BadLine(columns.number, "there are momenta but no masses; write the masses too, or velocities")
+        cure = "write the masses too, or velocities; the masses of the elements need `pip install ase`"
+        raise BadLine(columns.number, f"there are momenta but no masses; {cure}")
     return momentum / mass[:, None]
 
 
@@ -180,8 +201,8 @@ def _kinds(columns: Columns) -> np.ndarray:
     """Types that are all words are numbered from 1, in alphabetical order."""
     if (place := columns.places.get("type", columns.places.get("species"))) is None:
         return np.ones(len(columns.text), np.int64)
-    words, index = np.unique(columns.text[:, place], return_inverse=True)
-    if all(re.match(r"[^\W\d]", word) for word in words):
+    names, index = np.unique(columns.text[:, place], return_inverse=True)
+    if all(re.match(r"[^\W\d]", name) for name in names):
         return index.astype(np.int64) + 1
     return columns.whole(place, MAX_ATOMS)
 

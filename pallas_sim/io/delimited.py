@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from pallas_sim.io import columns
-from pallas_sim.io.columns import Columns, Row, meaning
+from pallas_sim.io.columns import Columns, Row
+from pallas_sim.io.headings import meaning
 from pallas_sim.io.records import Frame, ParticleData
 from pallas_sim.io.table import BadLine, has_content, quote
 

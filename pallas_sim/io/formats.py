@@ -4,16 +4,17 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-import os
 import pathlib
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
-from typing import Any
+from typing import overload
 
 import numpy as np
 
-from pallas_sim.io import columns, delimited, lammps_data, lammps_dump, vtk, xyz
+from pallas_sim.files import Path, as_path
+from pallas_sim.io import delimited, headings, lammps_data, lammps_dump, sphere_list, vtk, xyz
 from pallas_sim.io.records import Frame, ParticleData
 from pallas_sim.io.table import BadLine, content, located
 from pallas_sim.io.text import COMPRESSORS, open_text, write_text
@@ -30,9 +31,9 @@ _EMPTY = "the file holds no data; check that it is the right one and was fully w
 _RESERVED = ("step", "timestep", "frame", "time", "pos", "velo", "velocity")
 
 
-def named(path: str | os.PathLike[str]) -> str | None:
+def named(path: Path) -> str | None:
     """LAMMPS users also put it first, as in data.chute."""
-    words = pathlib.Path(path).name.lower().split(".")
+    words = as_path(path).name.lower().split(".")
     if len(words) > 2 and words[-1] in COMPRESSORS:
         words.pop()
     elif words[-1] in ("vtu", "pvd"):
@@ -40,7 +41,7 @@ def named(path: str | os.PathLike[str]) -> str | None:
     return words[-1] if words[-1] in _TEXT else words[0] if words[0] in ("data", "dump") else None
 
 
-def suffix(path: str | os.PathLike[str]) -> str:
+def suffix(path: Path) -> str:
     if found := named(path):
         return found
     raise ValueError(
@@ -48,7 +49,7 @@ def suffix(path: str | os.PathLike[str]) -> str:
     )
 
 
-def _format(path: str | os.PathLike[str], head: Sequence[str]) -> ModuleType:
+def _format(path: Path, head: Sequence[str]) -> ModuleType:
     lines, by_name = [text for _, text in content(head)], named(path)
     if by_name in ("vtu", "pvd") or (lines and lines[0].startswith(("<?xml", "<VTK"))):
         raise BadLine(0, "VTK files are written, for viewers, but not read; write a .dump or .xyz file too")
@@ -58,32 +59,48 @@ def _format(path: str | os.PathLike[str], head: Sequence[str]) -> ModuleType:
         return lammps_dump
     if any(map(_DATA_HEADER.fullmatch, lines)):
         return lammps_data
+    if sphere_list.is_declared(head):
+        return sphere_list
     if by_name != "csv" and lines and xyz.is_count(lines[0]):
         return xyz
     if by_name in (None, "csv") and any(delimited.headings(*line) for line in enumerate(head, 1)):
         return delimited
+    if by_name is None and sphere_list.is_bare(lines):
+        return sphere_list
     return _TEXT.get(by_name or "", lammps_data)
 
 
-def _frames(path: str | os.PathLike[str], file: Iterable[str]) -> Iterator[Frame]:
+def _frames(path: Path, file: Iterable[str]) -> Iterator[Frame]:
     head = list(itertools.islice(file, delimited.TITLE_ROWS))
     kind, lines = _format(path, head), itertools.chain(head, file)
     if kind is lammps_data:
         data = lammps_data.parse(lines, str(path))
-        return iter([Frame(None, 0, lambda: data)])
+        return iter([Frame(step=None, end=0, load=lambda: data)])
     return kind.frames(lines)
 
 
-def read(path: str | os.PathLike[str], frame: int | slice = -1, dim: int = 3) -> Any:
-    """The grains in a LAMMPS data or dump file, an extended XYZ file or a CSV file, plain or compressed.
+@overload
+def read(path: Path, frame: int = -1, dim: int = 3) -> ParticleData: ...
+@overload
+def read(path: Path, frame: slice, dim: int = 3) -> list[ParticleData]: ...
+def read(path: Path, frame: int | slice = -1, dim: int = 3) -> ParticleData | list[ParticleData]:
+    """Reads the grains of a LAMMPS or LIGGGHTS data or dump file, an XYZ or CSV file, or a list of spheres.
 
-    Raises ValueError, naming the line and the cure, for a file that is damaged or of another kind.
+    The content tells the format, and the file may be compressed with gzip, bzip2 or xz.
 
     Args:
-        frame: which of several, by default the last. A slice gives a list.
-        dim: 2 drops z, and keeps the spin about it.
+        path: the file.
+        frame: which of several frames, counted from 0; by default the last. A slice gives a list.
+        dim: 3, or 2 to drop z and keep only the spin about it.
+
+    Returns:
+        The grains and their box, in float64 and in the file's units; a list of such for a slice.
+
+    Raises:
+        ValueError: the file is damaged or of another kind. The message names the line and the cure.
     """
-    if not isinstance(frame, int | np.integer | slice) or dim not in (2, 3):
+    is_frame = isinstance(frame, int | np.integer | slice) and not isinstance(frame, bool)
+    if not is_frame or dim not in (2, 3):
         raise ValueError(f"frame is {frame!r} and dim is {dim!r}; give a whole number or a slice, and 2 or 3")
     with located(path):
         if isinstance(frame, slice):
@@ -91,9 +108,17 @@ def read(path: str | os.PathLike[str], frame: int | slice = -1, dim: int = 3) ->
                 wanted = range(sum(1 for _ in _frames(path, file)))[frame]
             with open_text(path) as file:
                 found = {k: each.load() for k, each in enumerate(_frames(path, file)) if k in wanted}
-            return [_in_dim(found[k], dim) for k in wanted]
-        with open_text(path) as file:
-            return _in_dim(_chosen(_frames(path, file), int(frame)).load(), dim)
+            chosen = [_in_dim(found[k], dim) for k in wanted]
+        else:
+            with open_text(path) as file:
+                chosen = [_in_dim(_chosen(_frames(path, file), int(frame)).load(), dim)]
+    if chosen and not chosen[0].v.any() and (unused := headings.like_velocity(chosen[0].extra)):
+        warnings.warn(
+            f"{path}: the columns {unused[0]!r} and {unused[1]!r} look like a velocity, but may be something "
+            "else, so they are in `extra` and `v` is zero; to have them read as one, call them vx, vy and vz",
+            stacklevel=2,
+        )
+    return chosen if isinstance(frame, slice) else chosen[0]
 
 
 def _chosen(frames: Iterator[Frame], index: int) -> Frame:
@@ -137,12 +162,25 @@ def _in_3d(data: ParticleData) -> ParticleData:
     )
 
 
-def _checked_extra(data: ParticleData) -> ParticleData:
+def _is_taken(name: str, kind: str) -> bool:
+    """Whether a column of this name would be read back as one of the grains' own."""
+    if _TEXT.get(kind) is lammps_dump and lammps_dump.is_user_defined(name):
+        return False
+    return bool(headings.meaning(name) or headings.meaning(f"{name}_0")) or name.lower() in _RESERVED
+
+
+def renamed_extra(path: Path, data: ParticleData) -> dict[str, np.ndarray]:
+    """The other columns that `read` gave, under names that are free in the format of `path`."""
+    kind = suffix(path)
+    return {f"extra_{name}" if _is_taken(str(name), kind) else name: x for name, x in data.extra.items()}
+
+
+def _checked_extra(data: ParticleData, kind: str) -> ParticleData:
     extra = {}
     for name, given in data.extra.items():
-        if not re.fullmatch(r"[A-Za-z][\w.\[\]]*", str(name), re.ASCII):
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w.\[\]]*", name, re.ASCII)):
             raise ValueError(f"a column cannot be called {name!r}; use letters, digits and _")
-        if columns.meaning(name) or columns.meaning(f"{name}_0") or name.lower() in _RESERVED:
+        if _is_taken(name, kind):
             raise ValueError(f"the column {name!r} would be taken for one of the grains' own; rename it")
         values = np.asarray(given)
         if values.dtype.kind not in "biuf" or values.ndim not in (1, 2) or len(values) != len(data.r):
@@ -154,15 +192,15 @@ def _checked_extra(data: ParticleData) -> ParticleData:
 
 
 def write(
-    path: str | os.PathLike[str],
+    path: Path,
     data: ParticleData,
     append: bool = False,
     surfaces: Sequence[vtk.Surface] = (),
 ) -> None:
-    kind, path = suffix(path), pathlib.Path(path).expanduser()
+    kind, path = suffix(path), as_path(path)
     if append and kind not in SERIES:
         raise ValueError(f"{path} holds one frame, so none can be appended; use one of .{', .'.join(SERIES)}")
-    data, append = _checked_extra(_in_3d(data)), append and path.exists() and path.stat().st_size > 0
+    data, append = _checked_extra(_in_3d(data), kind), append and path.exists() and path.stat().st_size > 0
     path.parent.mkdir(parents=True, exist_ok=True)
     if kind == "pvd":
         vtk.write_series(path, data, surfaces, append)
@@ -174,9 +212,9 @@ def write(
         write_text(path, _TEXT[kind].text(data, not append), append)
 
 
-def _require_same_columns(path: pathlib.Path, headings: str) -> None:
+def _require_same_columns(path: pathlib.Path, first_line: str) -> None:
     with open_text(path) as file:
-        if file.readline() != headings:
+        if file.readline() != first_line:
             raise ValueError(f"{path} has other columns than these grains; write to a new file")
 
 

@@ -1,6 +1,8 @@
 """LAMMPS's and LIGGGHTS's text dump files, of style atom or custom."""
 
+import dataclasses
 import functools
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -9,6 +11,8 @@ from pallas_sim.io.records import Frame, ParticleData, checked_box, count_on, re
 from pallas_sim.io.table import BadLine, Line, content, fields_of, quote
 
 _ITEMS = ("timestep", "time", "units", "number of atoms", "box bounds", "atoms")
+# The results of computes, fixes and variables, and custom properties: v_x is the variable x.
+_USER_DEFINED = re.compile(r"([cfv]|[id]2?)_")
 
 
 class _Item(NamedTuple):
@@ -19,6 +23,10 @@ class _Item(NamedTuple):
 
 def is_item(text: str) -> bool:
     return text[:5].lower() == "item:"
+
+
+def is_user_defined(heading: str) -> bool:
+    return bool(_USER_DEFINED.match(heading))
 
 
 def frames(file: Iterable[str]) -> Iterator[Frame]:
@@ -65,12 +73,14 @@ def _load(items: dict[str, _Item], step: int | None, end: int) -> ParticleData:
             )
     atoms, (count,) = items["atoms"], items["number of atoms"].body
     require_rows(count[0], count_on(*count, "the number of atoms"), len(atoms.body))
-    table = columns.Columns.of(atoms.number, atoms.words, ((n, fields_of(text)) for n, text in atoms.body))
+    rows = ((number, fields_of(text)) for number, text in atoms.body)
+    table = columns.Columns.of(atoms.number, atoms.words, rows, set(filter(is_user_defined, atoms.words)))
     flags = [word.lower() for word in items["box bounds"].words[-3:]]
     known = len(flags) == 3 and all(len(flag) == 2 and set(flag) <= set("pfsm") for flag in flags)
     periodic = tuple(flag == "pp" for flag in flags) if known else None
     time = _numbers(items["time"].body[0], (1,))[0] if "time" in items and items["time"].body else None
-    return columns.grains(table, _box(items["box bounds"]), periodic=periodic, step=step, time=time)
+    data = columns.grains(table, _box(items["box bounds"]))
+    return dataclasses.replace(data, periodic=periodic, step=step, time=time)
 
 
 def _numbers(line: Line, counts: tuple[int, ...]) -> list[float]:

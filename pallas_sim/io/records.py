@@ -13,23 +13,47 @@ MAX_ATOMS = 2**31 - 1  # particles are indexed with int32
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ParticleData:
-    """The particles of a file, in the file's units. Rows are in order of ascending ID."""
+    """The grains of a file, as NumPy arrays in the file's units. Rows are in order of ascending ID.
 
-    r: np.ndarray  # (n, 3) float64, as written: neither wrapped into the box nor unwrapped by image flags
-    v: np.ndarray  # (n, 3) float64; zero if the file has none
-    omega: np.ndarray  # (n, 3) float64, radians per unit time; zero if the file has none
-    rad: Any  # (n,) float64; None if the file has no sizes
-    mass: Any  # (n,) float64; None if the file has neither masses nor densities
-    kind: np.ndarray  # (n,) int64, the atom type, from 1
-    ID: np.ndarray  # (n,) int64
-    box_anchor: np.ndarray  # (3,) float64, the box's lower corner
-    box_length: np.ndarray  # (3,) float64
-    periodic: tuple[bool, ...] | None = None  # these three are None if the file does not say
+    Attributes:
+        r: (n, dim) centres as written: neither wrapped into the box nor unwrapped by image flags.
+        v: (n, dim) velocities; zero if the file has none.
+        omega: (n, 3), or (n,) in 2D: angular velocities, in radians per unit of time; zero if it has none.
+        rad: (n,) radii; None if the file has neither radii nor diameters.
+        mass: (n,) masses, or densities times a sphere's volume, in 2D too; None if it has neither.
+        kind: (n,) atom types, by default 1. Types that are words are numbered from 1 in alphabetical order.
+        ID: (n,) labels, by default 1 to n.
+        box_anchor: (dim,) the box's lower corner. A file without a box gets the smallest around its grains.
+        box_length: (dim,) the box's sides.
+        periodic: a flag for each axis; None if the file does not say.
+        step: the number of the time step; None if the file does not say.
+        time: the time of the frame; None if the file does not say.
+        extra: the other columns of numbers, each (n,), by heading.
+    """
+
+    r: np.ndarray
+    v: np.ndarray
+    omega: np.ndarray
+    rad: np.ndarray | None
+    mass: np.ndarray | None
+    kind: np.ndarray
+    ID: np.ndarray
+    box_anchor: np.ndarray
+    box_length: np.ndarray
+    periodic: tuple[bool, ...] | None = None
     step: int | None = None
     time: float | None = None
-    extra: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # other columns, by heading
+    extra: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def take(self, rows: np.ndarray) -> "ParticleData":
+        """The same frame with some of its grains.
+
+        Args:
+            rows: their indices, or a mask.
+
+        Returns:
+            A copy with those rows, in that order.
+        """
         fields = {name: getattr(self, name) for name in ("r", "v", "omega", "rad", "mass", "kind", "ID")}
         taken = {name: values[rows] for name, values in fields.items() if values is not None}
         return dataclasses.replace(self, **taken, extra={name: x[rows] for name, x in self.extra.items()})

@@ -158,7 +158,7 @@ REFUSED = [
     ("csv", "1.5", '"1,500"', "line 2: x is '1,500', with a comma, but line 2 has a point"),
     ("csv", CSV, 'x,y\n"1,500",2\n', "line 2: x is '1,500', whose comma may be decimal or group"),
     ("csv", "0.25", "", "line 3: radius is '', which is not a number"),
-    ("csv", "mass", "R", "line 1: the columns 'radius' and 'R' both give radius"),
+    ("csv", "mass", "Rad", "line 1: the columns 'radius' and 'Rad' both give radius"),
     ("csv", "z,vx,vy,vz,radius", "z [m],vx,vy,vz,radius [mm]", "line 1: the lengths have different units"),
     ("csv", "8,2", "8,2.5", "line 3: type is 2.5; it must be a whole number"),
 ]

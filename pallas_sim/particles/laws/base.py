@@ -80,6 +80,10 @@ class Law(Struct):
     params: Any = None
     reach: ArrayLike | None = None
 
+    def __post_init__(self) -> None:
+        if not callable(self.force):
+            raise TypeError(f"law.force is {self.force!r:.60} but must be a function: Law(function, params)")
+
     def __call__(self, contact: Contact) -> Any:
         return self.force(contact, self.params)
 
@@ -122,8 +126,13 @@ class BuiltIn(Struct):
 
 
 def _parameter(name: str, value: object) -> Array | None:
+    if value is None:
+        return None
     try:
-        return None if value is None else jnp.asarray(value, float)
+        kinds = {(x if isinstance(x, Array) else np.asarray(x)).dtype.kind for x in jax.tree.leaves(value)}
+        if kinds & set("bcSU") or np.ma.is_masked(value):  # flags, complex numbers and text would convert
+            raise TypeError
+        return jnp.asarray(value, float)
     except (TypeError, ValueError):
         raise ValueError(
             f"law.{name} is {value!r} but must be a number, one per material, or a square table of them"

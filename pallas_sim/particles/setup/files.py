@@ -1,15 +1,16 @@
 """States into files, and walls out of them. The formats themselves are in `pallas_sim.io`."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from pallas_sim.files import Path
+from pallas_sim.geometry.meshes.reading import read_surface
 from pallas_sim.geometry.quaternions import rotation
-from pallas_sim.io import formats, meshes
+from pallas_sim.io import formats
 from pallas_sim.io.records import ParticleData
 from pallas_sim.io.vtk import Surface
 from pallas_sim.particles import checks
@@ -17,15 +18,27 @@ from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.walls.shapes import Mesh
 
 
-def read_mesh(path: str | os.PathLike[str], scale: float = 1.0, **wall: Any) -> Mesh:
-    """A wall from an STL or OBJ file, with lengths times `scale`. The other arguments are any wall's."""
+def read_mesh(path: Path, scale: float = 1.0, *, gltf_up: str = "y", **wall: Any) -> Mesh:
+    """Makes a wall of the triangles in a mesh file.
+
+    Args:
+        path: an STL, OBJ, PLY, OFF, glTF, GLB or DAE file. DAE needs the `rigid` extra.
+        scale: the length of the file's unit, in m: 0.001 for a drawing in millimetres.
+        gltf_up: which axis of a glTF file becomes +z. The format says "y"; "z" keeps the file's coordinates.
+        **wall: the other arguments of `Mesh`, such as `velocity` and `material`.
+
+    Returns:
+        The wall, for the `walls` of `make_system`.
+    """
+    if isinstance(scale, bool | str) or np.ndim(scale):
+        raise TypeError(f"scale is {scale!r} but must be one number")
     checks.require("scale", float(scale), *checks.POSITIVE)
-    vertices, faces = meshes.read(path)
+    vertices, faces = read_surface(path, gltf_up)
     return Mesh(scale * vertices, faces, **wall)
 
 
 def write(
-    path: str | os.PathLike[str],
+    path: Path,
     state: State | ParticleData,
     system: System | None = None,
     *,
@@ -35,31 +48,38 @@ def write(
     """Writes a state, the frames of a rollout, or what `read` gave. Empty rows are left out.
 
     Args:
-        path: its suffix chooses LAMMPS's .data or .dump, .xyz, .csv, or ParaView's .vtu or .pvd.
-        append: adds to the frames that the file has.
-        extra: more columns by name, each with a number or a vector for every row.
+        path: its suffix chooses the format: LAMMPS's .data or .dump, .xyz, .csv, or ParaView's .vtu or .pvd.
+            A further .gz, .bz2 or .xz compresses a text file.
+        state: one state, the frames of a rollout, or a `ParticleData`.
+        system: the state's system, which gives the box. A `ParticleData` has its own.
+        append: adds to the frames that the file has, where otherwise the file is replaced.
+        extra: more columns by name, each (n,) or (n, k), with a leading axis of frames if the state has one.
     """
-    if isinstance(state, ParticleData):
-        return formats.write(path, dataclasses.replace(state, extra={**state.extra, **(extra or {})}), append)
+    if append not in (0, 1):
+        raise TypeError(f"append is {append!r} but must be True or False")
+    extra = {} if extra is None else extra
+    if not isinstance(extra, Mapping) or any(map(np.ma.is_masked, extra.values())):
+        raise TypeError("extra must be a dict from the names of columns to arrays without masked entries")
+    if isinstance(state, ParticleData) and (system is None or isinstance(system, System)):
+        extra = {**formats.renamed_extra(path, state), **extra}
+        return formats.write(path, dataclasses.replace(state, extra=extra), append)
     if not isinstance(state, State) or not isinstance(system, System):
         raise TypeError("write takes a path, a State and its System; or a path and what `read` gave")
     checks.on_host("write", state, system, extra)
-    state, columns = (
-        jax.device_get(state._frame()),
-        {name: np.asarray(x) for name, x in (extra or {}).items()},
-    )
+    frames, shape = jax.device_get(state._frame()), state.rad.shape
+    columns = {name: np.asarray(x) for name, x in extra.items()}
     for name, values in columns.items():
-        if values.shape[: state.rad.ndim] != state.rad.shape:
-            raise ValueError(f"extra[{name!r}] has shape {values.shape} but must lead with {state.rad.shape}")
-    if state.rad.ndim == 1:
-        return _write_frame(path, state, system, columns, append)
-    if state.rad.ndim > 2 or formats.suffix(path) not in formats.SERIES:
+        if values.shape[: len(shape)] != shape:
+            raise ValueError(f"extra[{name!r}] has shape {values.shape} but must lead with {shape}")
+    if len(shape) == 1:
+        return _write_frame(path, frames, system, columns, append)
+    if len(shape) > 2 or formats.suffix(path) not in formats.SERIES:
         raise ValueError(
-            f"{path} cannot hold states of shape {state.rad.shape}; write one world's frames to a .dump, "
+            f"{path} cannot hold states of shape {shape}; write one world's frames to a .dump, "
             ".xyz, .csv or .pvd file, or pick one state with jax.tree.map(lambda x: x[k], states)"
         )
-    for k in range(len(state.rad)):
-        frame, own = jax.tree.map(lambda x, k=k: x[k], (state, columns))
+    for k in range(shape[0]):
+        frame, own = jax.tree.map(lambda x, k=k: x[k], (frames, columns))
         _write_frame(path, frame, system, own, append or k > 0)
 
 

@@ -1,0 +1,77 @@
+"""Plain lists with a sphere on each line, `x y z radius`, as YADE and many packing programs write them."""
+
+import dataclasses
+import itertools
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from pallas_sim.io import columns
+from pallas_sim.io.records import Frame, ParticleData, checked_box
+from pallas_sim.io.table import BadLine, content, quote
+
+_FORMAT = re.compile(r"\s*#\s*format\s+(\w*x_y_z_r\w*)\s*", re.IGNORECASE)  # of YADE's export.text
+_PERIODIC = re.compile(r"\s*##PERIODIC::(.*)", re.IGNORECASE)  # of its SpherePack.save
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([ed][-+]?\d+)?", re.IGNORECASE)
+_SPHERE = ["x", "y", "z", "radius"]
+
+
+def _fields(text: str) -> list[str]:
+    text = text.partition("#")[0]
+    fields = text.split()
+    # Between spaces a comma may be decimal, and must not cut its number in two.
+    is_listed = "," in text and all(field.endswith(",") for field in fields[:-1])
+    return [field.strip() for field in text.split(",")] if is_listed else fields
+
+
+def is_declared(head: Sequence[str]) -> bool:
+    return any(_FORMAT.fullmatch(line) or _PERIODIC.match(line) for line in head)
+
+
+def is_bare(lines: Sequence[str]) -> bool:
+    """Whether the first line holds nothing but three numbers or more."""
+    fields = _fields(lines[0]) if lines else []
+    return len(fields) >= 3 and all(map(_NUMBER.fullmatch, fields))
+
+
+def frames(file: Iterable[str]) -> Iterator[Frame]:
+    lines = list(file)
+    yield Frame(step=None, end=len(lines), load=lambda: _load(lines))
+
+
+def _load(lines: list[str]) -> ParticleData:
+    rows = [(number, _fields(text)) for number, text in content(lines)]
+    number, first = rows[0] if rows else (len(lines), _SPHERE)
+    header = list(itertools.islice(enumerate(lines, 1), number))
+    declared = next((found[1] for _, text in header if (found := _FORMAT.fullmatch(text))), None)
+    box = next((_box(k, found[1]) for k, text in header if (found := _PERIODIC.match(text))), None)
+    if declared:
+        headings = declared.removesuffix("_attrs").split("_")
+        if declared.endswith("_attrs"):
+            headings += columns.unnamed(len(headings), len(first))
+    elif len(first) == 5 and (box or all(fields[-1] == "-1" for _, fields in rows)):
+        headings = [*_SPHERE, "clumpId"]  # SpherePack's, which is -1 for a sphere on its own
+    elif len(first) == 4:
+        headings = _SPHERE
+        if len(rows) > 2 and all(fields[0] == str(k) for k, (_, fields) in enumerate(rows, first[0] != "0")):
+            warnings.warn(
+                "the first column counts the rows, but a list without headings is read as `x y z radius`; "
+                "if it is an id, put a line such as `id x y z` above the numbers",
+                stacklevel=2,
+            )
+    else:
+        raise BadLine(
+            number,
+            f"{quote(' '.join(first))} has {len(first)} values, but a list without headings is read as "
+            "`x y z radius`; put a line above the numbers that names them, such as `id x y z diameter`",
+        )
+    data = columns.grains(columns.Columns.of(number, headings, rows), box)
+    return dataclasses.replace(data, periodic=(True,) * 3) if box else data
+
+
+def _box(number: int, text: str) -> columns.Box:
+    if len(sides := text.split()) != 3 or not all(map(_NUMBER.fullmatch, sides)):
+        raise BadLine(number, f"{quote(text.strip())} must be the three sides of the periodic box")
+    return checked_box(number, np.zeros(3), columns.floats(np.array(sides, "T")))
