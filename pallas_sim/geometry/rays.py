@@ -1,5 +1,7 @@
 """Where a ray meets a shape, in the shape's frame. Distances are in multiples of the ray's direction."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,7 +13,11 @@ from pallas_sim.kernels import Index, choose, row
 
 MISS = 1e18
 Span = tuple[Array, Array]  # where the ray enters and leaves a convex shape
-Hit = tuple[Array, Array]  # a distance, and the part of a mesh or height field that is there
+
+
+class Hit(NamedTuple):
+    distance: Array
+    part: Array  # () int32, of a mesh or a height field
 
 
 def seen_from(shape: Shape, start: Array, way: Array) -> tuple[Array, Array]:
@@ -58,13 +64,13 @@ def to_triangle(corners: Array, start: Array, way: Array) -> tuple[Array, Array]
     crosses = jnp.abs(closing) > TINY
     distance = dot(normal, a) / jnp.where(crosses, closing, 1)
     sides = jnp.stack([dot(cross(p, q - p), way) for p, q in ((a, b), (b, c), (c, a))]) * sign(closing)
-    return distance, crosses & (distance >= 0) & jnp.all(
-        sides >= -64 * jnp.finfo(way.dtype).eps * jnp.abs(closing)
-    )
+    is_inside = jnp.all(sides >= -64 * jnp.finfo(way.dtype).eps * jnp.abs(closing))
+    return distance, crosses & (distance >= 0) & is_inside
 
 
 def nearer(hit: Hit, part: Index, distance: Array, meets: Array | bool) -> Hit:
-    return choose(meets & (distance < hit[0]), (distance, jnp.asarray(part, jnp.int32)), hit)
+    own = Hit(distance=distance, part=jnp.asarray(part, jnp.int32))
+    return choose(meets & (distance < hit.distance), own, hit)
 
 
 def to_mesh(triangles: np.ndarray, first: Index, stop: Index, start: Array, way: Array, hit: Hit) -> Hit:
@@ -73,7 +79,7 @@ def to_mesh(triangles: np.ndarray, first: Index, stop: Index, start: Array, way:
     def is_crossed(lower: Array, upper: Array, hit: Hit) -> Array:
         # A flat box has no thickness, and rounding must not let a ray slip past it.
         enter, leave = through_box((upper - lower) / 2 + 1e-4, start - (lower + upper) / 2, way)
-        return (enter <= leave) & (leave >= 0) & (enter < hit[0])
+        return (enter <= leave) & (leave >= 0) & (enter < hit.distance)
 
     def try_triangle(part: Index, hit: Hit) -> Hit:
         return nearer(hit, part, *to_triangle(row(triangles, part), start, way))

@@ -24,29 +24,18 @@ from pallas_sim.kernels.blocks.call import pallas_call
 from pallas_sim.kernels.cache import store as disk_cache
 from pallas_sim.kernels.cache.entries import cache_info, key_of
 from pallas_sim.kernels.cache.snapshot import fingerprint
-from pallas_sim.kernels.indexing import (
-    Index,
-    Table,
-    add,
+from pallas_sim.kernels.control_flow import (
     choose,
-    empty,
-    get,
-    get_all,
-    indexed,
     loop,
     loop_down,
     loop_used,
     loop_while,
-    numbered,
     over,
-    plain,
-    put,
-    put_all,
-    row,
+    over_numbered,
     when,
-    with_row,
     with_tangent,
 )
+from pallas_sim.kernels.indexing import Index, Records, Table, empty, indexed, plain, row, with_row
 from pallas_sim.kernels.items.cooperative import CholeskySolve, TreeSolve, together
 from pallas_sim.kernels.items.kernel import builtin_kernel, kernel, name_of
 from pallas_sim.kernels.lanes import lowest_in_block, ragged_loop, tiled_loop

@@ -1,17 +1,17 @@
-"""Indexing and loops in the forms that the kernel compiler turns into plain loads, stores and branches.
+"""Indexing in the form that the kernel compiler turns into plain loads and stores.
 
 JAX wraps every traced index around in case it is negative, and makes a scatter of `x.at[i].set(v)`. Both cost
 instructions and tracing time. An `indexed` array takes the same syntax and traces to one bare slice:
 
     x[i]    x[i, j]    x[i, ds(j, 4)]    x.at[i].set(v)    x.at[ds(i, 3)].add(v)
 
-Its traced indices must not be negative. The loops here make their carries and results `indexed`. Arithmetic
-and `jax.numpy` give plain arrays, on which the same syntax means the same thing at JAX's usual cost.
+Its traced indices must not be negative. The loops of `control_flow` make their carries and results `indexed`.
+Arithmetic and `jax.numpy` give plain arrays, on which the same syntax means the same at JAX's usual cost.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +19,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_sim.kernels.lanes import ragged_loop
-
 Index = Any  # an int, or an int32 scalar
 T = TypeVar("T")
+Record = TypeVar("Record", bound=tuple)  # a NamedTuple of indices
 _Run: Any = type(jax.ds(0, 1))  # a start, which may be traced, and a fixed size
-
-
-def _int32(index: Index) -> Index:
-    return np.int32(index) if isinstance(index, int | np.integer) else index
 
 
 def _as_tuple(key: Any) -> tuple[Any, ...]:
@@ -88,6 +83,56 @@ class Table(np.ndarray):
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False, /) -> Any:
         return array[()] if return_scalar else array.view(Table)
+
+
+@jax.tree_util.register_pytree_node_class
+class Records(Generic[Record]):
+    """A constant table whose columns have names. `records[k]` is one row, as a NamedTuple of `kind`.
+
+    It is stored row by row, so that a lookup with a traced `k` reads one run of memory.
+    """
+
+    def __init__(self, kind: type[Record], array: np.ndarray) -> None:
+        self.kind = kind
+        self.array = array.view(Table)
+
+    @staticmethod
+    def of(kind: type[Record], rows: Iterable[Record]) -> "Records[Record]":
+        width = len(kind._fields)  # type: ignore[attr-defined]
+        return Records(kind, np.array(list(rows), np.int32).reshape(-1, width))
+
+    @staticmethod
+    def from_columns(columns: Record, dtype: DTypeLike = np.int32) -> "Records[Record]":
+        """From one record whose fields are whole columns, or numbers that all rows share."""
+        return Records(type(columns), np.column_stack(np.broadcast_arrays(*columns)).astype(dtype))
+
+    def tree_flatten(self) -> tuple[tuple[Table], type[Record]]:
+        return (self.array,), self.kind
+
+    @classmethod
+    def tree_unflatten(cls, kind: type[Record], leaves: tuple[Table]) -> "Records[Record]":
+        return cls(kind, *leaves)
+
+    @property
+    def columns(self) -> Record:
+        """One record whose fields are whole columns."""
+        return self.kind(*self.array.T)
+
+    def select(self, which: np.ndarray) -> "Records[Record]":
+        """The rows of a mask, or of an array of their numbers."""
+        return Records(self.kind, self.array[which])
+
+    def __add__(self, other: "Records[Record]") -> "Records[Record]":
+        return Records(self.kind, np.concatenate([self.array, other.array]))
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __iter__(self) -> Iterator[Record]:
+        return (self.kind(*values) for values in self.array.tolist())
+
+    def __getitem__(self, k: Index) -> Record:
+        return self.kind(*self.array[k])
 
 
 @jax.tree_util.register_pytree_node_class
@@ -189,7 +234,7 @@ def plain(arrays: T) -> T:
     return jax.tree.map(_plain, arrays, is_leaf=_is_indexed)
 
 
-def _indexed_as(model: T, arrays: T) -> T:
+def indexed_as(model: T, arrays: T) -> T:
     """`arrays`, which are plain, `indexed` wherever `model` is."""
     return jax.tree.map(lambda x, y: _Indexed(y) if _is_indexed(x) else y, model, arrays, is_leaf=_is_indexed)
 
@@ -212,96 +257,3 @@ def with_row(arrays: T, index: Index, values: Any) -> T:
         values,
         is_leaf=_is_indexed,
     )
-
-
-def get(array: Any, *index: Index, size: int | None = None) -> Array:
-    key = index if size is None else (*index[:-1], jax.ds(index[-1], size))
-    return _read(plain(array), key)
-
-
-def put(array: Array, value: Any, *index: Index) -> Array:
-    is_run = jnp.ndim(value) > array.ndim - len(index)
-    return _write(plain(array), (*index[:-1], jax.ds(index[-1], len(value))) if is_run else index, value)
-
-
-def add(array: Array, value: Array, *index: Index) -> Array:
-    is_run = value.ndim > array.ndim - len(index)
-    return put(array, get(array, *index, size=len(value) if is_run else None) + value, *index)
-
-
-get_all = row
-
-
-def put_all(arrays: T, values: Any, index: Index) -> T:
-    return jax.tree.map(lambda array, value: put(array, value, index), plain(arrays), plain(values))
-
-
-def _on_plain(function: Callable[..., T]) -> Callable[..., T]:
-    """For `jax.lax` to call. The last argument is a carry, which the function gets `indexed`."""
-    return lambda *args: plain(function(*args[:-1], indexed(args[-1])))
-
-
-def loop(start: Index, stop: Index, body: Callable[[Index, T], T], carry: T) -> T:
-    """A counted loop. Keep `start` the same for all environments, so that the counter is too."""
-    start, stop = _int32(start), _int32(stop)
-    trip = _on_plain(body)
-    if not (isinstance(start, np.integer) and isinstance(stop, np.integer)):
-        return indexed(lax.fori_loop(start, stop, trip, plain(carry)))
-
-    # fori_loop would count in int64 under x64.
-    def counted(state: tuple[Index, T], _: None) -> tuple[tuple[Index, T], None]:
-        return (state[0] + 1, trip(*state)), None
-
-    (_, carry), _ = lax.scan(counted, (start, plain(carry)), length=int(stop - start))
-    return indexed(carry)
-
-
-def loop_used(used: Index, slots: int, body: Callable[[Index, T], T], carry: T) -> T:
-    """A loop over the slots in use, which reverse mode can follow on every back end."""
-    if isinstance(used, int):
-        return loop(0, used, body, carry)
-    return indexed(ragged_loop(used, slots, _on_plain(body), plain(carry)))
-
-
-def loop_down(count: Index, body: Callable[[Index, T], T], carry: T) -> T:
-    return loop(0, count, lambda i, carry: body(count - 1 - i, carry), carry)
-
-
-def loop_while(going: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
-    return indexed(lax.while_loop(_on_plain(going), _on_plain(body), plain(carry)))
-
-
-def over(table: np.ndarray, body: Callable[..., T], carry: T) -> T:
-    """Runs `carry = body(*row, carry)` for each row of a constant table of indices."""
-    if not len(table):
-        return indexed(carry)
-    rows = indexed(table.reshape(len(table), -1))
-    return loop(0, len(rows), lambda i, carry: body(*rows[i], carry), carry)
-
-
-def numbered(table: np.ndarray) -> np.ndarray:
-    """The table with each row's number in front."""
-    return np.column_stack([np.arange(len(table), dtype=np.int32), table])
-
-
-def when(condition: Array, update: Callable[[T], T], carry: T) -> T:
-    """A conditional update, which costs nothing if no environment of the block needs it."""
-    return indexed(lax.cond(condition, _on_plain(update), lambda carry: carry, plain(carry)))
-
-
-def choose(condition: Array, a: T, b: T) -> T:
-    """`a` if the condition holds, or else `b`, for whole pytrees."""
-    return _indexed_as(b, jax.tree.map(lambda x, y: jnp.where(condition, x, y), plain(a), plain(b)))
-
-
-@jax.custom_jvp
-def _with_tangent(value: T, like: T) -> T:
-    return value
-
-
-_with_tangent.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
-
-
-def with_tangent(value: T, like: T) -> T:
-    """`value`, with the derivative of `like`."""
-    return _indexed_as(value, _with_tangent(plain(value), plain(like)))

@@ -3,7 +3,8 @@
 import dataclasses
 
 from pallas_sim.rigid.model.source import Source
-from pallas_sim.rigid.model.system import Topology, leaf_shapes
+from pallas_sim.rigid.model.system import leaf_shapes
+from pallas_sim.rigid.model.topology import Topology
 from pallas_sim.saving.forms import SavedForm, saved_form
 
 

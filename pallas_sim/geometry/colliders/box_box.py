@@ -23,7 +23,7 @@ class _Edges(NamedTuple):
 
 def _seen_from(frame: Shape, box: Shape) -> Shape:
     mat = jnp.stack([vecmat(axis, box.mat) for axis in frame.mat.T])
-    return Shape(vecmat(box.pos - frame.pos, frame.mat), mat, box.size)
+    return Shape(pos=vecmat(box.pos - frame.pos, frame.mat), mat=mat, size=box.size)
 
 
 def _face_separations(size: Array, other: Shape) -> Array:
@@ -36,7 +36,8 @@ def box_box(a: Shape, b: Shape) -> list[Touch]:
     faces_a, faces_b = _face_separations(a.size, b_in_a), _face_separations(b.size, a_in_b)
     on_a = jnp.max(faces_a) >= jnp.max(faces_b)
     owner, other, faces = choose(on_a, (a, b_in_a, faces_a), (b, a_in_b, faces_b))
-    face, separation = largest(faces), jnp.max(faces)
+    face = largest(faces)
+    separation = jnp.max(faces)
     touches = _face_contacts(owner, other, face)
     normal = jnp.where(on_a, touches[0].normal, -touches[0].normal)
 
@@ -51,12 +52,14 @@ def box_box(a: Shape, b: Shape) -> list[Touch]:
 def _best_edges(size: Array, other: Shape, to_beat: Array) -> _Edges:
     axes = list(jnp.eye(3, dtype=size.dtype))
     noise = jnp.finfo(size.dtype).eps ** 0.5  # below this sine, the cross product's direction means nothing
-    best = _Edges(to_beat, axes[2], axes[0], axes[1])
+    best = _Edges(separation=to_beat, normal=axes[2], first=axes[0], second=axes[1])
     for i, j in itertools.product(range(3), repeat=2):
         normal, sine = unit(cross(axes[i], other.mat[:, j]))
         height = dot(normal, other.pos)
         reach = dot(size, jnp.abs(normal)) + dot(other.size, jnp.abs(vecmat(normal, other.mat)))
-        found = _Edges(jnp.abs(height) - reach, sign(height) * normal, axes[i], axes[j])
+        found = _Edges(
+            separation=jnp.abs(height) - reach, normal=sign(height) * normal, first=axes[i], second=axes[j]
+        )
         better = found.separation - 1e-6 * jnp.abs(found.separation) > best.separation
         best = choose((sine > noise) & better, found, best)
     return best
@@ -69,11 +72,16 @@ def _edge_contact(size: Array, other: Shape, edges: _Edges) -> Touch:
     middle_b = other.pos + matvec(other.mat, corner_b * (1 - edges.second))
     axis_b = matvec(other.mat, edges.second)
     segments = Segments(
-        middle_b - middle_a, edges.first, axis_b, dot(size, edges.first), dot(other.size, edges.second)
+        offset=middle_b - middle_a,
+        axis_a=edges.first,
+        axis_b=axis_b,
+        half_a=dot(size, edges.first),
+        half_b=dot(other.size, edges.second),
     )
     s, t = segments.settle(segments.crossing(TINY)[0])
-    point_a, point_b = middle_a + s * edges.first, middle_b + t * axis_b
-    return Touch(dot(point_b - point_a, edges.normal), (point_a + point_b) / 2, edges.normal)
+    point_a = middle_a + s * edges.first
+    point_b = middle_b + t * axis_b
+    return Touch(dist=dot(point_b - point_a, edges.normal), pos=(point_a + point_b) / 2, normal=edges.normal)
 
 
 def _face_contacts(owner: Shape, other: Shape, face: Array) -> list[Touch]:
@@ -95,7 +103,8 @@ def _face_contacts(owner: Shape, other: Shape, face: Array) -> list[Touch]:
 
     def touch(point: Array, exists: Array) -> Touch:
         midway = point + up * (extent[2] - point[2] / 2)
-        return to_world(owner, Touch(point[2], vecmat(midway, basis), basis[2])).only_if(exists)
+        local = Touch(dist=point[2], pos=vecmat(midway, basis), normal=basis[2])
+        return to_world(owner, local).only_if(exists)
 
     return [touch(*corner) for corner in corners]
 
@@ -119,5 +128,6 @@ def _clip(start: Array, side: Array, rectangle: Array) -> tuple[Array, Array]:
     """The range of t in [0, 1] for which start + t side is in the rectangle (Liang and Barsky)."""
     way = sign(side)
     pace = 1 / jnp.maximum(jnp.abs(side), TINY)  # whose square, in the slope, still fits float32
-    enter, leave = jnp.max((-rectangle - way * start) * pace), jnp.min((rectangle - way * start) * pace)
+    enter = jnp.max((-rectangle - way * start) * pace)
+    leave = jnp.min((rectangle - way * start) * pace)
     return jnp.clip(enter, 0, 1), jnp.clip(leave, 0, 1)

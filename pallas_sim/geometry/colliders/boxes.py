@@ -4,7 +4,7 @@ A choice among a box's axes is a one-hot vector, not an index, so that every env
 """
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +12,7 @@ from jax import Array
 
 from pallas_sim.geometry.colliders.shapes import FAR, Segments, Shape, Touch, plane_ball
 from pallas_sim.geometry.vectors import TINY, cross, dot, matvec, sign, unit, vecmat
-from pallas_sim.kernels import Index, choose, get, loop
+from pallas_sim.kernels import choose, over
 
 
 def largest(values: Array) -> Array:
@@ -29,7 +29,9 @@ def next_axis(one_hot: Array) -> Array:
 
 
 def to_world(box: Shape, touch: Touch) -> Touch:
-    return Touch(touch.dist, box.pos + matvec(box.mat, touch.pos), matvec(box.mat, touch.normal))
+    return Touch(
+        dist=touch.dist, pos=box.pos + matvec(box.mat, touch.pos), normal=matvec(box.mat, touch.normal)
+    )
 
 
 def plane_box(plane: Shape, box: Shape) -> list[Touch]:
@@ -45,10 +47,11 @@ def _ball_box(center: Array, radius: Array, size: Array) -> Touch:
     """In the box's frame. A centre inside the box leaves through the nearest face."""
     direction, gap = unit(jnp.clip(center, -size, size) - center)
     clearance = jnp.abs(center) - size
-    face, inside = largest(clearance), gap <= TINY
+    face = largest(clearance)
+    inside = gap <= TINY
     normal = jnp.where(inside, face * sign(-center), direction)
     gap = jnp.where(inside, dot(face, clearance), gap)
-    return Touch(gap - radius, center + normal * (radius + gap) / 2, normal)
+    return Touch(dist=gap - radius, pos=center + normal * (radius + gap) / 2, normal=normal)
 
 
 def sphere_box(sphere: Shape, box: Shape) -> list[Touch]:
@@ -67,15 +70,17 @@ class _Nearest(NamedTuple):
     square: Array  # of the distance
     along: Array  # on the capsule's core, from its centre
     point: Array  # (3,) on the box
-    free: (
-        Array  # (3,) 1 for the axes along which the box's feature extends: two for a face, none for a corner
-    )
+    free: Array  # (3,) 1 for the axes along which that feature extends: two for a face, none for a corner
 
 
 def capsule_box(capsule: Shape, box: Shape) -> list[Touch]:
     """A contact at the nearest point, and another at the far end of the stretch that lies over the box."""
     radius = capsule.size[0]
-    core = _Core(vecmat(capsule.pos - box.pos, box.mat), vecmat(capsule.axis, box.mat), capsule.size[1])
+    core = _Core(
+        center=vecmat(capsule.pos - box.pos, box.mat),
+        axis=vecmat(capsule.axis, box.mat),
+        half=capsule.size[1],
+    )
     # A core that cuts the box has no nearest point, so it is lifted clear and the lift is taken back after.
     depth, way_out = _core_depth(core, box.size)
     lift = jnp.where(depth > 0, depth + radius, 0)
@@ -84,8 +89,8 @@ def capsule_box(capsule: Shape, box: Shape) -> list[Touch]:
     second, has_second = _second_point(core, box.size, nearest)
 
     def touch(along: Array) -> Touch:
-        dist, pos, normal, _ = _ball_box(core.center + along * core.axis, radius, box.size)
-        return to_world(box, Touch(dist - lift, pos - way_out * lift / 2, normal))
+        lifted = _ball_box(core.center + along * core.axis, radius, box.size)
+        return to_world(box, lifted._replace(dist=lifted.dist - lift, pos=lifted.pos - way_out * lift / 2))
 
     return [touch(nearest.along), touch(second).only_if(has_second)]
 
@@ -93,7 +98,7 @@ def capsule_box(capsule: Shape, box: Shape) -> list[Touch]:
 def _core_depth(core: _Core, size: Array) -> tuple[Array, Array]:
     """The separating axis test of a segment and a box: the least overlap, and its direction."""
     axes = list(jnp.eye(3, dtype=size.dtype))
-    best: Any = jnp.asarray(FAR, size.dtype), axes[0]
+    best = jnp.asarray(FAR, size.dtype), axes[0]
     for direction, length in [(axis, 1.0) for axis in axes] + [unit(cross(axis, core.axis)) for axis in axes]:
         height = dot(direction, core.center)
         depth = (
@@ -115,35 +120,49 @@ _EDGES = np.array(
 
 def _nearest_feature(core: _Core, size: Array) -> _Nearest:
     """Among equally near features an end over a face wins, so that a capsule lying flat rests on its ends."""
-    dtype, rounding = size.dtype, 8 * jnp.finfo(size.dtype).eps
-    best = _Nearest(jnp.asarray(FAR, dtype), core.half, size, jnp.zeros_like(size))
+    dtype = size.dtype
+    rounding = 8 * jnp.finfo(size.dtype).eps
+    best = _Nearest(square=jnp.asarray(FAR, dtype), along=core.half, point=size, free=jnp.zeros_like(size))
     for along in (-core.half, core.half):
         end = core.center + along * core.axis
-        point, free = jnp.clip(end, -size, size), (jnp.abs(end) <= size).astype(dtype)
-        found = _Nearest(dot(end - point, end - point), along, point, free)
+        point = jnp.clip(end, -size, size)
+        free = (jnp.abs(end) <= size).astype(dtype)
+        found = _Nearest(square=dot(end - point, end - point), along=along, point=point, free=free)
         best = choose((jnp.sum(free) >= 2) & (found.square < best.square), found, best)
 
-    def try_edge(k: Index, best: _Nearest) -> _Nearest:
-        signs = get(_EDGES.astype(dtype), k)
+    def try_edge(signs: Array, best: _Nearest) -> _Nearest:
         axis = 1 - jnp.abs(signs)
-        segments = Segments(core.center - signs * size, axis, core.axis, dot(axis, size), core.half)
+        segments = Segments(
+            offset=core.center - signs * size,
+            axis_a=axis,
+            axis_b=core.axis,
+            half_a=dot(axis, size),
+            half_b=core.half,
+        )
         crossing, parallel = segments.crossing(float(rounding) ** 2)
         s, along = segments.settle(crossing)
         gap = core.center + along * core.axis - signs * size - s * axis
         # MuJoCo also counts the edge's corner as the feature if the two lines cross beyond that corner.
         half = segments.half_a
         s = jnp.where((jnp.abs(s) < half) & (jnp.abs(crossing) > half), sign(crossing) * half, s)
-        found = _Nearest(dot(gap, gap), along, signs * size + s * axis, jnp.where(jnp.abs(s) < half, axis, 0))
+        found = _Nearest(
+            square=dot(gap, gap),
+            along=along,
+            point=signs * size + s * axis,
+            free=jnp.where(jnp.abs(s) < half, axis, 0),
+        )
         return choose(~parallel & (found.square < best.square * (1 - rounding) - TINY), found, best)
 
-    return loop(0, len(_EDGES), try_edge, best)
+    return over(_EDGES.astype(dtype), try_edge, best)
 
 
 def _second_point(core: _Core, size: Array, nearest: _Nearest) -> tuple[Array, Array]:
     """Walks along the core from the nearest point, over a face or an edge, until either runs out."""
-    slope, bound = jnp.abs(core.axis), 1 - nearest.free
+    slope = jnp.abs(core.axis)
+    bound = 1 - nearest.free
     inward = jnp.where((core.axis > 0) != (nearest.point > 0), bound, 0)  # where going forward enters the box
-    entering, extent = jnp.sum(inward), jnp.sum(nearest.free)
+    entering = jnp.sum(inward)
+    extent = jnp.sum(nearest.free)
 
     # Each case gives whether to walk forward, the axes that limit the walk, and whether there is a walk.
     from_face = nearest.along < 0, nearest.free, extent == 2

@@ -23,19 +23,23 @@ def plane_cylinder(plane: Shape, cylinder: Shape) -> list[Touch]:
     x, y = cylinder.size[0] * jnp.where(
         tilt**2 < jnp.finfo(up.dtype).eps, lax.stop_gradient(outward), outward
     )
-    z, sine = sign(-up[2]) * cylinder.size[1], math.sqrt(0.75)
+    z = sign(-up[2]) * cylinder.size[1]
+    sine = math.sqrt(0.75)
     points = [(x, y, z), (x, y, -z), *((-x / 2 - s * y, -y / 2 + s * x, z) for s in (sine, -sine))]
     return [plane_ball(plane, cylinder.pos + matvec(cylinder.mat, jnp.stack(point)), 0.0) for point in points]
 
 
 def sphere_cylinder(sphere: Shape, cylinder: Shape) -> list[Touch]:
-    center, radius = vecmat(sphere.pos - cylinder.pos, cylinder.mat), sphere.size[0]
+    center = vecmat(sphere.pos - cylinder.pos, cylinder.mat)
+    radius = sphere.size[0]
     outward, off_axis = unit(center[:2])
     clearance = jnp.stack([off_axis - cylinder.size[0], jnp.abs(center[2]) - cylinder.size[1]])
     way, gap = unit(jnp.maximum(clearance, 0))
     # A centre inside the cylinder leaves through the nearer of the side and the cap.
-    inside, by_cap = gap <= TINY, clearance[1] > clearance[0]
+    inside = gap <= TINY
+    by_cap = clearance[1] > clearance[0]
     way = jnp.where(inside, jnp.stack([~by_cap, by_cap]).astype(way.dtype), way)
     gap = jnp.where(inside, jnp.max(clearance), gap)
     normal = -jnp.append(way[0] * outward, way[1] * sign(center[2]))
-    return [to_world(cylinder, Touch(gap - radius, center + normal * (radius + gap) / 2, normal))]
+    local = Touch(dist=gap - radius, pos=center + normal * (radius + gap) / 2, normal=normal)
+    return [to_world(cylinder, local)]

@@ -36,7 +36,7 @@ class Touch(NamedTuple):
 
 def plane_ball(plane: Shape, center: Array, radius: Array | float) -> Touch:
     dist = dot(center - plane.pos, plane.axis) - radius
-    return Touch(dist, center - plane.axis * (radius + dist / 2), plane.axis)
+    return Touch(dist=dist, pos=center - plane.axis * (radius + dist / 2), normal=plane.axis)
 
 
 def plane_sphere(plane: Shape, sphere: Shape) -> list[Touch]:
@@ -55,7 +55,7 @@ def _balls(a: Shape, b: Shape, center_a: Array, center_b: Array) -> Touch:
     coincide = dot(offset, offset) < TINY**2
     normal, length = unit(jnp.where(coincide, cross(a.axis, b.axis), offset))
     dist = jnp.where(coincide, 0, length) - a.size[0] - b.size[0]
-    return Touch(dist, center_a + normal * (a.size[0] + dist / 2), normal)
+    return Touch(dist=dist, pos=center_a + normal * (a.size[0] + dist / 2), normal=normal)
 
 
 def sphere_sphere(a: Shape, b: Shape) -> list[Touch]:
@@ -96,7 +96,9 @@ class Segments(NamedTuple):
 
 def capsule_capsule(a: Shape, b: Shape) -> list[Touch]:
     """One contact, or one at each end of the overlap if the capsules are parallel."""
-    segments = Segments(b.pos - a.pos, a.axis, b.axis, a.size[1], b.size[1])
+    segments = Segments(
+        offset=b.pos - a.pos, axis_a=a.axis, axis_b=b.axis, half_a=a.size[1], half_b=b.size[1]
+    )
     crossing, parallel = segments.crossing(1e-8)
 
     def touch(guess: Array) -> Touch:

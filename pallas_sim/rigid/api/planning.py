@@ -15,7 +15,7 @@ from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.validation import checked_system
 from pallas_sim.rigid.queries.clearance import Clearance, nearest, with_range
-from pallas_sim.rigid.queries.frames import Configuration, Frames, Marks, all_frames, jacobians
+from pallas_sim.rigid.queries.frames import ChosenFrames, Configuration, Frames, all_frames, jacobians
 from pallas_sim.rigid.queries.inverse_kinematics import Goal, Reached, Task, reach
 
 Names = str | int | Sequence[str | int]
@@ -59,9 +59,9 @@ def jacobian(
         they give the velocity in m/s and the angular velocity in rad/s, along the world's axes.
     """
     configuration, system = _checked(where, system)
-    marks, axis = _marks(system, body, site)
-    points = _per_mark("point", point, configuration, axis, 3)
-    linear, angular = _jacobians(marks, (configuration, points), system)
+    frames, axis = _chosen_frames(system, body, site)
+    points = _per_frame("point", point, configuration, axis, 3)
+    linear, angular = _jacobians(frames, (configuration, points), system)
     return (linear, angular) if axis else (linear[..., 0, :, :], angular[..., 0, :, :])
 
 
@@ -120,7 +120,7 @@ def inverse_kinematics(
     if pos is None and quat is None:
         raise ValueError("inverse_kinematics needs a goal: give pos, quat or both")
     start = _configuration(where, system)
-    marks, axis = _marks(system, body, site)
+    frames, axis = _chosen_frames(system, body, site)
     if start.qpos.ndim == 1:
         goals = [real_array(name, x) for name, x in (("pos", pos), ("quat", quat)) if x is not None]
         widest = max((goal.shape[: -1 - len(axis)] for goal in goals), key=len)
@@ -133,12 +133,12 @@ def inverse_kinematics(
         raise ValueError(f"tolerance must be a finite error, 0 or more, but is {tolerance!r}")
     goal = Goal(
         start=start,
-        pos=_per_mark("pos", pos, start, axis, 3),
-        quat=_per_mark("quat", quat, start, axis, 4),
+        pos=_per_frame("pos", pos, start, axis, 3),
+        quat=_per_frame("quat", quat, start, axis, 4),
         tolerance=per_env("tolerance", tolerance, batch, (), dtype),
     )
     movable = range(len(system.names("joint"))) if joints is None else _numbers(system, "joint", joints)
-    task = Task(marks=marks, joints=tuple(movable), iterations=positive_int("iterations", iterations))
+    task = Task(frames=frames, joints=tuple(movable), iterations=positive_int("iterations", iterations))
     return _reach(task, goal, checked_system(system, batch))
 
 
@@ -148,8 +148,10 @@ def _forward_kinematics(where: Configuration, system: System) -> Frames:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _jacobians(marks: Marks, item: tuple[Configuration, Array | None], system: System) -> tuple[Array, Array]:
-    return run(functools.partial(jacobians, marks), item, system)
+def _jacobians(
+    frames: ChosenFrames, item: tuple[Configuration, Array | None], system: System
+) -> tuple[Array, Array]:
+    return run(functools.partial(jacobians, frames), item, system)
 
 
 @jax.jit
@@ -195,17 +197,19 @@ def _numbers(system: System, kind: str, names: Names) -> tuple[int, ...]:
     return numbers
 
 
-def _marks(system: System, body: Names | None, site: Names | None) -> tuple[Marks, tuple[int, ...]]:
+def _chosen_frames(
+    system: System, body: Names | None, site: Names | None
+) -> tuple[ChosenFrames, tuple[int, ...]]:
     """The frames, and the axis that they add to arguments and results."""
     kind, names = ("site", site) if body is None else ("body", body)
     if names is None or (body is not None and site is not None):
         raise ValueError("give either body= or site=, as a name, a number or a list of them")
     if np.ndim(names) > 1:
         raise ValueError(f"{kind} must be a name, a number or a flat list of them, but is {names!r}")
-    return Marks(kind=kind, numbers=_numbers(system, kind, names)), np.shape(names)
+    return ChosenFrames(kind=kind, numbers=_numbers(system, kind, names)), np.shape(names)
 
 
-def _per_mark(
+def _per_frame(
     name: str, value: ArrayLike | None, where: Configuration, axis: tuple[int, ...], size: int
 ) -> Array | None:
     if value is None:

@@ -60,7 +60,7 @@ def make_state(
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))  # one program compiles sooner than one for each field
 def _filled(system: System, batch: tuple[int, ...], key: int | None, room: int) -> State:
-    bodies = system.topology.mocap_bodies[:, 0]
+    bodies = system.topology.mocap_bodies.columns.body
     given: dict[str, ArrayLike] = {
         "qpos": system.qpos0,
         "eq_active": system.topology.eq_active0 != 0,

@@ -12,7 +12,8 @@ from pallas_sim.kernels import CholeskySolve
 from pallas_sim.loops import checkpointed_scan
 from pallas_sim.rigid.api.launch import computing_dtype, run_with_twin, weighed
 from pallas_sim.rigid.model.state import State, Stepped
-from pallas_sim.rigid.model.system import TILE, System
+from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.model.topology import TILE
 from pallas_sim.rigid.pipeline import derivatives
 from pallas_sim.rigid.pipeline.step import STAGED, step
 from pallas_sim.rigid.smooth import inertia

@@ -1,12 +1,12 @@
 """Finds where geoms touch."""
 
 from pallas_sim.geometry.colliders.shapes import Touch
-from pallas_sim.rigid.collision.contact_buffer import Found
+from pallas_sim.rigid.collision.contact_buffer import ContactBuffer
 from pallas_sim.rigid.collision.pairs import contact_frame, pair_margin
 from pallas_sim.rigid.collision.search import collide, touch_again
 
 __all__ = [
-    "Found",
+    "ContactBuffer",
     "Touch",
     "collide",
     "contact_frame",

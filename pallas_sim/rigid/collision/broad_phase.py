@@ -14,8 +14,9 @@ from jax import Array, lax
 
 from pallas_sim.geometry.colliders.shapes import Shape
 from pallas_sim.geometry.vectors import dot, matvec, vecmat
-from pallas_sim.kernels import Index, get, loop, over, put, when
-from pallas_sim.rigid.model.system import System, Topology
+from pallas_sim.kernels import Index, Records, Table, empty, indexed, loop, over, when
+from pallas_sim.rigid.model.records import GeomPair
+from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import (
     BOX,
     CAPSULE,
@@ -25,18 +26,35 @@ from pallas_sim.rigid.model.tables import (
     MESH,
     PLANE,
     SPHERE,
-    Table,
+    geoms_of,
+    table,
 )
+from pallas_sim.rigid.model.topology import Topology
 
 T = TypeVar("T")
 _SHORTEST_RUN = 4  # below this, the test of the run costs about what it saves
 
 
+class Run(NamedTuple):
+    """The pairs of one geom with some members of one cluster."""
+
+    start: Index  # its span of `Plan.order`
+    stop: Index
+    geom: Index
+    cluster: Index  # -1 for a run with no test
+
+
 class Plan(NamedTuple):
     """The order in which to visit the pairs of one combination of shapes."""
 
-    rows: Table  # (n,) of the table of pairs
-    runs: Table  # (m, 4): a span of `rows`, the lone geom, and its cluster, or -1 for a run with no test
+    order: Table
+    runs: Records[Run]
+
+    @property
+    def tests(self) -> int:
+        """How many tests of spheres it takes if nothing is near."""
+        runs = self.runs.columns
+        return int(np.where(runs.cluster < 0, runs.stop - runs.start, 1).sum())
 
 
 def bounding_radii(system: System) -> Array:
@@ -46,11 +64,11 @@ def bounding_radii(system: System) -> Array:
     radii = jnp.where(shape == PLANE, 0, jnp.where(shape == BOX, corner, round_shape))
     if (hulls := system.topology.hulls) is None:
         return radii
-    loaded = hulls.geom_loaded.astype(size.dtype)
+    stretch = jnp.max(size / hulls.loaded_size.astype(size.dtype), axis=1)
     for kind, radius in (
         (ELLIPSOID, jnp.max(size, axis=1)),
         (CYLINDER, jnp.hypot(size[:, 0], size[:, 1])),
-        (MESH, loaded[:, 3] * jnp.max(size / loaded[:, :3], axis=1)),
+        (MESH, hulls.loaded_radius.astype(size.dtype) * stretch),
         (HFIELD, jnp.sqrt(jnp.sum(bounding_boxes(system) ** 2, axis=1))),
     ):
         radii = jnp.where(shape == kind, radius, radii)
@@ -59,47 +77,55 @@ def bounding_radii(system: System) -> Array:
 
 def bounding_boxes(system: System) -> Array:
     """(ngeom, 3): the half-widths of a box about each geom's centre, along its own axes."""
-    shape, (x, y, z) = system.topology.geom_type, system.geom_size.T
+    shape = system.topology.geom_type
+    x, y, z = system.geom_size.T
     is_tube = np.isin(shape, (CAPSULE, CYLINDER))
     length = jnp.where(shape == CAPSULE, x + y, jnp.where(is_tube, y, jnp.where(shape == SPHERE, x, z)))
     halves = jnp.stack([x, jnp.where(is_tube | (shape == SPHERE), x, y), length], axis=1)
     if not len(system.hfield_size):
         return halves
-    x, y, top, base = system.hfield_size[system.topology.geom_grid[:, 0]].T
+    x, y, top, base = system.hfield_size[system.topology.geom_grid.columns.hfield].T
     return jnp.where((shape == HFIELD)[:, None], jnp.stack([x, y, jnp.maximum(top, base)], axis=1), halves)
 
 
 def box_clearance(a: Shape, b: Shape) -> Array:
     """No more than the distance between two boxes: the widest gap along a face's normal."""
-    cosines, offset = jnp.abs(jnp.stack([vecmat(axis, b.mat) for axis in a.mat.T])), b.pos - a.pos
+    cosines = jnp.abs(jnp.stack([vecmat(axis, b.mat) for axis in a.mat.T]))
+    offset = b.pos - a.pos
     of_a = jnp.abs(vecmat(offset, a.mat)) - a.size - matvec(cosines, b.size)
     of_b = jnp.abs(vecmat(offset, b.mat)) - b.size - vecmat(a.size, cosines)
     return jnp.maximum(jnp.max(of_a), jnp.max(of_b))
 
 
-def _memberships(tree: Topology) -> Table:
-    """(ngeom, 2): the cluster of each geom's link, and that of its tree; -1 for what is in neither."""
-    link = tree.body_lastdof[tree.geom_bodyid]
-    member = (link >= 0) & (tree.geom_type != PLANE)
-    member &= np.isin(np.arange(tree.ngeom), np.concatenate([pairs.table[:, :2] for pairs in tree.pairs]))
-    return np.where(member[:, None], np.column_stack([link, tree.nv + tree.dof_path[link, 0]]), -1)
+def _memberships(tree: Topology) -> tuple[np.ndarray, np.ndarray]:
+    """(ngeom,) each: the cluster of each geom's link, and that of its tree; -1 for what is in neither."""
+    link = tree.geom_lastdof
+    is_member = (link >= 0) & (tree.geom_type != PLANE)
+    is_member &= np.isin(np.arange(tree.ngeom), geoms_of(tree.all_pairs))
+    return np.where(is_member, link, -1), np.where(is_member, tree.nv + tree.dof_path[link, 0], -1)
 
 
-def make_plan(tree: Topology, table: Table) -> Plan:
-    member, geoms, each = _memberships(tree), table[:, :2], np.arange(len(table))
-    one_tree = member[geoms[:, :1], 1] == member[geoms[:, 1:], 1]
-    clusters = np.where(one_tree, member[geoms, 0], member[geoms, 1])
-    sizes = np.append(np.bincount(member[member >= 0], minlength=2 * tree.nv), 0)
+def make_plan(tree: Topology, pairs: Records[GeomPair]) -> Plan:
+    by_link, by_tree = _memberships(tree)
+    geoms = geoms_of(pairs)
+    in_one_tree = by_tree[pairs.columns.geom1] == by_tree[pairs.columns.geom2]
+    clusters = np.where(in_one_tree[:, None], by_link[geoms], by_tree[geoms])
+    memberships = np.concatenate([by_link, by_tree])
+    sizes = np.append(np.bincount(memberships[memberships >= 0], minlength=2 * tree.nv), 0)
     larger = sizes[clusters].argmax(axis=1)
-    keys = np.column_stack([geoms[each, 1 - larger], clusters[each, larger]])
+    each = np.arange(len(pairs))
+    keys = np.column_stack([geoms[each, 1 - larger], clusters[each, larger]])  # the lone geom and the cluster
 
+    untested = 0, -1
     # Planes have no bounding sphere, and explicit pairs have margins of their own.
-    keys[(tree.geom_type[geoms[:, 0]] == PLANE) | (table[:, 2] >= 0)] = 0, -1
+    keys[(tree.geom_type[pairs.columns.geom1] == PLANE) | (pairs.columns.explicit >= 0)] = untested
     _, run, lengths = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
-    keys[lengths[run] < _SHORTEST_RUN] = 0, -1
+    keys[lengths[run] < _SHORTEST_RUN] = untested
     keys, run, lengths = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
-    runs = np.column_stack([np.cumsum(lengths) - lengths, np.cumsum(lengths), keys])
-    return Plan(np.argsort(run, kind="stable").astype(np.int32), runs.astype(np.int32))
+    geom, cluster = keys.T
+    stops = np.cumsum(lengths)
+    runs = Records.from_columns(Run(start=stops - lengths, stop=stops, geom=geom, cluster=cluster))
+    return Plan(order=table(np.argsort(run, kind="stable")), runs=runs)
 
 
 class Bounds(NamedTuple):
@@ -110,40 +136,50 @@ class Bounds(NamedTuple):
     clusters: Array  # (2 nv, 4) centre and radius; only the clusters of some run are set
 
 
+class _Cluster(NamedTuple):
+    number: Index
+    start: Index  # its span of the list of all members
+    stop: Index
+
+
 def make_bounds(system: System, xpos: Array, plans: list[Plan]) -> Bounds:
-    tree = system.topology
+    tree, dtype = system.topology, xpos.dtype
     margin = system.opt.o_margin / 2 if tree.override else system.geom_margin
     radii = bounding_radii(system) + margin + system.geom_gap
-    used = np.setdiff1d(np.concatenate([[-1], *(plan.runs[:, 3] for plan in plans)]), -1)
-    member = _memberships(tree)
-    members = [np.flatnonzero((member == cluster).any(axis=1)) for cluster in used]
-    starts = np.cumsum([0, *map(len, members)])
-    geoms = np.concatenate([*members, [0]]).astype(np.int32)
+    xpos, radii = indexed(lax.stop_gradient((xpos, radii)))
 
-    def enclose(cluster: Index, start: Index, stop: Index, spheres: Array) -> Array:
-        total = loop(start, stop, lambda k, total: total + get(xpos, get(geoms, k)), jnp.zeros(3, xpos.dtype))
-        center = total / (stop - start).astype(xpos.dtype)
+    used = np.setdiff1d(np.concatenate([[-1], *(plan.runs.columns.cluster for plan in plans)]), -1)
+    by_link, by_tree = _memberships(tree)
+    members = [np.flatnonzero((by_link == cluster) | (by_tree == cluster)) for cluster in used]
+    starts = np.cumsum([0, *map(len, members)])
+    clusters = Records.from_columns(_Cluster(number=used, start=starts[:-1], stop=starts[1:]))
+    geoms = table(np.concatenate([*members, [0]]))
+
+    def enclose(cluster: _Cluster, spheres: Array) -> Array:
+        total = loop(
+            cluster.start, cluster.stop, lambda k, total: total + xpos[geoms[k]], jnp.zeros(3, dtype)
+        )
+        center = total / (cluster.stop - cluster.start).astype(dtype)
 
         def widen(k: Index, radius: Array) -> Array:
-            offset = get(xpos, get(geoms, k)) - center
-            return jnp.maximum(radius, jnp.sqrt(dot(offset, offset)) + get(radii, get(geoms, k)))
+            offset = xpos[geoms[k]] - center
+            return jnp.maximum(radius, jnp.sqrt(dot(offset, offset)) + radii[geoms[k]])
 
-        return put(spheres, jnp.append(center, loop(start, stop, widen, jnp.zeros((), xpos.dtype))), cluster)
+        radius = loop(cluster.start, cluster.stop, widen, jnp.zeros((), dtype))
+        return spheres.at[cluster.number].set(jnp.append(center, radius))
 
-    spans = np.column_stack([used, starts[:-1], starts[1:]]).astype(np.int32)
-    xpos, radii = lax.stop_gradient((xpos, radii))
-    return Bounds(xpos, radii, over(spans, enclose, lax.empty((2 * tree.nv, 4), xpos.dtype)))
+    return Bounds(centers=xpos, radii=radii, clusters=over(clusters, enclose, empty((2 * tree.nv, 4), dtype)))
 
 
 def over_candidates(plan: Plan, bounds: Bounds, visit: Callable[[Index, T], T], carry: T) -> T:
-    """Runs `carry = visit(k, carry)` for each position in `plan.rows` whose run is not ruled out."""
-    if (plan.runs[:, 3] < 0).all():
-        return loop(0, len(plan.rows), visit, carry)
+    """Runs `carry = visit(k, carry)` for each position in `plan.order` whose run is not ruled out."""
+    if (plan.runs.columns.cluster < 0).all():
+        return loop(0, len(plan.order), visit, carry)
 
-    def run(start: Index, stop: Index, geom: Index, cluster: Index, carry: T) -> T:
-        sphere = get(bounds.clusters, jnp.maximum(cluster, 0))
-        offset = get(bounds.centers, geom) - sphere[:3]
-        near = (cluster < 0) | (dot(offset, offset) <= (get(bounds.radii, geom) + sphere[3]) ** 2)
-        return when(near, lambda carry: loop(start, stop, visit, carry), carry)
+    def test(run: Run, carry: T) -> T:
+        sphere = bounds.clusters[jnp.maximum(run.cluster, 0)]
+        offset = bounds.centers[run.geom] - sphere[:3]
+        near = (run.cluster < 0) | (dot(offset, offset) <= (bounds.radii[run.geom] + sphere[3]) ** 2)
+        return when(near, lambda carry: loop(run.start, run.stop, visit, carry), carry)
 
-    return over(plan.runs, run, carry)
+    return over(plan.runs, test, carry)

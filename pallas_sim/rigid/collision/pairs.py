@@ -6,7 +6,7 @@ from jax import Array
 from pallas_sim.geometry.colliders import box_box, boxes, cylinders, shapes
 from pallas_sim.geometry.colliders.shapes import Touch
 from pallas_sim.geometry.vectors import TINY, cross, dot, unit
-from pallas_sim.kernels import Index, get
+from pallas_sim.rigid.model.records import GeomPair
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, PLANE, SPHERE
 
@@ -32,20 +32,28 @@ def is_general(kind: tuple[int, int]) -> bool:
     return kind not in COLLIDERS and kind[0] != PLANE
 
 
-def pair_margin(system: System, a: Index, b: Index, explicit: Index, name: str) -> Array:
-    """The "margin" or the "gap" of a pair."""
-    if system.topology.override and name == "margin":
+def pair_margin(system: System, pair: GeomPair) -> Array:
+    if system.topology.override:
         return system.opt.o_margin
-    of_geoms, of_pairs = getattr(system, f"geom_{name}"), getattr(system, f"pair_{name}")
-    summed = get(of_geoms, a) + get(of_geoms, b)
-    return (
-        jnp.where(explicit >= 0, get(of_pairs, jnp.maximum(explicit, 0)), summed) if len(of_pairs) else summed
-    )
+    return _of_pair(system.geom_margin, system.pair_margin, pair)
+
+
+def pair_gap(system: System, pair: GeomPair) -> Array:
+    return _of_pair(system.geom_gap, system.pair_gap, pair)
+
+
+def _of_pair(of_geoms: Array, of_explicit: Array, pair: GeomPair) -> Array:
+    """An explicit pair's own value, or else the sum of the two geoms'."""
+    summed = of_geoms[pair.geom1] + of_geoms[pair.geom2]
+    if not len(of_explicit):
+        return summed
+    return jnp.where(pair.explicit >= 0, of_explicit[jnp.maximum(pair.explicit, 0)], summed)
 
 
 def contact_frame(touch: Touch) -> Array:
     """(3, 3): the normal and the two friction directions, chosen as MuJoCo does."""
-    normal, (x, y, z) = touch.normal, jnp.eye(3, dtype=touch.normal.dtype)
+    normal = touch.normal
+    x, y, z = jnp.eye(3, dtype=normal.dtype)
     hint = jnp.where(jnp.abs(normal[1]) < 0.5, y, z)
     if touch.tangent is not None:
         hint = jnp.where(dot(touch.tangent, touch.tangent) < 0.25, hint, touch.tangent)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_sim.kernels import Index, get
+from pallas_sim.kernels import Index
 from pallas_sim.rigid.model.system import System
 
 
@@ -21,7 +21,7 @@ class Terrain(NamedTuple):
 
     def vertex(self, node: Array) -> Array:
         column, row = jnp.clip(node, 0, self.cells)
-        height = get(self.data, self.address + row * (self.cells[0] + 1) + column)
+        height = self.data[self.address + row * (self.cells[0] + 1) + column]
         return jnp.append(self.ground(node), self.size[2] * height)
 
     def _on_grid(self, point: Array) -> Array:
@@ -51,7 +51,8 @@ class Terrain(NamedTuple):
 
 
 def terrain_of(system: System, geom: Index) -> Terrain:
-    field, address, rows, columns = get(system.topology.geom_grid, geom)
+    grid = system.topology.geom_grid[geom]
+    cells = jnp.stack([grid.columns, grid.rows]) - 1
     return Terrain(
-        system.hfield_data, address, jnp.stack([columns, rows]) - 1, get(system.hfield_size, field)
+        data=system.hfield_data, address=grid.address, cells=cells, size=system.hfield_size[grid.hfield]
     )

@@ -11,7 +11,7 @@ from jax import Array, ds, lax
 
 from pallas_sim.geometry.vectors import matvec, outer, vecmat
 from pallas_sim.kernels import CholeskySolve, Index, empty, loop, loop_down, together
-from pallas_sim.rigid.model.system import MOST_NUMBERS, TILE, Topology
+from pallas_sim.rigid.model.topology import MOST_NUMBERS, TILE, Topology
 
 
 def _place(row: Index, column: Index) -> tuple[Index, Index, Index]:

@@ -1,7 +1,6 @@
 """What force the rows of one constraint exert at the residual r = J qacc - aref, and at what convex cost."""
 
 import itertools
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,7 +8,7 @@ from jax import Array
 from pallas_sim.geometry.vectors import TINY, dot, unit
 from pallas_sim.pytree import Struct
 
-Matrix = list[list[Any]]  # of scalars, with None for each zero
+Matrix = list[list[Array | None]]  # of scalars, with None for each zero
 
 
 class Law(Struct):
@@ -78,8 +77,9 @@ class Pyramid(Law):
     @staticmethod
     def hessian(weights: Array) -> Matrix:
         """Along the contact's axes."""
-        top, edges = list(Pyramid.collect(weights)), list(weights)
-        rows: Matrix = [top, *([skew] + [None] * (len(top) - 1) for skew in top[1:])]
+        edges = list(weights)
+        top: list[Array | None] = list(Pyramid.collect(weights))
+        rows = [top, *([skew, *[None] * (len(top) - 1)] for skew in top[1:])]
         for k in range(1, len(top)):
             rows[k][k] = edges[2 * k - 2] + edges[2 * k - 1]
         return rows
@@ -98,7 +98,8 @@ class Cone(Law):
         way, slip = unit(residual[1:])
         apart = residual[0] >= self.friction * slip
         sticks = ~apart & (self.friction * residual[0] + slip <= 0)
-        return sticks, ~apart & ~sticks, jnp.concatenate([jnp.ones(1, way.dtype), -self.friction * way]), slip
+        side = jnp.concatenate([jnp.ones(1, way.dtype), -self.friction * way])
+        return sticks, ~apart & ~sticks, side, slip
 
     def force(self, residual: Array) -> Array:
         sticks, slides, side, _ = self._zones(residual)

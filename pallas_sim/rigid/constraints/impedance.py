@@ -6,15 +6,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_sim.geometry.vectors import TINY
-from pallas_sim.kernels import Index, choose, get
+from pallas_sim.kernels import Index, choose, row
 from pallas_sim.rigid.collision import pair_margin
+from pallas_sim.rigid.model.records import GeomPair
 from pallas_sim.rigid.model.system import Options, System
 
 MIN_IMPEDANCE, MAX_IMPEDANCE, MIN_FRICTION = 1e-4, 0.9999, 1e-5  # mjMINIMP, mjMAXIMP, mjMINMU
 
 
 class Softness(NamedTuple):
-    push: Array
+    push: Array  # the part of MuJoCo's aref that the spring gives
     damping: Array
     compliance: Array  # (1 - d) / d for the impedance d; times the row's inverse weight, it is MuJoCo's R
 
@@ -24,7 +25,7 @@ class Softness(NamedTuple):
 
 
 class Surface(NamedTuple):
-    condim: Array
+    condim: Index
     friction: Array  # along the two tangents and then about the three axes, as far as the model needs
     solref: Array
     solimp: Array
@@ -44,12 +45,14 @@ def softness(
     time, ratio = jnp.where(standard, time, 1), jnp.where(standard, second, 1)
     stiffness = jnp.where(standard, 1 / (time * ratio) ** 2, -first) / end**2
     damping = jnp.where(standard, 2 / time, -second) / end
-    return Softness(-stiffness * impedance * violation, damping, (1 - impedance) / impedance)
+    push = -stiffness * impedance * violation
+    return Softness(push=push, damping=damping, compliance=(1 - impedance) / impedance)
 
 
 def _ramp(depth: Array, width: Array, midpoint: Array, power: Array) -> Array:
     """Rises from 0 to 1 over `width`, as two power curves that meet at `midpoint`."""
-    flat, midpoint = width <= TINY, jnp.clip(midpoint, MIN_IMPEDANCE, MAX_IMPEDANCE)
+    flat = width <= TINY
+    midpoint = jnp.clip(midpoint, MIN_IMPEDANCE, MAX_IMPEDANCE)
     x = jnp.minimum(depth / jnp.where(flat, 1, width), 1)
     early = x <= midpoint
     span = jnp.where(early, midpoint, 1 - midpoint)
@@ -64,35 +67,37 @@ def row_stiffness(compliance: Array, invweight: Array) -> Array:
     return 1 / jnp.maximum(jnp.maximum(compliance, floor) * invweight, TINY)
 
 
-def contact_surface(system: System, a: Index, b: Index, explicit: Index) -> tuple[Surface, Array]:
+def contact_surface(system: System, pair: GeomPair) -> tuple[Surface, Array]:
     """The parameters and the margin of a contact between two geoms."""
     tree, opt = system.topology, system.opt
 
     def of_geom(geom: Index) -> Surface:
-        slide, spin, roll = get(system.geom_friction, geom)
+        slide, spin, roll = system.geom_friction[geom]
         friction = jnp.stack([slide, slide, spin, roll, roll][: tree.condim - 1])
         return Surface(
-            get(tree.geom_condim, geom),
-            friction,
-            get(system.geom_solref, geom),
-            get(system.geom_solimp, geom),
+            condim=tree.geom_condim[geom],
+            friction=friction,
+            solref=system.geom_solref[geom],
+            solimp=system.geom_solimp[geom],
         )
 
-    first, second = of_geom(a), of_geom(b)
-    lead = get(tree.geom_priority, a) - get(tree.geom_priority, b)
+    first, second = of_geom(pair.geom1), of_geom(pair.geom2)
+    lead = tree.geom_priority[pair.geom1] - tree.geom_priority[pair.geom2]
     surface = choose(lead == 0, _mix(opt, first, second), choose(lead > 0, first, second))
     if len(tree.pair_dim):
-        given = (
-            tree.pair_dim,
-            system.pair_friction[:, : tree.condim - 1],
-            system.pair_solref,
-            system.pair_solimp,
+        given = Surface(
+            condim=tree.pair_dim,
+            friction=system.pair_friction[:, : tree.condim - 1],
+            solref=system.pair_solref,
+            solimp=system.pair_solimp,
         )
-        surface = choose(explicit >= 0, Surface(*(get(x, jnp.maximum(explicit, 0)) for x in given)), surface)
+        surface = choose(pair.explicit >= 0, row(given, jnp.maximum(pair.explicit, 0)), surface)
     if tree.override:
-        surface = Surface(surface.condim, opt.o_friction[: tree.condim - 1], opt.o_solref, opt.o_solimp)
+        surface = surface._replace(
+            friction=opt.o_friction[: tree.condim - 1], solref=opt.o_solref, solimp=opt.o_solimp
+        )
     surface = surface._replace(friction=jnp.maximum(surface.friction, MIN_FRICTION))
-    return surface, pair_margin(system, a, b, explicit, "margin")
+    return surface, pair_margin(system, pair)
 
 
 def _mix(opt: Options, a: Surface, b: Surface) -> Surface:
@@ -107,7 +112,7 @@ def _mix(opt: Options, a: Surface, b: Surface) -> Surface:
     else:
         standard = (a.solref[0] > 0) & (b.solref[0] > 0)
         solref = jnp.where(standard, (a.solref + b.solref) / 2, jnp.minimum(a.solref, b.solref))
-    return Surface(jnp.maximum(a.condim, b.condim), friction, solref, solimp)
+    return Surface(condim=jnp.maximum(a.condim, b.condim), friction=friction, solref=solref, solimp=solimp)
 
 
 def _harmonic_mean(a: Array, b: Array) -> Array:

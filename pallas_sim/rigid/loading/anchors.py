@@ -3,20 +3,23 @@
 import mujoco
 import numpy as np
 
-from pallas_sim.rigid.loading.building.patterns import anchored_equalities
+from pallas_sim.rigid.loading.building.patterns import body_equalities
+from pallas_sim.rigid.model.records import BodyEquality
 from pallas_sim.rigid.model.source import Source
 
 
 def edited_equalities(model: mujoco.MjModel, source: Source) -> list[int]:
     """Those that MuJoCo's compiler made hold in the default pose, but that hold there no longer."""
-    rows = [row for row in anchored_equalities(source).tolist() if not row[1] or model.eq_data[row[0], 11]]
-    if not rows:
+    derived = [x for x in body_equalities(source) if not x.is_weld or model.eq_data[x.eq, 11]]
+    if not derived:
         return []
     now = mujoco.MjData(model)
     mujoco.mj_kinematics(model, now)
 
-    def holds(eq: int, is_weld: int, a: int, b: int) -> bool:
-        data, turned = model.eq_data[eq], np.zeros(4)
+    def holds(equality: BodyEquality) -> bool:
+        a, b, is_weld = equality.body1, equality.body2, equality.is_weld
+        data = model.eq_data[equality.eq]
+        turned = np.zeros(4)
         first, second = (
             now.xpos[body] + now.xmat[body].reshape(3, 3) @ anchor
             for body, anchor in zip((b, a) if is_weld else (a, b), (data[:3], data[3:6]))
@@ -26,4 +29,4 @@ def edited_equalities(model: mujoco.MjModel, source: Source) -> list[int]:
             not is_weld or np.allclose(turned, now.xquat[b], 0, 1e-9)
         )
 
-    return [row[0] for row in rows if not holds(*row)]
+    return [equality.eq for equality in derived if not holds(equality)]

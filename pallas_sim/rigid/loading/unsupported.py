@@ -7,11 +7,11 @@ import mujoco
 import numpy as np
 
 from pallas_sim.rigid.loading.building import patterns
-from pallas_sim.rigid.loading.building.topology import geom_pairs
+from pallas_sim.rigid.loading.building.pairs import geom_pairs
 from pallas_sim.rigid.loading.extraction import enum_name, flag_names, unreadable_sensors
 from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.system import CHOICES
-from pallas_sim.rigid.model.tables import MESH
+from pallas_sim.rigid.model.tables import MESH, geoms_of, joined
 
 Obj = mujoco.mjtObj
 Finding = tuple[str, Any, Any]  # what it is, the kind of element, and which elements (a mask or indices)
@@ -102,12 +102,11 @@ def _actuators(model: mujoco.MjModel) -> Iterator[Finding]:
 
 
 def _contacts(model: mujoco.MjModel, source: Source) -> Iterator[Finding]:
-    groups = geom_pairs(source, source.disabled)
-    rows = np.concatenate([np.zeros((0, 3), int), *(pairs.table for pairs in groups)])
-    geoms = np.unique(rows[:, :2])
+    pairs = joined(geom_pairs(source))
+    geoms = np.unique(geoms_of(pairs))
     yield "collisions with sdf geoms", Obj.mjOBJ_GEOM, geoms[model.geom_type[geoms] > MESH]
     yield "surface velocity on geoms", Obj.mjOBJ_GEOM, geoms[model.geom_surfacevel[geoms].any(axis=1)]
     yield "adhesion on geoms", Obj.mjOBJ_GEOM, geoms[model.geom_adhesion[geoms] != 0]
 
-    explicit = rows[rows[:, 2] >= 0, 2]
+    explicit = pairs.select(pairs.columns.explicit >= 0).columns.explicit
     yield "adhesion on pairs", Obj.mjOBJ_PAIR, explicit[model.pair_adhesion[explicit] != 0]

@@ -2,8 +2,18 @@
 
 import numpy as np
 
-from pallas_sim.rigid.model.system import Topology
-from pallas_sim.rigid.model.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, HFIELD, MESH, PLANE, SPHERE
+from pallas_sim.rigid.model.tables import (
+    BOX,
+    CAPSULE,
+    CYLINDER,
+    ELLIPSOID,
+    HFIELD,
+    MESH,
+    PLANE,
+    SPHERE,
+    geoms_of,
+)
+from pallas_sim.rigid.model.topology import Topology
 
 # Contacts per moving geom in a dense pile, with some to spare.
 _USUAL_CONTACTS = {PLANE: 0, HFIELD: 0, SPHERE: 5, CAPSULE: 3, ELLIPSOID: 5, CYLINDER: 8, BOX: 12, MESH: 8}
@@ -18,14 +28,10 @@ def _most_contacts(kind: tuple[int, int]) -> int:
     return 1 if SPHERE in kind or ELLIPSOID in kind else 2 if CAPSULE in kind else 4
 
 
-def pair_table(tree: Topology) -> np.ndarray:
-    return np.concatenate([np.zeros((0, 3), np.int32), *(pairs.table for pairs in tree.pairs)])
-
-
 def default_capacity(tree: Topology) -> int:
     possible = sum(len(pairs.table) * _most_contacts(pairs.shapes) for pairs in tree.pairs)
-    geoms = np.unique(pair_table(tree)[:, :2])
-    moving = geoms[tree.body_lastdof[tree.geom_bodyid[geoms]] >= 0]
+    geoms = np.unique(geoms_of(tree.all_pairs))
+    moving = geoms[tree.geom_lastdof[geoms] >= 0]
     usual = max(32, sum(_USUAL_CONTACTS[shape] for shape in tree.geom_type[moving]))
     # A flat side that rests on a height field has contacts at every seam.
     flat = sum(

@@ -2,31 +2,17 @@
 
 import dataclasses
 import difflib
-import functools
-import hashlib
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 import jax
-import numpy as np
 
-from pallas_sim.kernels import indexed
 from pallas_sim.pytree import Struct, static
 from pallas_sim.rigid.model.appearance import Appearance, appearance_of
 from pallas_sim.rigid.model.source import Source
-from pallas_sim.rigid.model.tables import (
-    DriveTables,
-    Hulls,
-    LineTables,
-    Pairs,
-    SensorTables,
-    Table,
-    TendonTables,
-)
+from pallas_sim.rigid.model.topology import Topology
 
 Array = jax.Array
-TILE = 4  # loops over DoFs take this many at a time; 4 x 4 accumulators fit the vector registers
-MOST_NUMBERS = 2**24 - 1  # in an array of one environment: a kernel indexes 128 of them with 32 bits
 
 INDEXED = {"qpos": "joint", "qvel": "joint", "act": "actuator", "sensordata": "sensor"}
 CHOICES = {
@@ -36,142 +22,6 @@ CHOICES = {
     "fricmix": ("max", "geometric", "min"),
     "solmix": ("average", "series"),
 }
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Topology:
-    """What is connected to what. DoFs come in depth-first order, so a DoF's descendants follow it."""
-
-    source: Source  # what all the rest is derived from, and what a file holds
-    nq: int
-    nv: int
-    nu: int
-    na: int
-    nbody: int
-    ngeom: int
-    disabled: tuple[str, ...]  # MuJoCo's disable flags, in lower case
-    override: bool  # whether the options' o_* parameters replace every contact's
-    islands: bool  # whether the trees are many enough to be solved apart
-    names: dict[str, tuple[str, ...]]  # of each kind of element; "" for one without a name
-    spans: dict[str, Table]  # (n, 2) for each field of `INDEXED`: the part that belongs to each element
-    optional_leaves: tuple[str, ...]  # those that are not None
-    leaf_shapes: tuple[tuple[int, ...], ...]  # of the System's leaves, for one environment
-
-    # A row for each joint and each body without one: the body, the body that it starts from (its parent, or
-    # for a later joint itself), whether body_pos and body_quat apply, and the joint or else njnt.
-    segments: Table
-    body_lastdof: Table  # the last DoF that moves the body, or -1
-    moving_bodies: Table  # (n, 2): the body and its last DoF
-    body_simple: Table  # 2 for a lone body that only slides along the axes
-    body_parentid: Table
-    mocap_bodies: Table  # (n, 2): the body, and its row in mocap_pos
-    tree_dofs: Table  # (ntree, 2) the span of each tree's DoFs
-    site_bodyid: Table
-    site_type: Table
-
-    jnt_type: Table
-    jnt_limited: Table
-    # Each of these has rows (joint, address in qpos, address in qvel).
-    scalar_joints: Table  # hinges and slides
-    rotations: Table  # ball joints, and the second half of free joints
-    translations: Table  # the first half of free joints
-    scalar_limits: Table
-    loose_bodies: Table  # free joints with no joint below them
-    clamped_joints: Table  # (n, 2): a joint whose total actuator force is limited, and its DoF
-    clamped_actuators: Table  # (n, 3): an actuator on such a joint, the joint and the DoF
-
-    dof_parentid: Table
-    dof_bodyid: Table
-    dof_treeid: Table
-    dof_axes: (
-        Table  # (nv, 4): the joint, which of x, y, z or else -1, whether it turns, whether in world axes
-    )
-    dof_carrier: Table  # the last DoF that turns this one's axis without being part of its rotation, or -1
-    dof_rootbody: Table  # the first body of the DoF's tree that turns, or else its first body
-    dof_depth: Table  # the number of ancestors
-    dof_end: Table  # one past the last descendant
-    dof_path: Table  # (nv, width): the ancestors from the root down, then the DoF itself
-    dof_actgravcomp: Table
-    dof_simplenum: Table
-
-    geom_type: Table
-    geom_bodyid: Table
-    geom_condim: Table
-    geom_priority: Table
-    pair_dim: Table
-    pairs: tuple[Pairs, ...]
-    condim: int  # the most axes that a contact can have, and at least 3
-    hulls: Hulls | None
-    geom_grid: Table  # (ngeom, 4): a height field's number, address in hfield_data, rows and columns
-
-    actuators: tuple[Table, Table, Table]  # rows (actuator, qpos, qvel address) on scalar, ball, free joints
-    actuator_inparent: Table
-    actuator_ctrllimited: Table
-    actuator_forcelimited: Table
-    actuator_on: Table  # not in a disabled group
-    # (n, 2): a servo whose setpoint lies on a circle, and whether it is between sites, not on a ball joint
-    circular_servos: Table
-    activations: (
-        Table  # (n, 5): the actuator, its address in act, its dynamics, whether limited, whether early
-    )
-    reflections: dict[str, Table]  # (n, 2) for "dof" and "tendon": an actuator, and one that it drives
-
-    eq_active0: Table
-    eq_anchors: Table  # (n, 4): an equality between bodies, not sites, whether a weld, and the bodies
-    tendons: TendonTables | None
-    drives: DriveTables | None
-    lines: LineTables | None
-    sensors: SensorTables
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if isinstance(value, np.ndarray):
-                object.__setattr__(self, name, indexed(value))
-
-    @functools.cached_property
-    def _digest(self) -> bytes:
-        # Without the source, so that other colours compile nothing.
-        names = [field.name for field in dataclasses.fields(self) if field.name != "source"]
-        values = jax.tree.leaves([getattr(self, name) for name in names])
-        plain = [(v.shape, _sha(v.tobytes())) if isinstance(v, np.ndarray) else v for v in values]
-        return _sha(repr([plain, *self.sensors.groups]).encode())
-
-    def _cache_key(self) -> bytes:
-        return self._digest
-
-    def __hash__(self) -> int:
-        return hash(self._digest)
-
-    def __eq__(self, other: Any) -> bool:
-        return isinstance(other, Topology) and self._digest == other._digest
-
-    def __repr__(self) -> str:
-        return f"Topology(nq={self.nq}, nv={self.nv}, nu={self.nu}, nbody={self.nbody}, ngeom={self.ngeom})"
-
-    @property
-    def padded_nv(self) -> int:
-        return -(-self.nv // TILE) * TILE
-
-    @property
-    def most_contacts(self) -> int:
-        """The room whose Jacobians still fit one array."""
-        return MOST_NUMBERS // (self.padded_nv * self.condim)
-
-    def enabled(self, *flags: str) -> bool:
-        return not any(flag in self.disabled for flag in flags)
-
-    @property
-    def has_passive_forces(self) -> bool:
-        """MuJoCo turns them all off when both springs and dampers are."""
-        return self.enabled("spring") or self.enabled("damper")
-
-    @property
-    def key_names(self) -> tuple[str, ...]:
-        return self.names["key"]
-
-
-def _sha(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()
 
 
 class Options(Struct):

@@ -1,10 +1,12 @@
 """The constant tables of a model's optional parts. Unless a comment says otherwise they hold int32."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-Table = np.ndarray
+from pallas_sim.kernels import Records, Table
+from pallas_sim.rigid.model import records
 
 FREE, BALL, SLIDE, HINGE = range(4)  # mjtJoint
 PLANE, HFIELD, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH = range(8)  # mjtGeom
@@ -12,29 +14,37 @@ TUBE_VERTEX, CUBE_VERTEX, PRISM_VERTEX = 1, 3, 11  # the first of each in Hulls.
 INTEGRATOR, FILTER, FILTEREXACT = 1, 2, 3  # mjtDyn
 
 
-def table(rows: object, columns: int | None = None) -> Table:
-    array = np.array(rows, np.int32)
-    return array if columns is None else array.reshape(-1, columns)
+def table(values: ArrayLike, dtype: type = np.int32) -> Table:
+    return np.array(values, dtype).view(Table)
 
 
 class Pairs(NamedTuple):
     """The pairs of geoms that may touch, for one combination of shapes."""
 
     shapes: tuple[int, int]
-    table: Table  # (n, 3): the two geoms, and the explicit <pair> or -1
+    table: Records[records.GeomPair]
+
+
+def joined(groups: tuple[Pairs, ...]) -> Records[records.GeomPair]:
+    return sum((group.table for group in groups), Records.of(records.GeomPair, []))
+
+
+def geoms_of(pairs: Records[records.GeomPair]) -> Table:
+    """(n, 2): the two geoms of each pair."""
+    return table(np.column_stack([pairs.columns.geom1, pairs.columns.geom2]))
 
 
 class Pattern(NamedTuple):
-    """Where a sparse Jacobian has entries, and what each is a sum of. `sparse` does the arithmetic."""
+    """Where a sparse Jacobian has entries, and what each is a sum of. See `sparse_jacobian`."""
 
     starts: Table  # (rows + 1,) each row's span of the entries
-    entries: Table  # (n, 2): the row and the DoF
-    pushes: Table  # (n, 4): an entry, its DoF, a load that acts along that DoF, and the load's sign
-    terms: Table  # (n, 2): an entry, and a factor that is added to it
-    copies: Table  # (n, 3): an entry, an entry of the tendons' Jacobian, and the factor between them
-    bodies: Table  # (n, 4): a row, one of its loads, the body that takes it, and the sign
-    tendons: Table  # (n, 3): a row, a tendon that it pulls on, and the factor
-    couplings: Table  # (n, 5): a row, two of its entries, and their place in the mass matrix
+    entries: Records[records.Entry]
+    pushes: Records[records.Push]
+    terms: Records[records.Term]
+    copies: Records[records.Copy]
+    bodies: Records[records.BodyLoad]
+    tendons: Records[records.TendonPull]
+    couplings: Records[records.Coupling]
 
     @property
     def rows(self) -> int:
@@ -43,9 +53,17 @@ class Pattern(NamedTuple):
 
 class TendonTables(NamedTuple):
     pattern: Pattern  # factors are wrap_prm; each straight stretch is a load
-    joints: Table  # (n, 3): a fixed tendon, an address in qpos, and the coefficient's index in wrap_prm
-    stretches: Table  # (n, 4): a spatial tendon, two sites, and the pulley's index in wrap_prm or else -1
-    clamped: Table  # (n, 2): an actuator on a tendon whose total actuator force is limited, and the tendon
+    joints: Records[records.TendonJoint]
+    stretches: Records[records.Stretch]
+    clamped: Records[records.TendonDrive]  # on the tendons whose total actuator force is limited
+
+
+class JointDrives(NamedTuple):
+    """The actuators on joints."""
+
+    scalar: Records[records.JointDrive]  # hinges and slides
+    ball: Records[records.JointDrive]
+    free: Records[records.JointDrive]
 
 
 class DriveTables(NamedTuple):
@@ -53,36 +71,37 @@ class DriveTables(NamedTuple):
 
     pattern: Pattern  # factors are the first gears; row r has the loads 2 r and 2 r + 1
     actuators: Table  # (rows,)
-    tendons: Table  # (n, 2): the actuator and the tendon
-    sites: Table  # (n, 4): the row, the actuator, the site, and the reference site or else -1
+    tendons: Records[records.TendonDrive]
+    sites: Records[records.SiteDrive]
 
 
-class LineTables(NamedTuple):
-    """The constraint rows that have a sparse Jacobian. Each table leads with the first row."""
+class SparseRowTables(NamedTuple):
+    """The constraint rows that have a sparse Jacobian."""
 
     pattern: Pattern  # row r has the factors 3 r to 3 r + 2, and the loads 2 r and 2 r + 1
-    connects: Table  # (n, 6): the equality, its two bodies, and its two sites or else -1
-    welds: Table  # likewise
-    couplers: Table  # (n, 6): the equality, two coordinates and two weights; the second ones may be -1
-    frictions: Table  # (n, 2): the tendon
-    tendon_limits: Table  # (n, 3): the tendon, and which end of its range
-    ball_limits: Table  # (n, 4): the joint, and its addresses in qpos and qvel
+    connects: Records[records.Joining]
+    welds: Records[records.Joining]
+    couplers: Records[records.Coupler]
+    frictions: Records[records.TendonFriction]
+    tendon_limits: Records[records.TendonLimit]
+    ball_limits: Records[records.BallLimit]
 
 
 class Hulls(NamedTuple):
     """Convex forms, scaled to fit the cube from -1 to 1. A geom's size stretches its form."""
 
-    geom_guide: Table  # (ngeom, 2): a mesh's address in `guide`, and the cells along a side of its cube map
-    geom_loaded: Table  # (ngeom, 4) floats: a mesh's size and bounding radius as loaded
+    geom_guide: Records[records.CubeMap]  # (ngeom,)
+    loaded_size: Table  # (ngeom, 3) floats: a mesh's size as loaded
+    loaded_radius: Table  # (ngeom,) floats: its bounding radius then
     guide: Table  # for each cell of a cube map of directions, the vertex that reaches furthest that way
     vertices: Table  # (n, 3) floats: those of a ball, a tube, a cube and a prism, and then the meshes'
-    neighbor_spans: Table  # (vertices, 2) of `neighbors`
-    neighbors: Table  # (n, 4) floats: where a vertex is, and its number
-    corner_spans: Table  # (vertices, 2) of `corners`
-    corners: Table  # (n, 3): a face at the vertex, and the vertices before and after it on that face
-    corner_quads: Table  # (n, 3): the other vertices of a large quadrilateral on that face, or -1
+    neighbor_spans: Table  # (vertices, 2) the start and the stop in `neighbors`
+    neighbors: Records[records.Neighbor]
+    corner_spans: Table  # (vertices, 2) the start and the stop in `corners`
+    corners: Records[records.FaceCorner]
+    corner_quads: Table  # (corners, 3): the other vertices of a large quadrilateral on that face, or -1
     face_normals: Table  # (faces, 3) floats, of any length
-    face_spans: Table  # (faces, 2) of `outlines`
+    face_spans: Table  # (faces, 2) the start and the stop in `outlines`
     outlines: Table  # (n, 3) floats, anticlockwise as seen from outside
     widest_face: int  # the most points that an outline has
 
@@ -90,15 +109,13 @@ class Hulls(NamedTuple):
 class Scenery(NamedTuple):
     """What a rangefinder can see."""
 
-    geoms: Table  # (n, 3): the geom, and for a mesh its span of `clumps`
-    clumps: Table  # (n, 2) spans of `triangles`
-    spheres: Table  # (n, 4) floats: the centre and the radius of each clump
-    triangles: Table  # (n, 3, 3) floats, scaled as the hulls are
+    geoms: Records[records.VisibleGeom]
+    triangles: Table  # (n, 3, 3) floats, scaled as the hulls are, and each mesh's along a Z-curve
 
 
 class SensorTables(NamedTuple):
     size: int  # of sensordata
-    groups: dict[str, Table]  # by kind: rows that lead with the address in sensordata
-    cutoffs: Table  # (n, 3): an address, its sensor, and whether it is cut off from below too
+    groups: dict[str, Records[Any]]  # the sensors that are read alike, by the name of their reader
+    cutoffs: Records[records.Cutoff]
     frame_bodyid: Table  # the world's or a body's own frame, then those of inertias, geoms, sites and cameras
     scenery: Scenery | None

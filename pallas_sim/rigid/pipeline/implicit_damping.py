@@ -12,6 +12,7 @@ from jax import Array, ds
 from pallas_sim.geometry.quaternions import quat_to_mat
 from pallas_sim.geometry.vectors import cross, dot, matvec
 from pallas_sim.kernels import Index, indexed, loop, over
+from pallas_sim.rigid.model.records import Joint
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import Pattern
@@ -35,10 +36,11 @@ def solver(state: State, system: System, smooth: Smooth, mass: Array) -> Callabl
     def solve(force: Array, transposed: bool = False) -> Array:
         force = indexed(force)
 
-        def solve_loose_body(_: Index, address: Index, dof: Index, qacc: Array) -> Array:
-            gyroscopic = _gyroscopic_slope(state, smooth, address, dof)
-            block = _free_block(matrix, dof) + system.opt.timestep * gyroscopic
-            return qacc.at[ds(dof, 6)].set(_solve_small(block.T if transposed else block, force[ds(dof, 6)]))
+        def solve_loose_body(at: Joint, qacc: Array) -> Array:
+            gyroscopic = _gyroscopic_slope(state, smooth, at)
+            block = _free_block(matrix, at.dofadr) + system.opt.timestep * gyroscopic
+            dofs = ds(at.dofadr, 6)
+            return qacc.at[dofs].set(_solve_small(block.T if transposed else block, force[dofs]))
 
         qacc = inertia.back_solve(tree, factor, force)
         if system.opt.integrator != "implicitfast":
@@ -81,8 +83,8 @@ def times(state: State, system: System, smooth: Smooth, x: Array) -> Array:
         run = ds(dof, len(block))
         return product.at[run].add(matvec(block, x[run]))
 
-    def add_loose_body(_: Index, address: Index, dof: Index, product: Array) -> Array:
-        return add_block(dof, _gyroscopic_slope(state, smooth, address, dof), product)
+    def add_loose_body(at: Joint, product: Array) -> Array:
+        return add_block(at.dofadr, _gyroscopic_slope(state, smooth, at), product)
 
     product = smooth.damping * x
     if system.opt.integrator != "implicitfast":
@@ -98,9 +100,9 @@ def times(state: State, system: System, smooth: Smooth, x: Array) -> Array:
 def _sparse_dampers(system: System, smooth: Smooth) -> Iterator[tuple[Pattern, Array, Array]]:
     """The Jacobian and the damping of the tendons, and of the actuators that are not on joints."""
     tree = system.topology
-    if tree.tendons is not None and smooth.tendons is not None:
+    if tree.tendons is not None and smooth.tendons is not None and smooth.tendon_damping is not None:
         yield tree.tendons.pattern, smooth.tendons.jacobian, smooth.tendon_damping
-    if tree.drives is not None:
+    if tree.drives is not None and smooth.actuation.moments is not None:
         yield tree.drives.pattern, smooth.actuation.moments, smooth.actuation.damping[tree.drives.actuators]
 
 
@@ -110,12 +112,13 @@ def _free_block(matrix: Array, dof: Index) -> Array:
     return jnp.stack([jnp.stack([rows[max(i, j)][min(i, j)] for j in range(6)]) for i in range(6)])
 
 
-def _gyroscopic_slope(state: State, smooth: Smooth, address: Index, dof: Index) -> Array:
+def _gyroscopic_slope(state: State, smooth: Smooth, free: Joint) -> Array:
     """The derivative of a free body's bias force by its velocity; left out, a tumbling body gains energy.
 
     With C and I the coupling and rotational blocks of its mass matrix, the bias is ((R w) x C w, w x I w).
     """
-    axes = quat_to_mat(quat_at(state.qpos, address + 3))
+    dof = free.dofadr
+    axes = quat_to_mat(quat_at(state.qpos, free.qposadr + 3))
     spin = state.qvel[ds(dof + 3, 3)]
     turns = [smooth.poses.motion[dof + 3 + k] for k in range(3)]
     momenta = [inertia_times(smooth.links[dof + 5], turn) for turn in turns]

@@ -14,6 +14,7 @@ from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import cross, dot, unit
 from pallas_sim.kernels import Index, empty, indexed, loop, over, plain, when
 from pallas_sim.rigid.model import digits
+from pallas_sim.rigid.model.records import Joint
 from pallas_sim.rigid.model.state import State, Stepped, is_sane
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.pipeline import implicit_damping
@@ -86,19 +87,19 @@ def _displaced(system: System, qpos: Twofold, step: Array) -> Twofold:
     tree = system.topology
     start, step = indexed((qpos.high, step))
 
-    def linear(size: int, _: Index, address: Index, dof: Index, increment: Array) -> Array:
-        return increment.at[ds(address, size)].set(step[ds(dof, size)])
+    def linear(size: int, at: Joint, increment: Array) -> Array:
+        return increment.at[ds(at.qposadr, size)].set(step[ds(at.dofadr, size)])
 
-    def rotation(_: Index, address: Index, dof: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def rotation(at: Joint, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         start, increment = carry
-        quat = start[ds(address, 4)]
+        quat = start[ds(at.qposadr, 4)]
         direction, length = unit(quat)
         # Normalising would round the direction. An increment along the quaternion cannot.
         is_unit = jnp.abs(length - 1) < 0.5
         to_unit_length = quat * (1 / jnp.where(is_unit, length, 1) - 1)
-        turn = quat_mul(direction, quat_exp(step[ds(dof, 3)]) - jnp.array(UPRIGHT, quat.dtype))
-        start = start.at[ds(address, 4)].set(jnp.where(is_unit, quat, direction))
-        return start, increment.at[ds(address, 4)].set(to_unit_length + turn)
+        turn = quat_mul(direction, quat_exp(step[ds(at.dofadr, 3)]) - jnp.array(UPRIGHT, quat.dtype))
+        start = start.at[ds(at.qposadr, 4)].set(jnp.where(is_unit, quat, direction))
+        return start, increment.at[ds(at.qposadr, 4)].set(to_unit_length + turn)
 
     increment = empty((tree.nq,), step.dtype)
     increment = over(tree.scalar_joints, functools.partial(linear, 1), increment)
@@ -111,12 +112,12 @@ def difference(system: System, start: Array, end: Array) -> Array:
     """The step by which `displace` takes `start` to `end`."""
     tree = system.topology
 
-    def linear(size: int, _: Index, address: Index, dof: Index, step: Array) -> Array:
-        return step.at[ds(dof, size)].set(end[ds(address, size)] - start[ds(address, size)])
+    def linear(size: int, at: Joint, step: Array) -> Array:
+        return step.at[ds(at.dofadr, size)].set(end[ds(at.qposadr, size)] - start[ds(at.qposadr, size)])
 
-    def rotation(_: Index, address: Index, dof: Index, step: Array) -> Array:
-        turn = quat_mul(conjugate(quat_at(start, address)), quat_at(end, address))
-        return step.at[ds(dof, 3)].set(quat_log(turn))
+    def rotation(at: Joint, step: Array) -> Array:
+        turn = quat_mul(conjugate(quat_at(start, at.qposadr)), quat_at(end, at.qposadr))
+        return step.at[ds(at.dofadr, 3)].set(quat_log(turn))
 
     step = jnp.zeros(tree.nv, start.dtype)
     step = over(tree.scalar_joints, functools.partial(linear, 1), step)
@@ -227,15 +228,15 @@ def _displacement_rate(system: System, displacement: Array, qvel: Array) -> Arra
     """How fast a displacement grows when the velocity is `qvel`. They differ for rotations (Munthe-Kaas)."""
     displacement, qvel = indexed((displacement, qvel))
 
-    def correct(_: Index, address: Index, dof: Index, rates: Array) -> Array:
-        rotation = displacement[ds(dof, 3)]
-        spin = qvel[ds(dof, 3)]
+    def correct(at: Joint, rates: Array) -> Array:
+        rotation = displacement[ds(at.dofadr, 3)]
+        spin = qvel[ds(at.dofadr, 3)]
         square = dot(rotation, rotation)
         small = square < 0.01  # where the closed form cancels
         half = jnp.sqrt(jnp.where(small, 1, square)) / 2
         series = 1 / 12 + square * (1 / 720 + square * (1 / 30240 + square / 1209600))
         bortz = jnp.where(small, series, (1 - half * jnp.cos(half) / jnp.sin(half)) / (4 * half**2))
         turn = cross(rotation, spin)
-        return rates.at[ds(dof, 3)].set(spin + turn / 2 + bortz * cross(rotation, turn))
+        return rates.at[ds(at.dofadr, 3)].set(spin + turn / 2 + bortz * cross(rotation, turn))
 
     return over(system.topology.rotations, correct, qvel)

@@ -54,7 +54,8 @@ def _farthest(system: System, problem: Problem) -> Array:
     def by_tree(dof: Index, farthest: Array) -> Array:
         return jnp.maximum(farthest, jnp.max(jnp.abs(problem.smooth.poses.origin[dof])))
 
-    jointed = np.setdiff1d(tree.tree_dofs[:, 0], tree.loose_bodies[:, 2])
+    first_dofs, _ = tree.tree_dofs.T
+    jointed = np.setdiff1d(first_dofs, tree.loose_bodies.columns.dofadr)
     farthest = over(jointed, by_tree, jnp.zeros((), problem.qacc_smooth.dtype))
     return loop(0, problem.found.kept, by_contact, farthest) if tree.pairs else farthest
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from pallas_sim.rigid.collision import Found
+from pallas_sim.rigid.collision import ContactBuffer
 from pallas_sim.rigid.constraints.assemble import Constraints, mechanism_rows, rubbing_dofs
 from pallas_sim.rigid.constraints.rows import PerRow
 from pallas_sim.rigid.model.state import State
@@ -28,7 +28,7 @@ class Problem(NamedTuple):
     """All that the constraint solver starts from."""
 
     smooth: Smooth
-    found: Found
+    found: ContactBuffer
     constraints: Constraints
     mass: Mass
     qacc_smooth: Array  # (nv,) the acceleration without constraints
@@ -39,7 +39,7 @@ class Dynamics(NamedTuple):
     solution: Solution
 
 
-def make_constraints(state: State, system: System, smooth: Smooth, found: Found) -> Constraints:
+def make_constraints(state: State, system: System, smooth: Smooth, found: ContactBuffer) -> Constraints:
     """The rows of friction loss, limits, equalities and contacts."""
     rows = mechanism_rows(state, system, smooth.poses, smooth.tendons, rubbing_dofs(system))
     return rows.with_contacts(system, smooth.poses, found, state.qvel)

@@ -4,39 +4,50 @@ The damping is proportional to the squared error, so that steps are short far fr
 it (Sugihara, "Solvability-unconcerned inverse kinematics by the Levenberg-Marquardt method", 2011).
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, ds, lax
 
 from pallas_sim.geometry.quaternions import conjugate, quat_exp, quat_log, quat_mul
 from pallas_sim.geometry.vectors import dot, unit
-from pallas_sim.kernels import Index, choose, get, loop, over, put, when
+from pallas_sim.kernels import Records, choose, loop, over, plain, when
 from pallas_sim.pytree import Struct
+from pallas_sim.rigid.model.records import BallLimit, Joint
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.pipeline.integrators import displace
-from pallas_sim.rigid.queries.frames import Configuration, Marks, point_jacobians
-from pallas_sim.rigid.smooth.kinematics import kinematics
+from pallas_sim.rigid.queries.frames import ChosenFrames, Configuration, point_jacobians
+from pallas_sim.rigid.smooth.kinematics import kinematics, quat_at
+
+Limit = TypeVar("Limit", Joint, BallLimit)
 
 
 class Reached(Struct):
-    qpos: Array  # (nq,)
-    error: Array  # () the length of all errors together, in metres and radians
-    converged: Array  # () bool
+    """What `inverse_kinematics` found. Shapes are those of one goal.
+
+    Attributes:
+        qpos: (nq,) the configuration that came nearest to the goal. It is within the joints' ranges.
+        error: () how far from the goal it is: the length of all errors together, in m and rad.
+        converged: () whether the error is within the tolerance.
+    """
+
+    qpos: Array
+    error: Array
+    converged: Array
 
 
 class Task(NamedTuple):
-    marks: Marks
+    frames: ChosenFrames
     joints: tuple[int, ...]  # those that may move
     iterations: int
 
 
 class Goal(NamedTuple):
     start: Configuration
-    pos: Array | None  # (marks, 3)
-    quat: Array | None  # (marks, 4)
+    pos: Array | None  # (frames, 3)
+    quat: Array | None  # (frames, 4)
     tolerance: Array
 
 
@@ -54,49 +65,60 @@ class _Search(NamedTuple):
     going: Array
 
 
+def _turn_to(goal: Array, quat: Array) -> Array:
+    return quat_log(quat_mul(unit(goal)[0], conjugate(quat)))
+
+
 def _measure(task: Task, goal: Goal, system: System, qpos: Array) -> _Point:
     poses = kinematics(system, qpos, goal.start.mocap)
-    pos, quat = task.marks.poses(system, poses)
+    pos, quat = task.frames.poses(system, poses)
     errors = [] if goal.pos is None else [goal.pos - pos]
     if goal.quat is not None:
-        errors.append(jax.vmap(lambda a, b: quat_log(quat_mul(unit(a)[0], conjugate(b))))(goal.quat, quat))
-    columns = point_jacobians(system, poses, task.marks.bodies(system), pos)
-    columns = columns[:, :, 3 * (goal.pos is None) :][:, :, : 3 * len(errors)]
-    return _Point(qpos, jnp.concatenate(errors, axis=1).reshape(-1), columns.reshape(system.nv, -1))
+        errors.append(jax.vmap(_turn_to)(plain(goal.quat), plain(quat)))
+    first = 3 if goal.pos is None else 0  # the Jacobians have the linear part first
+    columns = point_jacobians(system, poses, task.frames.bodies(system), pos)
+    columns = columns[:, :, first : first + 3 * len(errors)]
+    error = jnp.concatenate(errors, axis=1).reshape(-1)
+    return _Point(qpos=qpos, error=error, columns=columns.reshape(system.nv, -1))
 
 
-def _limits(task: Task, system: System) -> tuple[np.ndarray, np.ndarray]:
-    """The limited hinges and slides that may move, and the ball joints: (joint, address in qpos, DoF)."""
-    tree = system.topology
-    balls = tree.scalar_limits[:0] if tree.lines is None else tree.lines.ball_limits[:, 1:]
-    scalar, balls = (rows[np.isin(rows[:, 0], task.joints)] for rows in (tree.scalar_limits, balls))
-    return scalar, balls
+def _movable(task: Task, limits: Records[Limit]) -> Records[Limit]:
+    return limits.select(np.isin(limits.columns.joint, task.joints))
 
 
 def _within_ranges(task: Task, system: System, qpos: Array) -> Array:
-    def scalar(joint: Index, address: Index, _: Index, qpos: Array) -> Array:
-        value, (low, high) = get(qpos, address), get(system.jnt_range, joint)
-        return put(qpos, jnp.where(value < low, low, jnp.where(value > high, high, value)), address)
+    tree = system.topology
 
-    def ball(joint: Index, address: Index, _: Index, qpos: Array) -> Array:
-        quat, most = unit(get(qpos, address, size=4))[0], jnp.max(get(system.jnt_range, joint))
+    def scalar(at: Joint, qpos: Array) -> Array:
+        value = qpos[at.qposadr]
+        low, high = system.jnt_range[at.joint]
+        return qpos.at[at.qposadr].set(jnp.where(value < low, low, jnp.where(value > high, high, value)))
+
+    def ball(at: BallLimit, qpos: Array) -> Array:
+        quat = quat_at(qpos, at.qposadr)
         axis, angle = unit(quat_log(quat))
-        return put(qpos, jnp.where(angle > most, quat_exp(most * axis), quat), address)
+        most = jnp.max(system.jnt_range[at.joint])
+        return qpos.at[ds(at.qposadr, 4)].set(jnp.where(angle > most, quat_exp(most * axis), quat))
 
-    scalars, balls = _limits(task, system)
-    return over(balls, ball, over(scalars, scalar, qpos))
+    qpos = over(_movable(task, tree.scalar_limits), scalar, qpos)
+    return (
+        qpos if tree.sparse_rows is None else over(_movable(task, tree.sparse_rows.ball_limits), ball, qpos)
+    )
 
 
 def _free_dofs(task: Task, system: System, point: _Point) -> Array:
     """(nv,): 1, or 0 for a DoF that is locked, or that the error presses against its limit."""
+    tree = system.topology
 
-    def press(joint: Index, address: Index, dof: Index, free: Array) -> Array:
-        value, (low, high) = get(point.qpos, address), get(system.jnt_range, joint)
-        pull = dot(get(point.columns, dof), point.error)
-        return put(free, ~(((value <= low) & (pull < 0)) | ((value >= high) & (pull > 0))), dof)
+    def press(at: Joint, free: Array) -> Array:
+        value = point.qpos[at.qposadr]
+        low, high = system.jnt_range[at.joint]
+        pull = dot(point.columns[at.dofadr], point.error)
+        is_pressed = ((value <= low) & (pull < 0)) | ((value >= high) & (pull > 0))
+        return free.at[at.dofadr].set(~is_pressed)
 
-    movable = np.isin(system.topology.dof_axes[:, 0], task.joints)
-    return over(_limits(task, system)[0], press, jnp.asarray(movable, point.qpos.dtype))
+    movable = np.isin(tree.dof_axes.columns.joint, task.joints)
+    return over(_movable(task, tree.scalar_limits), press, jnp.asarray(movable, point.qpos.dtype))
 
 
 def _following(task: Task, system: System, point: _Point, damping: Array) -> Array:
@@ -117,17 +139,24 @@ def reach(task: Task, goal: Goal, system: System) -> Reached:
         best, cost = choose(is_better, (point, cost), (search.best, search.cost))
         caution = jnp.where(is_better, jnp.maximum(search.caution / 2, 0.01), 6 * search.caution)
         going = (cost > goal.tolerance**2) & (caution * cost < 1e6)  # past that, no step helps
-        return _Search(best, cost, _following(task, system, best, caution * cost), caution, going)
+        trial = _following(task, system, best, caution * cost)
+        return _Search(best=best, cost=cost, trial=trial, caution=caution, going=going)
 
     start = _within_ranges(task, system, goal.start.qpos)
-    size = 3 * len(task.marks.numbers) * sum(x is not None for x in (goal.pos, goal.quat))
-    blank = _Point(start, jnp.zeros(size, start.dtype), jnp.zeros((system.nv, size), start.dtype))
+    dtype = start.dtype
+    size = 3 * len(task.frames.numbers) * sum(x is not None for x in (goal.pos, goal.quat))
     first = _Search(
-        blank, jnp.asarray(jnp.inf, start.dtype), start, jnp.ones((), start.dtype), jnp.bool(True)
+        best=_Point(qpos=start, error=jnp.zeros(size, dtype), columns=jnp.zeros((system.nv, size), dtype)),
+        cost=jnp.asarray(jnp.inf, dtype),
+        trial=start,
+        caution=jnp.ones((), dtype),
+        going=jnp.bool(True),
     )
     last = loop(0, task.iterations, lambda _, search: when(search.going, iterate, search), first)
-    # One more step from a solution changes little, but gives a derivative even if the search began there.
     converged = last.cost <= goal.tolerance**2
     return Reached(
-        jnp.where(converged, last.trial, last.best.qpos), jnp.sqrt(lax.stop_gradient(last.cost)), converged
+        # One more step from a solution changes little, but gives a derivative even if the search began there.
+        qpos=jnp.where(converged, last.trial, last.best.qpos),
+        error=jnp.sqrt(lax.stop_gradient(last.cost)),
+        converged=converged,
     )

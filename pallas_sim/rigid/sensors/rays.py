@@ -1,5 +1,7 @@
 """Where a ray first meets a geom. Distances are in multiples of the ray's direction."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -20,8 +22,9 @@ from pallas_sim.geometry.rays import (
     to_triangle,
 )
 from pallas_sim.geometry.vectors import TINY, cross, dot, sign
-from pallas_sim.kernels import Index, choose, get, loop_while, over, when
+from pallas_sim.kernels import Index, choose, indexed, loop_while, over, when
 from pallas_sim.rigid.collision.terrain import Terrain, terrain_of
+from pallas_sim.rigid.model.records import VisibleGeom
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, HFIELD, MESH, PLANE
 from pallas_sim.rigid.smooth.kinematics import Poses, geom_frame
@@ -60,13 +63,15 @@ def _search_terrain(terrain: Terrain, start: Array, way: Array, hit: Hit) -> Hit
         a, b, c = terrain.triangle(terrain.part_at(point))
         is_below = dot(cross(b - a, c - a), point - a) < 0
         hit = nearer(hit, part, distance, (distance >= 0) & (enter <= leave) & is_below)
-    hit, begin = nearer(hit, -3, to_base, True), jnp.maximum(enter, 0)
+    hit = nearer(hit, -3, to_base, True)
+    begin = jnp.maximum(enter, 0)
     cell = terrain.cell_at(start + begin * way)
-    forward, pace = way[:2] >= 0, 1 / jnp.maximum(jnp.abs(way[:2]), 1e-12)
+    forward = way[:2] >= 0
+    pace = 1 / jnp.maximum(jnp.abs(way[:2]), 1e-12)
 
     def going(carry: tuple[Array, Array, Hit]) -> Array:
         cell, reached, hit = carry
-        return jnp.all((cell >= 0) & (cell < terrain.cells)) & (reached <= leave) & (reached < hit[0])
+        return jnp.all((cell >= 0) & (cell < terrain.cells)) & (reached <= leave) & (reached < hit.distance)
 
     def visit(carry: tuple[Array, Array, Hit]) -> tuple[Array, Array, Hit]:
         cell, _, hit = carry
@@ -80,38 +85,58 @@ def _search_terrain(terrain: Terrain, start: Array, way: Array, hit: Hit) -> Hit
     return loop_while(going, visit, (cell, begin, hit))[2]
 
 
-def _local_ray(system: System, poses: Poses, geom: Index, start: Array, way: Array) -> tuple[Array, ...]:
-    shape = Shape(*geom_frame(system, poses, geom), get(system.geom_size, geom))
-    kind = get(system.topology.geom_type, geom)
-    scale = 1 / jnp.where(kind == MESH, jnp.maximum(shape.size, TINY), 1)
-    return kind, shape.size, *(x * scale for x in seen_from(shape, start, way))
+class _LocalRay(NamedTuple):
+    """A ray in a geom's frame. For a mesh it is also scaled, as the triangles are."""
+
+    kind: Index
+    size: Array
+    start: Array
+    way: Array
+
+
+def _local_ray(system: System, poses: Poses, geom: Index, start: Array, way: Array) -> _LocalRay:
+    pos, mat = geom_frame(system, poses, geom)
+    kind, size = system.topology.geom_type[geom], system.geom_size[geom]
+    start, way = seen_from(Shape(pos=pos, mat=mat, size=size), start, way)
+    scale = 1 / jnp.where(kind == MESH, jnp.maximum(size, TINY), 1)
+    return _LocalRay(kind=kind, size=size, start=start * scale, way=way * scale)
 
 
 def _search(system: System, poses: Poses, start: Array, way: Array, body: Index) -> tuple[Array, Hit]:
+    """The nearest geom that is not on `body`, or -1, and the hit there."""
     tree, scenery = system.topology, system.topology.sensors.scenery
     assert scenery is not None
-    kinds = set(tree.geom_type[scenery.geoms[:, 0]].tolist())
+    kinds = set(tree.geom_type[scenery.geoms.columns.geom].tolist())
 
-    def try_geom(geom: Index, first: Index, stop: Index, best: tuple[Array, Hit]) -> tuple[Array, Hit]:
-        kind, size, *ray = _local_ray(system, poses, geom, start, way)
-        hit = when(kind == PLANE, lambda hit: nearer(hit, 0, to_plane(size, *ray), True), best[1])
-        hit = when(
-            (kind > HFIELD) & (kind < MESH),
-            lambda h: nearer(h, 0, to_primitive(kind, size, *ray), True),
-            hit,
-        )
-        if MESH in kinds:
-            near = (kind == MESH) & (first_crossing(through_box(jnp.full(3, 1.001, size.dtype), *ray)) < MISS)
+    def try_geom(visible: VisibleGeom, best: tuple[Array, Hit]) -> tuple[Array, Hit]:
+        ray = _local_ray(system, poses, visible.geom, start, way)
+
+        def on_plane(hit: Hit) -> Hit:
+            return nearer(hit, 0, to_plane(ray.size, ray.start, ray.way), True)
+
+        def on_primitive(hit: Hit) -> Hit:
+            return nearer(hit, 0, to_primitive(ray.kind, ray.size, ray.start, ray.way), True)
+
+        def on_mesh(hit: Hit) -> Hit:
             triangles = scenery.triangles.astype(way.dtype)
-            first, stop = get(scenery.clumps, first)[0], get(scenery.clumps, jnp.maximum(stop - 1, 0))[1]
-            hit = when(near, lambda hit: to_mesh(triangles, first, stop, ray[0], ray[1], hit), hit)
-        if HFIELD in kinds:
-            hit = when(
-                kind == HFIELD, lambda h: _search_terrain(terrain_of(system, geom), ray[0], ray[1], h), hit
-            )
-        return choose((hit[0] < best[1][0]) & (get(tree.geom_bodyid, geom) != body), (geom, hit), best)
+            return to_mesh(triangles, visible.start, visible.stop, ray.start, ray.way, hit)
 
-    return over(scenery.geoms, try_geom, (jnp.int32(-1), (jnp.asarray(MISS, way.dtype), jnp.int32(0))))
+        def on_terrain(hit: Hit) -> Hit:
+            return _search_terrain(terrain_of(system, visible.geom), ray.start, ray.way, hit)
+
+        _, so_far = best
+        hit = when(ray.kind == PLANE, on_plane, so_far)
+        hit = when((ray.kind > HFIELD) & (ray.kind < MESH), on_primitive, hit)
+        if MESH in kinds:
+            to_bounds = first_crossing(through_box(jnp.full(3, 1.001, way.dtype), ray.start, ray.way))
+            hit = when((ray.kind == MESH) & (to_bounds < MISS), on_mesh, hit)
+        if HFIELD in kinds:
+            hit = when(ray.kind == HFIELD, on_terrain, hit)
+        is_better = (hit.distance < so_far.distance) & (tree.geom_bodyid[visible.geom] != body)
+        return choose(is_better, (visible.geom, hit), best)
+
+    miss = Hit(distance=jnp.asarray(MISS, way.dtype), part=jnp.int32(0))
+    return over(scenery.geoms, try_geom, (jnp.int32(-1), miss))
 
 
 def cast(system: System, poses: Poses, start: Array, way: Array, body: Index) -> Array:
@@ -120,18 +145,19 @@ def cast(system: System, poses: Poses, start: Array, way: Array, body: Index) ->
     assert scenery is not None
     if not len(scenery.geoms):
         return -jnp.ones((), way.dtype)
-    geom, (_, part) = _search(*lax.stop_gradient((system, poses, start, way)), body)
-    kind, size, *ray = _local_ray(system, poses, jnp.maximum(geom, 0), start, way)
-    distance = jnp.where(kind == PLANE, to_plane(size, *ray), to_primitive(kind, size, *ray))
+    geom, hit = _search(*lax.stop_gradient((system, poses, start, way)), body)
+    kind, size, start, way = _local_ray(system, poses, jnp.maximum(geom, 0), start, way)
+    distance = jnp.where(kind == PLANE, to_plane(size, start, way), to_primitive(kind, size, start, way))
     if len(scenery.triangles):
-        corners = get(scenery.triangles.astype(way.dtype), jnp.maximum(part, 0))
-        distance = jnp.where(kind == MESH, to_triangle(corners, *ray)[0], distance)
+        corners = scenery.triangles.astype(way.dtype)[jnp.maximum(hit.part, 0)]
+        distance = jnp.where(kind == MESH, to_triangle(corners, start, way)[0], distance)
+
+    def on_terrain(_: Array) -> Array:
+        terrain = terrain_of(system, jnp.maximum(geom, 0))
+        on_top = to_triangle(terrain.triangle(jnp.maximum(hit.part, 0)), start, way)[0]
+        on_side = indexed(_terrain_sides(terrain, start, way))[jnp.maximum(-1 - hit.part, 0)]
+        return jnp.where(hit.part < 0, on_side, on_top)
+
     if np.any(tree.geom_type == HFIELD):
-
-        def on_terrain(_: Array) -> Array:
-            terrain = terrain_of(system, jnp.maximum(geom, 0))
-            on_top = to_triangle(terrain.triangle(jnp.maximum(part, 0)), *ray)[0]
-            return jnp.where(part < 0, get(_terrain_sides(terrain, *ray), jnp.maximum(-1 - part, 0)), on_top)
-
         distance = when(kind == HFIELD, on_terrain, distance)
     return jnp.where(geom < 0, -1, distance)

@@ -2,51 +2,63 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ds
 
 from pallas_sim.geometry.colliders.shapes import Shape
 from pallas_sim.geometry.quaternions import conjugate, quat_mul, quat_to_mat, rotate
-from pallas_sim.geometry.vectors import cross, unit
-from pallas_sim.kernels import Index, add, get, get_all, over, put, when
+from pallas_sim.geometry.rays import MISS, seen_from
+from pallas_sim.geometry.vectors import cross
+from pallas_sim.kernels import Index, Records, over, when
 from pallas_sim.rigid.constraints.assemble import limit_violation
 from pallas_sim.rigid.constraints.reactions import Pressed
+from pallas_sim.rigid.model.records import Cutoff, FrameSensor, JointLimitSensor, RowLimitSensor, Sensor
 from pallas_sim.rigid.sensors import rays
 from pallas_sim.rigid.sensors.readings import Readings
-from pallas_sim.rigid.smooth.kinematics import site_pose
+from pallas_sim.rigid.smooth.kinematics import quat_at, site_pose
 from pallas_sim.rigid.smooth.motion import carried
 
-Reader = Callable[..., Array]  # from a row of its group, without the address, to the value
+# From a record of its group to that sensor's value: a number or a vector. Each function below that makes a
+# reader first asks `Readings` for what its sensors share.
+Reader = Callable[[Any], Array]
+
+
+def _copy(now: Readings, kind: str) -> Reader:
+    vector = now.vector(kind)
+    return lambda sensor: vector[sensor.source]
 
 
 def _ball_quat(now: Readings, _: str) -> Reader:
-    return lambda address: unit(get(now.state.qpos, address, size=4))[0]
+    return lambda sensor: quat_at(now.state.qpos, sensor.source)
 
 
 def _frame_pose(now: Readings, kind: str) -> Reader:
     frames = now.frames
 
-    def read(frame: Index, base: Index, axis: Index = 0) -> Array:
-        (_, (pos, quat)), (_, (origin, turn)) = frames(frame), frames(base)
+    def read(sensor: FrameSensor) -> Array:
+        own, reference = frames(sensor.frame).pose, frames(sensor.reference).pose
         if kind == "framepos":
-            return rotate(conjugate(turn), pos - origin)
-        quat = quat_mul(conjugate(turn), quat)
-        return quat if kind == "framequat" else rotate(quat, (np.arange(3, dtype=np.int32) == axis) + 0 * pos)
+            return rotate(conjugate(reference.quat), own.pos - reference.pos)
+        quat = quat_mul(conjugate(reference.quat), own.quat)
+        if kind == "framequat":
+            return quat
+        return rotate(quat, (np.arange(3, dtype=np.int32) == sensor.axis) + 0 * own.pos)
 
     return read
 
 
 def _frame_velocity(now: Readings, kind: str) -> Reader:
-    frames, velocities = now.frames, now.rates[0]
+    frames, velocities = now.frames, now.rates.velocities
 
-    def read(frame: Index, base: Index) -> Array:
-        (last, (pos, _)), (carrier, (_, turn)) = frames(frame), frames(base)
-        own, moving = (
-            carried(now.poses, velocities, dof, pos)[kind == "framelinvel"] for dof in (last, carrier)
-        )
-        return rotate(conjugate(turn), own - moving)
+    def read(sensor: FrameSensor) -> Array:
+        frame, reference = frames(sensor.frame), frames(sensor.reference)
+        own = carried(now.poses, velocities, frame.lastdof, frame.pose.pos)
+        moving = carried(now.poses, velocities, reference.lastdof, frame.pose.pos)
+        relative = own.linear - moving.linear if kind == "framelinvel" else own.angular - moving.angular
+        return rotate(conjugate(reference.pose.quat), relative)
 
     return read
 
@@ -54,9 +66,10 @@ def _frame_velocity(now: Readings, kind: str) -> Reader:
 def _frame_acceleration(now: Readings, kind: str) -> Reader:
     frames, rates = now.frames, now.rates
 
-    def read(frame: Index, _: Index) -> Array:
-        last, (pos, _) = frames(frame)
-        return now.felt(rates, last, pos)[kind == "framelinacc"]
+    def read(sensor: FrameSensor) -> Array:
+        frame = frames(sensor.frame)
+        felt = now.felt(rates, frame.lastdof, frame.pose.pos)
+        return felt.linear if kind == "framelinacc" else felt.angular
 
     return read
 
@@ -64,52 +77,58 @@ def _frame_acceleration(now: Readings, kind: str) -> Reader:
 def _on_site(now: Readings, kind: str) -> Reader:
     """The sensors that report a vector in their site's axes."""
     system, tree = now.system, now.system.topology
-    rates, wrenches = now.rates, now.joint_wrenches if kind in ("force", "torque") else None
+    rates = now.rates
+    wrenches = now.joint_wrenches if kind in ("force", "torque") else None
 
     def in_world(body: Index, pos: Array) -> Array:
-        last = get(tree.body_lastdof, body)
-        if kind in ("gyro", "velocimeter"):
-            return carried(now.poses, rates[0], last, pos)[kind == "velocimeter"]
-        if wrenches is None:
-            return now.felt(rates, last, pos)[1] if kind == "accelerometer" else system.opt.magnetic
-        torque, force = jnp.split(get(wrenches, body), 2)
-        return force if kind == "force" else torque + cross(get(now.poses.xipos, body) - pos, force)
+        if wrenches is not None:
+            torque, force = jnp.split(wrenches[body], 2)
+            return force if kind == "force" else torque + cross(now.poses.xipos[body] - pos, force)
+        if kind == "magnetometer":
+            return system.opt.magnetic
+        if kind == "accelerometer":
+            return now.felt(rates, tree.body_lastdof[body], pos).linear
+        velocity = carried(now.poses, rates.velocities, tree.body_lastdof[body], pos)
+        return velocity.linear if kind == "velocimeter" else velocity.angular
 
-    def read(site: Index) -> Array:
-        pos, quat = site_pose(system, now.poses, site)
-        return rotate(conjugate(quat), in_world(get(tree.site_bodyid, site), pos))
+    def read(sensor: Sensor) -> Array:
+        site = site_pose(system, now.poses, sensor.source)
+        return rotate(conjugate(site.quat), in_world(tree.site_bodyid[sensor.source], site.pos))
 
     return read
 
 
 def _rangefinder(now: Readings, _: str) -> Reader:
-    def read(site: Index) -> Array:
-        pos, quat = site_pose(now.system, now.poses, site)
-        body = get(now.system.topology.site_bodyid, site)
-        return rays.cast(now.system, now.poses, pos, quat_to_mat(quat)[:, 2], body)
+    def read(sensor: Sensor) -> Array:
+        site = site_pose(now.system, now.poses, sensor.source)
+        body = now.system.topology.site_bodyid[sensor.source]
+        return rays.cast(now.system, now.poses, site.pos, quat_to_mat(site.quat)[:, 2], body)
 
     return read
 
 
-def _one_of(which: Index, violation: Array, velocity: Array, force: Array) -> Array:
-    return jnp.where(which == 0, violation, jnp.where(which == 1, velocity, force))
+def _one_of(quantity: Index, violation: Array, velocity: Array, force: Array) -> Array:
+    return jnp.where(quantity == 0, violation, jnp.where(quantity == 1, velocity, force))
 
 
 def _scalar_limit(now: Readings, _: str) -> Reader:
-    forces = now.limit_forces
+    at_lower, at_upper = now.limit_forces
 
-    def read(which: Index, joint: Index, address: Index, dof: Index) -> Array:
-        low, high = (limit_violation(now.system, now.state.qpos, end, joint, address) for end in (0, 1))
-        violation, speed = jnp.where(low < 0, low, high), get(now.state.qvel, dof)
-        force = jnp.where(low < 0, *get_all(forces, dof))
-        value = _one_of(which, violation, jnp.where(low < 0, speed, -speed), force)
+    def read(sensor: JointLimitSensor) -> Array:
+        qpos, dof = now.state.qpos, sensor.dofadr
+        low, high = (limit_violation(now.system, qpos, end, sensor.joint, sensor.qposadr) for end in (0, 1))
+        violation = jnp.where(low < 0, low, high)
+        speed = now.state.qvel[dof]
+        force = jnp.where(low < 0, at_lower[dof], at_upper[dof])
+        value = _one_of(sensor.quantity, violation, jnp.where(low < 0, speed, -speed), force)
         return jnp.where(violation < 0, value, 0)
 
     return read
 
 
+# By the name of a group. One that is not here copies entries of the `Readings.vector` of its name.
 _READERS: dict[str, Callable[[Readings, str], Reader]] = {
-    "unknown": lambda now, _: lambda: jnp.full((), jnp.nan),
+    "unknown": lambda now, _: lambda sensor: jnp.full((), jnp.nan),
     "ballquat": _ball_quat,
     "rangefinder": _rangefinder,
     "scalar_limit": _scalar_limit,
@@ -120,61 +139,66 @@ _READERS: dict[str, Callable[[Readings, str], Reader]] = {
 }
 
 
-def _line_limits(now: Readings, table: np.ndarray, values: Array) -> Array:
-    lines, forces = now.reactions.rows.lines, now.line_forces
-    assert lines is not None
+def _row_limits(now: Readings, sensors: Records[RowLimitSensor], values: Array) -> Array:
+    """A sensor on a tendon has a record for each end of the range, and one that is reached sets its value."""
+    sparse, forces = now.reactions.rows.sparse, now.sparse_forces
+    assert sparse is not None
 
-    def read(address: Index, which: Index, row: Index, values: Array) -> Array:
-        violation = get(lines.terms.violation, row)
-        value = _one_of(which, violation, get(lines.velocity, row), get(forces, row))
-        return put(values, jnp.where(violation < 0, value, get(values, address)), address)
+    def read(sensor: RowLimitSensor, values: Array) -> Array:
+        violation = sparse.terms.violation[sensor.row]
+        value = _one_of(sensor.quantity, violation, sparse.velocity[sensor.row], forces[sensor.row])
+        return values.at[sensor.address].set(jnp.where(violation < 0, value, values[sensor.address]))
 
-    return over(table, read, values)
+    return over(sensors, read, values)
 
 
-def _touches(now: Readings, table: np.ndarray, values: Array) -> Array:
+def _touches(now: Readings, sensors: Records[Sensor], values: Array) -> Array:
     """A contact of the site's body counts if its normal, followed outwards, meets the site."""
     system, tree = now.system, now.system.topology
 
     def press(_: Index, pressed: Pressed, values: Array) -> Array:
-        first, second = (get(tree.geom_bodyid, geom) for geom in pressed.contact.geoms)
+        first, second = (tree.geom_bodyid[geom] for geom in pressed.contact.geoms)
 
-        def feel(address: Index, site: Index, values: Array) -> Array:
-            body = get(tree.site_bodyid, site)
+        def feel(sensor: Sensor, values: Array) -> Array:
+            site = sensor.source
+            body = tree.site_bodyid[site]
 
             def test(values: Array) -> Array:
                 pos, quat = site_pose(system, now.poses, site)
-                zone = Shape(pos, quat_to_mat(quat), get(system.site_size, site))
+                zone = Shape(pos=pos, mat=quat_to_mat(quat), size=system.site_size[site])
                 outwards = jnp.where(body == second, -1, 1) * pressed.touch.normal
-                ray = rays.seen_from(zone, pressed.touch.pos, outwards)
-                meets = rays.to_primitive(get(tree.site_type, site), zone.size, *ray) < rays.MISS
-                return add(values, jnp.where(meets, pressed.force[0], 0), address)
+                start, way = seen_from(zone, pressed.touch.pos, outwards)
+                meets = rays.to_primitive(tree.site_type[site], zone.size, start, way) < MISS
+                return values.at[sensor.address].add(jnp.where(meets, pressed.force[0], 0))
 
             return when((body == first) | (body == second), test, values)
 
-        return over(table, feel, values)
+        return over(sensors, feel, values)
 
     return now.reactions.over_contacts(press, values)
 
 
-def _store(read: Reader, address: Index, *rest: Index) -> Array:
-    *row, values = rest
-    return put(values, read(*row), address)
+def _store(read: Reader, sensor: Sensor | FrameSensor | JointLimitSensor, values: Array) -> Array:
+    value = read(sensor)
+    return values.at[ds(sensor.address, len(value)) if value.ndim else sensor.address].set(value)
 
 
 def read_sensors(now: Readings) -> Array:
     tables = now.system.topology.sensors
     values = jnp.zeros(tables.size, now.state.qpos.dtype)
-    for kind, table in tables.groups.items():
-        if kind in ("touch", "line_limit"):
-            values = (_touches if kind == "touch" else _line_limits)(now, table, values)
+    for kind, sensors in tables.groups.items():
+        if kind == "touch":
+            values = _touches(now, sensors, values)
+        elif kind == "row_limit":
+            values = _row_limits(now, sensors, values)
         else:
-            read = _READERS[kind](now, kind) if kind in _READERS else functools.partial(get, now.vector(kind))
-            values = over(table, functools.partial(_store, read), values)
+            read = _READERS.get(kind, _copy)(now, kind)
+            values = over(sensors, functools.partial(_store, read), values)
 
-    def cut_off(address: Index, sensor: Index, both_ways: Index, values: Array) -> Array:
-        value, most = get(values, address), get(now.system.sensor_cutoff, sensor)
-        held = jnp.where(value > most, most, jnp.where((both_ways != 0) & (value < -most), -most, value))
-        return put(values, jnp.where(most > 0, held, value), address)
+    def cut_off(cutoff: Cutoff, values: Array) -> Array:
+        value, most = values[cutoff.address], now.system.sensor_cutoff[cutoff.sensor]
+        is_too_low = (cutoff.is_signed != 0) & (value < -most)
+        held = jnp.where(value > most, most, jnp.where(is_too_low, -most, value))
+        return values.at[cutoff.address].set(jnp.where(most > 0, held, value))
 
     return over(tables.cutoffs, cut_off, values)

@@ -3,21 +3,33 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array, ds
 
+from pallas_sim.geometry.quaternions import UPRIGHT
 from pallas_sim.geometry.vectors import TINY, cross, dot, matvec, vecmat
-from pallas_sim.kernels import Index, add, get, get_all, loop, over, put
+from pallas_sim.kernels import Index, empty, indexed, loop, over, row
 from pallas_sim.rigid.constraints.reactions import Pressed, Reactions
+from pallas_sim.rigid.model.records import BodyLoad, Branch, TendonDrive, TendonPull
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import Pattern
 from pallas_sim.rigid.smooth.dynamics import Smooth
 from pallas_sim.rigid.smooth.forces import gravity_of, mass_times
 from pallas_sim.rigid.smooth.kinematics import Pose, Poses, attached, inertial_axes
-from pallas_sim.rigid.smooth.motion import carried, link_rates, point_acceleration
+from pallas_sim.rigid.smooth.motion import LinkRates, PointMotion, carried, link_rates, point_acceleration
+
+
+class SensedFrame(NamedTuple):
+    pose: Pose
+    lastdof: Index  # the last DoF that moves it
+
+
+class _Subtrees(NamedTuple):
+    mass: Array  # (nbody, 1) at least TINY
+    center: Array  # (nbody, 3) of mass, as seen from that of the first body
 
 
 @dataclasses.dataclass
@@ -37,118 +49,126 @@ class Readings:
         return self.smooth.poses
 
     def vector(self, name: str) -> Array:
-        """An array from which sensors copy entries."""
+        """An array from which sensors copy entries: one that is at hand, or the property of this name."""
         actuation, tendons = self.smooth.actuation, self.smooth.tendons
-        known = {"qpos": self.state.qpos, "qvel": self.state.qvel, "time": self.state.time}
-        known |= {"qfrc_actuator": actuation.qfrc, "actuator_force": actuation.force}
-        known |= {"actuator_length": actuation.length, "actuator_velocity": actuation.velocity}
+        at_hand = {
+            "qpos": self.state.qpos,
+            "qvel": self.state.qvel,
+            "time": self.state.time,
+            "qfrc_actuator": actuation.qfrc,
+            "actuator_force": actuation.force,
+            "actuator_length": actuation.length,
+            "actuator_velocity": actuation.velocity,
+        }
         if tendons is not None:
-            known |= {"ten_length": tendons.length, "ten_velocity": tendons.velocity}
-        return (known[name] if name in known else getattr(self, name)).reshape(-1)
+            at_hand |= {"ten_length": tendons.length, "ten_velocity": tendons.velocity}
+        return indexed((at_hand[name] if name in at_hand else getattr(self, name)).reshape(-1))
 
     @functools.cached_property
-    def frames(self) -> Callable[[Index], tuple[Index, Pose]]:
-        """A function from a frame's number to the last DoF that moves it, and its pose."""
+    def frames(self) -> Callable[[Index], SensedFrame]:
+        """A function of a frame's number, as `SensorTables.frame_bodyid` counts them."""
         system, tree = self.system, self.system.topology
-        own = jnp.zeros_like(system.body_pos), jnp.zeros_like(system.body_quat).at[:, 0].set(1)
-        pos = jnp.concatenate([own[0], system.body_ipos, system.geom_pos, system.site_pos, system.cam_pos])
-        quat = jnp.concatenate(
-            [own[1], system.body_iquat, system.geom_quat, system.site_quat, system.cam_quat]
+        origins = jnp.zeros_like(system.body_pos)
+        upright = jnp.tile(jnp.array(UPRIGHT, origins.dtype), (tree.nbody, 1))
+        local = Pose(
+            pos=jnp.concatenate(
+                [origins, system.body_ipos, system.geom_pos, system.site_pos, system.cam_pos]
+            ),
+            quat=jnp.concatenate(
+                [upright, system.body_iquat, system.geom_quat, system.site_quat, system.cam_quat]
+            ),
         )
 
-        def frame(k: Index) -> tuple[Index, Pose]:
-            body = get(tree.sensors.frame_bodyid, k)
-            return get(tree.body_lastdof, body), attached(self.poses, body, get_all((pos, quat), k))
+        def frame(k: Index) -> SensedFrame:
+            body = tree.sensors.frame_bodyid[k]
+            return SensedFrame(
+                pose=attached(self.poses, body, row(local, k)), lastdof=tree.body_lastdof[body]
+            )
 
         return frame
 
     @functools.cached_property
-    def rates(self) -> tuple[Array, Array]:
+    def rates(self) -> LinkRates:
         return link_rates(self.system.topology, self.poses, self.state.qvel, self.reactions.qacc)
 
-    def felt(self, rates: tuple[Array, Array], last: Index, point: Array) -> tuple[Array, Array]:
-        """The angular acceleration of a point, and the linear one less gravity."""
+    def felt(self, rates: LinkRates, last: Index, point: Array) -> PointMotion:
+        """The acceleration of a point, less gravity."""
         angular, linear = point_acceleration(self.poses, rates, last, point)
-        return angular, linear - gravity_of(self.system)
+        return PointMotion(angular=angular, linear=linear - gravity_of(self.system))
 
     def _per_body(self, size: int, value: Callable[[Index], Array]) -> Array:
-        room = lax.empty((self.system.nbody, size), self.state.qpos.dtype)
-        return loop(0, self.system.nbody, lambda body, out: put(out, value(body), body), room)
+        room = empty((self.system.nbody, size), self.state.qpos.dtype)
+        return loop(0, self.system.nbody, lambda body, out: out.at[body].set(value(body)), room)
 
     def _over_subtrees(self, values: Array, shifted: Callable[[Array, Array], Array]) -> Array:
         """Sums up the tree. `shifted(value, arm)` refers a child's value to its parent's centre of mass."""
-        tree, xipos = self.system.topology, self.poses.xipos
 
-        def pass_up(body: Index, parent: Index, values: Array) -> Array:
-            return add(values, shifted(get(values, body), get(xipos, body) - get(xipos, parent)), parent)
+        def pass_up(branch: Branch, values: Array) -> Array:
+            arm = self.poses.xipos[branch.child] - self.poses.xipos[branch.parent]
+            return values.at[branch.parent].add(shifted(values[branch.child], arm))
 
-        edges = np.column_stack([np.arange(tree.nbody, dtype=np.int32), tree.body_parentid])
-        return over(edges[:0:-1], pass_up, values)
+        return over(self.system.topology.body_branches, pass_up, values)
 
     def _total_wrenches(self, wrenches: Array) -> Array:
         """(nbody, 6), torque first: each subtree's sum, about its first body's centre of mass."""
-        return self._over_subtrees(
-            wrenches, lambda x, arm: jnp.concatenate([x[:3] + cross(arm, x[3:]), x[3:]])
-        )
+
+        def shifted(wrench: Array, arm: Array) -> Array:
+            return jnp.concatenate([wrench[:3] + cross(arm, wrench[3:]), wrench[3:]])
+
+        return self._over_subtrees(wrenches, shifted)
 
     @functools.cached_property
-    def _masses(self) -> tuple[Array, Array]:
-        """Each subtree's mass, at least TINY, and its centre as seen from the first body's."""
-        own = self._per_body(4, lambda body: jnp.pad(get(self.system.body_mass, body, size=1), (3, 0)))
+    def _subtrees(self) -> _Subtrees:
+        # Each row is a first moment and then a mass.
+        own = self._per_body(4, lambda body: jnp.pad(self.system.body_mass[ds(body, 1)], (3, 0)))
         sums = self._over_subtrees(own, lambda x, arm: jnp.append(x[:3] + x[3] * arm, x[3]))
         mass = jnp.maximum(sums[:, 3:], TINY)
-        return mass, sums[:, :3] / mass
+        return _Subtrees(mass=mass, center=sums[:, :3] / mass)
 
     @property
     def subtree_com(self) -> Array:
-        return self.poses.in_world(self.poses.xipos + self._masses[1])
+        return self.poses.in_world(self.poses.xipos + self._subtrees.center)
 
     def _spin_momentum(self, body: Index, spin: Array) -> Array:
         axes = inertial_axes(self.system, self.poses, body)
-        return matvec(axes, get(self.system.body_inertia, body) * vecmat(spin, axes))
-
-    def _center(self, body: Index) -> tuple[Index, Array]:
-        return get(self.system.topology.body_lastdof, body), get(self.poses.xipos, body)
+        return matvec(axes, self.system.body_inertia[body] * vecmat(spin, axes))
 
     @functools.cached_property
     def _momenta(self) -> Array:
-        velocities = self.rates[0]
+        velocities = self.rates.velocities
 
         def momentum(body: Index) -> Array:
-            spin, velocity = carried(self.poses, velocities, *self._center(body))
-            return jnp.concatenate(
-                [self._spin_momentum(body, spin), get(self.system.body_mass, body) * velocity]
-            )
+            last = self.system.topology.body_lastdof[body]
+            spin, velocity = carried(self.poses, velocities, last, self.poses.xipos[body])
+            return jnp.concatenate([self._spin_momentum(body, spin), self.system.body_mass[body] * velocity])
 
         return self._total_wrenches(self._per_body(6, momentum))
 
     @property
     def subtree_linvel(self) -> Array:
-        return self._momenta[:, 3:] / self._masses[0]
+        return self._momenta[:, 3:] / self._subtrees.mass
 
     @property
     def subtree_angmom(self) -> Array:
-        return self._momenta[:, :3] - jnp.cross(self._masses[1], self._momenta[:, 3:])
+        return self._momenta[:, :3] - jnp.cross(self._subtrees.center, self._momenta[:, 3:])
 
     @property
     def kinetic_energy(self) -> Array:
-        return (
-            dot(self.state.qvel, mass_times(self.system, self.poses, self.smooth.links, self.state.qvel)) / 2
-        )
+        qvel = self.state.qvel
+        return dot(qvel, mass_times(self.system, self.poses, self.smooth.links, qvel)) / 2
 
     @property
     def ten_actuator_force(self) -> Array:
-        drives, force = self.system.topology.drives, self.smooth.actuation.force
-        totals = jnp.zeros_like(self.system.tendon_margin)
-        return (
-            totals
-            if drives is None
-            else over(drives.tendons, lambda k, t, x: add(x, get(force, k), t), totals)
-        )
+        def add_up(drive: TendonDrive, totals: Array) -> Array:
+            return totals.at[drive.tendon].add(self.smooth.actuation.force[drive.actuator])
+
+        drives = self.system.topology.drives
+        zeros = jnp.zeros_like(self.system.tendon_margin)
+        return zeros if drives is None else over(drives.tendons, add_up, zeros)
 
     @functools.cached_property
-    def line_forces(self) -> Array:
-        return self.reactions.on_lines()
+    def sparse_forces(self) -> Array:
+        return self.reactions.on_sparse_rows()
 
     @functools.cached_property
     def limit_forces(self) -> tuple[Array, Array]:
@@ -157,64 +177,66 @@ class Readings:
         return add_up(lambda x: jnp.where(x > 0, x, 0)), add_up(lambda x: jnp.where(x < 0, -x, 0))
 
     def _take(self, wrenches: Array, body: Index, torque: Array, force: Array, point: Array) -> Array:
-        moment = torque + cross(point - get(self.poses.xipos, body), force)
-        return add(wrenches, -jnp.concatenate([moment, force]), body)
+        moment = torque + cross(point - self.poses.xipos[body], force)
+        return wrenches.at[body].add(-jnp.concatenate([moment, force]))
 
     def _take_loads(self, wrenches: Array, pattern: Pattern, loads: Array, forces: Array) -> Array:
-        def take(row: Index, load: Index, body: Index, sign: Index, wrenches: Array) -> Array:
-            (torque, force, point), size = get(loads, load), get(forces, row) * sign.astype(forces.dtype)
-            return self._take(wrenches, body, size * torque, size * force, point)
+        def take(taken: BodyLoad, wrenches: Array) -> Array:
+            torque, force, point = indexed(loads)[taken.load]
+            size = forces[taken.row] * taken.sign.astype(forces.dtype)
+            return self._take(wrenches, taken.body, size * torque, size * force, point)
 
         return over(pattern.bodies, take, wrenches)
 
     def _tendon_forces(self) -> Array:
-        tree, total, lines = self.system.topology, self.smooth.tendon_force, self.reactions.rows.lines
-        pulls = []
+        """The passive ones, and those of the actuators and the constraints that pull on tendons."""
+        tree, sparse = self.system.topology, self.reactions.rows.sparse
+
+        def add_pulls(pattern: Pattern, forces: Array, factors: Array, totals: Array) -> Array:
+            forces, factors = indexed((forces, factors))
+
+            def add_pull(pull: TendonPull, totals: Array) -> Array:
+                return totals.at[pull.tendon].add(forces[pull.row] * factors[pull.factor])
+
+            return over(pattern.tendons, add_pull, totals)
+
+        totals = self.smooth.tendon_force
+        assert totals is not None
         if tree.drives is not None:
             forces = self.smooth.actuation.force[tree.drives.actuators]
-            pulls.append((tree.drives.pattern, forces, self.system.actuator_gear[:, 0]))
-        if tree.lines is not None and lines is not None:
-            pulls.append((tree.lines.pattern, self.line_forces, lines.terms.factors.reshape(-1)))
-
-        def pull(
-            forces: Array, factors: Array, row: Index, tendon: Index, factor: Index, total: Array
-        ) -> Array:
-            return add(total, get(forces, row) * get(factors, factor), tendon)
-
-        for pattern, forces, factors in pulls:
-            total = over(pattern.tendons, functools.partial(pull, forces, factors), total)
-        return total
+            totals = add_pulls(tree.drives.pattern, forces, self.system.actuator_gear[:, 0], totals)
+        if tree.sparse_rows is not None and sparse is not None:
+            factors = sparse.terms.factors.reshape(-1)
+            totals = add_pulls(tree.sparse_rows.pattern, self.sparse_forces, factors, totals)
+        return totals
 
     @functools.cached_property
     def joint_wrenches(self) -> Array:
         """What each body's parent exerts on it: all that its subtree needs, less what acts from outside."""
-        tree, rates, lines = self.system.topology, self.rates, self.reactions.rows.lines
+        tree, rates = self.system.topology, self.rates
+        sparse, tendons = self.reactions.rows.sparse, self.smooth.tendons
 
         def needed(body: Index) -> Array:
-            spin, (angular, linear) = (
-                carried(self.poses, rates[0], *self._center(body))[0],
-                self.felt(rates, *self._center(body)),
-            )
-            torque = self._spin_momentum(body, angular) + cross(spin, self._spin_momentum(body, spin))
-            applied = get(self.state.xfrc_applied, body)
-            return jnp.concatenate(
-                [torque - applied[3:], get(self.system.body_mass, body) * linear - applied[:3]]
-            )
+            last, center = tree.body_lastdof[body], self.poses.xipos[body]
+            spin = carried(self.poses, rates.velocities, last, center).angular
+            felt = self.felt(rates, last, center)
+            torque = self._spin_momentum(body, felt.angular) + cross(spin, self._spin_momentum(body, spin))
+            force = self.system.body_mass[body] * felt.linear
+            applied = self.state.xfrc_applied[body]
+            return jnp.concatenate([torque - applied[3:], force - applied[:3]])
 
         def press(_: Index, pressed: Pressed, wrenches: Array) -> Array:
             force, torque = pressed.in_world()
             for sign, geom in zip((-1, 1), pressed.contact.geoms):
-                body = get(tree.geom_bodyid, geom)
+                body = tree.geom_bodyid[geom]
                 wrenches = self._take(wrenches, body, sign * torque, sign * force, pressed.contact.pos)
             return wrenches
 
         wrenches = self.reactions.over_contacts(press, self._per_body(6, needed))
-        if tree.lines is not None and lines is not None:
-            loads = lines.terms.loads.reshape(-1, 3, 3)
-            wrenches = self._take_loads(wrenches, tree.lines.pattern, loads, self.line_forces)
-        if tree.tendons is not None and self.smooth.tendons is not None:
-            wrenches = self._take_loads(
-                wrenches, tree.tendons.pattern, self.smooth.tendons.loads, self._tendon_forces()
-            )
+        if tree.sparse_rows is not None and sparse is not None:
+            loads = sparse.terms.loads.reshape(-1, 3, 3)
+            wrenches = self._take_loads(wrenches, tree.sparse_rows.pattern, loads, self.sparse_forces)
+        if tree.tendons is not None and tendons is not None:
+            wrenches = self._take_loads(wrenches, tree.tendons.pattern, tendons.loads, self._tendon_forces())
         # As in MuJoCo, what acts on the world itself does not count.
-        return self._total_wrenches(put(wrenches, jnp.zeros(6, wrenches.dtype), 0))
+        return self._total_wrenches(wrenches.at[0].set(0))

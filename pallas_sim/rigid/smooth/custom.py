@@ -1,18 +1,21 @@
 """A user's own forces and actuators, which are traced into the step's kernel."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.typing import ArrayLike
 
-from pallas_sim.kernels import Index, get, get_all, loop, numbered, over, put, put_all
+from pallas_sim.kernels import Index, Table, empty, loop, over, over_numbered, plain, row, with_row
 from pallas_sim.pytree import Struct
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import Custom, System
+from pallas_sim.rigid.model.tables import table
 from pallas_sim.rigid.smooth.forces import applied_forces
 from pallas_sim.rigid.smooth.inertia import link_motions
 from pallas_sim.rigid.smooth.kinematics import Poses
@@ -20,41 +23,81 @@ from pallas_sim.rigid.smooth.motion import carried
 
 
 class Snapshot(Struct):
-    """What a force may depend on, in one environment. Only the fields that it reads are computed."""
+    """One environment, as a function given to `add_force` sees it. Only what it reads is computed.
+
+    Attributes:
+        time: () in s.
+        qpos: (nq,) the joints' positions, in m or rad, and their quaternions.
+        qvel: (nv,) in m/s or rad/s.
+        act: (na,) the activations of actuators with dynamics.
+        ctrl: (nu,) the controls.
+        xpos: (nbody, 3) each body's origin in the world, in m.
+        xquat: (nbody, 4) each body's orientation in the world.
+        xipos: (nbody, 3) each centre of mass in the world, in m.
+        xvel: (nbody, 6) the velocity of each centre of mass in m/s, and then the angular velocity in rad/s,
+            both in world axes.
+    """
 
     time: Array
     qpos: Array
     qvel: Array
     act: Array
     ctrl: Array
-    xpos: Array  # (nbody, 3)
-    xquat: Array  # (nbody, 4)
-    xipos: Array  # (nbody, 3)
-    xvel: Array  # (nbody, 6) the velocity of each centre of mass and then the angular one, in world axes
+    xpos: Array
+    xquat: Array
+    xipos: Array
+    xvel: Array
 
 
-def add_force(system: System, function: Callable[..., Any], /, **params: Any) -> System:
-    """The system with one more force, `function(now, **params)`, which counts as passive.
+class Output(NamedTuple):
+    """What the actuators give."""
 
-    `now` describes one environment: time, qpos, qvel, act, ctrl, xpos, xquat, xipos and xvel. The result is
-    like `qfrc_applied`, (nv,), or like `xfrc_applied`, (nbody, 6). The parameters join `system.params`.
+    force: Array  # (nu,)
+    damping: Array  # (nu,) minus the force's slope in the actuator's velocity
+
+
+def add_force(system: System, function: Callable[..., ArrayLike], /, **params: Any) -> System:
+    """The system with one more force, which is compiled into the step and counts as passive.
+
+    Args:
+        system: from `rigid.load`.
+        function: `function(now, **params)`, in `jax.numpy`, for one environment. `now` has the fields `time`,
+            `qpos`, `qvel`, `act` and `ctrl` of a State, `xpos`, `xquat` and `xipos` of Data, and `xvel`:
+            (nbody, 6), the velocity of each centre of mass and then the angular one, in world axes. It
+            returns a force like `qfrc_applied`, (nv,), or like `xfrc_applied`, (nbody, 6), in N and N m.
+        **params: arrays or pytrees of them. They join `system.params` under these names, where they can be
+            differentiated, or be given a value for each environment.
+
+    Returns:
+        A new system. The force shows in `Data.qfrc_passive`.
     """
-    return _with_custom(system, Custom(function, tuple(params), None), params)
+    return _with_custom(system, Custom(function=function, params=tuple(params), actuators=None), params)
 
 
 def set_actuator(
-    system: System, names: str | Sequence[str], function: Callable[..., Any], /, **params: Any
+    system: System, names: str | Sequence[str], function: Callable[..., ArrayLike], /, **params: Any
 ) -> System:
-    """The system with the forces of these actuators given by `function(ctrl, length, velocity, **params)`.
+    """The system with the forces of some actuators given by a function, in place of their gain and bias.
 
-    Each array has one entry for each name. For an actuator with dynamics, `ctrl` is the activation. The
-    ranges of controls and forces still apply. The parameters join `system.params`.
+    The model's transmissions and dynamics, and its ranges of controls and forces, still apply.
+
+    Args:
+        system: from `rigid.load`.
+        names: of one actuator, or of several.
+        function: `function(ctrl, length, velocity, **params)`, in `jax.numpy`, for one environment. Each of
+            the three has one entry for each name, in that order, and so has the result: the actuators'
+            forces, before their gears. For an actuator with dynamics, `ctrl` is the activation.
+        **params: arrays or pytrees of them. They join `system.params` under these names, where they can be
+            differentiated, or be given a value for each environment.
+
+    Returns:
+        A new system.
     """
     chosen = [names] if isinstance(names, str) else list(names)
     if not chosen or len(set(chosen)) < len(chosen):
         raise ValueError(f"set_actuator needs one or more different actuators' names, not {names!r}")
     actuators = tuple(system.index("actuator", name) for name in chosen)
-    return _with_custom(system, Custom(function, tuple(params), actuators), params)
+    return _with_custom(system, Custom(function=function, params=tuple(params), actuators=actuators), params)
 
 
 def _with_custom(system: System, custom: Custom, params: dict[str, Any]) -> System:
@@ -80,9 +123,9 @@ def _as_leaves(value: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x, float), value, is_leaf=is_numbers)
 
 
-def _call(system: System, custom: Custom, shapes: list[tuple[int, ...]], *args: Any) -> Array:
-    result = custom.function(*args, **{name: system.params[name] for name in custom.params})
-    result = jnp.asarray(result, system.qpos0.dtype)
+def _call(system: System, custom: Custom, shapes: list[tuple[int, ...]], *args: Array | Snapshot) -> Array:
+    params = {name: plain(system.params[name]) for name in custom.params}
+    result = jnp.asarray(custom.function(*plain(args), **params), system.qpos0.dtype)
     if result.shape not in shapes and not (result.size == 1 and (1,) in shapes):
         name = getattr(custom.function, "__name__", "the function")
         raise ValueError(
@@ -92,26 +135,26 @@ def _call(system: System, custom: Custom, shapes: list[tuple[int, ...]], *args: 
 
 
 def add_custom_forces(state: State, system: System, poses: Poses, qfrc: Array) -> Array:
-    tree, forces = system.topology, [custom for custom in system._custom if custom.actuators is None]
+    tree = system.topology
+    forces = [custom for custom in system._custom if custom.actuators is None]
     if not forces:
         return qfrc
     velocities = link_motions(tree, poses, state.qvel)
 
     def measure(body: Index, xvel: Array) -> Array:
-        spin, velocity = carried(poses, velocities, get(tree.body_lastdof, body), get(poses.xipos, body))
-        return put(xvel, jnp.concatenate([velocity, spin]), body)
+        spin, velocity = carried(poses, velocities, tree.body_lastdof[body], poses.xipos[body])
+        return xvel.at[body].set(jnp.concatenate([velocity, spin]))
 
-    xvel = loop(0, tree.nbody, measure, lax.empty((tree.nbody, 6), qfrc.dtype))
     now = Snapshot(
-        state.time,
-        state.qpos,
-        state.qvel,
-        state.act,
-        state.ctrl,
-        poses.in_world(poses.xpos),
-        poses.xquat,
-        poses.in_world(poses.xipos),
-        xvel,
+        time=state.time,
+        qpos=state.qpos,
+        qvel=state.qvel,
+        act=state.act,
+        ctrl=state.ctrl,
+        xpos=poses.in_world(poses.xpos),
+        xquat=poses.xquat,
+        xipos=poses.in_world(poses.xipos),
+        xvel=loop(0, tree.nbody, measure, empty((tree.nbody, 6), qfrc.dtype)),
     )
     for custom in forces:
         force = _call(system, custom, [(tree.nv,), (tree.nbody, 6)], now)
@@ -120,29 +163,23 @@ def add_custom_forces(state: State, system: System, poses: Poses, qfrc: Array) -
 
 
 def custom_actuators(
-    system: System,
-    input_of: Callable[[Index], Array],
-    length: Array,
-    velocity: Array,
-    drive: tuple[Array, Array],
-) -> tuple[Array, Array]:
-    """The actuators' forces and dampings, with those of the user's laws in place."""
+    system: System, input_of: Callable[[Index], Array], length: Array, velocity: Array, output: Output
+) -> Output:
+    """The actuators' output, with that of the user's laws in place."""
 
-    def apply(custom: Custom, drive: tuple[Array, Array]) -> tuple[Array, Array]:
-        rows, count = numbered(np.array(custom.actuators, np.int32)), len(custom.actuators or ())
+    def apply(custom: Custom, actuators: Table, output: Output) -> Output:
+        def gather(k: Index, actuator: Index, arguments: list[Array]) -> list[Array]:
+            return with_row(arguments, k, [input_of(actuator), length[actuator], velocity[actuator]])
 
-        def gather(k: Index, actuator: Index, out: tuple) -> tuple:
-            return put_all(out, (input_of(actuator), *get_all((length, velocity), actuator)), k)
-
-        ctrl, extent, speed = over(rows, gather, tuple(jnp.zeros(count, length.dtype) for _ in range(3)))
-        force, slope = jax.jvp(
-            lambda speed: _call(system, custom, [(count,)], ctrl, extent, speed),
-            (speed,),
-            (jnp.ones_like(speed),),
-        )
-        rows = rows[system.topology.actuator_on[rows[:, 1]] != 0]
-        return over(rows, lambda k, actuator, out: put_all(out, get_all((force, -slope), k), actuator), drive)
+        room = [jnp.zeros(len(actuators), length.dtype) for _ in range(3)]
+        ctrl, extent, speed = plain(over_numbered(actuators, gather, room))
+        law = functools.partial(_call, system, custom, [actuators.shape], ctrl, extent)
+        force, slope = jax.jvp(law, (speed,), (jnp.ones_like(speed),))
+        own = Output(force=force, damping=-slope)
+        enabled = table(np.flatnonzero(system.topology.actuator_on[actuators]))
+        return over(enabled, lambda k, output: with_row(output, actuators[k], row(own, k)), output)
 
     for custom in system._custom:
-        drive = drive if custom.actuators is None else apply(custom, drive)
-    return drive
+        if custom.actuators is not None:
+            output = apply(custom, table(custom.actuators), output)
+    return output

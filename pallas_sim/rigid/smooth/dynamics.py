@@ -1,10 +1,11 @@
 """All that acts on one environment before any constraint does."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_sim.kernels import indexed
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.smooth import fluid, forces, inertia, sparse_jacobian
@@ -15,7 +16,7 @@ from pallas_sim.rigid.smooth.tendons import Tendons, measure_tendons, tendon_spr
 
 
 class Smooth(NamedTuple):
-    """All that needs no equation solved."""
+    """All that needs no equation solved. What a model does not have is None."""
 
     poses: Poses
     links: Array  # (nv, 10) their inertias
@@ -26,25 +27,28 @@ class Smooth(NamedTuple):
     qfrc: Array  # every force but the constraints'
     drag: fluid.Drag | None
     tendons: Tendons | None
-    tendon_force: Any  # (ntendon,) of springs and dampers, or None
-    tendon_damping: Any
+    tendon_force: Array | None  # (ntendon,) of springs and dampers
+    tendon_damping: Array | None  # (ntendon,)
 
 
 def smooth_dynamics(state: State, system: System) -> Smooth:
     tree, qpos, qvel = system.topology, state.qpos, state.qvel
     poses = local_kinematics(system, state._whole_qpos, state._mocap)
-    links, tendons = inertia.link_inertias(system, poses), measure_tendons(system, poses, qpos, qvel)
+    links = inertia.link_inertias(system, poses)
+    tendons = measure_tendons(system, poses, qpos, qvel)
     bias = forces.bias_forces(system, poses, links, qvel)
-    gravcomp, by_actuators = forces.gravity_compensation(system, poses), tree.dof_actgravcomp != 0
+
+    gravcomp = forces.gravity_compensation(system, poses)
+    by_actuators = tree.dof_actgravcomp != 0
     dampers, damping = forces.damper_forces(system, system.dof_damping, system.dof_dampingpoly, qvel)
     passive = forces.spring_forces(system, qpos) + dampers + jnp.where(by_actuators, 0, gravcomp)
-
-    drag = pull = slowing = None
+    drag = tendon_force = tendon_damping = None
     if tree.tendons is not None and tendons is not None:
-        coefficients = system.tendon_damping, system.tendon_dampingpoly
-        pull, slowing = forces.damper_forces(system, *coefficients, tendons.velocity)
-        pull += tendon_springs(system, tendons.length)
-        passive = sparse_jacobian.add_forces(tree.tendons.pattern, tendons.jacobian, pull, passive)
+        tendon_force, tendon_damping = forces.damper_forces(
+            system, system.tendon_damping, system.tendon_dampingpoly, tendons.velocity
+        )
+        tendon_force += tendon_springs(system, tendons.length)
+        passive = sparse_jacobian.add_forces(tree.tendons.pattern, tendons.jacobian, tendon_force, passive)
     if system.opt.density is not None and tree.has_passive_forces:
         drag = fluid.fluid_drag(system, poses, qvel)
         passive += fluid.drag_forces(system, poses, drag)
@@ -52,5 +56,17 @@ def smooth_dynamics(state: State, system: System) -> Smooth:
 
     actuation = actuate(state, system, poses, tendons, jnp.where(by_actuators, gravcomp, 0))
     applied = state.qfrc_applied + forces.applied_forces(system, poses, state.xfrc_applied)
-    qfrc = passive + actuation.qfrc + applied - bias
-    return Smooth(poses, links, bias, passive, damping, actuation, qfrc, drag, tendons, pull, slowing)
+    smooth = Smooth(
+        poses=poses,
+        links=links,
+        qfrc_bias=bias,
+        qfrc_passive=passive,
+        damping=damping,
+        actuation=actuation,
+        qfrc=passive + actuation.qfrc + applied - bias,
+        drag=drag,
+        tendons=tendons,
+        tendon_force=tendon_force,
+        tendon_damping=tendon_damping,
+    )
+    return indexed(smooth)

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from pallas_sim.geometry.vectors import TINY, cross, dot, matvec, vecmat
-from pallas_sim.kernels import Index, add, get, loop, over, put_all
+from pallas_sim.kernels import Index, empty, loop, over, with_row
+from pallas_sim.rigid.model.records import MovingBody
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.smooth.forces import body_forces
 from pallas_sim.rigid.smooth.inertia import link_motions
@@ -23,13 +24,14 @@ class Drag(NamedTuple):
 
 def _coefficients(system: System, body: Index) -> tuple[Array, Array]:
     """Of the speed and of its square."""
-    mass, moments = get(system.body_mass, body), get(system.body_inertia, body)
+    mass, moments = system.body_mass[body], system.body_inertia[body]
     squares = 6 * jnp.maximum(jnp.sum(moments) - 2 * moments, TINY) / jnp.maximum(mass, TINY)
     sides = x, y, z = jnp.where(mass < TINY, 0, jnp.sqrt(squares))
     mean = jnp.sum(sides) / 3
     viscous = jnp.pi * jnp.stack([3 * mean] * 3 + [mean**3] * 3)
     turning = [a * (b**4 + c**4) / 64 for a, b, c in ((x, y, z), (y, z, x), (z, x, y))]
     bluff = jnp.stack([y * z / 2, z * x / 2, x * y / 2, *turning])
+    assert system.opt.viscosity is not None and system.opt.density is not None
     return system.opt.viscosity * viscous, system.opt.density * bluff
 
 
@@ -42,15 +44,16 @@ def fluid_drag(system: System, poses: Poses, qvel: Array) -> Drag:
     tree = system.topology
     velocities = link_motions(tree, poses, qvel)
 
-    def resist(body: Index, dof: Index, drag: Drag) -> Drag:
-        spin, velocity = carried(poses, velocities, dof, get(poses.xipos, body))
-        flow = _local(system, poses, body, velocity - system.opt.wind, spin)
-        viscous, bluff = _coefficients(system, body)
-        return put_all(
-            drag, Drag(-flow * (viscous + bluff * abs(flow)), viscous + 2 * bluff * abs(flow)), body
-        )
+    def resist(moving: MovingBody, drag: Drag) -> Drag:
+        assert system.opt.wind is not None
+        spin, velocity = carried(poses, velocities, moving.lastdof, poses.xipos[moving.body])
+        flow = _local(system, poses, moving.body, velocity - system.opt.wind, spin)
+        viscous, bluff = _coefficients(system, moving.body)
+        own = Drag(load=-flow * (viscous + bluff * abs(flow)), damping=viscous + 2 * bluff * abs(flow))
+        return with_row(drag, moving.body, own)
 
-    return over(tree.moving_bodies, resist, Drag(*(lax.empty((tree.nbody, 6), qvel.dtype) for _ in range(2))))
+    room = Drag(load=empty((tree.nbody, 6), qvel.dtype), damping=empty((tree.nbody, 6), qvel.dtype))
+    return over(tree.moving_bodies, resist, room)
 
 
 def _in_world(system: System, poses: Poses, body: Index, load: Array) -> Array:
@@ -59,7 +62,7 @@ def _in_world(system: System, poses: Poses, body: Index, load: Array) -> Array:
 
 
 def drag_forces(system: System, poses: Poses, drag: Drag) -> Array:
-    return body_forces(system, poses, lambda body: _in_world(system, poses, body, get(drag.load, body)))
+    return body_forces(system, poses, lambda body: _in_world(system, poses, body, drag.load[body]))
 
 
 def damping_times(system: System, poses: Poses, drag: Drag, x: Array) -> Array:
@@ -67,11 +70,9 @@ def damping_times(system: System, poses: Poses, drag: Drag, x: Array) -> Array:
     motions = link_motions(system.topology, poses, x)
 
     def load(body: Index) -> Array:
-        spin, velocity = carried(
-            poses, motions, get(system.topology.body_lastdof, body), get(poses.xipos, body)
-        )
+        spin, velocity = carried(poses, motions, system.topology.body_lastdof[body], poses.xipos[body])
         flow = _local(system, poses, body, velocity, spin)
-        return _in_world(system, poses, body, get(drag.damping, body) * flow)
+        return _in_world(system, poses, body, drag.damping[body] * flow)
 
     return body_forces(system, poses, load)
 
@@ -80,17 +81,21 @@ def add_damping(system: System, poses: Poses, drag: Drag, matrix: Array) -> Arra
     """Adds that slope, times the time step, to a matrix in the mass matrix's layout."""
     tree = system.topology
 
-    def of_body(body: Index, last: Index, matrix: Array) -> Array:
-        def column(level: Index) -> tuple[Index, Array]:
-            dof = get(tree.dof_path, last, level)
-            motion, arm = get(poses.motion, dof), get(poses.xipos, body) - get(poses.origin, dof)
-            return dof, _local(system, poses, body, motion[3:] + cross(motion[:3], arm), motion[:3])
+    def of_body(moving: MovingBody, matrix: Array) -> Array:
+        def flow_of(dof: Index) -> Array:
+            motion = poses.motion[dof]
+            arm = poses.xipos[moving.body] - poses.origin[dof]
+            return _local(system, poses, moving.body, motion[3:] + cross(motion[:3], arm), motion[:3])
 
         def of_row(level: Index, matrix: Array) -> Array:
-            dof, flow = column(level)
-            load = system.opt.timestep * get(drag.damping, body) * flow
-            return loop(0, level + 1, lambda k, m: add(m, dot(column(k)[1], load), dof, k), matrix)
+            dof = tree.dof_path[moving.lastdof, level]
+            load = system.opt.timestep * drag.damping[moving.body] * flow_of(dof)
 
-        return loop(0, get(tree.dof_depth, last) + 1, of_row, matrix)
+            def couple(k: Index, matrix: Array) -> Array:
+                return matrix.at[dof, k].add(dot(flow_of(tree.dof_path[moving.lastdof, k]), load))
+
+            return loop(0, level + 1, couple, matrix)
+
+        return loop(0, tree.dof_depth[moving.lastdof] + 1, of_row, matrix)
 
     return over(tree.moving_bodies, of_body, matrix)

@@ -1,16 +1,18 @@
 """Bias forces (recursive Newton-Euler), springs, dampers, gravity compensation and applied forces."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ds
 
 from pallas_sim.geometry.quaternions import conjugate, quat_log, quat_mul
 from pallas_sim.geometry.vectors import cross, dot, unit
-from pallas_sim.kernels import Index, add, get, loop, over, put, put_all
+from pallas_sim.kernels import Index, empty, indexed, loop, over
+from pallas_sim.rigid.model.records import Joint, MovingBody
 from pallas_sim.rigid.model.system import System
-from pallas_sim.rigid.smooth.inertia import link_motions, sum_subtrees
-from pallas_sim.rigid.smooth.kinematics import Poses
+from pallas_sim.rigid.smooth.inertia import from_the_world, link_motions, sum_subtrees
+from pallas_sim.rigid.smooth.kinematics import Poses, quat_at
 from pallas_sim.rigid.smooth.spatial import cross_motion, cross_wrench, inertia_times
 
 
@@ -23,9 +25,9 @@ def joint_forces(system: System, poses: Poses, wrenches: Array) -> Array:
     totals = sum_subtrees(system.topology, wrenches)
 
     def project(dof: Index, qfrc: Array) -> Array:
-        return put(qfrc, dot(get(poses.motion, dof), get(totals, dof)), dof)
+        return qfrc.at[dof].set(dot(poses.motion[dof], totals[dof]))
 
-    return loop(0, system.nv, project, lax.empty((system.nv,), wrenches.dtype))
+    return loop(0, system.nv, project, empty((system.nv,), wrenches.dtype))
 
 
 def mass_times(system: System, poses: Poses, links: Array, qacc: Array) -> Array:
@@ -33,50 +35,59 @@ def mass_times(system: System, poses: Poses, links: Array, qacc: Array) -> Array
     motions = link_motions(system.topology, poses, qacc)
 
     def resist(dof: Index, wrenches: Array) -> Array:
-        return put(wrenches, inertia_times(get(links, dof), get(motions, dof + 1)), dof)
+        return wrenches.at[dof].set(inertia_times(links[dof], motions[dof + 1]))
 
-    wrenches = loop(0, system.nv, resist, lax.empty((system.nv, 6), qacc.dtype))
+    wrenches = loop(0, system.nv, resist, empty((system.nv, 6), qacc.dtype))
     return joint_forces(system, poses, wrenches) + system.dof_armature * qacc
+
+
+class _NewtonEuler(NamedTuple):
+    velocities: Array  # (nv + 1, 6) shifted by one row, to put the world in row 0
+    accelerations: Array  # likewise
+    wrenches: Array  # (nv, 6)
 
 
 def bias_forces(system: System, poses: Poses, links: Array, qvel: Array) -> Array:
     """The force that holds every joint's acceleration at zero, against gravity and Coriolis forces."""
     tree, dtype = system.topology, qvel.dtype
 
-    # Velocities and accelerations are shifted by one row, to put the world in row 0.
-    def descend(dof: Index, carry: tuple[tuple[Array, Array], Array]) -> tuple[tuple[Array, Array], Array]:
-        (velocities, accelerations), wrenches = carry
-        parent, carrier = get(tree.dof_parentid, dof) + 1, get(tree.dof_carrier, dof) + 1
-        own, inertia = get(poses.motion, dof) * get(qvel, dof), get(links, dof)
-        velocity = get(velocities, parent) + own
-        acceleration = get(accelerations, parent) + cross_motion(get(velocities, carrier), own)
-        wrench = inertia_times(inertia, acceleration) + cross_wrench(
-            velocity, inertia_times(inertia, velocity)
-        )
-        return put_all((velocities, accelerations), (velocity, acceleration), dof + 1), put(
-            wrenches, wrench, dof
+    def descend(dof: Index, known: _NewtonEuler) -> _NewtonEuler:
+        parent = tree.dof_parentid[dof] + 1
+        carrier = tree.dof_carrier[dof] + 1
+        own = poses.motion[dof] * qvel[dof]
+        velocity = known.velocities[parent] + own
+        acceleration = known.accelerations[parent] + cross_motion(known.velocities[carrier], own)
+        inertia = links[dof]
+        momentum = inertia_times(inertia, velocity)
+        wrench = inertia_times(inertia, acceleration) + cross_wrench(velocity, momentum)
+        return _NewtonEuler(
+            velocities=known.velocities.at[dof + 1].set(velocity),
+            accelerations=known.accelerations.at[dof + 1].set(acceleration),
+            wrenches=known.wrenches.at[dof].set(wrench),
         )
 
-    world = jnp.zeros(6, dtype), jnp.concatenate([jnp.zeros(3, dtype), -gravity_of(system)])
-    motions = put_all((lax.empty((tree.nv + 1, 6), dtype), lax.empty((tree.nv + 1, 6), dtype)), world, 0)
-    _, wrenches = loop(0, tree.nv, descend, (motions, lax.empty((tree.nv, 6), dtype)))
-    return joint_forces(system, poses, wrenches)
+    world = _NewtonEuler(
+        velocities=from_the_world(tree, jnp.zeros(6, dtype)),
+        accelerations=from_the_world(tree, jnp.concatenate([jnp.zeros(3, dtype), -gravity_of(system)])),
+        wrenches=empty((tree.nv, 6), dtype),
+    )
+    return joint_forces(system, poses, loop(0, tree.nv, descend, world).wrenches)
 
 
 def body_forces(system: System, poses: Poses, load: Callable[[Index], Array]) -> Array:
     """The generalised force of `load(body)`: a force and a torque at each centre of mass."""
 
-    def apply(body: Index, dof: Index, wrenches: Array) -> Array:
-        force, torque = jnp.split(load(body), 2)
-        arm = get(poses.xipos, body) - get(poses.origin, dof)
-        return add(wrenches, jnp.concatenate([torque + cross(arm, force), force]), dof)
+    def apply(moving: MovingBody, wrenches: Array) -> Array:
+        force, torque = jnp.split(load(moving.body), 2)
+        arm = poses.xipos[moving.body] - poses.origin[moving.lastdof]
+        return wrenches.at[moving.lastdof].add(jnp.concatenate([torque + cross(arm, force), force]))
 
     wrenches = over(system.topology.moving_bodies, apply, jnp.zeros((system.nv, 6), poses.xpos.dtype))
     return joint_forces(system, poses, wrenches)
 
 
 def applied_forces(system: System, poses: Poses, xfrc_applied: Array) -> Array:
-    return body_forces(system, poses, lambda body: get(xfrc_applied, body))
+    return body_forces(system, poses, lambda body: indexed(xfrc_applied)[body])
 
 
 def gravity_compensation(system: System, poses: Poses) -> Array:
@@ -85,7 +96,7 @@ def gravity_compensation(system: System, poses: Poses) -> Array:
         return jnp.zeros(tree.nv, poses.xpos.dtype)
 
     def lift(body: Index) -> Array:
-        force = -gravity_of(system) * (get(system.body_mass, body) * get(system.body_gravcomp, body))
+        force = -gravity_of(system) * (system.body_mass[body] * system.body_gravcomp[body])
         return jnp.concatenate([force, jnp.zeros_like(force)])
 
     return body_forces(system, poses, lift)
@@ -95,33 +106,35 @@ def spring_forces(system: System, qpos: Array) -> Array:
     tree = system.topology
 
     def stiffness(joint: Index, stretch: Array) -> Array:
-        quadratic, cubic = get(system.jnt_stiffnesspoly, joint)
-        return get(system.jnt_stiffness, joint) + stretch * (quadratic + stretch * cubic)
+        quadratic, cubic = system.jnt_stiffnesspoly[joint]
+        return system.jnt_stiffness[joint] + stretch * (quadratic + stretch * cubic)
 
-    def scalar(joint: Index, address: Index, dof: Index, qfrc: Array) -> Array:
-        stretch = get(qpos, address) - get(system.qpos_spring, address)
-        return put(qfrc, -stiffness(joint, stretch) * stretch, dof)
+    def scalar(at: Joint, qfrc: Array) -> Array:
+        stretch = qpos[at.qposadr] - system.qpos_spring[at.qposadr]
+        return qfrc.at[at.dofadr].set(-stiffness(at.joint, stretch) * stretch)
 
-    def translation(joint: Index, address: Index, dof: Index, qfrc: Array) -> Array:
-        stretch = get(qpos, address, size=3) - get(system.qpos_spring, address, size=3)
-        return put(qfrc, -stiffness(joint, unit(stretch)[1]) * stretch, dof)
+    def translation(at: Joint, qfrc: Array) -> Array:
+        stretch = qpos[ds(at.qposadr, 3)] - system.qpos_spring[ds(at.qposadr, 3)]
+        return qfrc.at[ds(at.dofadr, 3)].set(-stiffness(at.joint, unit(stretch)[1]) * stretch)
 
-    def rotation(joint: Index, address: Index, dof: Index, qfrc: Array) -> Array:
-        rest, quat = get(system.qpos_spring, address, size=4), unit(get(qpos, address, size=4))[0]
-        twist = quat_log(quat_mul(conjugate(rest), quat))
-        return put(qfrc, -stiffness(joint, unit(twist)[1]) * twist, dof)
+    def rotation(at: Joint, qfrc: Array) -> Array:
+        rest = system.qpos_spring[ds(at.qposadr, 4)]
+        twist = quat_log(quat_mul(conjugate(rest), quat_at(qpos, at.qposadr)))
+        return qfrc.at[ds(at.dofadr, 3)].set(-stiffness(at.joint, unit(twist)[1]) * twist)
 
     qfrc = jnp.zeros(tree.nv, qpos.dtype)
     if not tree.enabled("spring"):
         return qfrc
     qfrc = over(tree.scalar_joints, scalar, qfrc)
-    return over(tree.rotations, rotation, over(tree.translations, translation, qfrc))
+    qfrc = over(tree.translations, translation, qfrc)
+    return over(tree.rotations, rotation, qfrc)
 
 
 def damper_forces(system: System, linear: Array, poly: Array, velocity: Array) -> tuple[Array, Array]:
     """The force on each DoF or tendon, and the damping there: minus the force's slope in the velocity."""
     if not system.topology.enabled("damper"):
         return jnp.zeros_like(velocity), jnp.zeros_like(velocity)
-    speed, (quadratic, cubic) = jnp.abs(velocity), poly.T
+    speed = jnp.abs(velocity)
+    quadratic, cubic = poly.T
     force = -velocity * (linear + speed * (quadratic + speed * cubic))
     return force, linear + speed * (2 * quadratic + 3 * speed * cubic)

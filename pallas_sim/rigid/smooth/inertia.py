@@ -10,13 +10,14 @@ kinematic trees", 2005).
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ds, lax
 
 from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import TINY, dot
 from pallas_sim.kernels import Index, TreeSolve, empty, indexed, loop, loop_down, over, together
-from pallas_sim.rigid.model.system import TILE, System, Topology
+from pallas_sim.rigid.model.records import Branch, MovingBody
+from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.model.topology import TILE, Topology
 from pallas_sim.rigid.smooth.kinematics import Poses, inertial_axes, local_kinematics
 from pallas_sim.rigid.smooth.spatial import body_inertia, inertia_times
 
@@ -29,7 +30,8 @@ class Factor(NamedTuple):
 def link_inertias(system: System, poses: Poses) -> Array:
     """(nv, 10): for each DoF, the inertia of the bodies for which it is the last DoF."""
 
-    def weigh(body: Index, dof: Index, inertias: Array) -> Array:
+    def weigh(moving: MovingBody, inertias: Array) -> Array:
+        body, dof = moving.body, moving.lastdof
         axes = inertial_axes(system, poses, body)
         center = poses.xipos[body] - poses.origin[dof]
         inertia = body_inertia(system.body_mass[body], system.body_inertia[body], axes, center)
@@ -41,11 +43,10 @@ def link_inertias(system: System, poses: Poses) -> Array:
 def sum_subtrees(tree: Topology, values: Array) -> Array:
     """Adds to each DoF's row those of all its descendants."""
 
-    def pass_up(dof: Index, parent: Index, values: Array) -> Array:
-        return values.at[parent].add(values[dof])
+    def pass_up(branch: Branch, values: Array) -> Array:
+        return values.at[branch.parent].add(values[branch.child])
 
-    edges = np.column_stack([np.arange(tree.nv, dtype=np.int32), tree.dof_parentid])
-    return over(edges[tree.dof_parentid >= 0][::-1], pass_up, values)
+    return over(tree.dof_branches, pass_up, values)
 
 
 def from_the_world(tree: Topology, motion: Array) -> Array:

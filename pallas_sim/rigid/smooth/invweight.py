@@ -3,24 +3,28 @@
 Articulated-body inertias pass up the tree and inverse inertias down it, so the cost is linear in nv.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, ds
 
 from pallas_sim.geometry.quaternions import conjugate, quat_mul, rotate
 from pallas_sim.geometry.vectors import TINY, dot, unit
-from pallas_sim.kernels import Index, add, choose, get, get_all, loop, loop_down, over, put, put_all
+from pallas_sim.kernels import Index, choose, empty, indexed, loop, loop_down, over, row, with_row
+from pallas_sim.rigid.model.records import BodyEquality, Joint, MovingBody
 from pallas_sim.rigid.model.system import System, Weights
+from pallas_sim.rigid.model.tables import table
 from pallas_sim.rigid.smooth import sparse_jacobian
 from pallas_sim.rigid.smooth.inertia import link_inertias
 from pallas_sim.rigid.smooth.kinematics import Poses, kinematics
 from pallas_sim.rigid.smooth.tendons import measure_tendons
 
 # A symmetric 6 x 6 matrix is kept as its six rows, so that each is small enough to stay in registers.
-Rows = list[Array]
+Matrix = list[Array]
 
 # The leaves that the weights depend on.
-SOURCES = [
+SOURCES = (
     "qpos0",
     "body_pos",
     "body_quat",
@@ -29,39 +33,53 @@ SOURCES = [
     "body_mass",
     "body_inertia",
     "jnt_pos",
-]
-SOURCES += ["jnt_axis", "dof_armature", "site_pos", "site_quat", "wrap_prm", "eq_data"]
+    "jnt_axis",
+    "dof_armature",
+    "site_pos",
+    "site_quat",
+    "wrap_prm",
+    "eq_data",
+)
+
+
+class _Articulated(NamedTuple):
+    """For each DoF, with its motion S, its articulated inertia I, and its own inertia d = S^T I S."""
+
+    reaction: Array  # (nv, 6) I S / d
+    inverse: Array  # (nv,) 1 / d
 
 
 def inverse_weights(qpos0: Array, system: System) -> Weights:
-    tree, poses = system.topology, kinematics(system, qpos0)
+    tree, dtype = system.topology, qpos0.dtype
+    poses = kinematics(system, qpos0)
     responses, diagonal = _responses(system, poses, _articulate(system, poses))
 
-    def weigh_turning(body: Index, dof: Index, weights: Array) -> Array:
-        return put(weights, sum(get(responses, dof + 1, k, k) for k in range(3)) / 3, body)
+    def weigh_sliding(moving: MovingBody, weights: Array) -> Array:
+        response = _matrix(responses, moving.lastdof + 1)
+        arm = poses.origin[moving.lastdof] - poses.xipos[moving.body]
+        probes = jnp.concatenate([_skew(arm), jnp.eye(3, dtype=dtype)], axis=1)
+        return weights.at[moving.body].set(sum(dot(probe, _times(response, probe)) for probe in probes) / 3)
 
-    def weigh(body: Index, dof: Index, weights: Array) -> Array:
-        response = _rows(responses, dof + 1)
-        probes = jnp.concatenate(
-            [_skew(get(poses.origin, dof) - get(poses.xipos, body)), _eye(qpos0)], axis=1
-        )
-        return put(weights, sum(dot(probe, _times(response, probe)) for probe in probes) / 3, body)
+    def weigh_turning(moving: MovingBody, weights: Array) -> Array:
+        return weights.at[moving.body].set(sum(responses[moving.lastdof + 1, k, k] for k in range(3)) / 3)
 
-    bodies = over(tree.moving_bodies, weigh, jnp.zeros(tree.nbody, qpos0.dtype))
+    def average(at: Joint, weights: Array) -> Array:
+        dofs = ds(at.dofadr, 3)
+        return weights.at[dofs].set(jnp.sum(weights[dofs]) / 3)
 
-    def share(_: Index, address: Index, dof: Index, weights: Array) -> Array:
-        return put(weights, jnp.full(3, jnp.sum(get(weights, dof, size=3)) / 3), dof)
+    def by_mass_alone(dof: Index, weights: Weights) -> Weights:
+        body = tree.dof_bodyid[dof]
+        inverse = 1 / jnp.maximum(system.body_mass[body], TINY)
+        return Weights(body=weights.body.at[body].set(inverse), dof=weights.dof.at[dof].set(inverse))
 
-    dofs = over(np.concatenate([tree.translations, tree.rotations]), share, diagonal)
-
-    def by_mass_alone(dof: Index, body: Index, weights: Weights) -> Weights:
-        inverse = 1 / jnp.maximum(get(system.body_mass, body), TINY)
-        return Weights(put(weights.body, inverse, body), put(weights.dof, inverse, dof))
-
-    owners = np.column_stack([np.arange(tree.nv, dtype=np.int32), tree.dof_bodyid])
-    weights = over(owners[tree.body_simple[tree.dof_bodyid] == 2], by_mass_alone, Weights(bodies, dofs))
-    if tree.lines is not None and len(tree.lines.welds):
-        weights = weights._replace(turning=over(tree.moving_bodies, weigh_turning, jnp.zeros_like(bodies)))
+    weights = Weights(
+        body=over(tree.moving_bodies, weigh_sliding, jnp.zeros(tree.nbody, dtype)),
+        dof=over(tree.translations + tree.rotations, average, diagonal),
+    )
+    weights = over(table(np.flatnonzero(tree.body_simple[tree.dof_bodyid] == 2)), by_mass_alone, weights)
+    if tree.sparse_rows is not None and len(tree.sparse_rows.welds):
+        turning = over(tree.moving_bodies, weigh_turning, jnp.zeros(tree.nbody, dtype))
+        weights = weights._replace(turning=turning)
     if len(system.eq_data):
         weights = weights._replace(eq_data=_equality_data(system, poses).reshape(-1))
     return _with_tendons(system, poses, qpos0, weights)
@@ -70,44 +88,48 @@ def inverse_weights(qpos0: Array, system: System) -> Weights:
 def _equality_data(system: System, poses: Poses) -> Array:
     """An equality between bodies holds at qpos0, unless its relative pose or second anchor was given."""
 
-    def complete(eq: Index, is_weld: Index, a: Index, b: Index, data: Array) -> Array:
-        row = get(system.eq_data, eq)
-        owner, other = choose(is_weld != 0, (b, a), (a, b))
-        anchor = get(poses.xpos, owner) + rotate(get(poses.xquat, owner), row[:3])
-        seen = rotate(conjugate(get(poses.xquat, other)), anchor - get(poses.xpos, other))
-        derived = jnp.concatenate([seen, quat_mul(conjugate(get(poses.xquat, a)), get(poses.xquat, b))])
-        given = jnp.concatenate([row[3:6], unit(row[6:10])[0]])
-        is_given = (row[11] < 0) | ((is_weld != 0) & (row[11] == 0))
-        return put(data, jnp.where(is_given, given, derived), eq, 3)
+    def complete(equality: BodyEquality, completed: Array) -> Array:
+        data = system.eq_data[equality.eq]
+        a, b = equality.body1, equality.body2
+        is_weld = equality.is_weld != 0
+        owner, other = map(poses.of_body, choose(is_weld, (b, a), (a, b)))
+        anchor = owner.pos + rotate(owner.quat, data[:3])
+        seen = rotate(conjugate(other.quat), anchor - other.pos)
+        derived = jnp.concatenate([seen, quat_mul(conjugate(poses.xquat[a]), poses.xquat[b])])
+        given = jnp.concatenate([data[3:6], unit(data[6:10])[0]])
+        is_given = (data[11] < 0) | (is_weld & (data[11] == 0))
+        return completed.at[equality.eq, ds(3, 7)].set(jnp.where(is_given, given, derived))
 
-    return over(system.topology.eq_anchors, complete, system.eq_data)
+    return over(system.topology.body_equalities, complete, system.eq_data)
 
 
 def _with_tendons(system: System, poses: Poses, qpos0: Array, weights: Weights) -> Weights:
     """A tendon's weight is J M^-1 J^T. The articulated bodies give that as a sum of squares."""
-    tree, zeros = system.topology, jnp.zeros(system.nv, qpos0.dtype)
+    tree, dtype = system.topology, qpos0.dtype
+    zeros = jnp.zeros(tree.nv, dtype)
     tendons = measure_tendons(system, poses, qpos0, zeros)
     if tendons is None or tree.tendons is None:
         return weights
-    pattern, articulated = tree.tendons.pattern, _articulate(system, poses)
+    pattern = tree.tendons.pattern
+    articulated = _articulate(system, poses)
 
-    def weigh(tendon: Index, found: Array) -> Array:
-        pull = put(jnp.zeros_like(tendons.length), 1, tendon)
+    def weigh(tendon: Index, known: Array) -> Array:
+        pull = indexed(jnp.zeros_like(tendons.length)).at[tendon].set(1)
         qfrc = sparse_jacobian.add_forces(pattern, tendons.jacobian, pull, zeros)
 
         def pass_up(dof: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            (reaction, inverse), (total, passed) = get_all(articulated, dof), carry
-            wrench = get(passed, dof + 1)
-            left = get(qfrc, dof) - dot(get(poses.motion, dof), wrench)
-            return total + inverse * left**2, add(
-                passed, wrench + reaction * left, get(tree.dof_parentid, dof) + 1
-            )
+            total, passed = carry
+            own = row(articulated, dof)
+            wrench = passed[dof + 1]
+            left = qfrc[dof] - dot(poses.motion[dof], wrench)
+            passed = passed.at[tree.dof_parentid[dof] + 1].add(wrench + own.reaction * left)
+            return total + own.inverse * left**2, passed
 
-        start = jnp.zeros((), qpos0.dtype), jnp.zeros((tree.nv + 1, 6), qpos0.dtype)
-        return put(found, loop_down(tree.nv, pass_up, start)[0], tendon)
+        total, _ = loop_down(tree.nv, pass_up, (jnp.zeros((), dtype), jnp.zeros((tree.nv + 1, 6), dtype)))
+        return known.at[tendon].set(total)
 
-    found = loop(0, pattern.rows, weigh, jnp.zeros_like(tendons.length))
-    return weights._replace(tendon=found, tendon_length=tendons.length)
+    of_tendons = loop(0, pattern.rows, weigh, jnp.zeros_like(tendons.length))
+    return weights._replace(tendon=of_tendons, tendon_length=tendons.length)
 
 
 def with_actuator_shares(system: System) -> System:
@@ -117,71 +139,71 @@ def with_actuator_shares(system: System) -> System:
     changes = {}
     for field in ("dof_armature", "dof_damping", "dof_dampingpoly", "tendon_damping", "tendon_dampingpoly"):
         target, _, name = field.partition("_")
-        actuators, driven = system.topology.reflections[target].T
+        reflections = system.topology.reflections[target].columns
         own, share = getattr(system, field), getattr(system, f"actuator_{name}")
         if name != "dampingpoly":
             own, share = own[..., None], share[..., None]
         added = jnp.multiply(*jnp.broadcast_arrays(system.actuator_gear[..., :1] ** 2, share))
         own = jnp.broadcast_to(own, jnp.broadcast_shapes(own.shape[:-2], added.shape[:-2]) + own.shape[-2:])
-        total = own.at[..., driven, :].add(added[..., actuators, :])
+        total = own.at[..., reflections.driven, :].add(added[..., reflections.actuator, :])
         changes[field] = total if name == "dampingpoly" else total[..., 0]
     return system.replace(**changes)
 
 
-def _eye(like: Array) -> Array:
-    return jnp.eye(3, dtype=like.dtype)
-
-
 def _skew(vector: Array) -> Array:
-    (x, y, z), zero = vector, jnp.zeros((), vector.dtype)
+    x, y, z = vector
+    zero = jnp.zeros((), vector.dtype)
     return jnp.array([[zero, -z, y], [z, zero, -x], [-y, x, zero]])
 
 
-def _rows(matrices: Array, index: Index) -> Rows:
-    return [get(matrices, index, k) for k in range(6)]
+def _matrix(matrices: Array, index: Index) -> Matrix:
+    return [matrices[index, k] for k in range(6)]
 
 
-def _times(rows: Rows, vector: Array) -> Array:
-    return jnp.stack([dot(row, vector) for row in rows])
+def _times(matrix: Matrix, vector: Array) -> Array:
+    return jnp.stack([dot(entries, vector) for entries in matrix])
 
 
-def _spatial_matrix(inertia: Array) -> Rows:
+def _spatial_matrix(inertia: Array) -> Matrix:
     xx, yy, zz, xy, xz, yz = inertia[:6]
-    turning, moment = jnp.array([[xx, xy, xz], [xy, yy, yz], [xz, yz, zz]]), _skew(inertia[6:9])
-    pairs = *zip(turning, moment), *zip(-moment, inertia[9] * _eye(inertia))
-    return [jnp.concatenate(pair) for pair in pairs]
+    turning = jnp.array([[xx, xy, xz], [xy, yy, yz], [xz, yz, zz]])
+    moment = _skew(inertia[6:9])
+    sliding = inertia[9] * jnp.eye(3, dtype=inertia.dtype)
+    return [jnp.concatenate(halves) for halves in (*zip(turning, moment), *zip(-moment, sliding))]
 
 
-def _articulate(system: System, poses: Poses) -> tuple[Array, Array]:
-    """For each DoF with motion S and articulated inertia I: I S / d and 1 / d, where d is its own inertia."""
-    tree, links, dtype = system.topology, link_inertias(system, poses), poses.xpos.dtype
-    Carry = tuple[Array, tuple[Array, Array]]
+def _articulate(system: System, poses: Poses) -> _Articulated:
+    tree, dtype = system.topology, poses.xpos.dtype
+    links = link_inertias(system, poses)
 
-    def eliminate(dof: Index, carry: Carry) -> Carry:
-        passed, found = carry
-        rows = [a + b for a, b in zip(_rows(passed, dof + 1), _spatial_matrix(get(links, dof)))]
-        momentum = _times(rows, get(poses.motion, dof))
-        inverse = 1 / jnp.maximum(dot(momentum, get(poses.motion, dof)) + get(system.dof_armature, dof), TINY)
-        for k, (row, factor) in enumerate(zip(rows, momentum * inverse)):
-            passed = add(passed, row - factor * momentum, get(tree.dof_parentid, dof) + 1, k)
-        return passed, put_all(found, (momentum * inverse, inverse), dof)
+    def eliminate(dof: Index, carry: tuple[Array, _Articulated]) -> tuple[Array, _Articulated]:
+        passed, articulated = carry
+        inertia = [a + b for a, b in zip(_matrix(passed, dof + 1), _spatial_matrix(links[dof]))]
+        momentum = _times(inertia, poses.motion[dof])
+        inverse = 1 / jnp.maximum(dot(momentum, poses.motion[dof]) + system.dof_armature[dof], TINY)
+        own = _Articulated(reaction=momentum * inverse, inverse=inverse)
+        for k, (entries, factor) in enumerate(zip(inertia, own.reaction)):
+            passed = passed.at[tree.dof_parentid[dof] + 1, k].add(entries - factor * momentum)
+        return passed, with_row(articulated, dof, own)
 
-    empty = lax.empty((tree.nv, 6), dtype), lax.empty((tree.nv,), dtype)
-    return loop_down(tree.nv, eliminate, (jnp.zeros((tree.nv + 1, 6, 6), dtype), empty))[1]
+    room = _Articulated(reaction=empty((tree.nv, 6), dtype), inverse=empty((tree.nv,), dtype))
+    return loop_down(tree.nv, eliminate, (jnp.zeros((tree.nv + 1, 6, 6), dtype), room))[1]
 
 
-def _responses(system: System, poses: Poses, articulated: tuple[Array, Array]) -> tuple[Array, Array]:
+def _responses(system: System, poses: Poses, articulated: _Articulated) -> tuple[Array, Array]:
     """The inverse inertia of the world and then of each link, and the diagonal of the inverse mass matrix."""
     tree, dtype = system.topology, poses.xpos.dtype
 
     def descend(dof: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         responses, diagonal = carry
-        (reaction, inverse), motion = get_all(articulated, dof), get(poses.motion, dof)
-        rows = _rows(responses, get(tree.dof_parentid, dof) + 1)
-        recoil = _times(rows, reaction)
-        own = inverse + dot(reaction, recoil)
-        for k, (row, along, back) in enumerate(zip(rows, motion, recoil)):
-            responses = put(responses, row + along * (own * motion - recoil) - back * motion, dof + 1, k)
-        return responses, put(diagonal, own, dof)
+        reaction, motion = articulated.reaction[dof], poses.motion[dof]
+        above = _matrix(responses, tree.dof_parentid[dof] + 1)
+        recoil = _times(above, reaction)
+        own = articulated.inverse[dof] + dot(reaction, recoil)
+        for k, (entries, along, back) in enumerate(zip(above, motion, recoil)):
+            responses = responses.at[dof + 1, k].set(
+                entries + along * (own * motion - recoil) - back * motion
+            )
+        return responses, diagonal.at[dof].set(own)
 
-    return loop(0, tree.nv, descend, (jnp.zeros((tree.nv + 1, 6, 6), dtype), lax.empty((tree.nv,), dtype)))
+    return loop(0, tree.nv, descend, (jnp.zeros((tree.nv + 1, 6, 6), dtype), empty((tree.nv,), dtype)))

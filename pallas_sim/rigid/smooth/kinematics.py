@@ -10,9 +10,11 @@ from jax import Array, ds, lax
 from pallas_sim.geometry.quaternions import UPRIGHT, axis_angle, quat_mul, quat_to_mat, renormalized, rotate
 from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import cross, unit
-from pallas_sim.kernels import Index, choose, empty, indexed, loop, over, row, with_row
-from pallas_sim.rigid.model.system import System, Topology
+from pallas_sim.kernels import Index, Records, choose, empty, indexed, loop, over, row, with_row
+from pallas_sim.rigid.model.records import Joint, MocapBody, Segment
+from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import HINGE, SLIDE
+from pallas_sim.rigid.model.topology import Topology
 
 _GRID = 2.0  # m between the places that an anchor can have
 
@@ -102,24 +104,25 @@ def _anchor(system: System, moves: _Moves, offsets: Pose) -> Array:
     return _GRID * jnp.floor(jnp.clip(zeros, low, high) / _GRID + 0.5)
 
 
-def _segments_up_to(tree: Topology, bodies: np.ndarray) -> np.ndarray:
+def _segments_up_to(tree: Topology, bodies: np.ndarray) -> Records[Segment]:
     """The segments that place these bodies and their ancestors."""
     is_needed = np.zeros(tree.nbody, bool)
     is_needed[bodies] = True
-    for body in reversed(range(tree.nbody)):
-        is_needed[tree.body_parentid[body]] |= is_needed[body]
-    return tree.segments[is_needed[tree.segments[:, 0]]]
+    for branch in tree.body_branches:
+        is_needed[branch.parent] |= is_needed[branch.child]
+    return tree.segments.select(is_needed[tree.segments.columns.body])
 
 
 def _place_bodies(
-    system: System, segments: np.ndarray, moves: _Moves, offsets: Pose, anchor: Array
+    system: System, segments: Records[Segment], moves: _Moves, offsets: Pose, anchor: Array
 ) -> _Placed:
     tree, dtype = system.topology, anchor.dtype
     has_slides = SLIDE in tree.jnt_type  # a free joint's remainder is along the world's axes already
 
-    def place(body: Index, base: Index, is_offset: Index, joint: Index, placed: _Placed) -> _Placed:
-        offset = choose(is_offset != 0, row(offsets, body), identity(dtype))
-        at_rest = _compose(row(placed.bodies, base), offset)
+    def place(segment: Segment, placed: _Placed) -> _Placed:
+        body, joint = segment.body, segment.joint
+        offset = choose(segment.is_offset != 0, row(offsets, body), identity(dtype))
+        at_rest = _compose(row(placed.bodies, segment.base), offset)
         pos, quat = _compose(at_rest, row(moves.poses, joint))
         if moves.remainders is not None:  # the anchor has cancelled the leading digits, which makes room
             remainder = moves.remainders[joint]
@@ -142,14 +145,15 @@ def _dof_motions(system: System, placed: _Placed) -> tuple[Array, Array]:
     tree, dtype = system.topology, placed.centers.dtype
 
     def direct(dof: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        joint, k, turns, in_world = tree.dof_axes[dof]
-        pos, quat = row(placed.joints, joint)
+        how = tree.dof_axes[dof]
+        pos, quat = row(placed.joints, how.joint)
         origin = placed.centers[tree.dof_rootbody[dof]]
-        local = jnp.where(k < 0, system.jnt_axis[joint], (np.arange(3, dtype=np.int32) == k).astype(dtype))
-        axis = jnp.where(in_world != 0, local, rotate(quat, local))
-        arm = origin - pos - rotate(quat, system.jnt_pos[joint])
-        angular = jnp.where(turns != 0, axis, 0)
-        linear = jnp.where(turns != 0, cross(axis, arm), axis)
+        one_hot = (np.arange(3, dtype=np.int32) == how.axis).astype(dtype)
+        local = jnp.where(how.axis < 0, system.jnt_axis[how.joint], one_hot)
+        axis = jnp.where(how.in_world != 0, local, rotate(quat, local))
+        arm = origin - pos - rotate(quat, system.jnt_pos[how.joint])
+        angular = jnp.where(how.turns != 0, axis, 0)
+        linear = jnp.where(how.turns != 0, cross(axis, arm), axis)
         return with_row(carry, dof, (origin, jnp.concatenate([angular, linear])))
 
     return loop(0, tree.nv, direct, (empty((tree.nv, 3), dtype), empty((tree.nv, 6), dtype)))
@@ -161,9 +165,9 @@ def _body_offsets(system: System, mocap: Mocap | None) -> Pose:
     if mocap is None:
         return offsets
 
-    def place(body: Index, k: Index, offsets: Pose) -> Pose:
-        pos, quat = row(mocap, k)
-        return with_row(offsets, body, Pose(pos=pos, quat=unit(quat)[0]))
+    def place(driven: MocapBody, offsets: Pose) -> Pose:
+        pos, quat = row(mocap, driven.mocapid)
+        return with_row(offsets, driven.body, Pose(pos=pos, quat=unit(quat)[0]))
 
     return over(system.topology.mocap_bodies, place, offsets)
 
@@ -198,23 +202,25 @@ def _joint_moves(system: System, qpos: Twofold) -> _Moves:
         pivot = system.jnt_pos[joint]
         return pivot - rotate(quat, pivot)
 
-    def scalar(joint: Index, address: Index, _: Index, moves: _Moves) -> _Moves:
-        amount = row(qpos, address) - system.qpos0[address]
-        axis = system.jnt_axis[joint]
-        is_hinge = tree.jnt_type[joint] == HINGE
+    def scalar(at: Joint, moves: _Moves) -> _Moves:
+        amount = row(qpos, at.qposadr) - system.qpos0[at.qposadr]
+        axis = system.jnt_axis[at.joint]
+        is_hinge = tree.jnt_type[at.joint] == HINGE
         quat = _turn_about(axis, jax.tree.map(lambda part: jnp.where(is_hinge, part, 0), amount))
-        pose = Pose(pos=jnp.where(is_hinge, turned(joint, quat), axis * amount.high), quat=quat)
+        pose = Pose(pos=jnp.where(is_hinge, turned(at.joint, quat), axis * amount.high), quat=quat)
         remainder = None if amount.low is None else axis * jnp.where(is_hinge, 0, amount.low)
-        return with_row(moves, joint, _Moves(poses=pose, remainders=remainder))
+        return with_row(moves, at.joint, _Moves(poses=pose, remainders=remainder))
 
-    def rotation(joint: Index, address: Index, _: Index, moves: _Moves) -> _Moves:
-        quat = quat_at(qpos.high, address)
-        return moves._replace(poses=with_row(moves.poses, joint, Pose(pos=turned(joint, quat), quat=quat)))
+    def rotation(at: Joint, moves: _Moves) -> _Moves:
+        quat = quat_at(qpos.high, at.qposadr)
+        return moves._replace(
+            poses=with_row(moves.poses, at.joint, Pose(pos=turned(at.joint, quat), quat=quat))
+        )
 
-    def translation(joint: Index, address: Index, _: Index, moves: _Moves) -> _Moves:
-        pose = Pose(pos=qpos.high[ds(address, 3)], quat=moves.poses.quat[joint])
-        remainder = None if qpos.low is None else qpos.low[ds(address, 3)]
-        return with_row(moves, joint, _Moves(poses=pose, remainders=remainder))
+    def translation(at: Joint, moves: _Moves) -> _Moves:
+        pose = Pose(pos=qpos.high[ds(at.qposadr, 3)], quat=moves.poses.quat[at.joint])
+        remainder = None if qpos.low is None else qpos.low[ds(at.qposadr, 3)]
+        return with_row(moves, at.joint, _Moves(poses=pose, remainders=remainder))
 
     count = len(tree.jnt_type)
     remainders = None if qpos.low is None else jnp.zeros((count + 1, 3), dtype)
@@ -239,7 +245,7 @@ def _turn_about(axis: Array, angle: Twofold) -> Array:
 
 def attached(poses: Poses, body: Index, local: Pose) -> Pose:
     """The pose in the world of a frame that is fixed to a body."""
-    pose = _compose(poses.of_body(body), Pose(*local))
+    pose = _compose(poses.of_body(body), local)
     return pose._replace(quat=renormalized(pose.quat))
 
 

@@ -8,65 +8,74 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_sim.geometry.vectors import cross, dot
-from pallas_sim.kernels import Index, add, get, numbered, over
+from pallas_sim.kernels import Index, indexed, over, over_numbered
+from pallas_sim.rigid.model.records import Copy, Coupling, Entry, Push, Term
 from pallas_sim.rigid.model.tables import Pattern
 from pallas_sim.rigid.smooth.kinematics import Poses
 
 
 def assemble(pattern: Pattern, poses: Poses, loads: Array, factors: Array, tendons: Array | None) -> Array:
     """The values of the entries. `tendons` are those of the tendons' Jacobian."""
+    loads, factors = indexed((loads, factors))
 
-    def push(entry: Index, dof: Index, load: Index, sign: Index, values: Array) -> Array:
-        (torque, force, point), motion = get(loads, load), get(poses.motion, dof)
-        power = dot(torque + cross(point - get(poses.origin, dof), force), motion[:3]) + dot(
-            force, motion[3:]
-        )
-        return add(values, sign.astype(power.dtype) * power, entry)
+    def add_push(push: Push, values: Array) -> Array:
+        torque, force, point = loads[push.load]
+        motion = poses.motion[push.dof]
+        moment = torque + cross(point - poses.origin[push.dof], force)
+        power = dot(moment, motion[:3]) + dot(force, motion[3:])
+        return values.at[push.entry].add(push.sign.astype(power.dtype) * power)
 
-    def copy(entry: Index, source: Index, factor: Index, values: Array) -> Array:
-        return add(values, get(factors, factor) * get(tendons, source), entry)
+    def add_term(term: Term, values: Array) -> Array:
+        return values.at[term.entry].add(factors[term.factor])
 
-    values = over(pattern.pushes, push, jnp.zeros(max(len(pattern.entries), 1), poses.xpos.dtype))
-    values = over(pattern.terms, lambda entry, factor, x: add(x, get(factors, factor), entry), values)
-    return over(pattern.copies, copy, values)
+    def add_copy(copy: Copy, values: Array) -> Array:
+        assert tendons is not None
+        return values.at[copy.entry].add(factors[copy.factor] * tendons[copy.source])
+
+    values = over(pattern.pushes, add_push, jnp.zeros(max(len(pattern.entries), 1), poses.xpos.dtype))
+    values = over(pattern.terms, add_term, values)
+    return over(pattern.copies, add_copy, values)
 
 
 def times(pattern: Pattern, values: Array, x: Array) -> Array:
     """J x."""
+    x = indexed(x)
 
-    def accumulate(entry: Index, row: Index, dof: Index, product: Array) -> Array:
-        return add(product, get(values, entry) * get(x, dof), row)
+    def accumulate(k: Index, entry: Entry, product: Array) -> Array:
+        return product.at[entry.row].add(values[k] * x[entry.dof])
 
-    return over(numbered(pattern.entries), accumulate, jnp.zeros(pattern.rows, x.dtype))
+    return over_numbered(pattern.entries, accumulate, jnp.zeros(pattern.rows, x.dtype))
 
 
 def add_forces(pattern: Pattern, values: Array, forces: Array, qfrc: Array) -> Array:
     """qfrc + J^T forces."""
+    forces = indexed(forces)
 
-    def accumulate(entry: Index, row: Index, dof: Index, qfrc: Array) -> Array:
-        return add(qfrc, get(values, entry) * get(forces, row), dof)
+    def accumulate(k: Index, entry: Entry, qfrc: Array) -> Array:
+        return qfrc.at[entry.dof].add(values[k] * forces[entry.row])
 
-    return over(numbered(pattern.entries), accumulate, qfrc)
+    return over_numbered(pattern.entries, accumulate, qfrc)
 
 
 def add_coupling(pattern: Pattern, values: Array, weights: Array, matrix: Array) -> Array:
     """matrix + J^T diag(weights) J, for the rows whose DoFs all lie on one branch."""
+    weights = indexed(weights)
 
-    def accumulate(row: Index, first: Index, second: Index, dof: Index, level: Index, matrix: Array) -> Array:
-        return add(matrix, get(weights, row) * get(values, first) * get(values, second), dof, level)
+    def accumulate(pair: Coupling, matrix: Array) -> Array:
+        coupling = weights[pair.row] * values[pair.entry1] * values[pair.entry2]
+        return matrix.at[pair.dof, pair.level].add(coupling)
 
     return over(pattern.couplings, accumulate, matrix)
 
 
 def add_coupled(pattern: Pattern, values: Array, weights: Array, x: Array, product: Array) -> Array:
     """product + (what `add_coupling` adds) x."""
+    weights, x = indexed((weights, x))
 
-    def accumulate(row: Index, first: Index, second: Index, dof: Index, _: Index, product: Array) -> Array:
-        entry, other = (
-            get(weights, row) * get(values, first) * get(values, second),
-            get(pattern.entries, second, 1),
-        )
-        product = add(product, entry * get(x, other), dof)
-        return add(product, jnp.where(first == second, 0, entry * get(x, dof)), other)
+    def accumulate(pair: Coupling, product: Array) -> Array:
+        coupling = weights[pair.row] * values[pair.entry1] * values[pair.entry2]
+        other = pattern.entries[pair.entry2].dof
+        product = product.at[pair.dof].add(coupling * x[other])
+        return product.at[other].add(jnp.where(pair.entry1 == pair.entry2, 0, coupling * x[pair.dof]))
 
     return over(pattern.couplings, accumulate, product)

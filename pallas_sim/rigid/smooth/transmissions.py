@@ -2,103 +2,127 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ds
 
 from pallas_sim.geometry.quaternions import conjugate, quat_log, quat_mul, rotate
-from pallas_sim.geometry.vectors import dot, unit
-from pallas_sim.kernels import Index, add, get, numbered, over, put, put_all
+from pallas_sim.geometry.vectors import dot
+from pallas_sim.kernels import Index, empty, indexed, over, over_numbered, with_row
+from pallas_sim.rigid.model.records import JointDrive, SiteDrive, TendonDrive
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.smooth import sparse_jacobian
-from pallas_sim.rigid.smooth.kinematics import Poses, site_pose
+from pallas_sim.rigid.smooth.kinematics import Poses, quat_at, site_pose
 from pallas_sim.rigid.smooth.tendons import Tendons
 
 T = TypeVar("T")
+_Transmit = Callable[[System, Array, JointDrive], tuple[Array, Array]]  # gives a length and a moment
 
 
-def _scalar(system: System, qpos: Array, actuator: Index, address: Index) -> tuple[Array, Array]:
-    gear = get(system.actuator_gear, actuator, 0)
-    return gear * get(qpos, address), gear[None]
+class Transmissions(NamedTuple):
+    length: Array  # (nu,)
+    velocity: Array  # (nu,)
+    moments: (
+        Array | None
+    )  # the entries of `topology.drives.pattern`, for the actuators that are not on joints
+
+
+def _scalar(system: System, qpos: Array, drive: JointDrive) -> tuple[Array, Array]:
+    gear = system.actuator_gear[drive.actuator, 0]
+    return gear * qpos[drive.qposadr], gear[None]
 
 
 def _torque_axis(system: System, actuator: Index, quat: Array, gear: Array) -> Array:
-    in_parent = get(system.topology.actuator_inparent, actuator) != 0
+    in_parent = system.topology.actuator_inparent[actuator] != 0
     return jnp.where(in_parent, rotate(conjugate(quat), gear), gear)
 
 
-def _ball(system: System, qpos: Array, actuator: Index, address: Index) -> tuple[Array, Array]:
-    quat = unit(get(qpos, address, size=4))[0]
-    axis = _torque_axis(system, actuator, quat, get(system.actuator_gear, actuator)[:3])
+def _ball(system: System, qpos: Array, drive: JointDrive) -> tuple[Array, Array]:
+    quat = quat_at(qpos, drive.qposadr)
+    axis = _torque_axis(system, drive.actuator, quat, system.actuator_gear[drive.actuator][:3])
     return dot(quat_log(quat), axis), axis
 
 
-def _free(system: System, qpos: Array, actuator: Index, address: Index) -> tuple[Array, Array]:
-    quat, gear = unit(get(qpos, address + 3, size=4))[0], get(system.actuator_gear, actuator)
-    return jnp.zeros((), qpos.dtype), jnp.concatenate(
-        [gear[:3], _torque_axis(system, actuator, quat, gear[3:])]
-    )
+def _free(system: System, qpos: Array, drive: JointDrive) -> tuple[Array, Array]:
+    gear = system.actuator_gear[drive.actuator]
+    axis = _torque_axis(system, drive.actuator, quat_at(qpos, drive.qposadr + 3), gear[3:])
+    return jnp.zeros((), qpos.dtype), jnp.concatenate([gear[:3], axis])
 
 
-def over_joint_drives(system: System, qpos: Array, visit: Callable[..., T], carry: T) -> T:
-    """Runs `carry = visit(actuator, dof, length, moment, carry)` for each actuator on a joint."""
+def over_joint_drives(
+    system: System, qpos: Array, visit: Callable[[JointDrive, Array, Array, T], T], carry: T
+) -> T:
+    """Runs `carry = visit(drive, length, moment, carry)` for each actuator on a joint."""
+    drives = system.topology.joint_drives
 
-    def drive(transmit: Callable[..., Any], actuator: Index, address: Index, dof: Index, carry: T) -> T:
-        return visit(actuator, dof, *transmit(system, qpos, actuator, address), carry)
+    def measure(transmit: _Transmit, drive: JointDrive, carry: T) -> T:
+        length, moment = transmit(system, qpos, drive)
+        return visit(drive, length, moment, carry)
 
-    for table, transmit in zip(system.topology.actuators, (_scalar, _ball, _free)):
-        carry = over(table, functools.partial(drive, transmit), carry)
-    return carry
+    carry = over(drives.scalar, functools.partial(measure, _scalar), carry)
+    carry = over(drives.ball, functools.partial(measure, _ball), carry)
+    return over(drives.free, functools.partial(measure, _free), carry)
 
 
-def _site(system: System, poses: Poses, actuator: Index, site: Index, base: Index) -> tuple[Array, Array]:
+def _site(system: System, poses: Poses, drive: SiteDrive) -> tuple[Array, Array]:
     """The length, and the loads on the site and on the reference site, which is the site if there is none."""
-    (pos, quat), gear = site_pose(system, poses, site), get(system.actuator_gear, actuator)
-    origin, frame = site_pose(system, poses, jnp.where(base < 0, site, base))
-    force, torque = rotate(frame, gear[:3]), rotate(frame, gear[3:])
-    length = dot(force, pos - origin) + dot(gear[3:], quat_log(quat_mul(conjugate(frame), quat)))
-    return jnp.where(base < 0, 0, length), jnp.array([[torque, force, pos], [torque, force, origin]])
+    gear = system.actuator_gear[drive.actuator]
+    site = site_pose(system, poses, drive.site)
+    reference = site_pose(system, poses, jnp.where(drive.refsite < 0, drive.site, drive.refsite))
+    force, torque = rotate(reference.quat, gear[:3]), rotate(reference.quat, gear[3:])
+    turn = quat_log(quat_mul(conjugate(reference.quat), site.quat))
+    length = dot(force, site.pos - reference.pos) + dot(gear[3:], turn)
+    loads = jnp.array([[torque, force, site.pos], [torque, force, reference.pos]])
+    return jnp.where(drive.refsite < 0, 0, length), loads
 
 
 def measure_actuators(
     system: System, poses: Poses, tendons: Tendons | None, qpos: Array, qvel: Array
-) -> tuple[Array, Array, Array | None]:
-    """Lengths and velocities (nu,), and the entries of the Jacobian of those that are not on joints."""
-    tables, gears = system.topology.drives, system.actuator_gear[:, 0]
+) -> Transmissions:
+    tables = system.topology.drives
+    gears = indexed(system.actuator_gear[:, 0])
 
-    def of_joint(actuator: Index, dof: Index, length: Array, moment: Array, out: tuple) -> tuple:
-        return put_all(out, (length, dot(moment, get(qvel, dof, size=len(moment)))), actuator)
+    def of_joint(drive: JointDrive, length: Array, moment: Array, out: Transmissions) -> Transmissions:
+        velocity = dot(moment, qvel[ds(drive.dofadr, len(moment))])
+        return with_row(out, drive.actuator, Transmissions(length=length, velocity=velocity, moments=None))
 
-    def of_tendon(actuator: Index, tendon: Index, length: Array) -> Array:
+    def of_tendon(drive: TendonDrive, lengths: Array) -> Array:
         assert tendons is not None
-        return put(length, get(gears, actuator) * get(tendons.length, tendon), actuator)
+        return lengths.at[drive.actuator].set(gears[drive.actuator] * tendons.length[drive.tendon])
 
-    def of_site(row: Index, actuator: Index, site: Index, base: Index, out: tuple) -> tuple[Array, Array]:
-        length, loads = _site(system, poses, actuator, site, base)
-        return put(out[0], length, actuator), put(put(out[1], loads[0], 2 * row), loads[1], 2 * row + 1)
+    def of_site(drive: SiteDrive, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        lengths, loads = carry
+        length, (on_site, on_reference) = _site(system, poses, drive)
+        loads = loads.at[2 * drive.row].set(on_site).at[2 * drive.row + 1].set(on_reference)
+        return lengths.at[drive.actuator].set(length), loads
 
-    room = lax.empty((system.nu,), qpos.dtype), lax.empty((system.nu,), qpos.dtype)
-    length, velocity = over_joint_drives(system, qpos, of_joint, room)
+    room = functools.partial(empty, (system.nu,), qpos.dtype)
+    by_joints = Transmissions(length=room(), velocity=room(), moments=None)
+    by_joints = over_joint_drives(system, qpos, of_joint, by_joints)
     if tables is None:
-        return length, velocity, None
-    loads = lax.empty((2 * tables.pattern.rows, 3, 3), qpos.dtype)
-    length, loads = over(tables.sites, of_site, (over(tables.tendons, of_tendon, length), loads))
-    moments = sparse_jacobian.assemble(
-        tables.pattern, poses, loads, gears, None if tendons is None else tendons.jacobian
-    )
+        return by_joints
+    length = over(tables.tendons, of_tendon, by_joints.length)
+    length, loads = over(tables.sites, of_site, (length, empty((2 * tables.pattern.rows, 3, 3), qpos.dtype)))
+    of_tendons = None if tendons is None else tendons.jacobian
+    moments = sparse_jacobian.assemble(tables.pattern, poses, loads, gears, of_tendons)
     speeds = sparse_jacobian.times(tables.pattern, moments, qvel)
-    velocity = over(numbered(tables.actuators), lambda row, k, x: put(x, get(speeds, row), k), velocity)
-    return length, velocity, moments
+
+    def of_row(row: Index, actuator: Index, velocity: Array) -> Array:
+        return velocity.at[actuator].set(speeds[row])
+
+    velocity = over_numbered(tables.actuators, of_row, by_joints.velocity)
+    return Transmissions(length=length, velocity=velocity, moments=moments)
 
 
-def add_actuator_forces(system: System, qpos: Array, moments: Any, force: Array, qfrc: Array) -> Array:
-    def push(actuator: Index, dof: Index, _: Array, moment: Array, qfrc: Array) -> Array:
-        return add(qfrc, moment * get(force, actuator), dof)
+def add_actuator_forces(
+    system: System, qpos: Array, moments: Array | None, force: Array, qfrc: Array
+) -> Array:
+    def push(drive: JointDrive, _: Array, moment: Array, qfrc: Array) -> Array:
+        return qfrc.at[ds(drive.dofadr, len(moment))].add(moment * force[drive.actuator])
 
-    tables, qfrc = system.topology.drives, over_joint_drives(system, qpos, push, qfrc)
-    return (
-        qfrc
-        if tables is None
-        else sparse_jacobian.add_forces(tables.pattern, moments, force[tables.actuators], qfrc)
-    )
+    qfrc = over_joint_drives(system, qpos, push, qfrc)
+    tables = system.topology.drives
+    if tables is None or moments is None:
+        return qfrc
+    return sparse_jacobian.add_forces(tables.pattern, moments, force[tables.actuators], qfrc)

@@ -13,7 +13,7 @@ from pallas_sim.geometry.vectors import dot
 from pallas_sim.kernels import Index, empty, loop, loop_down
 from pallas_sim.rigid.constraints import cholesky
 from pallas_sim.rigid.constraints.cholesky import in_tile
-from pallas_sim.rigid.model.system import TILE, Topology
+from pallas_sim.rigid.model.topology import TILE, Topology
 from pallas_sim.rigid.smooth import inertia
 
 

@@ -225,7 +225,7 @@ class _Newton(NamedTuple):
             weights = law.weights(after)
             kept = weights - self.weights[kind][slot] == 0
             # Friction that slips the other way has switched, at the same weight.
-            if kind in ("friction", "lines"):
+            if kind in ("friction", "sparse"):
                 before = after - length * direction.residuals[kind][slot]
                 kept &= (weights != 0) | (law.force(before) * law.force(after) >= 0)
             return same & jnp.all(kept)

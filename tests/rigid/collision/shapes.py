@@ -10,7 +10,7 @@ import numpy as np
 from pallas_sim import rigid
 from pallas_sim.rigid.api import launch
 from pallas_sim.rigid.collision import collide
-from pallas_sim.rigid.model.capacity import pair_table
+from pallas_sim.rigid.model.tables import geoms_of
 from pallas_sim.rigid.smooth.kinematics import kinematics
 
 CAPACITY = 300
@@ -138,5 +138,5 @@ def ours(model, qpos, system=None, batch=512):
     padded = np.resize(np.asarray(qpos, system.qpos0.dtype), (max(batch, len(qpos)), model.nq))
     total, pair, _, touch = jax.device_get(search(padded, system))
     assert total.max() <= pair.shape[1]
-    geoms = pair_table(system.topology)[:, :2]
+    geoms = geoms_of(system.topology.all_pairs)
     return [by_pair(geoms[pair[k, :n]], *(x[k] for x in touch[:3])) for k, n in enumerate(total[: len(qpos)])]

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 from pallas_sim import rigid
-from pallas_sim.kernels.indexing import loop, put
+from pallas_sim.kernels import loop
 from pallas_sim.rigid.api import launch
 from pallas_sim.rigid.collision import collide, touch_again
-from pallas_sim.rigid.model.capacity import pair_table
-from pallas_sim.rigid.model.tables import CYLINDER, ELLIPSOID
+from pallas_sim.rigid.model.tables import CYLINDER, ELLIPSOID, geoms_of
 from pallas_sim.rigid.smooth.kinematics import kinematics
 from tests.rigid.collision import shapes
 from tests.rigid.collision.shapes import CAPACITY, GEOMS, HILLS
@@ -30,7 +29,7 @@ def _again(qpos, system):
     found = collide(*jax.lax.stop_gradient((system, poses)), CAPACITY)
 
     def fill(k, rows):
-        return put(rows, as_rows(touch_again(system, poses, found, k)), k)
+        return rows.at[k].set(as_rows(touch_again(system, poses, found, k)))
 
     return loop(0, found.kept, fill, jnp.zeros((CAPACITY, 7)))
 
@@ -75,7 +74,7 @@ def test_slopes_by_pose_and_size(poses):
         scale = 1 + abs(expected).max(axis=2)
         smooth = used & (before[1] == pair) & (after[1] == pair) & (bend < 0.01 * scale)
         close = abs(found - expected).max(axis=2) < 0.03 * scale
-    kinds = MODEL.geom_type[pair_table(system.topology)[np.where(used, pair, 0), :2]]
+    kinds = MODEL.geom_type[geoms_of(system.topology.all_pairs)[np.where(used, pair, 0)]]
     assert smooth.sum() > 1000
     for kind in np.unique(kinds[smooth], axis=0):
         which = smooth & (kinds == kind[None, None]).all(axis=2)

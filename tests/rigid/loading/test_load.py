@@ -11,7 +11,7 @@ import pallas_sim as ps
 from pallas_sim import rigid
 from pallas_sim.rigid.api.launch import weighed
 from pallas_sim.rigid.loading.sources import MODELS
-from pallas_sim.rigid.model.capacity import pair_table
+from pallas_sim.rigid.model.tables import geoms_of
 from tests.rigid.scenes import FLOOR, WORKSHOP, model_of
 
 ARM = '<body name="arm"><joint name="pivot"/><geom name="hand" size="0.1"/><site name="tip"/></body>'
@@ -139,7 +139,9 @@ def test_the_pairs_are_those_that_mujoco_collides_when_everything_overlaps(flag)
     model = model_of(bodies, contact, f'<option><flag filterparent="{flag}"/></option>')
     now = mujoco.MjData(model)
     mujoco.mj_forward(model, now)
-    assert sorted(pair_table(rigid.load(model).topology)[:, :2].tolist()) == sorted(now.contact.geom.tolist())
+    assert sorted(geoms_of(rigid.load(model).topology.all_pairs).tolist()) == sorted(
+        now.contact.geom.tolist()
+    )
 
 
 def test_bad_sources_name_the_cause(tmp_path):

@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from pallas_sim.geometry.colliders.shapes import FAR, Shape, Touch
 from pallas_sim.geometry.vectors import dot, unit
-from pallas_sim.kernels import Index, choose, get, get_all, loop, put_all, when
-from pallas_sim.rigid.collision.contact_buffer import Found
+from pallas_sim.kernels import Index, choose, empty, loop, row, when, with_row
+from pallas_sim.rigid.collision.contact_buffer import ContactBuffer
 from pallas_sim.rigid.collision.convex import epa, gjk, ground, patches
 from pallas_sim.rigid.collision.convex.features import NEITHER, Feature, lone_feature, moved
 from pallas_sim.rigid.collision.convex.solids import Nearest, Solid, make_solid
@@ -51,15 +51,22 @@ class GeneralCollider(NamedTuple):
     hulls: Hulls
 
     def _pair(self, geoms: tuple[Index, Index], shapes: tuple[Shape, Shape]) -> _Pair:
-        tree, center = self.system.topology, lax.stop_gradient(shapes[1].pos)
-        kinds = [
-            frozenset(x) for x in zip(*(pairs.shapes for pairs in tree.pairs if is_general(pairs.shapes)))
-        ]
+        tree = self.system.topology
+        center = lax.stop_gradient(shapes[1].pos)
+        general = [pairs.shapes for pairs in tree.pairs if is_general(pairs.shapes)]
+        kinds = [frozenset(of_side) for of_side in zip(*general)]
         near = [shape._replace(pos=shape.pos - center) for shape in shapes]
         a, b = (
-            make_solid(self.hulls, x, get(tree.geom_type, k), k, y) for x, k, y in zip(kinds, geoms, near)
+            make_solid(self.hulls, possible, tree.geom_type[geom], geom, shape)
+            for possible, geom, shape in zip(kinds, geoms, near)
         )
-        return _Pair(a, b, center, near[0], terrain_of(self.system, geoms[0]) if HFIELD in a.kinds else None)
+        return _Pair(
+            a=a,
+            b=b,
+            center=center,
+            field=near[0],
+            terrain=terrain_of(self.system, geoms[0]) if HFIELD in a.kinds else None,
+        )
 
     def collide(
         self,
@@ -67,41 +74,43 @@ class GeneralCollider(NamedTuple):
         geoms: tuple[Index, Index],
         shapes: tuple[Shape, Shape],
         margin: Array,
-        found: Found,
-    ) -> Found:
-        pair, first = self._pair(geoms, shapes), found.total
+        found: ContactBuffer,
+    ) -> ContactBuffer:
+        pair = self._pair(geoms, shapes)
+        whole = _Piece(pair=pair, number=number, part=jnp.int32(0), first=found.total, margin=margin)
         guess = unit(-pair.a.place.origin)[0]
         if (terrain := pair.terrain) is None:
-            return self._piece(_Piece(pair, number, jnp.int32(0), first, margin), guess, found)
-        is_ground, under = pair.a.is_any(HFIELD), ground.footprint(terrain, pair.field, pair.b, margin)
+            return self._piece(whole, guess, found)
+        is_ground = pair.a.is_any(HFIELD)
+        under = ground.footprint(terrain, pair.field, pair.b, margin)
 
-        def try_part(k: Index, found: Found) -> Found:
+        def try_part(k: Index, found: ContactBuffer) -> ContactBuffer:
             part = under.part(terrain, k)
             triangle = terrain.triangle(part)
 
-            def test(found: Found) -> Found:
-                piece = _Piece(pair.on_prism(triangle), number, part, first, margin)
-                return self._piece(
-                    piece, jnp.where(is_ground, ground.top_normal(piece.pair.a.place), guess), found
-                )
+            def test(found: ContactBuffer) -> ContactBuffer:
+                piece = whole._replace(pair=pair.on_prism(triangle), part=part)
+                up = ground.top_normal(piece.pair.a.place)
+                return self._piece(piece, jnp.where(is_ground, up, guess), found)
 
             return when(~is_ground | (jnp.max(triangle[:, 2]) >= under.bottom), test, found)
 
         return loop(0, jnp.where(is_ground, 2 * under.cells[0] * under.cells[1], 1), try_part, found)
 
-    def _piece(self, piece: "_Piece", guess: Array, found: Found) -> Found:
+    def _piece(self, piece: "_Piece", guess: Array, found: ContactBuffer) -> ContactBuffer:
         a, b, tolerance = piece.pair.a, piece.pair.b, piece.pair.tolerance
         outcome = gjk.distance(a, b, guess, piece.reach, tolerance)
 
-        def report(found: Found) -> Found:
+        def report(found: ContactBuffer) -> ContactBuffer:
             deep = outcome.overlap
             nearest = when(deep, lambda near: epa.penetration(a, b, near.corners, tolerance), outcome.nearest)
             return when(nearest.gap <= piece.reach, lambda found: self._report(piece, nearest, found), found)
 
         return when(~outcome.apart, report, found)
 
-    def _report(self, piece: "_Piece", nearest: Nearest, found: Found) -> Found:
-        pair, seam = piece.pair, ground.no_seam(nearest)
+    def _report(self, piece: "_Piece", nearest: Nearest, found: ContactBuffer) -> ContactBuffer:
+        pair = piece.pair
+        seam = ground.no_seam(nearest)
         if (terrain := pair.terrain) is not None:
             look = functools.partial(ground.at_seam, terrain, pair.field, piece.part, pair.a, pair.b)
             seam = when(pair.a.is_any(HFIELD), lambda _: look(nearest), seam)
@@ -110,11 +119,12 @@ class GeneralCollider(NamedTuple):
             return piece.add(lone, seam.role, found)
 
         # Where no corner of a patch touches, the first entry stays as it is.
-        listed = jnp.int32(0), put_all(Feature(*(lax.empty((4, *x.shape), x.dtype) for x in lone)), lone, 0)
+        room = Feature(*(empty((4, *x.shape), x.dtype) for x in lone))
+        listed = jnp.int32(0), with_row(room, 0, lone)
         has_flats = ~pair.a.is_any(*_ROUND) & ~pair.b.is_any(*_ROUND)
         count, features = when(has_flats, functools.partial(piece.spread, seam.flat), listed)
         role = jnp.where(count > 0, ground.AS_FOUND, seam.role)
-        return loop(0, jnp.maximum(count, 1), lambda k, x: piece.add(get_all(features, k), role, x), found)
+        return loop(0, jnp.maximum(count, 1), lambda k, x: piece.add(row(features, k), role, x), found)
 
     def touch_again(
         self, geoms: tuple[Index, Index], shapes: tuple[Shape, Shape], candidate: Index, feature: Feature
@@ -131,7 +141,7 @@ class _Piece(NamedTuple):
     """A convex pair: two geoms, or one prism and a geom."""
 
     pair: _Pair
-    number: Index  # in `pair_table`
+    number: Index  # in `Topology.all_pairs`
     part: Array
     first: Array  # the slot of the first contact of these geoms
     margin: Array
@@ -150,39 +160,43 @@ class _Piece(NamedTuple):
             patch = patches.make_patch(self.pair.a.hulls, meets, nearest.on_a, self.reach, slack)
 
             def take(k: Index, listed: _Listed) -> _Listed:
-                (count, features), corner = listed, get(patch.corners, k)
+                count, features = listed
+                corner = patch.corners[k]
                 feature = patches.patch_feature(meets, patch, jnp.maximum(corner, 0))
-                return when(corner >= 0, lambda _: (count + 1, put_all(features, feature, count)), listed)
+                return when(corner >= 0, lambda _: (count + 1, with_row(features, count, feature)), listed)
 
             return loop(0, jnp.minimum(patch.found.size, 4), take, listed)
 
         return when(meets.face != NEITHER, clip, listed)
 
-    def add(self, feature: Feature, role: Array, found: Found) -> Found:
-        pair, touch = self.pair, feature.touch(self.pair.a, self.pair.b)
+    def add(self, feature: Feature, role: Array, found: ContactBuffer) -> ContactBuffer:
+        pair = self.pair
+        touch = feature.touch(self.pair.a, self.pair.b)
         if pair.terrain is None:
             return found.with_contact(self.number, 0, pair.in_world(touch), feature)
         is_moved = role == ground.ONTO_TOP
         touch = pair.in_world(choose(is_moved, ground.onto_top(pair.a.place, touch), touch))
         slot = when(pair.a.is_any(HFIELD), lambda _: self._slot_on_terrain(touch, found), found.total)
-        entry = self.number, 2 * self.part + is_moved, touch, feature, slot
+        candidate = 2 * self.part + is_moved
         counts = (role != ground.SPARE) & (slot >= 0) & (touch.dist <= self.margin)
-        return when(counts, lambda found: found.with_contact(*entry), found)
+        return when(
+            counts, lambda found: found.with_contact(self.number, candidate, touch, feature, slot), found
+        )
 
-    def _slot_on_terrain(self, touch: Touch, found: Found) -> Array:
+    def _slot_on_terrain(self, touch: Touch, found: ContactBuffer) -> Array:
         """-1 if another prism has given this contact. Past the limit, a deeper one replaces another."""
         same = jnp.maximum(16 * self.pair.tolerance, 1e-4 * self.pair.b.extent)
         same += 4 * jnp.finfo(same.dtype).eps * jnp.max(jnp.abs(touch.pos))
         Carry = tuple[Array, tuple[Array, Array]]
 
         def compare(slot: Index, carry: Carry) -> Carry:
-            (repeats, shallowest), other = carry, get_all(found.touch, slot)
+            repeats, shallowest = carry
+            other = row(found.touch, slot)
             repeats |= dot(other.pos - touch.pos, other.pos - touch.pos) <= same**2
             return repeats, choose(other.dist > shallowest[0], (other.dist, slot), shallowest)
 
         start = jnp.bool(False), (jnp.asarray(-FAR, same.dtype), jnp.int32(-1))
         repeats, (dist, shallowest) = loop(self.first, found.kept, compare, start)
         is_full = found.kept - self.first >= MOST_ON_TERRAIN
-        return jnp.where(
-            repeats | (is_full & (dist <= touch.dist)), -1, jnp.where(is_full, shallowest, found.total)
-        )
+        is_dropped = repeats | (is_full & (dist <= touch.dist))
+        return jnp.where(is_dropped, -1, jnp.where(is_full, shallowest, found.total))

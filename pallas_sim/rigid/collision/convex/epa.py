@@ -7,11 +7,11 @@ origin need not be inside at first, and shapes that line up exactly are no speci
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from pallas_sim.geometry.colliders.shapes import FAR
 from pallas_sim.geometry.vectors import cross, dot, matvec, unit
-from pallas_sim.kernels import Index, choose, get, get_all, loop, loop_while, put, put_all, when
+from pallas_sim.kernels import Index, choose, empty, loop, loop_while, row, when, with_row
 from pallas_sim.rigid.collision.convex.solids import Corner, Nearest, Solid, across, furthest
 
 _CORNERS = 64
@@ -27,13 +27,13 @@ class _Polytope(NamedTuple):
     nface: Array
 
     def points(self, face: Array) -> Array:
-        return jnp.stack([get(self.corners.point, k) for k in face])
+        return jnp.stack([self.corners.point[k] for k in face])
 
     def with_face(self, slot: Index, face: Array) -> "_Polytope":
         p, q, r = self.points(face)
         normal, area = unit(cross(q - p, r - p))
         plane = jnp.append(normal, jnp.where(area > 0, dot(normal, p), FAR))
-        return self._replace(planes=put(self.planes, plane, slot), faces=put(self.faces, face, slot))
+        return self._replace(planes=self.planes.at[slot].set(plane), faces=self.faces.at[slot].set(face))
 
 
 def _widened(a: Solid, b: Solid, corners: Triangle, tolerance: Array) -> Triangle:
@@ -54,11 +54,14 @@ def _widened(a: Solid, b: Solid, corners: Triangle, tolerance: Array) -> Triangl
 
 
 def _flat(triangle: Triangle) -> _Polytope:
-    corners = Corner(*(lax.empty((_CORNERS, *x.shape), x.dtype) for x in triangle[0]))
+    corners = Corner(*(empty((_CORNERS, *x.shape), x.dtype) for x in triangle[0]))
     for k, corner in enumerate(triangle):
-        corners = put_all(corners, corner, k)
-    planes, faces = lax.empty((_FACES, 4), corners.point.dtype), lax.empty((_FACES, 3), jnp.int32)
-    polytope = _Polytope(corners, planes, faces, jnp.int32(3), jnp.int32(2))
+        corners = with_row(corners, k, corner)
+    planes = empty((_FACES, 4), corners.point.dtype)
+    faces = empty((_FACES, 3), jnp.int32)
+    polytope = _Polytope(
+        corners=corners, planes=planes, faces=faces, ncorner=jnp.int32(3), nface=jnp.int32(2)
+    )
     return loop(0, 2, lambda k, so_far: so_far.with_face(k, jnp.stack([k, 1 - k, jnp.int32(2)])), polytope)
 
 
@@ -78,18 +81,25 @@ class _Hole(NamedTuple):
 def _seen_from(polytope: _Polytope, point: Array, tolerance: Array) -> _Hole:
     def look(slot: Index, hole: _Hole) -> _Hole:
         def take(hole: _Hole) -> _Hole:
-            face, edges = get(polytope.faces, slot), hole.edges
+            face = polytope.faces[slot]
+            edges = hole.edges
             for i, j in _sides(face):
-                edges = put(edges, get(edges, i, j >> 5) | (1 << (j & 31)), i, j >> 5)
-            return _Hole(hole.size + 1, *put_all((hole.slots, hole.faces), (slot, face), hole.size), edges)
+                edges = edges.at[i, j >> 5].set(edges[i, j >> 5] | (1 << (j & 31)))
+            return _Hole(
+                size=hole.size + 1,
+                slots=hole.slots.at[hole.size].set(slot),
+                faces=hole.faces.at[hole.size].set(face),
+                edges=edges,
+            )
 
-        plane = get(polytope.planes, slot)
+        plane = polytope.planes[slot]
         return when(dot(plane[:3], point) - plane[3] > tolerance, take, hole)
 
-    words = _CORNERS // 32
-    edges = lax.empty((_CORNERS, words), jnp.int32)
-    edges = loop(0, polytope.ncorner, lambda k, edges: put(edges, jnp.zeros(words, jnp.int32), k), edges)
-    hole = _Hole(jnp.int32(0), lax.empty((_FACES,), jnp.int32), lax.empty((_FACES, 3), jnp.int32), edges)
+    edges = empty((_CORNERS, _CORNERS // 32), jnp.int32)
+    edges = loop(0, polytope.ncorner, lambda k, edges: edges.at[k].set(0), edges)
+    hole = _Hole(
+        size=jnp.int32(0), slots=empty((_FACES,), jnp.int32), faces=empty((_FACES, 3), jnp.int32), edges=edges
+    )
     return loop(0, polytope.nface, look, hole)
 
 
@@ -98,24 +108,26 @@ def _rim(hole: _Hole) -> tuple[Array, Array]:
 
     def visit(k: Index, rim: tuple[Array, Array]) -> tuple[Array, Array]:
         count, edges = rim
-        for i, j in _sides(get(hole.faces, k)):
-            edges = put(edges, jnp.stack([i, j]), count)  # which the next one replaces, unless it counts
-            count = jnp.minimum(count + 1 - ((get(hole.edges, j, i >> 5) >> (i & 31)) & 1), _CORNERS - 1)
+        for i, j in _sides(hole.faces[k]):
+            edges = edges.at[count].set(jnp.stack([i, j]))  # which the next one replaces, unless it counts
+            count = jnp.minimum(count + 1 - ((hole.edges[j, i >> 5] >> (i & 31)) & 1), _CORNERS - 1)
         return count, edges
 
-    return loop(0, hole.size, visit, (jnp.int32(0), lax.empty((_CORNERS, 2), jnp.int32)))
+    return loop(0, hole.size, visit, (jnp.int32(0), empty((_CORNERS, 2), jnp.int32)))
 
 
 def _expanded(polytope: _Polytope, new: Corner, tolerance: Array) -> _Polytope:
-    hole, apex, end = _seen_from(polytope, new.point, tolerance), polytope.ncorner, polytope.nface
+    hole = _seen_from(polytope, new.point, tolerance)
+    apex = polytope.ncorner
+    end = polytope.nface
     count, edges = _rim(hole)
 
     def mend(k: Index, polytope: _Polytope) -> _Polytope:
-        slot = jnp.where(k < hole.size, get(hole.slots, k), jnp.minimum(end + k - hole.size, _FACES - 1))
+        slot = jnp.where(k < hole.size, hole.slots[k], jnp.minimum(end + k - hole.size, _FACES - 1))
         # A slot that is left over gets a face with no area.
-        return polytope.with_face(slot, jnp.append(jnp.where(k < count, get(edges, k), apex), apex))
+        return polytope.with_face(slot, jnp.append(jnp.where(k < count, edges[k], apex), apex))
 
-    polytope = polytope._replace(corners=put_all(polytope.corners, new, apex), ncorner=apex + 1)
+    polytope = polytope._replace(corners=with_row(polytope.corners, apex, new), ncorner=apex + 1)
     polytope = loop(0, jnp.maximum(count, hole.size), mend, polytope)
     return polytope._replace(nface=jnp.minimum(end + jnp.maximum(count - hole.size, 0), _FACES))
 
@@ -127,17 +139,18 @@ class _Face(NamedTuple):
 
 def _lowest(polytope: _Polytope) -> _Face:
     def lower(slot: Index, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        height = get(polytope.planes, slot, 3)
+        height = polytope.planes[slot, 3]
         return choose(height < best[0], (height, slot), best)
 
     _, slot = loop(0, polytope.nface, lower, (jnp.asarray(FAR, polytope.planes.dtype), jnp.int32(0)))
-    return _Face(get(polytope.planes, slot), get(polytope.faces, slot))
+    return _Face(plane=polytope.planes[slot], corners=polytope.faces[slot])
 
 
 def _weights(points: Array, normal: Array) -> Array:
     """Of a triangle's corners, where the line through the origin along `normal` meets it."""
     p, q, r = points
-    u, v, lever = q - p, r - p, cross(normal, p)
+    u, v = q - p, r - p
+    lever = cross(normal, p)
     area = dot(normal, cross(u, v))
     s, t = jnp.stack([-dot(lever, v), dot(lever, u)]) / jnp.where(area > 0, area, 1)
     return jnp.where(area > 0, jnp.stack([1 - s - t, s, t]), -FAR)
@@ -150,17 +163,17 @@ def _witness(polytope: _Polytope, best: _Face, tolerance: Array) -> Nearest:
 
     def consider(slot: Index, choice: Choice) -> Choice:
         def compare(choice: Choice) -> Choice:
-            face = get(polytope.faces, slot)
+            face = polytope.faces[slot]
             weights = _weights(polytope.points(face), normal)
             return choose(jnp.min(weights) > jnp.min(choice[0]), (weights, face), choice)
 
-        return when(get(polytope.planes, slot, 3) <= best.plane[3] + 4 * tolerance, compare, choice)
+        return when(polytope.planes[slot, 3] <= best.plane[3] + 4 * tolerance, compare, choice)
 
     choice = _weights(polytope.points(best.corners), normal), best.corners
     weights, face = loop(0, jnp.where(jnp.min(choice[0]) < 0, polytope.nface, 0), consider, choice)
     weights = jnp.maximum(weights, 1e-12)
-    p, q, r = (get_all(polytope.corners, k) for k in face)
-    return Nearest(-best.plane[3], normal, (p, q, r), weights / jnp.sum(weights))
+    p, q, r = (row(polytope.corners, k) for k in face)
+    return Nearest(gap=-best.plane[3], normal=normal, corners=(p, q, r), weights=weights / jnp.sum(weights))
 
 
 class _Search(NamedTuple):
@@ -177,7 +190,8 @@ def penetration(a: Solid, b: Solid, corners: Triangle, tolerance: Array) -> Near
     def step(search: _Search) -> _Search:
         polytope = search.polytope
         face = _lowest(polytope)
-        normal, height = face.plane[:3], face.plane[3]
+        normal = face.plane[:3]
+        height = face.plane[3]
         # With the origin inside, the lowest face only rises, unless rounding has spoilt the polytope.
         spoilt = (search.height > tolerance) & (height < search.height - 4 * tolerance)
         new = furthest(a, b, normal)

@@ -35,7 +35,9 @@ class Feature(NamedTuple):
 
 def _touch(a: Solid, b: Solid, on_a: Array, gap: Array, normal: Array) -> Touch:
     dist = gap - a.radius - b.radius
-    return Touch(dist, on_a + normal * (a.radius + dist / 2), normal, jnp.zeros_like(normal))
+    return Touch(
+        dist=dist, pos=on_a + normal * (a.radius + dist / 2), normal=normal, tangent=jnp.zeros_like(normal)
+    )
 
 
 def _on_cap(solid: Solid, normal: Array) -> Array:
@@ -47,7 +49,8 @@ def _flat_directions(solid: Solid, nearest: Nearest, side: int) -> list[Array]:
     """Two vectors that span the edge or face on which the contact is, or are zero."""
     first, *others = (corner.on_a - side * corner.point for corner in nearest.corners)
     vertex, *vertices = (corner.vertices[side] for corner in nearest.corners)
-    is_tube, on_cap = solid.is_any(CAPSULE, CYLINDER), _on_cap(solid, nearest.normal)
+    is_tube = solid.is_any(CAPSULE, CYLINDER)
+    on_cap = _on_cap(solid, nearest.normal)
     *in_cap, axis = solid.place.axes.T
     chords = [jnp.where(is_tube, axis, other - first) for other in others]
     return [jnp.where(on_cap, x, jnp.where(k != vertex, y, 0)) for x, y, k in zip(in_cap, chords, vertices)]
@@ -62,12 +65,21 @@ def lone_feature(a: Solid, b: Solid, nearest: Nearest) -> Feature:
     for direction, length, owner in options:
         first = choose((first[1] == NEITHER) & (length > 0), (direction, owner), first)
     square = cross(normal, first[0])
-    second, widest = (square, jnp.int32(NEITHER)), jnp.asarray(_SLANT, normal.dtype)
+    second = (square, jnp.int32(NEITHER))
+    widest = jnp.asarray(_SLANT, normal.dtype)
     for direction, length, owner in options:
         sine = jnp.where(length > 0, jnp.abs(dot(direction, square)), 0)
         second, widest = choose(sine > widest, ((direction, owner), sine), (second, widest))
     slides, owners = (jnp.stack(both) for both in zip(first, second))
-    return Feature(nearest.on_a, normal, nearest.gap, normal, slides, owners, jnp.int32(NEITHER))
+    return Feature(
+        on_a=nearest.on_a,
+        toward=normal,
+        gap=nearest.gap,
+        normal=normal,
+        slides=slides,
+        owners=owners,
+        face=jnp.int32(NEITHER),
+    )
 
 
 def _change(x: Array) -> Array:
@@ -114,13 +126,16 @@ def _side(solid: Solid, point: Array, feature: Feature, who: int) -> _Side:
     is_curved = (
         solid.is_any(ELLIPSOID, CYLINDER) & ~_on_cap(solid, feature.normal) & (feature.face & who == 0)
     )
-    return _Side(solid, lax.stop_gradient(solid.place.coordinates(point)), is_curved)
+    return _Side(solid=solid, point=lax.stop_gradient(solid.place.coordinates(point)), rolls=is_curved)
 
 
 def _free_turn(sides: list[_Side], feature: Feature, slides: Array, basis: Array) -> Array:
     """(2,): how a normal that no face sets turns. It stays square to the slides, and joins the points."""
-    (a, b), normal, (has_first, has_second) = sides, feature.normal, feature.owners != NEITHER
-    miss, tilts = _change(matvec(basis, b.at(-normal) - a.at(normal))), _change(matvec(slides, normal))
+    a, b = sides
+    normal = feature.normal
+    has_first, has_second = feature.owners != NEITHER
+    miss = _change(matvec(basis, b.at(-normal) - a.at(normal)))
+    tilts = _change(matvec(slides, normal))
     radii = a.curvature_radii(normal, basis) + b.curvature_radii(-normal, basis)
     (xx, xy), (_, yy) = radii + feature.gap * jnp.eye(2, dtype=normal.dtype)
     least = 1e-6 * lax.stop_gradient(a.solid.extent + b.solid.extent)
@@ -147,7 +162,8 @@ def moved(a: Solid, b: Solid, feature: Feature) -> Touch:
     toward = jnp.where(feature.face == BOTH, of_a, normal)
 
     # The points slide until they face each other again.
-    on_a, on_b = first.at(normal), second.at(-normal)
+    on_a = first.at(normal)
+    on_b = second.at(-normal)
     miss = _change(matvec(basis, on_b - on_a - feature.gap * toward))
     (length, _), (along, across_first) = (matvec(basis, slide) for slide in feature.slides)
     t = _over(miss[1], across_first, _SLANT)

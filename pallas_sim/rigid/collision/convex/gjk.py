@@ -28,12 +28,18 @@ class _Part(NamedTuple):
 
 def _on_edge(new: Array, old: Array, turn: int) -> _Part:
     edge = old - new
-    length2, along = dot(edge, edge), -dot(new, edge)
+    length2 = dot(edge, edge)
+    along = -dot(new, edge)
     inside = (along > 0) & (along < length2)
     scale = 1 / jnp.where(inside, length2, 1)
     point = jnp.where(inside, cross(edge * scale, cross(new, edge)), new)
     weight = jnp.where(inside, along * scale, 0)
-    return _Part(dot(point, point), point, jnp.stack([weight, jnp.zeros_like(weight)]), jnp.int32(turn))
+    return _Part(
+        square=dot(point, point),
+        point=point,
+        weights=jnp.stack([weight, jnp.zeros_like(weight)]),
+        turn=jnp.int32(turn),
+    )
 
 
 def _on_triangle(new: Array, first: Array, second: Array, turn: int) -> tuple[_Part, Array]:
@@ -44,10 +50,12 @@ def _on_triangle(new: Array, first: Array, second: Array, turn: int) -> tuple[_P
     is_proper = area2 > (16 * jnp.finfo(new.dtype).eps) ** 2 * dot(u, u) * dot(v, v)
     scaled = normal * (1 / jnp.where(is_proper, area2, 1))
     lever, volume = cross(scaled, new), dot(normal, new)
-    s, t = -dot(lever, v), dot(lever, u)
+    s = -dot(lever, v)
+    t = dot(lever, u)
     point = scaled * volume
     square = jnp.where(is_proper & (s > 0) & (t > 0) & (s + t < 1), dot(point, point), FAR)
-    return _Part(square, point, jnp.stack([s, t]), jnp.int32(turn)), jnp.where(is_proper, volume, 0)
+    part = _Part(square=square, point=point, weights=jnp.stack([s, t]), turn=jnp.int32(turn))
+    return part, jnp.where(is_proper, volume, 0)
 
 
 def _reduced(new: Corner, old: tuple[Corner, Corner, Corner]) -> tuple[Nearest, Array]:
@@ -66,7 +74,7 @@ def _reduced(new: Corner, old: tuple[Corner, Corner, Corner]) -> tuple[Nearest, 
     normal, gap = unit(-best.point)
     weights = jnp.append(1 - jnp.sum(best.weights), best.weights)
     holds = jnp.all(jnp.stack(volumes) > 0) | jnp.all(jnp.stack(volumes) < 0)
-    return Nearest(gap, normal, (new, first, second), weights), holds
+    return Nearest(gap=gap, normal=normal, corners=(new, first, second), weights=weights), holds
 
 
 class Outcome(NamedTuple):
@@ -75,27 +83,37 @@ class Outcome(NamedTuple):
     overlap: Array  # () bool
 
 
+class _Search(NamedTuple):
+    iterations: Array
+    going: Array
+    outcome: Outcome
+
+
 def distance(a: Solid, b: Solid, guess: Array, reach: Array, tolerance: Array) -> Outcome:
     """`guess` is a unit vector from A to B. The search stops once the gap is known to exceed `reach`."""
-    Carry = tuple[Array, Array, Outcome]
 
-    def step(carry: Carry) -> Carry:
-        count, _, (nearest, _, _) = carry
+    def step(search: _Search) -> _Search:
+        nearest = search.outcome.nearest
         new = furthest(a, b, nearest.normal)
         at_least = -dot(new.point, nearest.normal)
         apart = at_least > reach
 
         def go_on(_: tuple[Array, Outcome]) -> tuple[Array, Outcome]:
-            found, holds = _reduced(new, choose(count == 0, (new, new, new), nearest.corners))
+            found, holds = _reduced(new, choose(search.iterations == 0, (new, new, new), nearest.corners))
             closer = ~(holds & (at_least < 0)) & (found.gap < nearest.gap)
             # If rounding stalls the search before it has shown a gap, the depth must decide.
             overlap = (found.gap <= tolerance) | (~closer & (at_least < 0))
-            return closer & ~overlap, Outcome(choose(closer, found, nearest), apart, overlap)
+            outcome = Outcome(nearest=choose(closer, found, nearest), apart=apart, overlap=overlap)
+            return closer & ~overlap, outcome
 
-        stopped = jnp.bool(False), Outcome(nearest, apart, jnp.bool(False))
-        return count + 1, *when(~apart & (nearest.gap - at_least > tolerance), go_on, stopped)
+        stopped = jnp.bool(False), Outcome(nearest=nearest, apart=apart, overlap=jnp.bool(False))
+        going, outcome = when(~apart & (nearest.gap - at_least > tolerance), go_on, stopped)
+        return _Search(iterations=search.iterations + 1, going=going, outcome=outcome)
 
-    nowhere = Corner(guess, guess, jnp.zeros(2, jnp.int32))
-    unknown = Nearest(jnp.asarray(FAR, guess.dtype), guess, (nowhere,) * 3, jnp.zeros_like(guess))
-    start = jnp.int32(0), jnp.bool(True), Outcome(unknown, jnp.bool(False), jnp.bool(False))
-    return loop_while(lambda carry: carry[1] & (carry[0] < _ITERATIONS), step, start)[2]
+    nowhere = Corner(point=guess, on_a=guess, vertices=jnp.zeros(2, jnp.int32))
+    unknown = Nearest(
+        gap=jnp.asarray(FAR, guess.dtype), normal=guess, corners=(nowhere,) * 3, weights=jnp.zeros_like(guess)
+    )
+    outcome = Outcome(nearest=unknown, apart=jnp.bool(False), overlap=jnp.bool(False))
+    start = _Search(iterations=jnp.int32(0), going=jnp.bool(True), outcome=outcome)
+    return loop_while(lambda search: search.going & (search.iterations < _ITERATIONS), step, start).outcome

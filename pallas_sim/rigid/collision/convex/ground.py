@@ -3,18 +3,17 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from pallas_sim.geometry.colliders.boxes import largest
 from pallas_sim.geometry.colliders.shapes import Shape, Touch
 from pallas_sim.geometry.vectors import cross, dot, matvec, unit, vecmat
-from pallas_sim.kernels import Index, choose, get, loop, when
+from pallas_sim.kernels import Index, choose, loop, when
 from pallas_sim.rigid.collision.convex.solids import Corner, Nearest, Placement, Solid, support
 from pallas_sim.rigid.collision.terrain import Terrain
-from pallas_sim.rigid.model.tables import PRISM_VERTEX
+from pallas_sim.rigid.model.tables import PRISM_VERTEX, table
 
-_RING = np.array([[1, 0], [1, 1], [0, 1], [-1, 0], [-1, -1], [0, -1]], np.int32)  # the neighbours of a node
+_RING = table([[1, 0], [1, 1], [0, 1], [-1, 0], [-1, -1], [0, -1]])  # the neighbours of a node
 _LEAN = 1e-3  # angles and fractions of a cell below this count as none
 _LEVEL = 4.5e-3  # a valley that bends by less is level ground, as in MuJoCo
 AS_FOUND, ONTO_TOP, SPARE = range(3)
@@ -39,7 +38,7 @@ def footprint(terrain: Terrain, field: Shape, solid: Solid, margin: Array) -> Fo
     low, high = center - half - solid.radius - margin, center + half + solid.radius + margin
     over = jnp.all(low <= terrain.size[:3]) & jnp.all(high >= -jnp.append(terrain.size[:2], terrain.size[3]))
     first = terrain.cell_at(low)
-    return Footprint(first, jnp.where(over, terrain.cell_at(high) - first + 1, 0), low[2])
+    return Footprint(first=first, cells=jnp.where(over, terrain.cell_at(high) - first + 1, 0), bottom=low[2])
 
 
 def prism(terrain: Terrain, field: Shape, triangle: Array) -> Placement:
@@ -49,7 +48,9 @@ def prism(terrain: Terrain, field: Shape, triangle: Array) -> Placement:
     )
     up = field.axis * (jnp.max(triangle[:, 2]) + terrain.size[3])
     duals = jnp.stack([cross(r, up), cross(up, q), cross(q, r)], axis=1)
-    return Placement(field.pos + p, jnp.stack([q, r, up], axis=1), duals / dot(q, duals[:, 0]))
+    return Placement(
+        origin=field.pos + p, axes=jnp.stack([q, r, up], axis=1), duals=duals / dot(q, duals[:, 0])
+    )
 
 
 def top_normal(place: Placement) -> Array:
@@ -58,7 +59,8 @@ def top_normal(place: Placement) -> Array:
 
 def onto_top(place: Placement, touch: Touch) -> Touch:
     """The contact of the same point of the geom with the plane of the prism's top."""
-    point, up = touch.pos + touch.normal * touch.dist / 2, top_normal(place)
+    point = touch.pos + touch.normal * touch.dist / 2
+    up = top_normal(place)
     dist = dot(point - place.origin, up)
     return touch._replace(dist=dist, pos=point - up * dist / 2, normal=up)
 
@@ -72,7 +74,7 @@ class Seam(NamedTuple):
 
 
 def no_seam(nearest: Nearest) -> Seam:
-    return Seam(nearest, jnp.int32(AS_FOUND), nearest)
+    return Seam(lone=nearest, role=jnp.int32(AS_FOUND), flat=nearest)
 
 
 def at_seam(terrain: Terrain, field: Shape, part: Index, a: Solid, b: Solid, nearest: Nearest) -> Seam:
@@ -90,14 +92,14 @@ def at_seam(terrain: Terrain, field: Shape, part: Index, a: Solid, b: Solid, nea
         for k, old in enumerate(nearest.corners):
             on_a = a.vertex(PRISM_VERTEX + k)
             vertices = [jnp.int32(PRISM_VERTEX + k), jnp.where(is_over, vertex, old.vertices[1])]
-            corners.append(Corner(on_a - lowest, on_a, jnp.stack(vertices)))
-        on_top = Nearest(gap, up, (corners[0], corners[1], corners[2]), weights)
+            corners.append(Corner(point=on_a - lowest, on_a=on_a, vertices=jnp.stack(vertices)))
+        on_top = Nearest(gap=gap, normal=up, corners=(corners[0], corners[1], corners[2]), weights=weights)
         # The next prism has the contact if the ground goes on level, or if the point is under that one.
         is_spare = (bend > -_LEAN / 100) & (bend < _LEVEL) & (dot(nearest.normal, up) > _LEAN)
         point = nearest.on_a + (nearest.gap - b.radius) * nearest.normal
         is_spare |= jnp.min(_weights(a.place, point - up * dot(point - a.place.origin, up))) < -_LEAN / 10
         role = jnp.where(is_over, AS_FOUND, jnp.where(is_spare, SPARE, jnp.int32(ONTO_TOP)))
-        return Seam(choose(is_over, on_top, nearest), role, on_top)
+        return Seam(lone=choose(is_over, on_top, nearest), role=role, flat=on_top)
 
     return when(is_hidden, redirect, no_seam(nearest))
 
@@ -112,11 +114,12 @@ def _steepest_neighbor(
     terrain: Terrain, field: Shape, part: Index, place: Placement, nearest: Nearest
 ) -> tuple[Array, Array]:
     """Of the nodes around a contact: the most that one rises along the normal, and its rise over the top."""
-    weights, nodes = _weights(place, nearest.on_a), terrain.nodes(part)
+    weights = _weights(place, nearest.on_a)
+    nodes = terrain.nodes(part)
     hub = jnp.sum(nodes * largest(weights).astype(jnp.int32)[:, None], axis=0, dtype=jnp.int32)
 
     def try_neighbor(k: Index, worst: tuple[Array, Array]) -> tuple[Array, Array]:
-        node = hub + get(_RING, k)
+        node = hub + _RING[k]
         dx, dy = (node[None] - nodes).T
         beside = (jnp.abs(dx) <= 1) & (jnp.abs(dy) <= 1) & (dx * dy >= 0)
         counts = jnp.all(beside | (weights < _LEAN)) & jnp.all((node >= 0) & (node <= terrain.cells))

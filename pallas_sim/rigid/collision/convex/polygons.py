@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_sim.geometry.colliders.shapes import FAR
-from pallas_sim.kernels import Index, choose, get, loop, put_all, when
+from pallas_sim.kernels import Index, choose, empty, loop, when
 
 # Only a clear gain counts. Symmetric faces have several best corners, and swapping them would shake a stack.
 _CLEAR = 1e-3
@@ -22,7 +22,7 @@ class Outline(NamedTuple):
     points: Array  # (room + 1, 3)
 
     def edge(self, k: Index) -> tuple[Array, Array]:
-        return get(self.points, k), get(self.points, k + 1)
+        return self.points[k], self.points[k + 1]
 
     def inside(self, k: Index, point: Array, slack: Array) -> Array:
         """Positive if the point is on the inner side of an edge, or within about `slack` of it."""
@@ -45,28 +45,37 @@ def _turn(a: Array, b: Array) -> Array:
 
 def overlap(base: Outline, upper: Outline, slope: Array, highest: Array, slack: Array) -> Overlap:
     """The corners no higher than `highest`. The upper outline rises by `slope` (2,) along x and y."""
-    room, none, is_edge = 2 * len(base.points), jnp.int32(-1), upper.size == 2
+    room = 2 * len(base.points)
+    none = jnp.int32(-1)
+    is_edge = upper.size == 2
 
     def add(found: Overlap, exists: Array, point: Array, of_base: Index, of_upper: Index) -> Overlap:
         # What does not count is replaced by the next point.
-        rows = put_all((found.points, found.edges), (point, jnp.stack([of_base, of_upper])), found.size)
-        return Overlap(jnp.minimum(found.size + (exists & (point[2] <= highest)), room - 1), *rows)
+        return Overlap(
+            size=jnp.minimum(found.size + (exists & (point[2] <= highest)), room - 1),
+            points=found.points.at[found.size].set(point),
+            edges=found.edges.at[found.size].set(jnp.stack([of_base, of_upper])),
+        )
 
     def try_edge(k: Index, found: Overlap) -> Overlap:
         start, end = upper.edge(k)
         (enter, through), (leave, out) = _clipped(base, start, end, slack)
-        side, exists = end - start, enter < leave
+        side = end - start
+        exists = enter < leave
         found = add(found, exists, start + enter * side, through, k)
         is_new = (leave - enter) * jnp.sum(jnp.abs(side)) > 4 * slack
         return add(found, exists & is_new & (is_edge | (out >= 0)), start + leave * side, out, k)
 
     def try_corner(k: Index, found: Overlap) -> Overlap:
-        corner, anchor = get(base.points, k), get(upper.points, 0)
+        corner = base.points[k]
+        anchor = upper.points[0]
         inside = loop(0, upper.size, lambda j, all: all & (upper.inside(j, corner, -slack / 2) > 0), ~is_edge)
         height = anchor[2] + jnp.sum(slope * (corner[:2] - anchor[:2]))
         return add(found, inside, jnp.append(corner[:2], height), k, none)
 
-    found = Overlap(jnp.int32(0), lax.empty((room, 3), slope.dtype), lax.empty((room, 2), jnp.int32))
+    found = Overlap(
+        size=jnp.int32(0), points=empty((room, 3), slope.dtype), edges=empty((room, 2), jnp.int32)
+    )
     found = loop(0, jnp.where(is_edge, 1, upper.size), try_edge, found)
     return loop(0, jnp.where(is_edge, 0, base.size), try_corner, found)
 
@@ -78,7 +87,9 @@ def _clipped(base: Outline, start: Array, end: Array, slack: Array) -> tuple[Lim
     """Where a segment enters and leaves. The slack keeps rounding from cutting edges that coincide."""
 
     def cut(k: Index, limits: tuple[Limit, Limit]) -> tuple[Limit, Limit]:
-        (enter, leave), before, after = limits, base.inside(k, start, slack), base.inside(k, end, slack)
+        enter, leave = limits
+        before = base.inside(k, start, slack)
+        after = base.inside(k, end, slack)
         crosses = (before < 0) != (after < 0)
         at = jnp.where(crosses, before / jnp.where(crosses, before - after, 1), 2)
         enter = choose((before < 0) & (at > enter[0]), (at, k), enter)
@@ -93,17 +104,25 @@ class _Diagonal(NamedTuple):
     span: Array  # (2,)
 
 
+class _Extreme(NamedTuple):
+    offset: Array  # to the left of a diagonal
+    corner: Array
+    point: Array
+
+
 def _widest_across(found: Overlap, span: Array) -> _Diagonal:
-    Extreme = tuple[Array, Array, Array]
+    clear = _CLEAR * jnp.sum(span**2)
 
-    def widen(k: Index, extremes: tuple[Extreme, Extreme]) -> tuple[Extreme, Extreme]:
-        (low, high), point = extremes, get(found.points, k)[:2]
-        this = _turn(span, point), k, point
-        return choose(this[0] < low[0] - clear, this, low), choose(this[0] > high[0] + clear, this, high)
+    def widen(k: Index, extremes: tuple[_Extreme, _Extreme]) -> tuple[_Extreme, _Extreme]:
+        low, high = extremes
+        point = found.points[k][:2]
+        this = _Extreme(offset=_turn(span, point), corner=k, point=point)
+        low = choose(this.offset < low.offset - clear, this, low)
+        return low, choose(this.offset > high.offset + clear, this, high)
 
-    far, clear = jnp.asarray(FAR, span.dtype), _CLEAR * jnp.sum(span**2)
-    low, high = loop(0, found.size, widen, ((far, jnp.int32(0), span), (-far, jnp.int32(0), span)))
-    return _Diagonal(jnp.stack([low[1], high[1]]), high[2] - low[2])
+    far = _Extreme(offset=jnp.asarray(FAR, span.dtype), corner=jnp.int32(0), point=span)
+    low, high = loop(0, found.size, widen, (far, far._replace(offset=-far.offset)))
+    return _Diagonal(ends=jnp.stack([low.corner, high.corner]), span=high.point - low.point)
 
 
 def four_corners(found: Overlap) -> Array:
@@ -119,12 +138,11 @@ def four_corners(found: Overlap) -> Array:
 
     def from_start(k: Index, best: Best) -> Best:
         opposite = lax.rem(k + (found.size >> 1), found.size)
-        start = _Diagonal(jnp.stack([k, opposite]), (get(found.points, opposite) - get(found.points, k))[:2])
+        start = _Diagonal(ends=jnp.stack([k, opposite]), span=(found.points[opposite] - found.points[k])[:2])
         pair = loop(0, 4, turn, (start, start))
         area = jnp.abs(_turn(pair[0].span, pair[1].span))
-        return choose(
-            area > best[0] * (1 + _CLEAR), (area, jnp.concatenate([pair[0].ends, pair[1].ends])), best
-        )
+        corners = jnp.concatenate([pair[0].ends, pair[1].ends])
+        return choose(area > best[0] * (1 + _CLEAR), (area, corners), best)
 
     def largest(corners: Array) -> Array:
         best = -jnp.ones((), found.points.dtype), corners

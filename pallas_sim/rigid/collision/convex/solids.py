@@ -13,7 +13,7 @@ from jax import Array
 
 from pallas_sim.geometry.colliders.shapes import Shape
 from pallas_sim.geometry.vectors import TINY, cross, dot, matvec, sign, unit, vecmat
-from pallas_sim.kernels import Index, choose, get, loop, loop_while, when
+from pallas_sim.kernels import Index, choose, loop, loop_while, when
 from pallas_sim.rigid.model.tables import (
     BOX,
     CAPSULE,
@@ -70,7 +70,7 @@ class Solid(NamedTuple):
         return jnp.sqrt(jnp.sum(self.place.axes**2)) + self.radius
 
     def vertex(self, index: Index) -> Array:
-        return self.place.at(get(self.hulls.vertices, index))
+        return self.place.at(self.hulls.vertices[index])
 
 
 def core_size(kind: Index, size: Array) -> tuple[Array, Array]:
@@ -85,8 +85,8 @@ def core_size(kind: Index, size: Array) -> tuple[Array, Array]:
 def make_solid(hulls: Hulls, kinds: frozenset[int], kind: Array, geom: Index, shape: Shape) -> Solid:
     half, radius = core_size(kind, shape.size)
     inverse = jnp.where(half > TINY, 1 / jnp.where(half > TINY, half, 1), 0)
-    place = Placement(shape.pos, shape.mat * half[None], shape.mat * inverse[None])
-    return Solid(hulls, kinds, kind, geom, place, radius)
+    place = Placement(origin=shape.pos, axes=shape.mat * half[None], duals=shape.mat * inverse[None])
+    return Solid(hulls=hulls, kinds=kinds, kind=kind, geom=geom, place=place, radius=radius)
 
 
 def across(vector: Array) -> Array:
@@ -110,7 +110,8 @@ def support(solid: Solid, direction: Array) -> tuple[Array, Array]:
     up = (way >= 0).astype(jnp.int32)
     best = sign(way), CUBE_VERTEX + up[0] + 2 * up[1] + 4 * up[2]
     if solid.kinds - {BOX, MESH, HFIELD}:
-        point, is_tube = curved_part(solid, way)[0], solid.is_any(CAPSULE, CYLINDER)
+        point = curved_part(solid, way)[0]
+        is_tube = solid.is_any(CAPSULE, CYLINDER)
         point = jnp.append(point[:2], jnp.where(is_tube, sign(way[2]), point[2]))
         best = choose(solid.is_any(BOX), best, (point, jnp.where(is_tube, TUBE_VERTEX + up[2], 0)))
     if HFIELD in solid.kinds:
@@ -125,34 +126,45 @@ def support(solid: Solid, direction: Array) -> tuple[Array, Array]:
 
 def _guess(hulls: Hulls, geom: Index, way: Array) -> Array:
     """The furthest vertex for the middle of the cube map's cell that `way` points at."""
-    address, cells = get(hulls.geom_guide, geom)
-    (x, y, z), (ax, ay, az) = way, jnp.abs(way)
-    on_x, on_y = (ax >= ay) & (ax >= az), ay >= az
+    cube_map = hulls.geom_guide[geom]
+    cells = cube_map.cells
+    x, y, z = way
+    ax, ay, az = jnp.abs(way)
+    on_x = (ax >= ay) & (ax >= az)
+    on_y = ay >= az
     major, *minor = choose(on_x, (x, y, z), choose(on_y, (y, z, x), (z, x, y)))
     side = 4 - 2 * (on_x | on_y).astype(jnp.int32) - 2 * on_x.astype(jnp.int32) + (major < 0)
     places = (jnp.stack(minor) / jnp.maximum(jnp.abs(major), TINY**2) + 1) * (cells.astype(way.dtype) / 2)
     row, column = jnp.clip(places.astype(jnp.int32), 0, cells - 1)
-    return get(hulls.guide, address + (side * cells + row) * cells + column)
+    return hulls.guide[cube_map.address + (side * cells + row) * cells + column]
+
+
+class _Peak(NamedTuple):
+    height: Array
+    vertex: Array  # as a float
 
 
 def climb(hulls: Hulls, geom: Index, way: Array) -> tuple[Array, Array]:
     """A mesh's furthest vertex, by walking uphill along its edges from a good guess."""
-    Peak = tuple[Array, Array]  # a height, and a vertex as a float
 
-    def try_neighbor(k: Index, best: Peak) -> Peak:
-        row = get(hulls.neighbors, k)
-        height = dot(row[:3], way)
-        return choose(height > best[0], (height, row[3]), best)
+    def try_neighbor(k: Index, best: _Peak) -> _Peak:
+        neighbor = hulls.neighbors[k]
+        height = dot(jnp.stack([neighbor.x, neighbor.y, neighbor.z]), way)
+        return choose(height > best.height, _Peak(height=height, vertex=neighbor.vertex), best)
 
-    def step(carry: tuple[Array, Peak]) -> tuple[Array, Peak]:
-        here = carry[1][1]
-        start, stop = get(hulls.neighbor_spans, here.astype(jnp.int32))
-        return here, loop(start, stop, try_neighbor, carry[1])
+    def step(walk: tuple[Array, _Peak]) -> tuple[Array, _Peak]:
+        _, here = walk
+        start, stop = hulls.neighbor_spans[here.vertex.astype(jnp.int32)]
+        return here.vertex, loop(start, stop, try_neighbor, here)
+
+    def has_moved(walk: tuple[Array, _Peak]) -> Array:
+        before, here = walk
+        return before != here.vertex
 
     first = _guess(hulls, geom, way)
-    start = -jnp.ones((), way.dtype), (dot(get(hulls.vertices, first), way), first.astype(way.dtype))
-    top = loop_while(lambda carry: carry[0] != carry[1][1], step, start)[0].astype(jnp.int32)
-    return get(hulls.vertices, top), top
+    start = _Peak(height=dot(hulls.vertices[first], way), vertex=first.astype(way.dtype))
+    top = loop_while(has_moved, step, (-jnp.ones((), way.dtype), start))[0].astype(jnp.int32)
+    return hulls.vertices[top], top
 
 
 class Corner(NamedTuple):
@@ -164,8 +176,9 @@ class Corner(NamedTuple):
 
 
 def furthest(a: Solid, b: Solid, direction: Array) -> Corner:
-    (on_a, of_a), (on_b, of_b) = support(a, direction), support(b, -direction)
-    return Corner(on_a - on_b, on_a, jnp.stack([of_a, of_b]))
+    on_a, of_a = support(a, direction)
+    on_b, of_b = support(b, -direction)
+    return Corner(point=on_a - on_b, on_a=on_a, vertices=jnp.stack([of_a, of_b]))
 
 
 class Nearest(NamedTuple):

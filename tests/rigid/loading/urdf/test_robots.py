@@ -6,7 +6,7 @@ import pytest
 
 import pallas_sim as ps
 from pallas_sim import rigid
-from pallas_sim.rigid.model.capacity import pair_table
+from pallas_sim.rigid.model.tables import geoms_of
 from tests.rigid.loading.urdf.files import ARM, compiled, inertial, joint, link, pendulum, write
 from tests.rigid.oracle import full_mass
 
@@ -81,7 +81,7 @@ def test_the_base_is_as_the_file_has_it_unless_asked(tmp_path, root, kind, sizes
 
 
 def pairs_of(system):
-    bodies = np.array(system.names("body"))[system.topology.geom_bodyid[pair_table(system.topology)[:, :2]]]
+    bodies = np.array(system.names("body"))[system.topology.geom_bodyid[geoms_of(system.topology.all_pairs)]]
     return {"".join(sorted(pair)) for pair in bodies}
 
 

@@ -1,0 +1,308 @@
+"""The columns of a model's index tables. Each class is one row of some `Records`.
+
+Names are MuJoCo's where it has one: `qposadr` is an address in qpos, and `dofadr` is a joint's first DoF.
+"""
+
+from typing import NamedTuple
+
+from pallas_sim.kernels import Index
+
+# Bodies and joints
+
+
+class Segment(NamedTuple):
+    """A stage of forward kinematics: one joint, or a body that has none."""
+
+    body: Index
+    base: Index  # the body that it starts from: the parent, or for a later joint the body itself
+    is_offset: Index  # whether body_pos and body_quat apply
+    joint: Index  # njnt for none
+
+
+class Branch(NamedTuple):
+    """An edge of the tree of bodies, or of the tree of DoFs."""
+
+    child: Index
+    parent: Index
+
+
+class MovingBody(NamedTuple):
+    body: Index
+    lastdof: Index  # the last DoF that moves it
+
+
+class MocapBody(NamedTuple):
+    body: Index
+    mocapid: Index  # its row in mocap_pos
+
+
+class Joint(NamedTuple):
+    """A joint, or half of a free one."""
+
+    joint: Index
+    qposadr: Index
+    dofadr: Index
+
+
+class DofAxis(NamedTuple):
+    joint: Index
+    axis: Index  # which of x, y and z, or -1 for jnt_axis
+    turns: Index
+    in_world: Index  # whether the axis is the world's, not the body's
+
+
+# Geoms
+
+
+class GeomPair(NamedTuple):
+    geom1: Index  # the simpler shape
+    geom2: Index
+    explicit: Index  # the <pair> that asks for it, or -1
+
+
+class HeightGrid(NamedTuple):
+    hfield: Index
+    address: Index  # in hfield_data
+    rows: Index
+    columns: Index
+
+
+class CubeMap(NamedTuple):
+    """Where a mesh's guesses for its furthest vertex are."""
+
+    address: Index  # in `Hulls.guide`
+    cells: Index  # along a side
+
+
+class Neighbor(NamedTuple):
+    """A vertex at the other end of an edge. All columns are floats, so that one lookup gives them all."""
+
+    x: Index
+    y: Index
+    z: Index
+    vertex: Index
+
+
+class FaceCorner(NamedTuple):
+    """A face at some vertex, and the vertices on either side of that one."""
+
+    face: Index
+    before: Index
+    after: Index
+
+
+class VisibleGeom(NamedTuple):
+    geom: Index
+    start: Index  # a mesh's span of `Scenery.triangles`
+    stop: Index
+
+
+# Sparse Jacobians
+
+
+class Entry(NamedTuple):
+    row: Index
+    dof: Index
+
+
+class Push(NamedTuple):
+    """An entry gains the power of a load along its DoF."""
+
+    entry: Index
+    dof: Index
+    load: Index
+    sign: Index
+
+
+class Term(NamedTuple):
+    """An entry gains a factor."""
+
+    entry: Index
+    factor: Index
+
+
+class Copy(NamedTuple):
+    """An entry gains a factor times an entry of the tendons' Jacobian."""
+
+    entry: Index
+    source: Index
+    factor: Index
+
+
+class BodyLoad(NamedTuple):
+    """A body takes one of a row's loads."""
+
+    row: Index
+    load: Index
+    body: Index
+    sign: Index
+
+
+class TendonPull(NamedTuple):
+    """A row pulls on a tendon, by a factor."""
+
+    row: Index
+    tendon: Index
+    factor: Index
+
+
+class Coupling(NamedTuple):
+    """Two entries of a row, and the place of their product in the mass matrix."""
+
+    row: Index
+    entry1: Index
+    entry2: Index
+    dof: Index
+    level: Index
+
+
+# Tendons and actuators
+
+
+class TendonJoint(NamedTuple):
+    """A term of a fixed tendon's length."""
+
+    tendon: Index
+    qposadr: Index
+    wrap: Index  # its coefficient in wrap_prm
+
+
+class Stretch(NamedTuple):
+    """A straight part of a spatial tendon."""
+
+    tendon: Index
+    site1: Index
+    site2: Index
+    pulley: Index  # its divisor in wrap_prm, or -1
+
+
+class JointDrive(NamedTuple):
+    actuator: Index
+    joint: Index
+    qposadr: Index
+    dofadr: Index
+
+
+class TendonDrive(NamedTuple):
+    actuator: Index
+    tendon: Index
+
+
+class SiteDrive(NamedTuple):
+    row: Index  # of the drives' Jacobian
+    actuator: Index
+    site: Index
+    refsite: Index  # or -1
+
+
+class CircularServo(NamedTuple):
+    """A servo whose setpoint lies on a circle."""
+
+    actuator: Index
+    is_between_sites: Index  # or else on a ball joint
+
+
+class Activation(NamedTuple):
+    actuator: Index
+    address: Index  # in act
+    dyntype: Index
+    is_limited: Index
+    is_early: Index
+
+
+class Reflection(NamedTuple):
+    """An actuator whose armature and damping count for a DoF or a tendon."""
+
+    actuator: Index
+    driven: Index
+
+
+# Constraints. `row` is the first of the sparse rows that each has.
+
+
+class BodyEquality(NamedTuple):
+    """A connect or a weld between bodies, not sites."""
+
+    eq: Index
+    is_weld: Index
+    body1: Index
+    body2: Index
+
+
+class Joining(NamedTuple):
+    """A connect or a weld."""
+
+    row: Index
+    eq: Index
+    body1: Index
+    body2: Index
+    site1: Index  # or -1
+    site2: Index
+
+
+class Coupler(NamedTuple):
+    """An equality of joints or tendons. The second of each pair of columns may be -1."""
+
+    row: Index
+    eq: Index
+    coordinate1: Index  # counts through qpos, and then the tendons
+    coordinate2: Index
+    weight1: Index  # counts through the DoFs, and then the tendons
+    weight2: Index
+
+
+class TendonFriction(NamedTuple):
+    row: Index
+    tendon: Index
+
+
+class TendonLimit(NamedTuple):
+    row: Index
+    tendon: Index
+    end: Index  # of its range
+
+
+class BallLimit(NamedTuple):
+    row: Index
+    joint: Index
+    qposadr: Index
+    dofadr: Index
+
+
+# Sensors. `address` is in sensordata.
+
+
+class Sensor(NamedTuple):
+    address: Index
+    source: Index  # what it reads: a site, or an address in the array that its group is named for
+
+
+class FrameSensor(NamedTuple):
+    address: Index
+    frame: Index  # as `SensorTables.frame_bodyid` counts them
+    reference: Index
+    axis: Index  # for those that report one
+
+
+class JointLimitSensor(NamedTuple):
+    """On a hinge or a slide."""
+
+    address: Index
+    quantity: Index  # 0 for the violation, 1 for its rate, 2 for the force
+    joint: Index
+    qposadr: Index
+    dofadr: Index
+
+
+class RowLimitSensor(NamedTuple):
+    """On a tendon or a ball joint, whose limits are sparse rows."""
+
+    address: Index
+    quantity: Index
+    row: Index
+
+
+class Cutoff(NamedTuple):
+    address: Index
+    sensor: Index
+    is_signed: Index  # whether it is cut off from below too

@@ -1,0 +1,160 @@
+"""The static part of a System: sizes, names, and the index tables that the kernels loop over."""
+
+import dataclasses
+import functools
+import hashlib
+
+import jax
+import numpy as np
+
+from pallas_sim.kernels import Records, Table
+from pallas_sim.rigid.model import records
+from pallas_sim.rigid.model.source import Source
+from pallas_sim.rigid.model.tables import (
+    DriveTables,
+    Hulls,
+    JointDrives,
+    Pairs,
+    SensorTables,
+    SparseRowTables,
+    TendonTables,
+    joined,
+)
+
+TILE = 4  # loops over DoFs take this many at a time; 4 x 4 accumulators fit the vector registers
+MOST_NUMBERS = 2**24 - 1  # in an array of one environment: a kernel indexes 128 of them with 32 bits
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Topology:
+    """What is connected to what. DoFs come in depth-first order, so a DoF's descendants follow it.
+
+    A table that has the name of an mjModel field is a copy of it.
+    """
+
+    source: Source  # what all the rest is derived from, and what a file holds
+    nq: int
+    nv: int
+    nu: int
+    na: int
+    nbody: int
+    ngeom: int
+    disabled: tuple[str, ...]  # MuJoCo's disable flags, in lower case
+    override: bool  # whether the options' o_* parameters replace every contact's
+    islands: bool  # whether the trees are many enough to be solved apart
+    names: dict[str, tuple[str, ...]]  # of each kind of element; "" for one without a name
+    spans: dict[str, Table]  # (n, 2) for "qpos" and the like: the start and the stop of each element's part
+    optional_leaves: tuple[str, ...]  # those that are not None
+    leaf_shapes: tuple[tuple[int, ...], ...]  # of the System's leaves, for one environment
+
+    segments: Records[records.Segment]  # parents first
+    body_branches: Records[records.Branch]  # children first
+    body_lastdof: Table  # the last DoF that moves the body, or -1
+    body_simple: Table  # 2 for a lone body that only slides along the axes
+    moving_bodies: Records[records.MovingBody]
+    mocap_bodies: Records[records.MocapBody]
+    tree_dofs: Table  # (ntree, 2) the start and the stop of each tree's DoFs
+    site_bodyid: Table
+    site_type: Table
+
+    jnt_type: Table
+    scalar_joints: Records[records.Joint]  # hinges and slides
+    rotations: Records[records.Joint]  # ball joints, and the second half of free joints
+    translations: Records[records.Joint]  # the first half of free joints
+    scalar_limits: Records[records.Joint]  # the hinges and slides that are limited
+    loose_bodies: Records[records.Joint]  # free joints with no joint below them
+    clamped_joints: Records[records.Joint]  # those whose total actuator force is limited
+
+    dof_parentid: Table
+    dof_bodyid: Table
+    dof_treeid: Table
+    dof_simplenum: Table
+    dof_branches: Records[records.Branch]  # children first
+    dof_axes: Records[records.DofAxis]  # (nv,)
+    dof_carrier: Table  # the last DoF that turns this one's axis without being part of its rotation, or -1
+    dof_rootbody: Table  # the first body of the DoF's tree that turns, or else its first body
+    dof_depth: Table  # the number of ancestors
+    dof_end: Table  # one past the last descendant
+    dof_path: Table  # (nv, width): the ancestors from the root down, then the DoF itself
+    dof_actgravcomp: Table  # whether actuators supply its gravity compensation
+
+    geom_type: Table
+    geom_bodyid: Table
+    geom_condim: Table
+    geom_priority: Table
+    geom_grid: Records[records.HeightGrid]  # (ngeom,) of which only the height fields' mean anything
+    pair_dim: Table
+    pairs: tuple[Pairs, ...]
+    condim: int  # the most axes that a contact can have, and at least 3
+    hulls: Hulls | None
+
+    joint_drives: JointDrives
+    clamped_actuators: Records[records.JointDrive]  # those on `clamped_joints`
+    actuator_inparent: Table  # whether its gear is in the parent's frame
+    actuator_ctrllimited: Table
+    actuator_forcelimited: Table
+    actuator_on: Table  # not in a disabled group
+    circular_servos: Records[records.CircularServo]
+    activations: Records[records.Activation]
+    reflections: dict[str, Records[records.Reflection]]  # for "dof" and "tendon"
+
+    eq_active0: Table
+    body_equalities: Records[records.BodyEquality]
+    tendons: TendonTables | None
+    drives: DriveTables | None
+    sparse_rows: SparseRowTables | None
+    sensors: SensorTables
+
+    @functools.cached_property
+    def all_pairs(self) -> Records[records.GeomPair]:
+        """Those of `pairs`, in one table. A contact names its pair by the number that it has here."""
+        return joined(self.pairs)
+
+    @functools.cached_property
+    def geom_lastdof(self) -> Table:
+        return self.body_lastdof[self.geom_bodyid]
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        # Without the source, so that other colours compile nothing.
+        names = [field.name for field in dataclasses.fields(self) if field.name != "source"]
+        values = jax.tree.leaves([getattr(self, name) for name in names])
+        plain = [(v.shape, _sha(v.tobytes())) if isinstance(v, np.ndarray) else v for v in values]
+        return _sha(repr([plain, *self.sensors.groups]).encode())
+
+    def _cache_key(self) -> bytes:
+        return self._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Topology) and self._digest == other._digest
+
+    def __repr__(self) -> str:
+        return f"Topology(nq={self.nq}, nv={self.nv}, nu={self.nu}, nbody={self.nbody}, ngeom={self.ngeom})"
+
+    @property
+    def padded_nv(self) -> int:
+        return -(-self.nv // TILE) * TILE
+
+    @property
+    def most_contacts(self) -> int:
+        """The room whose Jacobians still fit one array."""
+        return MOST_NUMBERS // (self.padded_nv * self.condim)
+
+    def enabled(self, *flags: str) -> bool:
+        return not any(flag in self.disabled for flag in flags)
+
+    @property
+    def has_passive_forces(self) -> bool:
+        """MuJoCo turns them all off when both springs and dampers are."""
+        return self.enabled("spring") or self.enabled("damper")
+
+    @property
+    def key_names(self) -> tuple[str, ...]:
+        return self.names["key"]
+
+
+def _sha(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
