@@ -1,12 +1,26 @@
 """`indexed` arrays mean what plain ones do, and trace to bare slices."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import ds
 
-from pallas_sim.kernels import indexed, plain, row, with_row
+import pallas_sim as ps
+from pallas_sim.kernels import (
+    Records,
+    choose,
+    indexed,
+    loop_while,
+    over,
+    over_numbered,
+    plain,
+    row,
+    when,
+    with_row,
+)
 
 X = np.arange(60, dtype=np.float32).reshape(4, 5, 3)
 BLOCKS = {
@@ -61,3 +75,38 @@ def test_rows_of_a_pytree():
     changed = plain(with_row(arrays, 0, row(arrays, jnp.int32(2))))
     np.testing.assert_array_equal(changed["plain"], X[[2, 1, 2, 3]])
     np.testing.assert_array_equal(changed["indexed"], [2, 1, 2, 3])
+
+
+class Edge(NamedTuple):
+    child: int
+    parent: int
+
+
+EDGES = Records.of(Edge, [Edge(child=3, parent=1), Edge(child=2, parent=1), Edge(child=1, parent=0)])
+
+
+def test_records_by_row_and_by_column():
+    same = Records.from_columns(Edge(child=np.array([3, 2]), parent=1)) + EDGES.select(np.array([2]))
+    assert list(same) == list(EDGES)
+    np.testing.assert_array_equal(EDGES.select(EDGES.columns.parent == 1).columns.child, [3, 2])
+    assert jax.jit(lambda k: EDGES[k])(1) == Edge(child=2, parent=1)
+
+
+def test_a_kernel_sums_up_a_tree_and_has_its_gradient():
+    @ps.kernel
+    def subtrees(mass):
+        mass = over(EDGES, lambda edge, mass: mass.at[edge.parent].add(mass[edge.child]), mass)
+        return over_numbered(EDGES, lambda k, edge, out: out.at[k].set(mass[edge.parent]), jnp.zeros(3))
+
+    mass = jnp.array([[1.0, 2, 4, 8], [0, 1, 0, 1]])
+    assert isinstance(subtrees(mass), jax.Array)
+    np.testing.assert_array_equal(subtrees(mass), [[14, 14, 15], [2, 2, 2]])
+    np.testing.assert_array_equal(jax.grad(lambda mass: subtrees(mass).sum())(mass), [[1, 3, 3, 3]] * 2)
+
+
+def test_a_carry_may_go_in_plain_and_come_back_indexed():
+    def count_down(x):
+        x = when(x[0] > 0, lambda x: x.at[1].set(5), x)
+        return loop_while(lambda x: x[0] > 0, lambda x: choose(x[0] > 1, x.at[0].add(-1), 0 * x - x[1]), x)
+
+    np.testing.assert_array_equal(jax.jit(count_down)(jnp.array([3, 0])), [-5, -5])

@@ -82,7 +82,8 @@ def has_pyramids(constraints):
 def dense_rows(constraints, nv):
     """Rows of (Jacobian, aref, D, force bound) as MuJoCo would list them, in some order."""
     rows = []
-    friction, limits, lines, contacts = constraints
+    friction, limits, contacts = constraints.friction, constraints.limits, constraints.contacts
+    sparse = constraints.sparse and constraints.sparse.rows
     for k in range(friction.used if friction else 0):
         if (loss := friction.laws.bounds[k, 1]) > 0:
             rows.append([*np.eye(nv)[k], friction.aref[k, 0], friction.laws.stiffness[k], loss])
@@ -91,9 +92,10 @@ def dense_rows(constraints, nv):
         rows.append(
             [*side * np.eye(nv)[limits.dof[k]], side * limits.aref[k, 0], limits.laws.stiffness[k], 0]
         )
-    for k, span in enumerate(lines.rows.spans if lines else ()):
-        sparse, jacobian = lines.rows, np.zeros(nv)
-        jacobian[sparse.dofs[slice(*span)]], most = sparse.values[slice(*span)], sparse.laws.bounds[k, 1]
+    for k, span in enumerate(sparse.spans if sparse else ()):
+        jacobian = np.zeros(nv)
+        jacobian[sparse.dofs[slice(*span)]] = sparse.values[slice(*span)]
+        most = sparse.laws.bounds[k, 1]
         if sparse.laws.stiffness[k] and most:
             rows.append([*jacobian, sparse.aref[k, 0], sparse.laws.stiffness[k], most * (most < 1e30)])
     for k in range(contacts.used if has_pyramids(constraints) else 0):

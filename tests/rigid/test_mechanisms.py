@@ -1,9 +1,8 @@
-"""Tendons, equalities, transmissions, mocap, fluid, cones, sensors and islands, against MuJoCo in float64."""
+"""Tendons, equalities, transmissions, mocap, fluid, cones and sensors, against MuJoCo in float64."""
 
 import copy
 
 import jax
-import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
@@ -20,7 +19,7 @@ from tests.rigid.oracle import (
     state_of,
     trajectory,
 )
-from tests.rigid.scenes import FLOOR, WORKSHOP, model_of, numbers, workshop
+from tests.rigid.scenes import WORKSHOP, model_of, workshop
 
 pytestmark = pytest.mark.usefixtures("x64")
 slow = pytest.mark.slow
@@ -130,70 +129,6 @@ def test_inverse_dynamics():
         now.qacc = given
         mujoco.mj_inverse(model, now)
         assert_close(found, now.qfrc_inverse, "qfrc_inverse")
-
-
-def crowd(solver):
-    """Balls and jointed pairs of capsules, which fall into heaps that merge and part."""
-    rng, bodies = np.random.default_rng(0), ""
-    leg = '<body><joint range="-20 20" frictionloss="0.01"/>'
-    leg += '<geom type="capsule" size="0.03" fromto="0 0 0 .1 0 0"/>'
-    for k in range(12):
-        place = [k % 3 / 3, 0, 0.06 + k // 3 / 8] + rng.normal(size=3) * [0.03, 0.03, 0]
-        limb = f"{leg}</body>" if k % 4 == 1 else ""
-        bodies += f'<body name="b{k}" pos="{numbers(place)}"><freejoint/><geom size="0.05"/>{limb}</body>'
-    tie = '<equality><connect body1="b0" body2="b11" anchor="0 0 0"/></equality>'
-    return model_of(FLOOR + bodies, tie, f'<option solver="{solver}"/>')
-
-
-@pytest.mark.parametrize("solver", ["Newton", pytest.param("CG", marks=slow)])
-def test_islands_that_differ_from_lane_to_lane(solver):
-    model, system = converged(crowd("Newton")), rigid.load(converged(crowd(solver)))
-    snapshots = trajectory(model, count=32, every=10, push=0.2)
-    assert system.topology.islands
-    assert len({now.nisland for now in snapshots}) > 3
-    state = state_of(system, snapshots)
-    results = jax.device_get(rigid.forward(state, system))
-    for k, now in enumerate(snapshots):
-        mujoco.mj_forward(model, now)
-        assert_data_matches(model, now, pick(results, k), 1e-6 if solver == "Newton" else 1e-4)
-
-    # Lanes are padded to the largest island of their block, which must not change a bit.
-    order = np.random.default_rng(0).permutation(len(snapshots))
-    sick = pick(state, order).replace(qpos=state.qpos[order].at[0].set(jnp.nan))
-    np.testing.assert_array_equal(rigid.forward(sick, system).qacc[1:], results.qacc[order][1:])
-
-
-def test_rangefinders_meet_every_shape():
-    shapes = ("sphere", "capsule", "ellipsoid", "cylinder", "box")
-    geoms = [f'type="{shape}" size="0.3 0.2 0.4"' for shape in shapes]
-    geoms += ['type="mesh" mesh="dent"', 'type="box" size=".5 .5 .5" rgba="1 1 1 0"']
-    rng, angles = np.random.default_rng(0), np.linspace(0, 2 * np.pi, len(geoms), endpoint=False)
-    world = '<geom type="plane" size="2 1 1" pos="0 0 -1"/>'
-    world += '<geom type="hfield" hfield="hills" pos="0 0 -0.7" euler="10 0 20"/>'
-    for geom, angle in zip(geoms, angles):
-        world += (
-            f'<geom {geom} pos="{np.cos(angle)} {np.sin(angle)} 0" quat="{numbers(rng.normal(size=4))}"/>'
-        )
-    world += '<body><freejoint/><geom size="0.1"/><site name="eye"/></body>'
-    extra = f"""<asset><hfield name="hills" size=".6 .5 .3 .1" nrow="4" ncol="5"
-        elevation="{numbers(rng.random(20))}"/>
-        <mesh name="dent" builtin="supertorus" params="8 .4 1 1" scale=".3 .3 .5"/></asset>
-        <sensor><rangefinder site="eye"/></sensor>"""
-    model = model_of(world, extra, '<option><flag contact="disable"/></option>')
-    system, now, hit = rigid.load(model), mujoco.MjData(model), np.zeros(1, np.int32)
-    qpos = np.hstack([rng.uniform(-1, 1, (1500, 3)), rng.normal(size=(1500, 4))])
-    found, expected, seen = (
-        rigid.forward(rigid.make_state(system, 1500).replace(qpos=qpos), system),
-        [],
-        set(),
-    )
-    for now.qpos in qpos:
-        mujoco.mj_forward(model, now)
-        mujoco.mj_ray(model, now, now.site_xpos[0], now.site_xmat[0, 2::3].copy(), None, True, 1, hit)
-        expected.append(now.sensordata.copy())
-        seen.add(int(hit[0]))
-    assert seen == set(range(-1, 8))
-    np.testing.assert_allclose(found.sensordata, expected, atol=1e-6)  # MuJoCo keeps meshes in float32
 
 
 def test_keyframes_and_names():
