@@ -320,10 +320,6 @@ def unjitted(f: Any) -> Any:
     return f._fun if isinstance(f, Jitted) else f
 
 
-def static_arguments(jitted: Any) -> Any:
-    return jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
-
-
 def tree_of(node_data: Any, children: Sequence[Any]) -> Any:
     return tree_util.PyTreeDef.from_node_data_and_children(tree_util.default_registry, node_data, children)
 

@@ -78,7 +78,7 @@ class Snapshot:
         return x
 
     def _object(self, x: Any, in_builtin: bool) -> Any:
-        kind = type(x)
+        kind, method = type(x), compat.unjitted(x)
         if name := trust.library_name(x, in_builtin):
             self._note(name)
         elif kind is slice:
@@ -101,11 +101,8 @@ class Snapshot:
             self._copy(x._cache_key(), True)
         elif trust.is_record(kind):
             return self._record(x, in_builtin)
-        elif kind is compat.Jitted and isinstance(method := compat.unjitted(x), types.MethodType):
-            self._note(compat.static_arguments(x))
-            parts = method.__func__, method.__self__
-            if any(self._copy(part, in_builtin) is not part for part in parts):
-                self._doubt(f"calls the jitted method {method.__name__}")
+        elif trust.library_of(x) == "pallas_sim" and hasattr(getattr(method, "__self__", None), "_cache_key"):
+            self._copy((method.__qualname__, method.__self__), True)
         else:
             self._other(x)
         return x

@@ -49,7 +49,7 @@ class Item:
     def key(self) -> str:
         """Raises `Unkeyable` if there is none."""
         with gc_pause.paused():
-            return digest_of(self.jaxpr)
+            return digest_of(self.jaxpr, {})
 
     def _cache_key(self) -> str:
         return self.key

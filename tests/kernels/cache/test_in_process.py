@@ -279,7 +279,9 @@ def test_jaxprs_that_differ_in_anything_have_other_digests():
         *(lambda x, m=m: x.at[x.astype(int)].get(mode=m) for m in ("clip", "fill")),
         *(lambda x, f=f: f(x, x + 1) for f in (jnp.subtract, lambda a, b: b - a)),
     ]
-    digests = [[digest_of(jax.make_jaxpr(lambda x, f=f: f(x))(ONES)) for f in functions] for _ in range(2)]
+    digests = [
+        [digest_of(jax.make_jaxpr(lambda x, f=f: f(x))(ONES), {}) for f in functions] for _ in range(2)
+    ]
     assert digests[0] == digests[1] and len(set(digests[0])) == len(functions)
 
 
@@ -289,14 +291,14 @@ def test_all_that_the_compiler_takes_has_a_digest():
     for f, in_axes, args in functions:
         traced = ps.kernel(lambda *args, held=[f]: held[0](*args), in_axes)
         (call,) = (x for x in jax.make_jaxpr(traced)(*args).eqns if "item" in x.params)
-        assert call.params["item"].key == digest_of(call.params["item"].jaxpr)
+        assert call.params["item"].key == digest_of(call.params["item"].jaxpr, {})
 
 
 def test_a_primitive_of_the_users_own_has_no_digest():
     primitive = jax.extend.core.Primitive("users_own")
     primitive.def_abstract_eval(lambda x: x)
     with pytest.raises(Unkeyable, match="users_own"):
-        digest_of(jax.make_jaxpr(primitive.bind)(ONES))
+        digest_of(jax.make_jaxpr(primitive.bind)(ONES), {})
 
 
 @pytest.mark.parametrize("harm", ["truncate", "flip", "swap", "share", "remove code"])
