@@ -71,9 +71,11 @@ def _array_name(node: Node) -> str:
 class Decoder:
     """Has a method for each kind of node."""
 
-    def __init__(self, read: Reader, foreign: dict[str, list[Any]]) -> None:
+    def __init__(self, read: Reader, foreign: dict[str, list[Any]], leaves: list[Any] | None = None) -> None:
         self.read = read
         self.foreign = foreign
+        self.leaves = leaves  # that take the places of slots
+        self.met_older_types = False
 
     def node(self, node: Any) -> Any:
         if not isinstance(node, dict):
@@ -107,14 +109,40 @@ class Decoder:
         function, args, keywords = self.node(node["parts"])
         return jax.tree_util.Partial(function, *args, **keywords)
 
-    def _as_slot(self, node: Node) -> Slot:
-        return Slot(node["number"])
+    def _as_slot(self, node: Node) -> Any:
+        return Slot(node["number"]) if self.leaves is None else self.leaves[node["number"]]
 
     def _as_treedef(self, node: Node) -> Any:
         slots, tree = jax.tree.flatten(self.node(node["tree"]))
-        if slots != list(range(len(slots))):
-            raise Unreadable("holds packed arrays whose class now has other fields, or another order of them")
+        if not _are_in_order(slots):
+            raise Unreadable(
+                "holds the structure of a class that now has other fields, or another order of them"
+            )
         return tree
+
+    def _packed(self, parts: dict[str, Any]) -> Any:
+        """It holds its arrays by position, so one whose class has since changed is packed anew."""
+        fields = {key: self.node(x) for key, x in parts.items() if key != "tree"}
+        trial = type(self)(self.read, self.foreign)
+        slots, structure = jax.tree.flatten(trial.node(parts["tree"]["tree"]))
+        if _are_in_order(slots) and not trial.met_older_types:
+            return self.made("kernels.Packed", fields | {"tree": structure})
+
+        def repacked(packed: kernels.Packed) -> Any:
+            filling = type(self)(self.read, self.foreign, kernels.unpack(packed))
+            return kernels.pack(filling.node(parts["tree"]["tree"]), packed.layout)
+
+        as_list = self.made(
+            "kernels.Packed", fields | {"tree": jax.tree.structure([0] * len(fields["items"]))}
+        )
+        # Any axes in front of the items are those of a batch, or of frames.
+        repack: Callable[[Any], Any] = repacked
+        first = jax.eval_shape(kernels.unpack, as_list)[0]
+        item_shape, _ = as_list.items[0]
+        for _ in range(first.ndim - 1 - len(item_shape)):
+            repack = jax.vmap(repack)
+        with jax.enable_x64(True):  # which keeps every dtype as it is
+            return repack(as_list)
 
     def _as_foreign(self, node: Node) -> Any:
         return self.foreign[node["name"]][node["number"]]
@@ -124,6 +152,8 @@ class Decoder:
 
     def _as_record(self, node: Node) -> Any:
         name = node["type"]["name"]
+        if node["type"] == {"is": "own", "name": "kernels.Packed"}:
+            return self._packed(node["fields"])
         fields = {key: self.node(x) for key, x in node["fields"].items()}
         if node["type"]["is"] == "own":
             return self.made(name, fields)
@@ -144,9 +174,11 @@ class Decoder:
         record = _record(_own(name, fields), name, fields, UPGRADE)
         if isinstance(record, SavedForm):
             return record.restored()
+        if fields.keys() >= set(names.field_names(type(record))):
+            return record
+        self.met_older_types = True
         # A type works out for itself those defaults that depend on its other fields.
-        is_older = not fields.keys() >= set(names.field_names(type(record)))
-        return record._completed() if is_older and hasattr(record, "_completed") else record
+        return record._completed() if hasattr(record, "_completed") else record
 
     def _as_pytree(self, node: Node) -> Any:
         shell = self._as_foreign(node["type"])
@@ -190,6 +222,10 @@ class Decoder:
             return AbstractMesh(sizes, axes, axis_types=kinds)
         ids = node["devices"] if set(node["devices"]) <= set(by_id) else list(by_id)[: math.prod(sizes)]
         return Mesh(np.array([by_id[k] for k in ids]).reshape(sizes), axes, axis_types=kinds)
+
+
+def _are_in_order(slots: list[Any]) -> bool:
+    return all(isinstance(slot, Slot) and slot == k for k, slot in enumerate(slots))
 
 
 def _own(name: str, fields: Collection[str] = ()) -> Any:

@@ -117,9 +117,15 @@ def whole(state):
     return state
 
 
-def _rollout(record):
+def _swinging():
+    system = rigid.load("cartpole")
+    return rigid.make_state(system, 2).replace(qvel=jnp.ones((2, 2))), system
+
+
+def _rollout(make, record):
     def run(folder, steps, resume):
-        ps.rollout(particles.step, *gas(), steps, EVERY, record=record, output=folder, resume=resume)
+        state, system = make()
+        ps.rollout(step_of(state), state, system, steps, EVERY, record=record, output=folder, resume=resume)
 
     return run
 
@@ -133,8 +139,9 @@ def _command(*model):
 
 
 RUNS = {
-    "frames": _rollout(None),
-    "states": _rollout(whole),
+    "frames": _rollout(gas, None),
+    "states": _rollout(gas, whole),
+    "robot_states": _rollout(_swinging, whole),
     "scene": _command("gas.toml"),
     "robots": _command("cartpole", "--envs", "2"),
     "urdf": _command("pair.urdf", "--envs", "2"),

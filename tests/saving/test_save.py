@@ -62,6 +62,16 @@ def test_packed_arrays_keep_their_layout(path, layout):
     assert_same(ps.load(path), packed)
 
 
+@pytest.mark.parametrize("layout", ["batch_last", "blocks", "records"])
+def test_packed_arrays_go_by_name_if_their_class_has_changed(path, layout):
+    frames = Pair(a=jnp.arange(240.0).reshape(2, 40, 3), b=jnp.arange(80).reshape(2, 40))
+    ps.save(path, jax.vmap(lambda pair: ps.pack(pair, layout))(frames))
+    Reordered = collections.namedtuple("Pair", "b a")
+    found = ps.load(path, like=[Reordered])
+    assert found.layout == layout
+    assert_same(ps.unpack(found), Reordered(**frames._asdict()))
+
+
 def test_sharded_arrays_are_sharded_again_or_else_whole(path, monkeypatch):
     sharding = NamedSharding(jax.make_mesh((2, 2), ("x", "y")), PartitionSpec(("x", "y")))
     tree = jax.device_put((jnp.arange(8.0), jax.random.split(jax.random.key(0), 4)), sharding)

@@ -100,7 +100,7 @@ def test_results_and_batches_open(version):
 
 @each_version
 @pytest.mark.filterwarnings("error::UserWarning")  # such as that the system has changed
-@pytest.mark.parametrize("name", quick(more_samples.RUNS, "states", "robots"))
+@pytest.mark.parametrize("name", quick(more_samples.RUNS, "states", "robot_states", "urdf"))
 def test_a_run_that_was_killed_goes_on(version, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.unpack_archive(HERE / f"version_{version}_runs.zip")
