@@ -15,6 +15,7 @@ from pallas_sim.kernels.base.errors import Unsupported
 from pallas_sim.kernels.base.layouts import Packed, is_packed
 from pallas_sim.kernels.compiler.pipeline import Signature
 from pallas_sim.kernels.items import arguments, primitive
+from pallas_sim.kernels.items.item import Item
 from pallas_sim.kernels.items.tracing import Call, item_of
 from pallas_sim.kernels.targets import backends
 
@@ -163,9 +164,14 @@ class _Kernel:
         arrays = [*captured, *map(jnp.asarray, given.arrays)]
         if options.backend != "xla" and item.effect:
             backends.refuse_or_warn(Unsupported(*item.effect), options, options.backend)
-        elif options.backend != "xla":
+        elif options.backend != "xla" or (self._hides_float64(item) and not item.effect):
             return template.unflatten(primitive.call(item, signature, options, arrays))
         return template.unflatten(primitive.with_vmap(*arrays, item=item, signature=signature))
+
+    def _hides_float64(self, item: Item) -> bool:
+        """A built-in kernel that is float64 only inside. Inlined, JAX would transpose it with x64 off."""
+        has_float32_results = any(aval.dtype == jnp.float32 for aval in item.out_avals)
+        return not self.may_fall_back and compat.has_x64(item.settings) and has_float32_results
 
 
 _NEEDS_VALUES = (

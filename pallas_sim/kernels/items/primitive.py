@@ -96,6 +96,8 @@ compat.register_dce(kernel_p, _without_unused)
 
 
 def _on_platform(platform: str, *args: Any, item: Item, signature: Signature, options: Options) -> list[Any]:
+    if options.backend == "xla":
+        return with_vmap(*args, item=item, signature=signature)
     if options.cooperates and signature.count and SUMMED not in signature.outputs and is_splittable(item):
         return run_split(call, platform, item, signature, options, args)
     avals = _results(item, signature)

@@ -12,6 +12,7 @@ import pytest
 from jax import lax
 
 import pallas_sim as ps
+from pallas_sim.kernels import builtin_kernel
 from pallas_sim.kernels.base import stages
 from pallas_sim.pytree import Struct, static
 from tests.kernels.gpu.compiling import lower_for_gpu
@@ -278,3 +279,19 @@ def test_a_kernel_may_work_in_float64_inside_a_float32_program(backend, held):
     if backend == "interpret":
         backend = "auto"
         assert "item_vjp" in lower_for_gpu(jax.grad(scanned), x)
+
+
+def test_a_built_in_kernel_keeps_its_float64_through_a_gradient_under_xla():
+    def item(x):
+        squares = (1 + x.astype(jnp.float64)) ** 2
+        return (squares.at[x.argmax()].add(squares[x.argmin()]).sum() - 4).astype(jnp.float32)
+
+    def loss(x):
+        with jax.enable_x64(True):
+            results = builtin_kernel(item)(x)
+        return results.sum()
+
+    with ps.backend("xla"):
+        value, slope = jax.jit(jax.value_and_grad(loss))(np.array([[1e-10, 2e-10, 3e-10]], np.float32))
+    np.testing.assert_allclose(value, 14e-10, rtol=1e-5)
+    np.testing.assert_allclose(slope, [[4, 2, 2]], rtol=1e-5)
