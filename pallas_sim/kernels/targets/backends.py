@@ -30,13 +30,17 @@ class FallbackWarning(UserWarning):
 
 
 def check_backend(name: str) -> None:
-    if name not in BACKENDS:
+    if not isinstance(name, str) or name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}; choose one of {', '.join(map(repr, BACKENDS))}")
 
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Within this context, kernels left at backend="auto" use `name`, the built-in ones included."""
+    """Within this context, kernels left at backend="auto" use `name`, the built-in ones included.
+
+    Args:
+        name: one of "auto", "cpu", "mosaic_gpu", "triton", "interpret" and "xla".
+    """
     check_backend(name)
     with _ambient(name):
         yield

@@ -35,7 +35,7 @@ def _dialect(platform: str | None) -> Dialect:
         return Dialect(_any, _pick, np.dtype(np.int32), SUBSTITUTES)
     from pallas_sim.kernels.targets.triton import ptx  # which needs Triton, as the interpreter does not
 
-    return Dialect(_any, _pick, np.dtype(np.int32), SUBSTITUTES | ptx.EXACT)
+    return Dialect(_any, _pick, np.dtype(np.int32), {**SUBSTITUTES, **ptx.EXACT})
 
 
 class _Ref:

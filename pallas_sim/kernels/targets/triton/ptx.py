@@ -5,6 +5,7 @@ of them it searches the whole kernel for a better layout, in time that grows wit
 size: 7 minutes for a robot's step. With one lane for each thread there is none to find.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -85,4 +86,8 @@ def _sqrt(x: jax.Array) -> jax.Array:
     return _correctly_rounded("sqrt", x) if x.dtype == np.float32 else lax.sqrt(x)
 
 
-EXACT = {"div": _divide, "sqrt": _sqrt, "rsqrt": lambda x: _divide(x.dtype.type(1), _sqrt(x))}
+EXACT: dict[str, Callable[..., jax.Array]] = {
+    "div": _divide,
+    "sqrt": _sqrt,
+    "rsqrt": lambda x: _divide(x.dtype.type(1), _sqrt(x)),
+}
