@@ -23,7 +23,7 @@ import numpy as np
 import pallas_sim as ps
 from bench import common
 from pallas_sim import rigid
-from pallas_sim.kernels import builtin_kernel
+from pallas_sim.kernels import builtin_kernel, indexed
 from pallas_sim.rigid.loading.mjcf import read_model
 from pallas_sim.rigid.smooth import inertia
 
@@ -126,7 +126,7 @@ def mass(args, envs=8192):
     state = state.replace(qpos=state.qpos + rng.uniform(-0.5, 0.5, state.qpos.shape))
     b, dense = jnp.asarray(rng.normal(size=state.qvel.shape)), rigid.mass_matrix(state, system)
     factorize = builtin_kernel(
-        lambda q: inertia.factorize(tree, inertia.mass_of(system, q)), out_layout="blocks"
+        lambda q: inertia.factorize(tree, inertia.mass_of(indexed(system), q)), out_layout="blocks"
     )
     programs = {
         "JAX: Cholesky and solve": (
@@ -141,7 +141,7 @@ def mass(args, envs=8192):
             b,
         ),
         "Sparse back-solve alone": (
-            builtin_kernel(functools.partial(inertia.back_solve, tree)),
+            builtin_kernel(lambda factor, b: inertia.back_solve(tree, indexed(factor), b)),
             factorize(state.qpos),
             b,
         ),
