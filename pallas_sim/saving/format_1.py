@@ -205,7 +205,6 @@ def _bodies(old: Old) -> Fields:
         "body_mocapid": mocapid,
         "body_dofnum": dofnum,
         "body_dofadr": np.where(dofnum > 0, _starts(dofnum), -1),
-        "tree_bodyadr": old.dof_rootbody[first_dofs],
         "tree_dofnum": last_dofs - first_dofs,
     }
 

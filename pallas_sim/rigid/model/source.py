@@ -66,7 +66,6 @@ class Source:
     body_dofadr: ndarray = _rows("nbody")
     body_dofnum: ndarray = _rows("nbody")
     body_simple: ndarray = _rows("nbody")
-    tree_bodyadr: ndarray = _rows("ntree")
     tree_dofnum: ndarray = _rows("ntree")
 
     jnt_type: ndarray = _rows("njnt")
