@@ -144,6 +144,7 @@ def collide(system: System, poses: Poses, capacity: int) -> ContactBuffer:
     if not tree.pairs:
         return found
     xpos, xmat = geom_frames(system, poses, np.unique(geoms_of(tree.all_pairs)))
+    xpos = _planes_brought_near(tree, xpos, xmat)
     radii = indexed(broad_phase.bounding_radii(system))
     scene = _Scene(system=system, hulls=in_precision(tree.hulls, dtype), xpos=xpos, xmat=xmat, radii=radii)
     groups = _groups(tree)
@@ -162,6 +163,17 @@ def collide(system: System, poses: Poses, capacity: int) -> ContactBuffer:
         for group, start, stop in zip(later, starts, starts[1:]):
             found = scene.collide_set(group, bits, range(start, stop), found)
     return found
+
+
+def _planes_brought_near(tree: Topology, xpos: Array, xmat: Array) -> Array:
+    """Slides each plane's centre to the anchor, so that a depth is no difference of large numbers."""
+
+    def slide(geom: Index, xpos: Array) -> Array:
+        normal = xmat[geom][:, 2]
+        return xpos.at[geom].set(normal * dot(normal, xpos[geom]))
+
+    geoms = np.unique(geoms_of(tree.all_pairs))
+    return over(geoms[tree.geom_type[geoms] == PLANE], slide, xpos)
 
 
 def _near_by_plans(scene: _Scene, bounds: Bounds, groups: list[_Group], starts: list[int]) -> Array:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, ds
+from jax import Array, ds, lax
 
 from pallas_sim.geometry.quaternions import conjugate, quat_log, quat_mul
 from pallas_sim.geometry.vectors import cross, dot, unit
-from pallas_sim.kernels import Index, empty, indexed, loop, over
+from pallas_sim.kernels import Index, empty, indexed, loop, over, when, with_tangent
 from pallas_sim.rigid.model.records import Joint, MovingBody
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.smooth.inertia import from_the_world, link_motions, sum_subtrees
@@ -86,8 +86,19 @@ def body_forces(system: System, poses: Poses, load: Callable[[Index], Array]) ->
     return joint_forces(system, poses, wrenches)
 
 
+def _seldom_body_forces(system: System, poses: Poses, load: Callable[[Index], Array], acts: Array) -> Array:
+    """`body_forces` of a load that is usually zero, and is then skipped. Its derivative never is."""
+
+    def computed(_: Array) -> Array:
+        return lax.stop_gradient(body_forces(system, poses, load))
+
+    value = when(acts, computed, jnp.zeros(system.nv, poses.xpos.dtype))
+    return with_tangent(value, body_forces(system, poses, load))
+
+
 def applied_forces(system: System, poses: Poses, xfrc_applied: Array) -> Array:
-    return body_forces(system, poses, lambda body: indexed(xfrc_applied)[body])
+    xfrc_applied = indexed(xfrc_applied)
+    return _seldom_body_forces(system, poses, lambda body: xfrc_applied[body], jnp.any(xfrc_applied != 0))
 
 
 def gravity_compensation(system: System, poses: Poses) -> Array:
@@ -99,7 +110,7 @@ def gravity_compensation(system: System, poses: Poses) -> Array:
         force = -gravity_of(system) * (system.body_mass[body] * system.body_gravcomp[body])
         return jnp.concatenate([force, jnp.zeros_like(force)])
 
-    return body_forces(system, poses, lift)
+    return _seldom_body_forces(system, poses, lift, jnp.any(system.body_gravcomp != 0))
 
 
 def spring_forces(system: System, qpos: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, ds
 
 from pallas_sim.geometry.quaternions import conjugate, quat_mul, rotate
+from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import TINY, dot, unit
 from pallas_sim.kernels import Index, choose, empty, indexed, loop, loop_down, over, row, with_row
 from pallas_sim.rigid.model.records import BodyEquality, Joint, MovingBody
@@ -17,7 +18,7 @@ from pallas_sim.rigid.model.system import System, Weights
 from pallas_sim.rigid.model.tables import table
 from pallas_sim.rigid.smooth import sparse_jacobian
 from pallas_sim.rigid.smooth.inertia import link_inertias
-from pallas_sim.rigid.smooth.kinematics import Poses, kinematics
+from pallas_sim.rigid.smooth.kinematics import Poses, local_kinematics
 from pallas_sim.rigid.smooth.tendons import measure_tendons
 
 # A symmetric 6 x 6 matrix is kept as its six rows, so that each is small enough to stay in registers.
@@ -51,7 +52,7 @@ class _Articulated(NamedTuple):
 
 def inverse_weights(qpos0: Array, system: System) -> Weights:
     tree, dtype = system.topology, qpos0.dtype
-    poses = kinematics(system, qpos0)
+    poses = local_kinematics(system, Twofold(qpos0))
     responses, diagonal = _responses(system, poses, _articulate(system, poses))
 
     def weigh_sliding(moving: MovingBody, weights: Array) -> Array:

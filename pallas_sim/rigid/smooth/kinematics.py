@@ -238,9 +238,9 @@ def _turn_about(axis: Array, angle: Twofold) -> Array:
     half = angle.low / 2
     small_cos = 1 - half * half / 2
     small_sin = half * (1 - half * half * (1 / 6))
-    return jnp.concatenate(
-        [(cos * small_cos - sin * small_sin)[None], (sin * small_cos + cos * small_sin) * axis]
-    )
+    whole_cos = cos * small_cos - sin * small_sin
+    whole_sin = sin * small_cos + cos * small_sin
+    return jnp.concatenate([whole_cos[None], whole_sin * axis])
 
 
 def attached(poses: Poses, body: Index, local: Pose) -> Pose:
