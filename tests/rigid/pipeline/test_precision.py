@@ -150,6 +150,18 @@ def test_a_base_on_nested_slides_and_its_reports_far_from_the_origin():
     assert_close(data.qacc, now.qacc, "qacc", 1e-5)
 
 
+def test_a_box_rests_on_a_slope_far_from_the_slopes_centre():
+    slope = '<geom type="plane" size="0 0 1" zaxis="-0.28 0 0.96"/>'
+    cube = '<geom type="box" size="0.05 0.05 0.05"/>'
+    box = f'<body pos="-0.014 0 0.0479" zaxis="-0.28 0 0.96"><freejoint/>{cube}</body>'
+    system = rigid.load(model_of(slope + box))
+    state = rigid.make_state(system, 2)
+    qpos = np.array(state.qpos, float)
+    qpos[1, :3] += 1000 * np.array([0.96, 0, 0.28])
+    near, far = rigid.step(state.replace(qpos=qpos), system, 500).qvel
+    np.testing.assert_allclose(far, near, atol=1e-5)  # both only creep, as soft contacts do
+
+
 def test_bodies_too_far_apart_are_reported_unless_one_only_falls():
     ball = '<body pos="{} 0 0.099"><freejoint/><geom size="0.1"/></body>'
     system = rigid.load(model_of(FLOOR + ball.format(0) + ball.format(1)))
