@@ -73,7 +73,7 @@ def _friction_loss(system: System, qvel: Array, used: Index) -> JointRows:
     def fill(dof: Index, rows: tuple[Array, Bounded]) -> tuple[Array, Bounded]:
         loss = system.dof_frictionloss[dof]
         soft = softness(system, system.dof_solref[dof], system.dof_solimp[dof], jnp.zeros_like(loss))
-        stiffness = row_stiffness(soft.compliance, system._weights.dof[dof])
+        stiffness = row_stiffness(soft.compliance, system._invweight.dof[dof])
         law = Bounded(stiffness=stiffness, bounds=jnp.stack([-loss, loss]))
         return with_row(rows, dof, (-soft.damping * qvel[ds(dof, 1)], law))
 
@@ -118,7 +118,7 @@ def _scalar_limits(system: System, qpos: Array, qvel: Array) -> JointRows:
         aref = jnp.where(limit.end == 0, soft.push, -soft.push) - soft.damping * qvel[ds(limit.dofadr, 1)]
         most = jnp.finfo(dtype).max
         law = Bounded(
-            stiffness=row_stiffness(soft.compliance, system._weights.dof[limit.dofadr]),
+            stiffness=row_stiffness(soft.compliance, system._invweight.dof[limit.dofadr]),
             bounds=jnp.where(limit.end == 0, jnp.array([0, most], dtype), jnp.array([-most, 0], dtype)),
         )
         return with_row(rows, slot, (aref, law, limit.dofadr))

@@ -50,7 +50,7 @@ def contact_terms(system: System, number: Index, touch: Touch) -> Contact:
     geoms = pair.geom1, pair.geom2
     surface, margin = contact_surface(system, pair)
     soft = softness(system, surface.solref, surface.solimp, touch.dist - margin)
-    weight1, weight2 = (system._weights.body[tree.geom_bodyid[geom]] for geom in geoms)
+    weight1, weight2 = (system._invweight.body[tree.geom_bodyid[geom]] for geom in geoms)
     last1, last2 = (tree.geom_lastdof[geom] for geom in geoms)
     acts = (touch.dist < margin) & (last1 != last2)  # not in the gap, nor within one rigid link
 

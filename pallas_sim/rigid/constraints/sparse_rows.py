@@ -113,7 +113,8 @@ def _equality_law(acts: Array, soft: Softness, weight: Array) -> Bounded:
 
 def _anchors(system: System, poses: Poses, joining: Joining, is_weld: bool) -> tuple[Pose, Pose]:
     """The frames in the world that an equality keeps together."""
-    data = indexed(system._weights.eq_data.reshape(-1, 12))[joining.eq]
+    assert system._invweight.eq_data is not None
+    data = indexed(system._invweight.eq_data.reshape(-1, 12))[joining.eq]
     upright = jnp.array(UPRIGHT, data.dtype)
     if is_weld:
         local = [Pose(pos=data[3:6], quat=data[6:10]), Pose(pos=data[:3], quat=upright)]
@@ -150,7 +151,7 @@ def _join(
     error = a.pos - b.pos
     drift = drift_a.linear - drift_b.linear
     wrenches = [(zero, axis) for axis in axes]
-    weights = [of_both(system._weights.body)] * 3
+    weights = [of_both(system._invweight.body)] * 3
     if is_weld:
         scale = system.eq_data[joining.eq, 10]
 
@@ -164,7 +165,8 @@ def _join(
         drift = jnp.concatenate([drift, twist(-dot(slip, slip) / 2, turn) / 2])
         error = jnp.concatenate([error, twist(1, zero)])
         wrenches += [(torque, zero) for torque in jnp.stack([twist(0, axis) / 2 for axis in axes], axis=1)]
-        weights += [of_both(system._weights.turning)] * 3
+        assert system._invweight.turning is not None
+        weights += [of_both(system._invweight.turning)] * 3
 
     soft = _equality_softness(system, joining.eq, unit(error)[1])
     acts = state.eq_active[joining.eq] & (last_a != last_b)
@@ -179,7 +181,7 @@ def _join(
 
 def _couple(state: State, system: System, tendons: Tendons | None, coupler: Coupler, terms: Terms) -> Terms:
     """One joint or tendon follows a quartic of another. Both count from the default pose."""
-    weights = system._weights
+    weights = system._invweight
     length = None if tendons is None else tendons.length
 
     def either(of_joints: Array, of_tendons: Array | None, k: Index) -> Array:
@@ -203,22 +205,24 @@ def _couple(state: State, system: System, tendons: Tendons | None, coupler: Coup
 
 
 def _rub(system: System, friction: TendonFriction, terms: Terms) -> Terms:
+    assert system._invweight.tendon is not None
     tendon = friction.tendon
     loss = system.tendon_frictionloss[tendon]
     solref, solimp = system.tendon_solref_fri[tendon], system.tendon_solimp_fri[tendon]
     soft = softness(system, solref, solimp, jnp.zeros_like(loss))
-    stiffness = row_stiffness(soft.compliance, system._weights.tendon[tendon])
+    stiffness = row_stiffness(soft.compliance, system._invweight.tendon[tendon])
     terms = terms.with_law(friction.row, soft, Bounded(stiffness=stiffness, bounds=jnp.stack([-loss, loss])))
     return terms.with_factors(friction.row, 1)
 
 
 def _limit_tendon(system: System, tendons: Tendons, limit: TendonLimit, terms: Terms) -> Terms:
+    assert system._invweight.tendon is not None
     tendon = limit.tendon
     side = (1 - 2 * limit.end).astype(tendons.length.dtype)
     past = tendons.length[tendon] - system.tendon_range[tendon, limit.end]
     violation = side * past - system.tendon_margin[tendon]
     soft = softness(system, system.tendon_solref_lim[tendon], system.tendon_solimp_lim[tendon], violation)
-    terms = terms.with_limit(limit.row, soft, violation, system._weights.tendon[tendon])
+    terms = terms.with_limit(limit.row, soft, violation, system._invweight.tendon[tendon])
     return terms.with_factors(limit.row, side)
 
 
@@ -227,5 +231,5 @@ def _limit_ball(state: State, system: System, limit: BallLimit, terms: Terms) ->
     axis, angle = unit(quat_log(quat_at(state.qpos, limit.qposadr)))
     violation = jnp.max(system.jnt_range[joint]) - angle - system.jnt_margin[joint]
     soft = softness(system, system.jnt_solref[joint], system.jnt_solimp[joint], violation)
-    terms = terms.with_limit(limit.row, soft, violation, system._weights.dof[limit.dofadr])
+    terms = terms.with_limit(limit.row, soft, violation, system._invweight.dof[limit.dofadr])
     return terms.with_factors(limit.row, *-axis)

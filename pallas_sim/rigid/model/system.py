@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 import jax
+from jax.typing import ArrayLike
 
 from pallas_sim.pytree import Struct, static
 from pallas_sim.rigid.model.appearance import Appearance, appearance_of
@@ -84,16 +85,16 @@ class Weights(NamedTuple):
     body: Array  # (nbody,) MuJoCo's body_invweight0[:, 0]
     dof: Array  # (nv,) MuJoCo's dof_invweight0
     # These are None in a model that has no use for them.
-    turning: Any = None  # (nbody,) body_invweight0[:, 1]
-    tendon: Any = None  # (ntendon,) tendon_invweight0
-    tendon_length: Any = None  # (ntendon,) tendon_length0
-    eq_data: Any = None  # (12 neq,) with the anchors and the relative poses that follow from qpos0
+    turning: Array | None = None  # (nbody,) body_invweight0[:, 1]
+    tendon: Array | None = None  # (ntendon,) tendon_invweight0
+    tendon_length: Array | None = None  # (ntendon,) tendon_length0
+    eq_data: Array | None = None  # (12 neq,) with the anchors and the relative poses that follow from qpos0
 
 
 class Custom(NamedTuple):
     """A user's force, or with `actuators` the law of those."""
 
-    function: Callable[..., Any]
+    function: Callable[..., ArrayLike]
     params: tuple[str, ...]
     actuators: tuple[int, ...] | None
 
@@ -294,8 +295,13 @@ class System(Struct):
     params: dict[str, Any]
     topology: Topology = static()
     _custom: tuple[Custom, ...] = static(default=())
-    # Weights, inside a call. They are derived there, so that they follow the other leaves.
-    _weights: Any = None
+    # Only inside a call. They are derived there, so that they follow the other leaves.
+    _weights: Weights | None = None
+
+    @property
+    def _invweight(self) -> Weights:
+        assert self._weights is not None, "the system must come from launch.weighed"
+        return self._weights
 
     @property
     def nq(self) -> int:
