@@ -9,7 +9,7 @@ import numpy as np
 
 from bench import common
 from pallas_sim import particles
-from pallas_sim.particles.integrate import verlet
+from pallas_sim.particles.integrate import slots
 from pallas_sim.particles.neighbors import rebuild
 
 LOOSE, SWELLING = 0.55, 1.06  # grains are packed without overlap, then grown until they press on each other
@@ -47,7 +47,7 @@ def main() -> None:
     for name, sizes in SIZES.items():
         state, system = packing(count, sizes)
         contacts[name] = int(particles.contacts(state, system).count)
-        work, prepared = jax.jit(verlet.enter)(state, system)
+        work, prepared = jax.jit(slots.enter)(state, system)
         search = functools.partial(rebuild.rebuild, work.grains, work.neighbors, prepared)
         jax.block_until_ready(search())
         searches[name] = functools.partial(cpu_seconds, search, 5)

@@ -1,114 +1,148 @@
-"""For each kind of surface, the normal towards a point and the distance, which is negative inside a solid."""
+"""For each kind of surface, the normal towards a point and the distance, which is negative inside a solid.
 
-from typing import Any
+A surface may be many thousand times larger than the distance that is wanted, so lengths are `Twofold`. Given
+without their low parts, they yield a quick estimate.
+"""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_sim.geometry.vectors import matvec, perpendicular, unit_or
-
-Nearest = tuple[Array, Array]
-
-
-def _plane(x: Array, axes: Array, size: None) -> Nearest:
-    return axes[0], x @ axes[0]
+from pallas_sim.geometry import twofold, vectors
+from pallas_sim.geometry.twofold import Twofold, cross, dot, stack, unit_or, where
+from pallas_sim.geometry.vectors import perpendicular, ratio, sign, vecmat
 
 
-def _around(x: Array, axes: Array) -> tuple[Array, Array, Array]:
+class Nearest(NamedTuple):
+    normal: Array  # (d,) from the nearest point of the surface
+    distance: Twofold
+
+
+# In the five functions of `NEAREST`, x is measured from the surface's own point, and `axes` are unit vectors.
+
+
+def _plane(x: Twofold, axes: Twofold, size: Twofold) -> Nearest:
+    """It lies `size[0]` behind its point."""
+    return Nearest(axes.high[0], dot(x, axes[0]) + size[0])
+
+
+def _around(x: Twofold, axes: Twofold) -> tuple[Twofold, Array, Twofold]:
     """The height along the first axis, and the direction and distance away from it."""
-    height = x @ axes[0]
-    return height, *unit_or(x - height * axes[0], axes[1])
+    height = dot(x, axes[0])
+    outwards, radial = unit_or(x - height * axes[0], axes.high[1])
+    return height, outwards, radial
 
 
-def _tube(x: Array, axes: Array, size: Array) -> Nearest:
-    (radius, side), (_, outwards, distance) = size, _around(x, axes)
-    return side * outwards, side * (distance - radius)
+def _tube(x: Twofold, axes: Twofold, size: Twofold) -> Nearest:
+    radius, side = size  # the side is 1 for points outside, and -1 for points inside
+    _, outwards, radial = _around(x, axes)
+    return Nearest(side.high * outwards, (radial - radius).scaled(side.high))
 
 
-def _from_box(x: Array, half: Array) -> Nearest:
-    excess, sign = jnp.abs(x) - half, jnp.where(x < 0, -1, 1)
-    nearest_face = (np.arange(len(x)) == jnp.argmax(excess)).astype(x.dtype)
-    direction, outside = unit_or(jnp.where(excess > 0, excess, 0), nearest_face)
-    return sign * direction, jnp.where(outside > 0, outside, excess @ nearest_face)
+def _from_box(x: Twofold, half: Twofold) -> Nearest:
+    excess = abs(x) - half
+    is_nearest_face = np.arange(len(x.high)) == jnp.argmax(excess.high)
+    beyond = jax.tree.map(lambda part: jnp.where(excess.high > 0, part, 0), excess)
+    direction, outside = unit_or(beyond, is_nearest_face.astype(x.high.dtype))
+    inside = jax.tree.map(lambda part: jnp.where(is_nearest_face, part, 0).sum(), excess)
+    return Nearest(sign(x.high) * direction, where(outside.high > 0, outside, inside))
 
 
-def _block(x: Array, axes: Array, size: Array) -> Nearest:
-    normal, distance = _from_box(matvec(axes, x), size)
-    return matvec(axes.T, normal), distance
+def _block(x: Twofold, axes: Twofold, size: Twofold) -> Nearest:
+    normal, distance = _from_box(stack([dot(x, axis) for axis in axes]), size)
+    return Nearest(vecmat(normal, axes.high), distance)
 
 
-def _rod(x: Array, axes: Array, size: Array) -> Nearest:
+def _rod(x: Twofold, axes: Twofold, size: Twofold) -> Nearest:
     height, outwards, radial = _around(x, axes)
-    normal, distance = _from_box(jnp.stack([radial, height]), size)
-    return normal[0] * outwards + normal[1] * axes[0], distance
+    normal, distance = _from_box(stack([radial, height]), size)
+    return Nearest(normal[0] * outwards + normal[1] * axes.high[0], distance)
 
 
-def _band(x: Array, axes: Array, size: Array) -> Nearest:
+def _band(x: Twofold, axes: Twofold, size: Twofold) -> Nearest:
     """One of the two segments that a cone has in the plane through its axis and the point."""
     length, first, second, side = size
     height, outwards, radial = _around(x, axes)
-    if len(x) == 2:  # each segment keeps its side, and so its history
-        outwards, radial = axes[1], x @ axes[1]
-    here = jnp.stack([radial, height])
+    if len(x.high) == 2:  # each segment keeps its side, and so its history
+        outwards, radial = axes.high[1], dot(x, axes[1])
 
-    def from_side(sign: int) -> tuple[Array, Array]:
-        start = jnp.stack([sign * first, 0 * first])
-        return from_segment(here - start, jnp.stack([sign * (second - first), length]))
+    def from_side(flip: int) -> Nearest:
+        edge = stack([(second - first).scaled(flip), length])
+        offset = _beside_segment(stack([radial - first.scaled(flip), height]), edge)
+        return Nearest(*unit_or(offset, _across(edge)))
 
-    (normal, distance), (twin_normal, twin_distance) = from_side(1), from_side(-1)
-    hidden = hides(twin_normal, twin_distance, normal, distance, 1e-3 * distance)
-    hidden &= (twin_distance < distance) | ((twin_distance == distance) & (side < 0))
-    # Far enough that nothing touches, and near enough that nothing overflows.
-    return normal[0] * outwards + normal[1] * axes[0], jnp.where(
-        hidden, 1e6 * (length + abs(first - second)), distance
-    )
-
-
-def from_segment(x: Array, edge: Array) -> Nearest:
-    """From the segment that runs from the origin to `edge`."""
-    along, length = unit_or(edge, 0)
-    return unit_or(x - jnp.clip(x @ along, 0, length) * along, perpendicular(along))
+    own, twin = from_side(1), from_side(-1)
+    near, twin_near = own.distance.high, twin.distance.high
+    hidden = hides(twin.normal, twin_near, own.normal, near, 1e-3 * near)
+    hidden &= (twin_near < near) | ((twin_near == near) & (side.high < 0))
+    far = (length + abs(first - second)).scaled(2.0**20)  # nothing touches there, and nothing overflows
+    normal = own.normal[0] * outwards + own.normal[1] * axes.high[0]
+    return Nearest(normal, where(hidden, far, own.distance))
 
 
-def from_face(r: Array, corners: Array, slack: Array) -> tuple[Array, Array, Array]:
+NEAREST: dict[str, Callable[[Twofold, Twofold, Twofold], Nearest]] = {
+    "plane": _plane,
+    "tube": _tube,
+    "block": _block,
+    "rod": _rod,
+    "band": _band,
+}
+
+
+def _along(edge: Twofold) -> Array:
+    return vectors.unit_or(edge.high, 0)[0]
+
+
+def _across(edge: Twofold) -> Array:
+    return perpendicular(_along(edge))
+
+
+def _beside_segment(x: Twofold, edge: Twofold) -> Twofold:
+    """To x from the nearest point of the segment that runs from the origin to `edge`."""
+    along, length = vectors.unit_or(edge.high, 0)
+    share = jnp.clip(ratio(x.high @ along, length), 0, 1)
+    offset = x - share * edge
+    if offset.low is None:
+        return offset
+    # The share was rounded, which misplaces the point along a long edge.
+    miss = jnp.clip(offset.high @ along, -share * length, (1 - share) * length)
+    return offset - jax.lax.stop_gradient(miss) * along
+
+
+def from_face(r: Twofold, corners: Twofold, slack: Array | float = 0.0) -> tuple[Nearest, Array]:
     """From a triangle, or a segment in 2D; and whether `r` is over its interior, widened by `slack`."""
-    offsets, edges = r[None] - corners, jnp.roll(corners, -1, 0) - corners
-    if len(r) == 2:
-        along, length = unit_or(edges[0], 0)
-        flat, place = perpendicular(along), offsets[0] @ along
-        over = (length > 0) & (place >= -slack) & (place <= length + slack)
-        normal, distance = from_segment(offsets[0], edges[0])
-    else:
-        alongs = [unit_or(edge, 0)[0] for edge in edges]
-        cross = jnp.cross(alongs[0], alongs[1])
-        flat, sine = unit_or(cross, 0)
-        over = sine > 100 * np.finfo(r.dtype).eps
-        normal, distance = from_segment(offsets[0], edges[0])
-        for k, along in enumerate(alongs):
-            over &= jnp.cross(along, offsets[k]) @ flat >= -slack
-            if k:
-                other_normal, other = from_segment(offsets[k], edges[k])
-                normal, distance = (
-                    jnp.where(other < distance, other_normal, normal),
-                    jnp.minimum(other, distance),
-                )
-    height = offsets[0] @ flat
+    offsets = r[None] - corners
+    edges = jax.tree.map(lambda part: jnp.roll(part, -1, 0), corners) - corners
+    if len(r.high) == 2:
+        beside = _beside_segment(offsets[0], edges[0])
+        over = edges.high[0].any() & (jnp.abs(beside.high @ _along(edges[0])) <= slack)
+        normal, distance = unit_or(beside, _across(edges[0]))
+        flat = _across(edges[0]) * sign(beside.high @ _across(edges[0]))
+        return Nearest(jnp.where(over, flat, normal), distance), over
+
+    besides = [_beside_segment(offset, edge) for offset, edge in zip(offsets, edges)]
+    to_rim = besides[0]
+    for other in besides[1:]:
+        to_rim = where(other.high @ other.high < to_rim.high @ to_rim.high, other, to_rim)
+    rim = Nearest(*unit_or(to_rim, _across(edges[0])))
+
+    # Edges of about unit length keep the square of a small face's area from underflowing.
+    first, second = (edge * ratio(1, vectors.unit_or(edge.high, 0)[1]) for edge in (edges[0], edges[1]))
+    upwards = cross(first, second)
+    flat, sine = vectors.unit_or(upwards.high, 0)
+    height = dot(offsets[0], twofold.unit(upwards))
+    inwards = jnp.stack([jnp.cross(_along(edge), beside.high) @ flat for edge, beside in zip(edges, besides)])
+    over = (sine > 100 * np.finfo(sine.dtype).eps) & (inwards >= -slack).all()
     # Beyond a sliver's sharp corner, its widened interior reaches much further than `slack`.
-    over &= (distance - jnp.abs(height) <= 2 * slack) | _strictly_over(offsets, edges, flat)
-    sign = jnp.where(height < 0, -1, 1)
-    return jnp.where(over, sign * flat, normal), jnp.where(over, sign * height, distance), over
-
-
-def _strictly_over(offsets: Array, edges: Array, flat: Array) -> Array:
-    if len(flat) == 2:
-        return jnp.ones((), bool)
-    return jnp.stack([jnp.cross(edge, offset) @ flat > 0 for edge, offset in zip(edges, offsets)]).all()
+    over &= (inwards > 0).all() | (rim.distance.high - jnp.abs(height.high) <= 2 * slack)
+    normal = jnp.where(over, sign(height.high) * flat, rim.normal)
+    return Nearest(normal, where(over, abs(height), rim.distance)), over
 
 
 def hides(normal: Array, distance: Array, other_normal: Array, other_distance: Array, slack: Array) -> Array:
     """Whether the other point of contact lies on or behind this one's tangent plane, and so is none."""
     return other_distance * (other_normal @ normal) >= distance - slack
-
-
-NEAREST: dict[str, Any] = {"plane": _plane, "tube": _tube, "block": _block, "rod": _rod, "band": _band}

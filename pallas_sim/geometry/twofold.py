@@ -92,7 +92,7 @@ class Twofold(Struct):
 
     def on_host(self) -> np.ndarray:
         """All of its digits, in float64."""
-        high = np.asarray(self.high, np.float64)
+        high = np.array(self.high, np.float64)
         return high if self.low is None else high + np.asarray(self.low, np.float64)
 
 
@@ -137,6 +137,7 @@ def _product(a: Twofold, b: Twofold) -> Twofold:
     a_head, a_tail = _halves(a.high)
     b_head, b_tail = _halves(b.high)
     leading = _normalized(a_head * b_head, a_head * b_tail + a_tail * b_head)
+    assert leading.low is not None
     rest = a_tail * b_tail + leading.low
     for one, other in ((a, b), (b, a)):
         if other.low is not None:

@@ -8,10 +8,11 @@ from pallas_sim.particles.measurement.measure import (
     box,
     energies,
     packing_fraction,
-    profile,
+    positions,
     stress,
     wall_loads,
 )
+from pallas_sim.particles.measurement.profiles import profile
 from pallas_sim.particles.model.types import BodyForce, Bond, Langevin, State, System
 from pallas_sim.particles.setup.create import make_state, make_system
 from pallas_sim.particles.setup.files import read_mesh, write
@@ -55,6 +56,7 @@ __all__ = [
     "make_system",
     "minimize",
     "packing_fraction",
+    "positions",
     "profile",
     "random_packing",
     "read",

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from pallas_sim.kernels import TILE, Packed
-from pallas_sim.particles.model.types import Anchor, Frame, Large, Links, Neighbors
+from pallas_sim.particles.model.neighbor_list import Anchor, Frame, Large, Links, Neighbors
 from pallas_sim.particles.walls.meshes import FaceLinks, FaceList
 from pallas_sim.pytree import Struct, static
 from pallas_sim.saving.forms import SavedForm, by_shard, saved_form

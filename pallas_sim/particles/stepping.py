@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim import kernels
-from pallas_sim.dispatching.steps import StepDispatcher, at_width, for_gpu
+from pallas_sim.dispatching.steps import StepDispatcher, for_gpu
 from pallas_sim.kernels import independent
 from pallas_sim.loops import alike, checkpointed_scan, differentiated_as, when
-from pallas_sim.particles.integrate import verlet
+from pallas_sim.particles import checks
+from pallas_sim.particles.integrate import slots, verlet
 from pallas_sim.particles.integrate.consistency import check_fit
 from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.slabs import stepping as slabs
@@ -23,46 +24,53 @@ from pallas_sim.particles.slabs.types import Slabs
 from pallas_sim.running import repeats
 
 S = TypeVar("S", State, Slabs)
+W = TypeVar("W")
+C = TypeVar("C")
+Advance = Callable[[W, C, Array], W]
 
 
-def _looped(n: Array, advance: Callable[..., Any], work: Any, shared: Any, dt: Array, stale: Array) -> Any:
+def _looped(n: Array, advance: Advance[W, C], work: W, shared: C, dt: Array, stale: Array) -> W:
     """Stale accelerations are renewed by a first step of no duration."""
 
-    def trip(t: Array, work: Any) -> Any:
+    def trip(t: Array, work: W) -> W:
         return advance(work, shared, jnp.where(t < 0, 0, dt))
 
     return lax.fori_loop(-stale.astype(jnp.int32), jnp.int32(n), trip, work)
 
 
-def _scanned(n: int, advance: Callable[..., Any], work: Any, shared: Any, dt: Array, stale: Array) -> Any:
-    work, again = (
-        when(stale, advance, work, shared, jnp.zeros_like(dt)),
-        jax.checkpoint(advance, prevent_cse=False),
-    )
-    return checkpointed_scan(lambda work, _: (alike(again(work, shared, dt), work), None), work, n)[0]
+def _scanned(n: int, advance: Advance[W, C], work: W, shared: C, dt: Array, stale: Array) -> W:
+    """`_looped`, in a form that reverse mode can follow."""
+    recomputed = jax.checkpoint(advance, prevent_cse=False)
+
+    def trip(work: W, _: Array) -> tuple[W, None]:
+        return alike(recomputed(work, shared, dt), work), None
+
+    work = when(stale, advance, work, shared, jnp.zeros_like(dt))
+    return checkpointed_scan(trip, work, n)[0]
 
 
-def _run(loop: Callable[..., Any], state: Any, system: System) -> Any:
+def _run(loop: Callable[..., Any], state: S, system: System) -> S:
     if isinstance(state, Slabs):
-        return slabs.run(loop, state, system)
+        return slabs.run(loop, state, system)  # type: ignore[return-value]
     check_fit(state, system)
     if not len(state.r):
         return state
-    work, system = verlet.enter(state, system)
-    return verlet.leave(loop(verlet.advance, work, system, system.dt, state.stale), state, system)
+    work, start = slots.enter(state, system)
+    work = loop(verlet.advance, work, start, start.dt, state.stale)
+    return slots.leave(work, state, start)
 
 
 @jax.jit
-def _step(state: Any, system: System, n: Array) -> Any:
+def _step(state: S, system: System, n: Array) -> S:
     return _run(functools.partial(_looped, n), state, system)
 
 
 @functools.partial(jax.jit, static_argnames="n")
-def _reversible_step(state: Any, system: System, n: int) -> Any:
+def _reversible_step(state: S, system: System, n: int) -> S:
     return _run(functools.partial(_scanned, n), state, system)
 
 
-def _steps(search: str, state: Any, system: System, n: Any) -> Any:
+def _steps(search: str, state: S, system: System, n: Array | int) -> S:
     if system.search == "auto":
         system = dataclasses.replace(system, search=search)
     if not kernels.is_tracing():
@@ -110,24 +118,32 @@ _forms = StepDispatcher(
     "particles.step",
     {
         "usual": _usual,
-        "narrow": at_width(0.5, _usual),
-        "wide": at_width(2, _usual),
         "sap": (functools.partial(_steps, "sap"), _is_free),
-        **for_gpu("tiled_sap", functools.partial(_steps, "sap"), _may_sweep, _usual),
+        **for_gpu("tiled_sap", functools.partial(_steps, "sap"), _may_sweep),
     },
     _geometry,
     _trial,
+    former_names={"narrow": "usual", "wide": "usual"},
 )
 
 
 @repeats
 @_forms.serves
-def step(state: S, system: System, n: int = 1) -> S:
-    """The state after `n` time steps, with positions wrapped into the box along periodic axes."""
+def step(state: S, system: System, n: int | Array = 1) -> S:
+    """Advances the grains by `n` steps of velocity Verlet. It works under `jit`, `vmap` and `grad`.
+
+    Args:
+        state: a `State`, or the `Slabs` that `split` has made of one.
+        system: the `System`.
+        n: how many steps. One call equals `n` calls bit for bit, and is faster. Under `grad` it must not be
+            traced.
+
+    Returns:
+        The state `n * system.dt` later, with positions wrapped into the box along periodic axes.
+    """
     if not isinstance(state, State | Slabs) or not isinstance(system, System):
         raise TypeError(
             f"step takes a State and a System, not {type(state).__name__} and {type(system).__name__}"
         )
-    if not isinstance(n, jax.core.Tracer) and not (np.issubdtype(np.result_type(n), np.integer) and n >= 0):
-        raise ValueError(f"n is {n!r} but must be a whole number of steps, 0 or more")
+    checks.require_steps("n", n)
     return _forms.run(state, system, n)

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim import particles
-from pallas_sim.particles import State, System
+from pallas_sim.particles import State, System, checks
+from pallas_sim.particles.digits import in_two_parts
 from pallas_sim.running import repeats
 from pallas_sim.scenes.grains import GRAIN_KEYS, REGION_KEYS, Grains, described, region, sampled_radii
 from pallas_sim.scenes.sections import Section
@@ -50,14 +51,13 @@ class Source:
 
     def __call__(self, state: State, system: System) -> State:
         key = jax.random.wrap_key_data(jnp.stack([~state.clock.seed, state.clock.steps]), impl="threefry2x32")
-        keys, shape = (
-            jax.random.split(jax.random.fold_in(key, self.number), 3),
-            (self.count, len(self.anchor)),
-        )
+        keys = jax.random.split(jax.random.fold_in(key, self.number), 3)
+        shape = self.count, len(self.anchor)
         chosen = jax.random.randint(keys[0], shape[:1], 0, _KINDS)
         new = {name: jnp.asarray(values)[chosen] for name, values in self.kinds.items()}
         margin = new["rad"][:, None]
-        r = self.anchor[None] + margin + (self.length[None] - 2 * margin) * jax.random.uniform(keys[1], shape)
+        place = margin + (self.length[None] - 2 * margin) * jax.random.uniform(keys[1], shape)
+        r: Any = in_two_parts("box_anchor", self.anchor[None], place.dtype) + place
         new["v"] += self.v_spread * jax.random.normal(keys[2], shape)
         if state.material is None:
             del new["material"]
@@ -71,7 +71,9 @@ def _sink(section: Section, system: System) -> Callable[[State, System], State]:
         raise section.bad("", "this sink would empty the whole box; give its region, or `inside = false`")
 
     def drain(state: State, system: System) -> State:
-        within = ((state.r >= anchor[None]) & (state.r <= (anchor + length)[None])).all(1)
+        r = state._precise("r")
+        lower, upper = (in_two_parts("box_anchor", x[None], state.r.dtype) for x in (anchor, anchor + length))
+        within = (((r - lower).high >= 0) & ((r - upper).high <= 0)).all(1)
         return particles.remove(state, (within == inside) & ~state.frozen)
 
     return drain
@@ -93,8 +95,9 @@ def stepper(flows: Sequence[Flow]) -> Callable[..., State]:
 
     @jax.jit
     def run(state: State, system: System, n: Array) -> State:
-        def stretch(carry: Any) -> Any:
-            (state, left), length = carry, carry[1]
+        def stretch(carry: tuple[State, Array]) -> tuple[State, Array]:
+            state, left = carry
+            length = left
             for every, flow in flows:
                 phase = (state.clock.steps % every).astype(jnp.int32)
                 state = lax.cond(phase == 0, flow, lambda state, _: state, state, system)
@@ -104,7 +107,8 @@ def stepper(flows: Sequence[Flow]) -> Callable[..., State]:
         return lax.while_loop(lambda carry: carry[1] > 0, stretch, (state, n))[0]
 
     @repeats
-    def step(state: State, system: System, n: Any = 1) -> State:
+    def step(state: State, system: System, n: Array | int = 1) -> State:
+        checks.require_steps("n", n)
         return run(state, system, jnp.int32(n))
 
     return step

@@ -27,8 +27,7 @@ Grains = dict[str, Any]  # the arguments of make_state
 def region(section: Section, system: particles.System) -> tuple[np.ndarray, np.ndarray]:
     """By default the whole box."""
     anchor, length = (
-        section.numbers(key, np.asarray(getattr(system, key), float), (len(system.periodic),))
-        for key in REGION_KEYS
+        section.numbers(key, system._precise(key).on_host(), (len(system.periodic),)) for key in REGION_KEYS
     )
     if not (length > 0).all():
         raise section.wrong("box_length", "positive")
@@ -66,7 +65,7 @@ def described(section: Section, rad: np.ndarray, system: particles.System, known
         mass = _each(section, "mass", known.get("mass"), (count,))
     shapes = {"v": (count, dim), "omega": (count, *spin_shape(dim)), "material": (count,)}
     grains = {key: _each(section, key, known.get(key, 0), shape) for key, shape in shapes.items()}
-    checked_grains(system, r=np.zeros((count, dim)), rad=rad, mass=mass, frozen=None, **grains)
+    checked_grains(system, r=np.zeros((count, dim)), rad=rad, mass=mass, **grains)
     return grains | {"rad": rad, "mass": mass}
 
 
@@ -108,10 +107,8 @@ def _fitting(section: Section, system: particles.System) -> int:
 
 def _group(section: Section, data: ParticleData | None, system: particles.System, rng: Any) -> Grains:
     """Grains that are to be placed at random have no positions yet."""
-    dim, source = (
-        len(system.periodic),
-        section.one_of("file", "r", "count" if "lattice" not in section else "lattice"),
-    )
+    dim = len(system.periodic)
+    source = section.one_of("file", "r", "count" if "lattice" not in section else "lattice")
     for key, needs in _ONLY_WITH.items():
         if key in section and needs not in section:
             raise section.bad(key, f"{key} goes with `{needs} = ...`; add that, or leave this out")

@@ -94,7 +94,7 @@ def _poses(wall: Any, shift: np.ndarray, turn: np.ndarray) -> np.ndarray:
     from scipy.spatial.transform import Rotation
 
     rotation, shift = Rotation.from_quat(turn[:, [1, 2, 3, 0]]).as_matrix(), in_3d(shift)
-    pivot = in_3d(np.asarray(wall._center() if wall.pivot is None else wall.pivot))
+    pivot = in_3d(wall._pivot().on_host())
     if isinstance(wall, particles.Plane):  # a belt that slides along itself stays in the picture
         normal = rotation @ in_3d(wall.normal / np.linalg.norm(wall.normal))
         shift = normal * (shift * normal).sum(1, keepdims=True)

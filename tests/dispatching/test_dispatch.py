@@ -163,5 +163,5 @@ def test_only_a_long_rollout_times_the_forms_of_a_step(monkeypatch):
     assert choice.source == "first"
     monkeypatch.setattr(steps, "_SHARE", 1e9)
     long, choice = run()
-    assert (choice.source, set(choice.seconds)) == ("timed", {"usual", "narrow", "wide", "sap"})
+    assert (choice.source, set(choice.seconds)) == ("timed", {"usual", "sap"})
     np.testing.assert_allclose(long.r, short.r, atol=1e-4)

@@ -9,7 +9,7 @@ import pytest
 import pallas_sim as ps
 from pallas_sim import particles
 from pallas_sim.scenes import read_scene
-from tests.io.test_meshes import STL
+from tests.geometry.meshes.test_reading import STL
 
 POUR = """\
 [run]

@@ -2,61 +2,39 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_sim.geometry.distances import Nearest
 from pallas_sim.geometry.vectors import moment, spin_cross
-from pallas_sim.kernels import ragged_loop, row, with_row
+from pallas_sim.kernels import ragged_loop, row, with_row, with_tangent
+from pallas_sim.particles.forces.grains import Grain, Rates, Stored
 from pallas_sim.particles.laws import Contact, Response, history_size, respond
-from pallas_sim.particles.laws.base import INERTIA
-from pallas_sim.particles.model import periodic_box
-from pallas_sim.particles.model.types import Links, System
+from pallas_sim.particles.model.fixed_point import Tiling
+from pallas_sim.particles.model.neighbor_list import Links
+from pallas_sim.particles.model.periodic_box import PeriodicBox
+from pallas_sim.particles.model.prescribed_motion import Instant
+from pallas_sim.particles.model.types import System
 from pallas_sim.particles.walls import meshes
-from pallas_sim.particles.walls.tables import Parts, Walls, tabulated
-from pallas_sim.pytree import Struct
+from pallas_sim.particles.walls.tables import Parts, Walls
 
-FREE, ABSENT = -1, -2  # the groups of a grain in no clump, and of an empty row
-
-
-class Grain(Struct):
-    """What a neighbour needs to know. Position and radius come first, so that one load tests for contact."""
-
-    r: Array
-    rad: Array
-    v: Array
-    inverse_mass: Array  # 0 if frozen; the clump's, for a grain in one
-    omega: Array
-    extent: Array | None = None  # how far the law reaches from the centre, if beyond the radius
-    material: Array | None = None
-    group: Array | None = None  # its clump, FREE or ABSENT
-
-    @property
-    def reach(self) -> Array:
-        return self.rad if self.extent is None else self.extent
-
-    @property
-    def inverse_inertia(self) -> Array:
-        return self.inverse_mass / (INERTIA[len(self.r)] * self.rad * self.rad)
-
-
-class Rates(Struct):
-    a: Array
-    alpha: Array
+T = TypeVar("T")
 
 
 class Tally:
-    """What to make of a grain's contacts. This one sums their accelerations."""
+    """What to make of a grain's contacts. This one sums their accelerations; measurements have others."""
 
-    def __init__(self, own: Grain, system: System) -> None:
-        self.own, self.system = own, system
+    def __init__(self, own: Grain, now: Instant) -> None:
+        self.own = own
+        self.now = now
 
     def nothing(self) -> Any:
         """The effect of no contact."""
-        return jnp.zeros_like(self.own.v), jnp.zeros_like(self.own.omega)
+        return Rates(a=jnp.zeros_like(self.own.v), alpha=jnp.zeros_like(self.own.omega))
 
     def lever(self, contact: Contact, is_wall: bool) -> Array:
         """From the centre to where the force acts, along the normal: to the surface for a wall's."""
@@ -65,203 +43,291 @@ class Tally:
     def effect(self, contact: Contact, response: Response, partner: Array, is_wall: bool) -> Any:
         """Of a contact with the grain in a slot, or with a wall."""
         # Dividing each term by the inertia, not the sum, spares the gradient a second pass over the contacts.
-        own, inverse_inertia = self.own, self.own.inverse_inertia
+        inverse_inertia = self.own.inverse_inertia
         alpha = self.lever(contact, is_wall) * inverse_inertia * moment(contact.normal, response.force)
         if response.torque is not None:
             alpha += inverse_inertia * response.torque
-        return response.force * own.inverse_mass, alpha
+        return Rates(a=response.force * self.own.inverse_mass, alpha=alpha)
 
     def add(self, total: Any, effect: Any) -> Any:
         return jax.tree.map(jnp.add, total, effect)
+
+    def evaluated(self, contact: Contact, partner: Array, is_wall: bool) -> tuple[Any, Array | None]:
+        """The effect of one contact, and its new history."""
+        response = respond(self.now.law, contact)
+        return self.effect(contact, response, partner, is_wall), response.history
 
 
 def history_length(system: System) -> int | None:
     return history_size(system.law, len(system.periodic), system.dt.dtype)
 
 
-def _contact(own: Grain, other: Grain, velocity: Array, touch: Any, history: Any, system: System) -> Contact:
-    normal, overlap, distance, rad = touch
+def relative_velocity(one: Grain, other: Grain, offset: Array, box: PeriodicBox) -> Array:
+    """Against the nearest image of the other, with what the box's stretching adds."""
+    return box.stretching(one.v - box.image_velocity(other.v, one.r, other.r), offset)
+
+
+class _Geometry(NamedTuple):
+    normal: Array
+    overlap: Array
+    distance: Array
+    reduced_rad: Array
+
+
+def _contact(
+    own: Grain, other: Grain, velocity: Array, geometry: _Geometry, history: Array | None, dt: Array
+) -> Contact:
+    normal = geometry.normal
     normal_speed = velocity @ normal
-    slip = (
-        velocity - normal_speed * normal - spin_cross(own.rad * own.omega + other.rad * other.omega, normal)
-    )
+    rolling = spin_cross(own.rad * own.omega + other.rad * other.omega, normal)
     mobility = own.inverse_mass + other.inverse_mass
     mobility = jnp.where(mobility > 0, mobility, 1)  # plain XLA also visits the list's unused entries
-    history = jnp.zeros_like(normal) if history is None else history
-    materials = (jnp.int32(0) if x.material is None else x.material for x in (own, other))
-    motion = normal, overlap, normal_speed, slip, rad, 1 / mobility, history, system.dt
-    return Contact(*motion, distance, own.omega - other.omega, *materials)
+    return Contact(
+        normal=normal,
+        overlap=geometry.overlap,
+        normal_speed=normal_speed,
+        slip=velocity - normal_speed * normal - rolling,
+        rad=geometry.reduced_rad,
+        mass=1 / mobility,
+        history=jnp.zeros_like(normal) if history is None else history,
+        dt=dt,
+        distance=geometry.distance,
+        spin=own.omega - other.omega,
+        material=jnp.int32(0) if own.material is None else own.material,
+        other_material=jnp.int32(0) if other.material is None else other.material,
+    )
 
 
-def _evaluated(contact: Contact, tally: Tally, partner: Array, is_wall: bool) -> Any:
-    """The effect of one contact, and its new history."""
-    response = respond(tally.system.law, contact)
-    return tally.effect(contact, response, partner, is_wall), response.history
+def _as_laws_expect(overlap: Array, touching: Array, own: Grain) -> Array:
+    """Positive in spite of rounding, unless the law reaches across gaps."""
+    least = float(np.finfo(overlap.dtype).eps) ** 1.5
+    return overlap if own.extent is not None else jnp.maximum(overlap, touching * least)
 
 
-def _pair(own: Grain, other: Grain, offset: Array, is_first: Array, history: Any, system: System) -> Contact:
-    distance2, radii = offset @ offset, own.rad + other.rad
-    apart = distance2 > np.finfo(offset.dtype).tiny ** 0.8
-    distance = jnp.sqrt(jnp.where(apart, distance2, 1))
-    # Grains with one centre have no normal. They are pushed apart along x, in opposite directions.
-    first = jnp.where(apart, offset[0], jnp.where(is_first, -1, 1))
-    normal, distance = offset.at[0].set(first) * (1 / distance), jnp.where(apart, distance, 0)
-    touch = normal, _overlap(own, radii, distance), distance, own.rad * other.rad / radii
-    return _contact(own, other, periodic_box.vij(own, other, offset, system), touch, history, system)
+def _loop(
+    count: Array | np.int32, bound: int, body: Callable[[Array, T], T], carry: T, reversible: bool
+) -> T:
+    if reversible:
+        return ragged_loop(count, bound, body, carry)
+    return lax.fori_loop(np.int32(0), count, body, carry)
 
 
-def _overlap(own: Grain, touching: Array, distance: Array) -> Array:
+# Between grains
+
+
+class _Separation(NamedTuple):
+    offset: Array  # from the other's nearest image
+    in_reach: Array
+    is_slight: Array | None = None  # whether they so nearly touch that the offset's length is too coarse
+    slight_overlap: Array | None = None  # if so
+
+
+def _separation(own: Grain, other: Grain, box: PeriodicBox, tiling: Tiling | None) -> _Separation:
+    if tiling is None or own.place is None or other.place is None or other.reach_bits is None:  # in float64
+        offset = box.rough_offset(own.r, other.r)
+        return _Separation(offset=offset, in_reach=offset @ offset < (own.reach + other.reach) ** 2)
+    boxes_up = None if box.tilt is None else box.boxes_up(own.r - other.r)
+    units = tiling.units_between(own.place, other.place, boxes_up)
+    offset = tiling.offset(units)
+    reach = own.reach + lax.bitcast_convert_type(other.reach_bits, np.float32)
+    touching = reach if own.extent is None else own.rad + other.rad
+    shortfall = touching * touching - offset @ offset
+    # A glass bead's weight presses in by a millionth of its size, which is a few roundings of its distance.
+    is_slight = jnp.abs(shortfall) < 2 * tiling.doubt * (touching * touching)
+    depth = lax.cond(is_slight, lambda: tiling.slight_overlap(units, touching), lambda: shortfall)
+    in_reach = depth > 0
     if own.extent is not None:
-        return touching - distance
-    return jnp.maximum(touching - distance, touching * np.finfo(distance.dtype).eps / 4)
+        in_reach |= offset @ offset < reach * reach
+    return _Separation(offset=offset, in_reach=in_reach, is_slight=is_slight, slight_overlap=depth)
 
 
-def _wall(normal: Array, distance: Array, wall: Array, history: Any, walls: Walls, tally: Tally) -> Any:
-    own = tally.own
-
-    def contact() -> Contact:
-        other = Grain(*(jnp.zeros_like(x) for x in (own.r, own.rad, own.v, own.rad, own.omega)))
-        other = other.replace(material=row(walls.material, wall))
-        if walls.velocity is not None:
-            pivot, velocity, omega = row((walls.pivot, walls.velocity, walls.omega), wall)
-            other = other.replace(
-                v=velocity + spin_cross(omega, own.r - own.rad * normal - pivot), omega=omega
-            )
-        touch = normal, _overlap(own, own.rad, distance), distance, own.rad
-        return _contact(own, other, own.v - other.v, touch, history, tally.system)
-
-    return lax.cond(
-        (distance < own.reach) & (own.inverse_mass > 0),
-        lambda: _evaluated(contact(), tally, wall, True),
-        lambda: (tally.nothing(), jax.tree.map(jnp.zeros_like, history)),
+def _pair_geometry(own: Grain, other: Grain, separation: _Separation, is_first: Array) -> _Geometry:
+    offset, touching = separation.offset, own.rad + other.rad
+    square = offset @ offset
+    apart = square > np.finfo(offset.dtype).tiny ** 0.8
+    length = jnp.sqrt(jnp.where(apart, square, 1))
+    distance = jnp.where(apart, length, 0)
+    # Grains with one centre have no normal. They are pushed apart along x, in opposite directions.
+    along_x = jnp.where(apart, offset[0], jnp.where(is_first, -1, 1))
+    overlap = touching - distance
+    if separation.is_slight is not None and separation.slight_overlap is not None:
+        overlap = with_tangent(jnp.where(separation.is_slight, separation.slight_overlap, overlap), overlap)
+    return _Geometry(
+        normal=offset.at[0].set(along_x) * (1 / length),
+        overlap=_as_laws_expect(overlap, touching, own),
+        distance=distance,
+        reduced_rad=own.rad * other.rad / touching,
     )
 
 
-def _summed(
-    count: Any, bound: int, contact: Any, carry: Any, tally: Tally, reversible: bool, first: int = 0
-) -> Any:
-    """Adds the effect of each `contact(k, history)` to a total, and updates histories from `first` on."""
-    histories = carry[1]
-
-    def add(k: Array, carry: Any) -> Any:
-        (total, updated), place = carry, k + first if first else k
-        effect, history = contact(k, row(histories if reversible else updated, place))
-        return tally.add(total, effect), with_row(updated, place, history)
-
-    return _loop(count, bound, add, carry, reversible)
-
-
-def _loop(count: Any, bound: int, body: Callable[[Array, Any], Any], carry: Any, reversible: bool) -> Any:
-    return (
-        ragged_loop(count, bound, body, carry)
-        if reversible
-        else lax.fori_loop(np.int32(0), count, body, carry)
-    )
-
-
-def _part(parts: Parts, walls: Walls, tally: Tally, k: Array, history: Any) -> Any:
-    return _wall(*parts.nearest(k, tally.own.r), row(parts.wall, k), history, walls, tally)
-
-
-def _faces(total: Any, links: meshes.FaceLinks, walls: Walls, tally: Tally) -> tuple[Any, meshes.FaceLinks]:
-    own, faces = tally.own, walls.faces
-    assert faces is not None
-
-    def near() -> Any:
-        index, count = meshes.touched(faces, links, own.r, own.rad, own.reach)
-
-        def add(k: Array, carry: Any) -> Any:
-            face = row(index, k)
-            normal, distance, _ = meshes.nearest(faces, face, own.r, own.rad)
-            earlier = meshes.remembered(links, normal)
-            effect, history = _wall(normal, distance, row(faces.wall, face), earlier, walls, tally)
-            return tally.add(carry[0], effect), with_row(carry[1], k, (lax.stop_gradient(normal), history))
-
-        summed, (normal, history) = ragged_loop(
-            count, len(index), add, (total, (links.normal, links.history))
-        )
-        return summed, count, normal, history
-
-    total, held, normal, history = lax.cond(
-        links.count > 0, near, lambda: (total, jnp.int32(0), links.normal, links.history)
-    )
-    return total, links.replace(held=held, normal=normal, history=history)
-
-
-def _with_held(links: Links, k: Array, history: Any) -> Links:
+def _with_held(links: Links, k: Array, history: Array | None) -> Links:
     """Neighbour k joins those that touch, at the front of the list.
 
     Then all lanes of a block meet their contacts in the same few trips, and skip the law in the others.
     """
 
-    def moved() -> tuple[Array, Any]:
+    def in_place() -> tuple[Array, Array | None]:
+        return links.index, with_row(links.history, k, history)
+
+    def swapped() -> tuple[Array, Array | None]:
         touching, apart = row(links.index, k), row(links.index, links.held)
         return with_row((with_row(links.index, k, apart), links.history), links.held, (touching, history))
 
-    index, history = lax.cond(
-        k == links.held, lambda: (links.index, with_row(links.history, k, history)), moved
-    )
-    return links.replace(index=index, history=history, held=links.held + 1)
+    index, histories = lax.cond(k == links.held, in_place, swapped)
+    return links.replace(index=index, history=histories, held=links.held + 1)
 
 
-def over_pairs(total: Any, slot: Array, links: Links, grains: Grain, tally: Tally, reversible: bool) -> Any:
-    """Adds a grain's contacts with others to `total`, and advances their histories by `system.dt`.
+def over_pairs(
+    total: T, slot: Array, links: Links, grains: Stored, tally: Tally, reversible: bool
+) -> tuple[T, Links]:
+    """Adds a grain's contacts with others to `total`, and advances their histories by `now.dt`.
 
     The list is updated in place, unless `reversible`: reverse mode would tape all of it per contact.
     """
-    own, system = tally.own, tally.system
+    own, now = tally.own, tally.now
 
-    def pair(k: Array, carry: tuple[Any, Links]) -> tuple[Any, Links]:
-        (total, updated), source = carry, links if reversible else carry[1]
+    def pair(k: Array, carry: tuple[T, Links]) -> tuple[T, Links]:
+        total, updated = carry
+        source = links if reversible else updated
         j = row(source.index, k)
+        separation = _separation(*lax.stop_gradient((own, grains.at(j), now.box, now.tiling)))
 
-        def seen() -> tuple[Grain, Array]:
-            other = row(grains, j)
-            return other, periodic_box.rij(own.r, other.r, system)
-
-        def touch() -> tuple[Any, Links]:
+        def touch() -> tuple[T, Links]:
+            # The derivative goes by the positions, and so adds to a neighbour only where they touch.
+            other = grains.at(j)
+            seen = separation._replace(
+                offset=with_tangent(separation.offset, now.box.rough_offset(own.r, other.r))
+            )
+            geometry = _pair_geometry(own, other, seen, slot < j)
+            velocity = relative_velocity(own, other, seen.offset, now.box)
             history = jax.tree.map(lambda x: jnp.where(k < links.held, x, 0), row(source.history, k))
-            # Read again, at no cost, so that the derivative adds to a neighbour only where they touch.
-            effect, history = _evaluated(_pair(own, *seen(), slot < j, history, system), tally, j, False)
+            contact = _contact(own, other, velocity, geometry, history, now.dt)
+            effect, history = tally.evaluated(contact, j, is_wall=False)
             return tally.add(total, effect), _with_held(updated, k, history)
 
-        other, offset = seen()
-        return lax.cond(offset @ offset < (own.reach + other.reach) ** 2, touch, lambda: carry)
+        return lax.cond(separation.in_reach, touch, lambda: carry)
 
-    start = Links(links.count, jnp.int32(0), links.index, links.history, None)
+    start = links.replace(held=jnp.int32(0), wall_history=None, faces=None)
     total, updated = _loop(links.count, len(links.index), pair, (total, start), reversible)
     return total, updated.replace(wall_history=links.wall_history, faces=links.faces)
 
 
-def over_walls(total: Any, links: Links, tally: Tally, reversible: bool) -> Any:
-    """As `over_pairs`, for its contacts with walls."""
-    if not (walls := tabulated(tally.system.walls)):
-        return total, links
-    carry, first, faces = (total, links.wall_history), 0, links.faces
-    for parts in walls.parts:
-        count, contact = len(parts.wall), functools.partial(_part, parts, walls, tally)
-        carry, first = (
-            _summed(np.int32(count), count, contact, carry, tally, reversible, first),
-            first + count,
+# Against walls
+
+
+def _wall_as_grain(own: Grain, normal: Array, wall: Array, walls: Walls) -> Grain:
+    """An infinitely heavy point that moves as the wall does where they touch."""
+    zero, velocity, omega = jnp.zeros_like(own.rad), jnp.zeros_like(own.v), jnp.zeros_like(own.omega)
+    if walls.velocity is not None:
+        omega = row(walls.omega, wall)
+        arm = (own.position - row(walls.pivot, wall)).high - own.rad * normal
+        velocity = row(walls.velocity.high, wall) + spin_cross(omega, arm)
+    return Grain(
+        r=own.r, rad=zero, v=velocity, inverse_mass=zero, omega=omega, material=row(walls.material, wall)
+    )
+
+
+def _against_wall(
+    nearest: Nearest, wall: Array, history: Array | None, walls: Walls, tally: Tally
+) -> tuple[Any, Array | None]:
+    """The effect of a wall's nearest point, and the new history."""
+    own = tally.own
+
+    def touch() -> tuple[Any, Array | None]:
+        geometry = _Geometry(
+            normal=nearest.normal,
+            overlap=_as_laws_expect(-(nearest.distance - own.rad).high, own.rad, own),
+            distance=nearest.distance.high,
+            reduced_rad=own.rad,
         )
-    total, wall_history = carry
+        other = _wall_as_grain(own, nearest.normal, wall, walls)
+        contact = _contact(own, other, own.v - other.v, geometry, history, tally.now.dt)
+        return tally.evaluated(contact, wall, is_wall=True)
+
+    touches = ((nearest.distance - own.reach).high < 0) & (own.inverse_mass > 0)
+    return lax.cond(touches, touch, functools.partial(_no_contact, history, tally))
+
+
+def _no_contact(history: Array | None, tally: Tally) -> tuple[Any, Array | None]:
+    return tally.nothing(), jax.tree.map(jnp.zeros_like, history)
+
+
+def _over_parts(
+    total: T, histories: Array | None, parts: Parts, first: int, walls: Walls, tally: Tally, reversible: bool
+) -> tuple[T, Array | None]:
+    """The surfaces of one kind, whose histories are those from `first` on."""
+    own = tally.own
+
+    def add(k: Array, carry: tuple[T, Array | None]) -> tuple[T, Array | None]:
+        total, updated = carry
+        earlier = row(histories if reversible else updated, first + k)
+
+        def look_closely() -> tuple[Any, Array | None]:
+            return _against_wall(parts.nearest(k, own.position), row(parts.wall, k), earlier, walls, tally)
+
+        if own.r_low is None:
+            effect, history = look_closely()
+        else:
+            may_touch = parts.at_least(k, own.position) < own.reach
+            effect, history = lax.cond(
+                may_touch, look_closely, functools.partial(_no_contact, earlier, tally)
+            )
+        return tally.add(total, effect), with_row(updated, first + k, history)
+
+    return _loop(np.int32(len(parts.wall)), len(parts.wall), add, (total, histories), reversible)
+
+
+def _over_faces(total: T, links: meshes.FaceLinks, walls: Walls, tally: Tally) -> tuple[T, meshes.FaceLinks]:
+    own, faces = tally.own, walls.faces
+    assert faces is not None
+
+    def near() -> tuple[T, meshes.FaceLinks]:
+        index, count = meshes.touched(faces, links, own.position, own.rad, own.reach)
+
+        def add(k: Array, carry: Any) -> Any:
+            total, remembered = carry
+            face = row(index, k)
+            nearest = meshes.nearest(faces, face, own.position, own.rad)
+            earlier = meshes.remembered(links, nearest.normal)
+            effect, history = _against_wall(nearest, row(faces.wall, face), earlier, walls, tally)
+            return tally.add(total, effect), with_row(
+                remembered, k, (lax.stop_gradient(nearest.normal), history)
+            )
+
+        summed, (normal, history) = ragged_loop(
+            count, len(index), add, (total, (links.normal, links.history))
+        )
+        return summed, links.replace(held=count, normal=normal, history=history)
+
+    return lax.cond(links.count > 0, near, lambda: (total, links.replace(held=jnp.int32(0))))
+
+
+def over_walls(total: T, links: Links, tally: Tally, reversible: bool) -> tuple[T, Links]:
+    """As `over_pairs`, for its contacts with walls."""
+    if (walls := tally.now.walls) is None:
+        return total, links
+    histories, faces, first = links.wall_history, links.faces, 0
+    for parts in walls.parts:
+        total, histories = _over_parts(total, histories, parts, first, walls, tally, reversible)
+        first += len(parts.wall)
     if faces is not None:
-        total, faces = _faces(total, faces, walls, tally)
-    return total, links.replace(wall_history=wall_history, faces=faces)
+        total, faces = _over_faces(total, faces, walls, tally)
+    return total, links.replace(wall_history=histories, faces=faces)
 
 
 def accelerate(
-    slot: Array, own: Grain, links: Links, grains: Grain, system: System, reversible: bool
+    slot: Array, own: Stored, links: Links, grains: Stored, now: Instant, reversible: bool
 ) -> tuple[Rates, Links]:
     """One grain's accelerations from its contacts and gravity, and its links with their new histories."""
-    tally = Tally(own, system)
-    total, links = over_pairs(tally.nothing(), slot, links, grains, tally, reversible)
-    (a, alpha), links = over_walls(total, links, tally, reversible)
-    return Rates(a + jnp.where(own.inverse_mass > 0, system.gravity, 0), alpha), links
+    tally = Tally(own.grain, now)
+    rates, links = over_pairs(tally.nothing(), slot, links, grains, tally, reversible)
+    rates, links = over_walls(rates, links, tally, reversible)
+    return rates.replace(a=rates.a + jnp.where(tally.own.inverse_mass > 0, now.gravity, 0)), links
 
 
-def accelerate_large(slot: Array, links: Links, grains: Grain, system: System, reversible: bool) -> Any:
+def accelerate_large(
+    slot: Array, links: Links, grains: Stored, now: Instant, reversible: bool
+) -> tuple[Rates, Links]:
     """What the long list of a large grain adds to its accelerations."""
-    tally = Tally(row(grains, slot), system)
-    total, links = over_pairs(tally.nothing(), slot, links, grains, tally, reversible)
-    return Rates(*total), links
+    tally = Tally(grains.at(slot), now)
+    return over_pairs(tally.nothing(), slot, links, grains, tally, reversible)

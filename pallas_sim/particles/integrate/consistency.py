@@ -10,8 +10,10 @@ from pallas_sim.particles import checks
 from pallas_sim.particles.checks import NOT_NEGATIVE, POSITIVE
 from pallas_sim.particles.forces.contacts import history_length
 from pallas_sim.particles.laws import BuiltIn, Hooke
-from pallas_sim.particles.model.types import State, System, item_shapes
+from pallas_sim.particles.model.neighbor_list import item_shapes
+from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.neighbors import rebuild
+from pallas_sim.particles.walls.shapes import Wall
 from pallas_sim.particles.walls.tables import tabulated
 
 _RANGES = {
@@ -73,7 +75,7 @@ def check_system_shapes(system: System, dim: int) -> None:
         raise ValueError("law.twisting_friction has no meaning in 2D, where discs cannot twist; leave it out")
 
 
-def _check_wall_shapes(name: str, wall: Any, dim: int, materials: int | None) -> None:
+def _check_wall_shapes(name: str, wall: Wall, dim: int, materials: int | None) -> None:
     for field, value in wall._numbers().items():
         if value is not None:
             shape = wall._shapes(dim).get(field, ())
@@ -87,7 +89,8 @@ def _check_wall_shapes(name: str, wall: Any, dim: int, materials: int | None) ->
 
 def check_system_values(system: System) -> None:
     for path, leaf in jax.tree.leaves_with_path(system):
-        checks.require(jax.tree_util.keystr(path).lstrip("."), leaf)
+        if "._low" not in (name := jax.tree_util.keystr(path)):
+            checks.require(name.lstrip("."), leaf)
     checks.require("dt", system.dt, *POSITIVE)
     checks.require("box_length", system.box_length, *POSITIVE)
     if system.skin is not None:
@@ -148,8 +151,9 @@ def check_fit(state: State, system: System) -> None:
 
 
 def _room_for(system: System) -> tuple[Any, ...]:
-    walls, length = system.walls and jax.eval_shape(tabulated, system.walls), history_length(system)
-    mesh = (walls.faces.vertices.shape, walls.faces.corners.shape) if walls and walls.faces else None
+    walls = jax.eval_shape(tabulated, system.walls) if system.walls else None
+    length = history_length(system)
+    mesh = (walls.faces.vertices.high.shape, walls.faces.corners.shape) if walls and walls.faces else None
     return len(system.walls), length and (walls.part_count if walls else 0, length), mesh
 
 

@@ -1,7 +1,6 @@
 """Who touches whom: the list of contacts, and the coordination number."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,29 +11,43 @@ from pallas_sim import kernels
 from pallas_sim.geometry.vectors import moment, unit_or
 from pallas_sim.kernels import unpack
 from pallas_sim.particles import checks
-from pallas_sim.particles.measurement.contact_sums import Survey, survey
+from pallas_sim.particles.forces.bonds import Pull
+from pallas_sim.particles.measurement.contact_sums import Survey, Touch, survey
 from pallas_sim.particles.model.types import State, System
 from pallas_sim.pytree import Struct
 
 
 class Contacts(Struct):
-    """One row for each pair of grains that touch, each contact with a wall, and each intact bond."""
+    """One row for each pair of grains that touch, each contact with a wall, and each intact bond.
 
-    i: Array  # (m,) a row of the state; -1 in unused rows
-    j: Array  # (m,) a later row, or -1 for a wall
-    wall: Array  # (m,) its index in system.walls, or -1
-    bonded: Array  # (m,) bool: the force is that of a bond
-    point: Array  # (m, d) where the force acts, at the image nearest to i
-    normal: Array  # (m, d) towards i
-    overlap: Array  # (m,)
-    force: Array  # (m, d) on i; j gets the opposite
-    torque: Array  # on i, about its centre
-    count: Array  # () how many there are, whether or not they all fit
+    Attributes:
+        i: (m,) a row of the state; -1 in unused rows.
+        j: (m,) a later row, or -1 for a wall.
+        wall: (m,) the wall's index in `system.walls`, or -1.
+        bonded: (m,) true where the force is that of a bond.
+        point: (m, dim) where the force acts, at the image nearest to i, in m.
+        normal: (m, dim) unit vectors towards i.
+        overlap: (m,) in m.
+        force: (m, dim) on i, in N; j gets the opposite.
+        torque: (m, 3), or (m,) in 2D: on i, about its centre, in N m.
+        count: () how many contacts there are, whether or not they all fit.
+    """
+
+    i: Array
+    j: Array
+    wall: Array
+    bonded: Array
+    point: Array
+    normal: Array
+    overlap: Array
+    force: Array
+    torque: Array
+    count: Array
 
 
-def _sides(found: Survey) -> tuple[Array, Array, Any]:
+def _sides(found: Survey) -> tuple[Array, Array, Touch]:
     """Both sides of every contact, among unused entries: the two rows, and a `Touch`."""
-    tables = [(jnp.repeat(rows, table.present.shape[1]), table) for rows, table in found.visit(False)]
+    tables = [(jnp.repeat(rows, table.present.shape[1]), table) for rows, table in found.visit(summed=False)]
     touch = jax.tree.map(
         lambda *x: jnp.concatenate([y.reshape(-1, *y.shape[2:]) for y in x]), *(t for _, t in tables)
     )
@@ -42,32 +55,62 @@ def _sides(found: Survey) -> tuple[Array, Array, Any]:
     return jnp.concatenate([rows for rows, _ in tables]), other, touch
 
 
+def _of_bonds(state: State, pairs: Array, intact: Array, pull: Pull) -> Touch:
+    first, second = pairs.T
+    normal, length = jax.vmap(lambda arms: unit_or(arms[1] - arms[0], 0))(pull.arms)
+    return Touch(
+        present=intact,
+        other=second,
+        wall=jnp.full_like(first, -1),
+        arm=pull.arms[:, 0],
+        normal=normal,
+        overlap=state.rad[first] + state.rad[second] - length,
+        force=pull.force,
+        couple=pull.couple,
+        energy=pull.energy,
+    )
+
+
 @jax.jit
 def _candidates(state: State, system: System) -> tuple[Array, Contacts]:
+    """Which rows of a table are contacts, and the table, without its count."""
     found = survey(state, system)
     i, j, touch = _sides(found)
-    wanted, loads = (
-        touch.present & ((j < 0) | (i < j)),
-        (touch.normal, touch.overlap, touch.force, touch.couple),
-    )
-    columns = i, j, touch.wall, jnp.zeros_like(wanted), touch.arm, *loads
+    touch = touch.replace(present=touch.present & ((j < 0) | (i < j)), other=j)
+    bonded = jnp.zeros_like(touch.present)
     if joints := found.work.bonds:
-        pull, (first, second) = unpack(found.pulls), joints.pairs.T
-        normal, length = jax.vmap(lambda arms: unit_or(arms[1] - arms[0], 0))(pull.arms)
-        loads = normal, state.rad[first] + state.rad[second] - length, pull.force, pull.couple
-        more = first, second, jnp.full_like(first, -1), joints.intact, pull.arms[:, 0], *loads
-        wanted, columns = jax.tree.map(
-            lambda *x: jnp.concatenate(x), (wanted, columns), (joints.intact, more)
+        more = (
+            joints.pairs[:, 0],
+            joints.intact,
+            _of_bonds(state, joints.pairs, joints.intact, unpack(found.pulls)),
         )
-    i, j, wall, bonded, arm, normal, overlap, force, couple = columns
-    torque = couple + jax.vmap(moment)(arm, force)
-    return wanted, Contacts(i, j, wall, bonded, state.r[i] + arm, normal, overlap, force, torque, None)  # type: ignore[arg-type]
+        i, bonded, touch = jax.tree.map(lambda *x: jnp.concatenate(x), (i, bonded, touch), more)
+    table = Contacts(
+        i=i,
+        j=touch.other,
+        wall=touch.wall,
+        bonded=bonded,
+        point=(state._precise("r")[i] + touch.arm).high,
+        normal=touch.normal,
+        overlap=touch.overlap,
+        force=touch.force,
+        torque=touch.couple + jax.vmap(moment)(touch.arm, touch.force),
+        count=None,  # type: ignore[arg-type]
+    )
+    return touch.present, table
 
 
 def contacts(state: State, system: System, size: int | None = None) -> Contacts:
-    """The contacts, in order of i and then j, with the forces that gave `state.a`.
+    """Lists the contacts, with the forces that gave `state.a`.
 
-    Under jit, give `size`: the result then has that many rows, of which the first `count` are in use.
+    Args:
+        state: the grains.
+        system: their `System`.
+        size: how many rows to return, of which the first `count` are in use. It is needed under `jit`, `vmap`
+            and `grad`, where shapes cannot depend on values.
+
+    Returns:
+        The contacts, in order of i and then j.
     """
     wanted, table = _candidates(state, system)
     if size is not None:
@@ -82,7 +125,8 @@ def contacts(state: State, system: System, size: int | None = None) -> Contacts:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _padded(wanted: Array, table: Contacts, size: int) -> Contacts:
-    (places,), count = jnp.nonzero(wanted, size=size), wanted.sum(dtype=jnp.int32)
+    (places,) = jnp.nonzero(wanted, size=size)
+    count = wanted.sum(dtype=jnp.int32)
     used = jnp.arange(size) < count
     places = places[jnp.lexsort((table.wall[places], table.j[places], table.i[places], ~used))]
 
@@ -93,25 +137,39 @@ def _padded(wanted: Array, table: Contacts, size: int) -> Contacts:
     return jax.tree.map(take, table).replace(count=count)
 
 
-@jax.jit
 def coordination(state: State, system: System, least: int = 0) -> Array:
     """The mean number of contacts with grains, per grain or clump that can move.
 
-    Those with fewer than `least`, walls included, are left out with their contacts, until none remains:
-    the dimension plus one leaves out the rattlers of a frictionless packing.
+    Args:
+        state: the grains.
+        system: their `System`.
+        least: those with fewer contacts, walls included, are left out with their contacts, until none
+            remains. The dimension plus one leaves out the rattlers of a frictionless packing.
+
+    Returns:
+        One number.
     """
+    if not checks.is_traced(least):
+        checks.require_count("least", np.asarray(least)[()], 0)
+    return _coordination(state, system, least)
+
+
+@jax.jit
+def _coordination(state: State, system: System, least: Array | int) -> Array:
     state, system = lax.stop_gradient((state, system))
-    (i, j, touch), body = _sides(survey(state, system)), jnp.arange(len(state.r), dtype=jnp.int32)
+    i, j, touch = _sides(survey(state, system))
+    body = jnp.arange(len(state.r), dtype=jnp.int32)
     counted = ~state.frozen if state.active is None else ~state.frozen & state.active
     if clumps := state.clumps:  # a clump goes by its first grain
         first = clumps.members.entries[clumps.members.starts[clumps.of]]
-        counted, body = counted & ((clumps.of < 0) | (first == body)), jnp.where(clumps.of < 0, body, first)
+        counted &= (clumps.of < 0) | (first == body)
+        body = jnp.where(clumps.of < 0, body, first)
 
     def numbers(dropped: Array, with_walls: bool) -> Array:
         held = touch.present & jnp.where(j < 0, with_walls, ~dropped[body[j]])
         return jnp.zeros_like(body).at[body[i]].add(held.astype(jnp.int32))
 
-    def drop(carry: Any) -> Any:
+    def drop(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         dropped = counted & (numbers(carry[1], True) < least)
         return (dropped != carry[1]).any(), dropped
 
@@ -119,6 +177,5 @@ def coordination(state: State, system: System, least: int = 0) -> Array:
         lambda carry: carry[0], drop, (jnp.asarray(least > 0), jnp.zeros_like(counted))
     )
     kept = counted & ~dropped
-    return (jnp.where(kept, numbers(dropped, False), 0).sum() / jnp.maximum(kept.sum(), 1)).astype(
-        state.r.dtype
-    )
+    mean = jnp.where(kept, numbers(dropped, False), 0).sum() / jnp.maximum(kept.sum(), 1)
+    return mean.astype(state.r.dtype)

@@ -1,72 +1,184 @@
 """Time, and what moves with it by prescription: walls and the box."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
+from pallas_sim.geometry import twofold
 from pallas_sim.geometry.quaternions import UPRIGHT, turning
+from pallas_sim.geometry.twofold import Twofold
+from pallas_sim.kernels import builtin_kernel
 from pallas_sim.particles.laws import BuiltIn
-from pallas_sim.particles.model.types import Clock, Moved, System
-from pallas_sim.particles.walls.tables import tabulated
+from pallas_sim.particles.model.fixed_point import Tiling, tiling
+from pallas_sim.particles.model.periodic_box import PeriodicBox
+from pallas_sim.particles.model.types import BodyForce, Bond, Clock, Langevin, Moved, State, System
+from pallas_sim.particles.walls.shapes import Wall
+from pallas_sim.particles.walls.tables import Pose, Walls, tabulated
+from pallas_sim.pytree import Struct, static
 
 
-def started(walls: int, dim: int, dtype: Any, seed: Any) -> Clock:
-    zero = Moved(*(jnp.zeros(shape, dtype) for shape in ((), (walls, dim), (walls, 4), (), (dim,))))
-    moved = zero.replace(turn=jnp.tile(jnp.array([UPRIGHT], dtype), (walls, 1)))
-    return Clock(moved, zero, jnp.uint32(0), jnp.asarray(seed).astype(jnp.uint32), jnp.zeros((), bool))
+class Sizes(Struct):
+    """Upper bounds for a whole call."""
+
+    reach: Array  # () of a grain, from its centre
+    skin: Array  # ()
 
 
-def walls_move(system: System) -> bool:
-    return bool(system.walls) and system.walls.velocity is not None
+class Instant(Struct):
+    """A system in the form that kernels read, with its box and its walls where they are at one time."""
+
+    dt: Array  # () the time since forces were last evaluated: a step, or zero
+    time_step: Array  # () the system's
+    box: PeriodicBox
+    walls: Walls | None
+    gravity: Array
+    law: Any  # with a table for each parameter that differs between materials
+    skin: Array | None
+    body_force: BodyForce | None
+    thermostat: Langevin | None
+    bond: Bond | None
+    search: str = static()
+    sizes: Sizes | None = None  # of the grains, while they are in slots
+    tiling: Tiling | None = None  # for their places
+
+    @property
+    def walls_move(self) -> bool:
+        return self.walls is not None and self.walls.velocity is not None
 
 
-def box(system: System, clock: Clock) -> tuple[Array, Array]:
-    """The lowest corner and the sides of the box, which stretches about its middle."""
-    growth = system.box_length * jnp.expm1(clock.moved.strain)
-    return system.box_anchor - growth / 2, system.box_length + growth
-
-
-def _updated(system: System, clock: Clock, walls: bool, sides: bool) -> System:
-    changes: dict[str, Any] = {"tilt": None if system.shear_rate is None else clock.moved.tilt}
-    if walls:
-        changes["walls"] = system.walls.posed(clock.moved.shift, clock.moved.turn)
-    if sides:
-        changes["box_anchor"], changes["box_length"] = box(system, clock)
-    return dataclasses.replace(system, **changes)  # type: ignore[type-var]
-
-
-def prepared(system: System, clock: Clock) -> System:
-    """The system in the form that kernels read, with whatever does not move in its place."""
-    law = system.law._mixed() if isinstance(system.law, BuiltIn) else system.law
-    system = dataclasses.replace(system, law=law, walls=tabulated(system.walls))  # type: ignore[type-var]
-    return _updated(system, clock, bool(system.walls) and not walls_move(system), system.strain_rate is None)
-
-
-def present(system: System, clock: Clock) -> System:
-    """A prepared system, with whatever moves in its place too."""
-    return _updated(system, clock, walls_move(system), system.strain_rate is not None)
-
-
-def ticked(clock: Clock, system: System, dt: Array) -> Clock:
-    steps = {"time": dt}
-    if walls_move(system):
-        steps["shift"] = system.walls.velocity * dt
-        steps["turn"] = jax.vmap(turning)(clock.moved.turn, system.walls.omega * dt)
-    if system.strain_rate is not None:
-        steps["strain"] = system.strain_rate * dt
-    if system.shear_rate is not None:
-        sides = system.box_length if system.strain_rate is None else box(system, clock)[1]
-        steps["tilt"] = system.shear_rate * dt * sides[1] / sides[0]
-    moved, lost = {}, {}
-    for name, step in steps.items():  # Kahan's sum
-        before, step = getattr(clock.moved, name), step + getattr(clock.lost, name)
-        moved[name] = before + step
-        lost[name] = step - (moved[name] - before)
-    if "tilt" in moved:
-        moved["tilt"] -= jnp.round(moved["tilt"])
-    return clock.replace(
-        moved=clock.moved.replace(**moved), lost=clock.lost.replace(**lost), steps=clock.steps + (dt > 0)
+def started(walls: int, dim: int, dtype: DTypeLike, seed: Array | int) -> Clock:
+    zero = Moved(
+        time=jnp.zeros((), dtype),
+        shift=jnp.zeros((walls, dim), dtype),
+        turn=jnp.zeros((walls, 4), dtype),
+        tilt=jnp.zeros((), dtype),
+        strain=jnp.zeros(dim, dtype),
     )
+    return Clock(
+        moved=zero.replace(turn=jnp.tile(jnp.array([UPRIGHT], dtype), (walls, 1))),
+        lost=zero,
+        steps=jnp.uint32(0),
+        seed=jnp.asarray(seed).astype(jnp.uint32),
+        torn=jnp.zeros((), bool),
+    )
+
+
+def _in_precision(system: System, dtype: DTypeLike) -> System:
+    walls = tuple(wall._in_precision(dtype) for wall in system.walls)
+    system = Struct.replace(system._in_precision(dtype), walls=walls)
+    return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, system)
+
+
+def prepared(system: System, clock: Clock) -> Instant:
+    """With all in its place that does not move. `present` places the rest."""
+    dtype = clock.moved.time.dtype
+    system = _in_precision(system, dtype)
+    box = PeriodicBox(
+        anchor=system._precise("box_anchor"),
+        length=system._precise("box_length"),
+        tilt=None if system.shear_rate is None else clock.reading("tilt"),
+        shear_rate=system.shear_rate,
+        strain_rate=system.strain_rate,
+        periodic=system.periodic,
+    )
+    start = Instant(
+        dt=system.dt,
+        time_step=system.dt,
+        box=box,
+        walls=tabulated(system.walls),
+        gravity=system.gravity,
+        law=system.law._mixed() if isinstance(system.law, BuiltIn) else system.law,
+        skin=system.skin,
+        body_force=system.body_force,
+        thermostat=system.thermostat,
+        bond=system.bond,
+        search=system.search,
+    )
+    if system.strain_rate is None:
+        start = _with_box_strained(start, clock)
+    return start if start.walls_move else _with_walls_posed(start, clock)
+
+
+def present(start: Instant, clock: Clock) -> Instant:
+    """A `prepared` system, with whatever moves in its place too."""
+    now = start
+    if start.box.tilt is not None:
+        now = now.replace(box=now.box.replace(tilt=clock.reading("tilt")))
+    if start.box.strain_rate is not None:
+        now = _with_box_strained(now, clock)
+    if start.sizes and start.box.deforms:
+        now = tiled(now, start.sizes)
+    return _with_walls_posed(now, clock) if start.walls_move else now
+
+
+def tiled(now: Instant, sizes: Sizes) -> Instant:
+    # A contact that lasts the usual 50 steps yields by g (50 dt / pi)^2 under the grain's weight.
+    sag = jnp.abs(now.gravity).max() * (16 * now.time_step) ** 2
+    return now.replace(sizes=sizes, tiling=tiling(now.box, sizes.reach, sizes.skin, sag))
+
+
+def instant_of(state: State, system: System) -> Instant:
+    return present(prepared(system, state.clock), state.clock)
+
+
+def _with_walls_posed(start: Instant, clock: Clock) -> Instant:
+    if start.walls is None:
+        return start
+    return start.replace(
+        walls=start.walls.posed(Pose(shift=clock.reading("shift"), turn=clock.reading("turn")))
+    )
+
+
+def _strained_axis(anchor: Twofold, length: Twofold, strain: Twofold) -> tuple[Twofold, Twofold]:
+    """The box stretches about its middle."""
+    growth = length * twofold.expm1(strain)
+    return anchor - growth.scaled(0.5), length + growth
+
+
+_strain = builtin_kernel(_strained_axis)
+
+
+def _with_box_strained(start: Instant, clock: Clock) -> Instant:
+    if not any(start.box.periodic):
+        return start
+    anchor, length = _strain(start.box.anchor, start.box.length, clock.reading("strain"))
+    return start.replace(box=start.box.replace(anchor=anchor, length=length))
+
+
+def ticked(clock: Clock, start: Instant, dt: Array) -> Clock:
+    """The clock `dt` later. `start` is a `prepared` system."""
+    box, walls = start.box, start.walls
+    readings = {"time": clock.reading("time").plus_small(dt)}
+    if walls and walls.velocity is not None and walls.omega is not None:
+        readings["shift"] = clock.reading("shift") + walls.velocity * dt
+        readings["turn"] = clock.reading("turn").plus_small(
+            jax.vmap(turning)(clock.moved.turn, walls.omega * dt)
+        )
+    sides = box.length.high
+    if box.strain_rate is not None:
+        readings["strain"] = clock.reading("strain").plus_small(box.strain_rate * dt)
+        sides = sides * jnp.exp(clock.moved.strain)
+    if box.shear_rate is not None:
+        tilt = clock.reading("tilt").plus_small(box.shear_rate * dt * sides[1] / sides[0])
+        readings["tilt"] = tilt - jnp.round(tilt.high)
+    return clock.with_readings(**readings).replace(steps=clock.steps + (dt > 0))
+
+
+def box_on_host(system: System, clock: Clock) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest corner and the sides of the box as it now is, in float64."""
+    anchor, length = (system._precise(name).on_host() for name in ("box_anchor", "box_length"))
+    growth = length * np.expm1(clock.reading("strain").on_host())
+    return anchor - growth / 2, length + growth
+
+
+def points_on_host(wall: Wall, k: int, clock: Clock, points: np.ndarray) -> np.ndarray:
+    """Where `wall`, the system's k-th, has carried points (m, d) that it was described with, in float64."""
+    from scipy.spatial.transform import Rotation  # JAX depends on SciPy, but does not load this part
+
+    dim, pivot = points.shape[1], wall._pivot().on_host()
+    matrix = Rotation.from_quat(np.roll(clock.reading("turn").on_host()[k], -1)).as_matrix()[:dim, :dim]
+    return (points - pivot) @ matrix.T + pivot + clock.reading("shift").on_host()[k]

@@ -1,101 +1,160 @@
 """The pytrees of a granular simulation. n is the number of grains and d the number of dimensions."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.health import Buffer, Monitored
-from pallas_sim.kernels import Members, Packed, pack, unpack
+from pallas_sim.kernels import Members, Packed, unpack
 from pallas_sim.particles import checks
+from pallas_sim.particles.digits import Lows, Precise
 from pallas_sim.particles.laws import BuiltIn, Law
-from pallas_sim.particles.walls.meshes import FaceLinks, FaceList
+from pallas_sim.particles.model.neighbor_list import Neighbors, item_shapes, room, widened, with_margin
 from pallas_sim.particles.walls.shapes import Wall
 from pallas_sim.pytree import Struct, static
 
 
 class BodyForce(Struct):
-    """`force(grain, params)` on every grain. It returns the (d,) force, or that and a torque."""
+    """A force of your own on every grain, such as drag or a magnetic field.
+
+    Attributes:
+        force: `force(grain, params)` returns the (dim,) force in N, or that and a torque in N m. The grain
+            has the fields `r`, `v`, `omega`, `rad`, `mass`, `material`, `row` and `time`.
+        params: any pytree of numbers. They can be changed without compiling, and differentiated.
+    """
 
     force: Callable[[Any, Any], Any] = static()
     params: Any = None
 
 
 class Langevin(Struct):
-    """Drag and random kicks on every grain's motion and spin, which hold a temperature."""
+    """Drag and random kicks on every grain's motion and spin, which hold a temperature.
 
-    temperature: Any  # k T, an energy
-    gamma: Any  # 1/s, the rate at which a free grain forgets its velocity
+    Attributes:
+        temperature: k T, in J.
+        gamma: the rate at which a free grain forgets its velocity, in 1/s.
+    """
+
+    temperature: Array | float
+    gamma: Array | float
 
 
 class Bond(Struct):
-    """The material of bonds: elastic beams between centres, which break for good."""
+    """The material of bonds: elastic beams between centres, which break for good.
 
-    young: Any  # Pa
-    poisson: Any = 0.25
-    tensile_strength: Any = None  # Pa; None never breaks
-    shear_strength: Any = None  # Pa
-    radius: Any = 1.0  # of the beam, over that of the smaller grain
-    damping: Any = 0.0  # as a fraction of the critical damping of the two grains alone
+    Attributes:
+        young: Young's modulus, in Pa.
+        poisson: Poisson's ratio.
+        tensile_strength: the stress of stretching and bending at which a bond breaks, in Pa; None for never.
+        shear_strength: the same for shear and twist.
+        radius: of the beam, over that of the smaller grain.
+        damping: as a fraction of the critical damping of the two grains alone.
+    """
+
+    young: Array | float
+    poisson: Array | float = 0.25
+    tensile_strength: Array | float | None = None
+    shear_strength: Array | float | None = None
+    radius: Array | float = 1.0
+    damping: Array | float = 0.0
 
 
-class System(Struct):
-    """What stays the same from step to step."""
+class System(Struct, Precise):
+    """What stays the same from step to step. `make_system` makes one.
 
-    dt: Array  # () s
-    box_anchor: Array  # (d,) the box's lowest corner
-    box_length: Array  # (d,) the period along periodic axes; grains may leave the box along the others
-    gravity: Array  # (d,) m/s^2
+    Attributes:
+        dt: () the time step, in s.
+        box_anchor: (dim,) the box's lowest corner at time zero, in m.
+        box_length: (dim,) its sides at time zero, in m. Grains may leave it along open axes.
+        gravity: (dim,) in m/s^2.
+        law: the contact law.
+        walls: a tuple of walls, as they were at time zero.
+        skin: () the gap within which grains are listed as neighbours, in m; None follows their mean size.
+        periodic: a flag for each axis.
+        search: how neighbours are found.
+        shear_rate: () d v_x / d y in 1/s, or None.
+        strain_rate: (dim,) d ln(box_length) / dt in 1/s, or None.
+        body_force: a `BodyForce`, or None.
+        thermostat: a `Langevin` bath, or None.
+        bond: the material of bonds, or None.
+    """
+
+    dt: Array
+    box_anchor: Array
+    box_length: Array
+    gravity: Array
     law: Any
-    walls: Any  # a tuple; within a step, their tables
-    skin: Any  # () grains this close count as neighbours; None follows their mean size
+    walls: tuple[Wall, ...]
+    skin: Array | None
     periodic: tuple[bool, ...] = static()
     search: str = static()
-    shear_rate: Any = None  # () 1/s, d v_x / d y
-    strain_rate: Any = None  # (d,) 1/s, d ln(box_length) / dt
+    shear_rate: Array | None = None
+    strain_rate: Array | None = None
     body_force: BodyForce | None = None
     thermostat: Langevin | None = None
     bond: Bond | None = None
-    tilt: Any = None  # within a sheared step, as in `Moved`
+    _low: Lows | None = None
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed. Numbers become arrays, so that a new value compiles nothing."""
-        return super().replace(**as_system_fields(changes, len(self.periodic)))
+        corners = {name: changes.pop(name) for name in self._precise_fields() if name in changes}
+        changed = super().replace(**as_system_fields(changes, len(self.periodic)))
+        return changed._with_precise(**{name: self._succeeding(name, x) for name, x in corners.items()})
+
+    def _precise_fields(self) -> tuple[str, ...]:
+        return "box_anchor", "box_length"
 
 
 def as_system_fields(given: Mapping[str, Any], dim: int) -> dict[str, Any]:
+    """What a user gave for any fields of a `System` but its box, in the form that they have there."""
     fields = dict(given)
-    for name in ("dt", "box_anchor", "box_length", "gravity", "skin", "shear_rate", "strain_rate"):
-        if fields.get(name) is not None:
-            fields[name] = checks.numbers(name, fields[name], float)
+    for name in ("dt", "gravity", "skin", "shear_rate", "strain_rate"):
+        if fields.get(name) is not None or (name == "dt" and name in fields):
+            fields[name] = checks.quantity(name, fields[name])
     if "gravity" in fields and fields["gravity"] is None:
         fields["gravity"] = jnp.zeros(dim)
     if "walls" in fields:
         fields["walls"] = _as_walls(fields["walls"])
     if "periodic" in fields:
-        flags = np.asarray(fields["periodic"])
+        flags = checks.flags("periodic", fields["periodic"])
+        checks.require_shape("periodic", flags, flags.shape[:1], "it is one flag, or one for each axis")
         fields["periodic"] = tuple(map(bool, flags if flags.ndim else [flags] * dim))
     if "law" in fields:
-        law = fields["law"]
-        fields["law"] = law._as_arrays() if isinstance(law, BuiltIn) else _as_function(law, Law)
+        fields["law"] = _as_law(fields["law"])
     if fields.get("body_force") is not None:
         fields["body_force"] = _as_function(fields["body_force"], BodyForce)
     for name, kind in (("thermostat", Langevin), ("bond", Bond), ("body_force", BodyForce)):
-        if not isinstance(fields.get(name), kind | None):
-            raise TypeError(f"{name} is {fields[name]!r} but must be a particles.{kind.__name__}")
-        if kind is not BodyForce and name in fields:
-            fields[name] = jax.tree.map(lambda x: jnp.asarray(x, float), fields[name])
+        if not isinstance(part := fields.get(name), kind | None):
+            raise TypeError(f"{name} is {part!r} but must be a particles.{kind.__name__}")
+        if part is not None and kind is not BodyForce:
+            numbers = {key: x for key, x in vars(part).items() if x is not None}
+            fields[name] = part.replace(
+                **{key: checks.quantity(f"{name}.{key}", x) for key, x in numbers.items()}
+            )
     return fields
 
 
-def _as_walls(walls: Any) -> tuple[Wall, ...]:
+def _as_walls(walls: Wall | Sequence[Wall]) -> tuple[Wall, ...]:
     walls = (walls,) if isinstance(walls, Wall) else tuple(walls)
     if not all(isinstance(wall, Wall) for wall in walls):
         raise TypeError("walls must be a sequence of particles.Plane, Box, Cylinder, Cone or Mesh")
     return tuple(wall._as_arrays() for wall in walls)
+
+
+def _as_law(law: Any) -> Any:
+    if not isinstance(law, BuiltIn):
+        return _as_function(law, Law)
+    for path, value in jax.tree.leaves_with_path(law, is_leaf=lambda x: isinstance(x, list | tuple)):
+        name = f"law{jax.tree_util.keystr(path)}"
+        checks.require_real(name, value)
+        checks.require_not_flags(name, value)
+    return law._as_arrays()
 
 
 def _as_function(given: Any, kind: type) -> Any:
@@ -106,71 +165,6 @@ def _as_function(given: Any, kind: type) -> Any:
 
 def _without_params(argument: Any, force: Any) -> Any:
     return force(argument)
-
-
-class Links(Struct):
-    """One grain's neighbours, and what its contacts remember."""
-
-    count: Array  # () how many entries of `index` are in use
-    held: Array  # () how many of those, from the first, have a history; the others' is left undefined
-    index: Array  # (capacity,) the neighbours' slots
-    history: Array | None  # (capacity, size); None for a law without history
-    wall_history: Array | None  # (parts of walls, size)
-    faces: FaceLinks | None = None
-
-
-class Anchor(Struct):
-    """A grain as it was when the list was built."""
-
-    r: Array
-    rad: Array  # its extent, if the law reaches across gaps
-    frozen: Array  # 1.0 or 0.0
-    group: Array | None = None
-
-
-class Frame(Struct):
-    """A deforming box as it was when the list was built."""
-
-    center: Array  # (d,)
-    tilt: Array  # ()
-    largest: Array  # () of the grains' extents
-
-
-class Large(Struct):
-    """The few grains that are much larger than most. Their long lists are kept apart from the others."""
-
-    rows: Array  # (m,)
-    place: Array  # (n,) where each row is among those, or -1
-    links: Packed  # of Links, without walls
-    needed: Array
-
-
-class Neighbors(Struct):
-    """The neighbour list. It holds grains in slots, sorted so that neighbours are close in memory."""
-
-    order: Array  # (n,) the row of the state that is in each slot
-    slot: Array  # (n,) the slot of each row
-    links: Packed  # of Links, by slot
-    anchors: Packed  # of Anchor, by slot
-    period: Array  # (d,) of the box that the list is for; 0 along an open axis
-    skin: Array  # () negative if there is no list yet
-    needed: Array  # () the most neighbours that any grain has had; above the capacity, some were dropped
-    frame: Frame | None = None
-    faces: FaceList | None = None
-    large: Large | None = None
-    levels: int = static(default=1)  # classes of size, each with cells of its own
-
-    @property
-    def capacity(self) -> int:
-        return room(self.links)
-
-
-def item_shapes(links: Packed) -> Links:
-    return links.tree.unflatten([shape for shape, _ in links.items])
-
-
-def room(links: Packed) -> int:
-    return item_shapes(links).index[0]  # type: ignore[return-value]
 
 
 class Moved(Struct):
@@ -185,78 +179,161 @@ class Moved(Struct):
 
 class Clock(Struct):
     moved: Moved
-    lost: Moved  # to rounding, and added back later: a step's share is often below float32's resolution
+    lost: Moved  # the low parts of those, in float32: a step's share is often below its resolution
     steps: Array  # () uint32
     seed: Array  # () uint32
     torn: Array  # () bool: a sheared box was stepped as an upright one
 
+    def reading(self, name: str) -> Twofold:
+        """A field of `moved`, with all of its digits."""
+        high, low = getattr(self.moved, name), getattr(self.lost, name)
+        return Twofold(high, lax.stop_gradient(low) if high.dtype == np.float32 else None)
 
-class Bonds(Struct):
-    """Bonds between grains. Forces and torques act on the first grain of a pair."""
+    def with_readings(self, **readings: Twofold) -> Self:
+        highs = {name: x.high for name, x in readings.items()}
+        lows = {name: x.low for name, x in readings.items() if x.low is not None}
+        return self.replace(moved=self.moved.replace(**highs), lost=self.lost.replace(**lows))
 
-    pairs: Array  # (m, 2) rows
-    intact: Array  # (m,) bool
-    length: Array  # (m,) at rest
-    sheared: Array  # (m, d)
-    turned: Array  # (m, 3), or (m,) in 2D
+
+class Bonds(Struct, Precise):
+    """The bonds between grains, as `state.bonds`.
+
+    Attributes:
+        pairs: (m, 2) the rows that each joins.
+        intact: (m,) false once it has broken.
+        length: (m,) at rest, in m.
+        sheared: (m, dim) how far the first grain's end has moved across the beam, in m.
+        turned: (m, 3), or (m,) in 2D: how far the first grain has turned against the second, in rad.
+        ends: Internal.
+    """
+
+    pairs: Array
+    intact: Array
+    length: Array
+    sheared: Array
+    turned: Array
     ends: Members | None  # for each row, twice the bond plus the side
+    _low: Lows | None = None
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return self._replaced(**changes)
+
+    def _precise_fields(self) -> tuple[str, ...]:
+        return "length", "sheared", "turned"
 
 
-class Clumps(Struct):
-    """Rigid bodies of grains, in order of their labels."""
+class Clumps(Struct, Precise):
+    """Rigid bodies of grains, as `state.clumps`, in order of their labels.
 
-    r: Array  # (m, d) centres of mass
+    Attributes:
+        r: (m, dim) centres of mass, in m.
+        v: (m, dim) their velocities, in m/s.
+        a: (m, dim) their accelerations, in m/s^2.
+        omega: (m, 3), or (m,) in 2D: angular velocities, in rad/s.
+        orientation: (m, 4) quaternions (w, x, y, z) of the rotation since the state was made.
+        angular_momentum: about the centre, in kg m^2/s; shaped as `omega`.
+        torque: about the centre, in N m; shaped as `omega`.
+        inverse_mass: (m,) in 1/kg; zero if a member is frozen or absent.
+        inverse_inertia: (m, 3, 3) in the body's frame, or (m,) in 2D, in 1/(kg m^2).
+        of: (n,) the clump of each row of the state, or -1.
+        arm: (n, dim) from the centre of its clump to each grain, in the body's frame, in m.
+        members: Internal.
+    """
+
+    r: Array
     v: Array
     a: Array
-    omega: Array  # (m, 3), or (m,) in 2D
-    orientation: Array  # (m, 4) quaternions (w, x, y, z) of the rotation since the state was made
-    angular_momentum: Array  # about the centre
+    omega: Array
+    orientation: Array
+    angular_momentum: Array
     torque: Array
-    inverse_mass: Array  # (m,) 0 if a member is frozen or absent
-    inverse_inertia: Array  # (m, 3, 3) in the body's frame, or (m,) in 2D
-    of: Any  # (n,) the clump of each row, or -1
-    arm: Any  # (n, d) from its centre, in its frame
-    members: Any  # Members: the rows of each clump
+    inverse_mass: Array
+    inverse_inertia: Array
+    of: Array
+    arm: Array
+    members: Members  # the rows of each clump
+    _low: Lows | None = None
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return self._replaced(**changes)
+
+    def _precise_fields(self) -> tuple[str, ...]:
+        return "r", "v", "orientation", "angular_momentum"
 
 
-class State(Struct, Monitored):
-    """The grains. Row k is always the same grain."""
+class State(Struct, Monitored, Precise):
+    """The grains. Row k is always the same grain. `make_state` makes one.
 
-    r: Array  # (n, d) centres
-    v: Array  # (n, d)
-    a: Array  # (n, d)
-    omega: Array  # (n, 3) angular velocity; (n,) in 2D, positive anticlockwise
-    alpha: Array  # angular acceleration, shaped as omega
-    rad: Array  # (n,)
-    mass: Array  # (n,)
-    frozen: Array  # (n,) bool: at rest, whatever pushes it
-    ID: Array  # (n,) int32 labels, which the simulation never reads
+    Attributes:
+        r: (n, dim) centres, in m. In float32 it shows about seven digits of each; `positions` has them all.
+        v: (n, dim) velocities, in m/s.
+        a: (n, dim) accelerations, in m/s^2.
+        omega: (n, 3) angular velocities, in rad/s; (n,) in 2D, positive anticlockwise.
+        alpha: angular accelerations, in rad/s^2; shaped as `omega`.
+        rad: (n,) radii, in m.
+        mass: (n,) in kg.
+        frozen: (n,) true for a grain that stays at rest, whatever pushes it.
+        ID: (n,) int32 labels, which the simulation never reads.
+        stale: Internal.
+        neighbors: Internal.
+        clock: Internal.
+        material: (n,) int32 indices into the law's parameters; None if all are 0.
+        active: (n,) false in an empty row; None if the state was made without `spare`.
+        unplaced: () how many grains `insert` has found no row for; None without `spare`.
+        bonds: the bonds that `bond` has made, or None.
+        clumps: the rigid bodies of grains, or None.
+    """
+
+    r: Array
+    v: Array
+    a: Array
+    omega: Array
+    alpha: Array
+    rad: Array
+    mass: Array
+    frozen: Array
+    ID: Array
     stale: Array  # () bool: the next step evaluates a and alpha anew before it uses them
     neighbors: Neighbors | None  # None in the frames of a rollout
     clock: Clock
-    material: Array | None = None  # (n,) int32; None if all are 0
-    active: Array | None = None  # (n,) bool: false in an empty row; None if rows cannot be empty
-    unplaced: Array | None = None  # () how many grains `insert` has found no row for
+    material: Array | None = None
+    active: Array | None = None
+    unplaced: Array | None = None
     bonds: Bonds | None = None
     clumps: Clumps | None = None
+    _low: Lows | None = None
 
     @property
     def time(self) -> Array:
+        """The time since `make_state`, in s."""
         return self.clock.moved.time
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed. One that forces depend on marks the accelerations stale."""
-        for name in set(changes) & set(vars(self)):
-            kind = {"material": np.int32, "active": bool}.get(
-                name, getattr(getattr(self, name), "dtype", None)
-            )
+        """A copy with some fields changed.
+
+        A NumPy float64 `r`, `v` or `omega` keeps all of its digits. So does every element that is given back
+        unchanged, as the others are in `state.replace(r=state.r.at[0].set(...))`.
+        """
+        for name in (set(changes) & set(vars(self))) - set(self._precise_fields()):
+            kinds = {"material": np.int32, "active": bool}
+            kind = kinds.get(name, getattr(getattr(self, name), "dtype", None))
             if kind is not None and isinstance(changes[name], Array | np.ndarray | list):
-                changes[name] = jnp.asarray(changes[name], kind)
+                changes[name] = checks.numbers(name, changes[name], kind)
         shaping = {"r", "rad", "mass", "frozen", "material", "active"}
-        shaping |= {"v", "omega"} if self.clumps else set()  # a stale clump takes its motion from its grains
+        if self.clumps:  # a stale clump takes its motion from its grains
+            shaping |= {"v", "omega"}
         if shaping & set(changes) and isinstance(self.stale, Array):
             changes.setdefault("stale", jnp.ones_like(self.stale))
-        return super().replace(**changes)
+        return self._replaced(**changes)
+
+    def _precise_fields(self) -> tuple[str, ...]:
+        return "r", "v", "omega"
+
+    def _completed(self) -> Self:
+        completed = super()._completed()
+        return completed if self.neighbors else completed._frame()
 
     def _headline(self) -> str:
         *frames, count, dim = self.r.shape
@@ -281,24 +358,17 @@ class State(Struct, Monitored):
         assert self.neighbors is not None
         known, most = self.neighbors, self.rad.shape[-1] - 1
 
-        def widened(packed: Packed, option: str, faces: int) -> Packed:
-            def widen(packed: Packed) -> Packed:
-                links = unpack(packed)
-                size = min(with_margin(needed[option]), most) if option in needed else 0
-                links = padded(links, ("index", "history"), size)
-                return pack(
-                    links.replace(faces=padded(links.faces, ("index", "normal", "history"), faces)), "blocks"
-                )
-
+        def enlarged(packed: Packed, option: str, faces: int) -> Packed:
+            pairs = min(with_margin(needed[option]), most) if option in needed else 0
+            widen: Callable[[Packed], Packed] = functools.partial(widened, pairs=pairs, faces=faces)
             for _ in self.stale.shape:  # a batch of worlds
                 widen = jax.vmap(widen)
             return widen(packed)
 
         faces = with_margin(needed["face_capacity"]) if "face_capacity" in needed else 0
-        large = known.large and known.large.replace(links=widened(known.large.links, "large_capacity", 0))
-        return self.replace(
-            neighbors=known.replace(links=widened(known.links, "capacity", faces), large=large)
-        )
+        links = enlarged(known.links, "capacity", faces)
+        large = known.large and known.large.replace(links=enlarged(known.large.links, "large_capacity", 0))
+        return self.replace(neighbors=known.replace(links=links, large=large))
 
     def _faults(self) -> list[str]:
         problems = [checks.not_positive(f"state.{name}", getattr(self, name)) for name in ("rad", "mass")]
@@ -316,16 +386,9 @@ class State(Struct, Monitored):
             )
         return [problem for problem in problems if problem]
 
+    def _must_be_finite(self) -> Self:
+        return self.replace(_low=None)  # they are finite wherever the fields that they belong to are
+
     def _frame(self) -> Self:
-        return self.replace(neighbors=None)
-
-
-def padded(tables: Any, names: tuple[str, ...], size: int) -> Any:
-    def pad(x: Array) -> Array:
-        return jnp.pad(x, [(0, 0), (0, max(0, size - x.shape[1])), *[(0, 0)] * (x.ndim - 2)])
-
-    return tables and tables.replace(**{name: jax.tree.map(pad, getattr(tables, name)) for name in names})
-
-
-def with_margin(needed: int) -> int:
-    return needed + max(2, needed // 4)
+        """Of the low parts only the positions' are of use outside a step."""
+        return self.replace(neighbors=None, _low=self._low and {"r": self._low["r"]})

@@ -1,30 +1,43 @@
 """Making a system and a state from what a user gives."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
+from pallas_sim.geometry.twofold import Twofold, exactly
 from pallas_sim.geometry.vectors import spin_shape
 from pallas_sim.kernels import require_memory
 from pallas_sim.particles import checks, laws
+from pallas_sim.particles.digits import in_two_parts
 from pallas_sim.particles.forces import clumps
 from pallas_sim.particles.forces.contacts import history_length
 from pallas_sim.particles.integrate import consistency
-from pallas_sim.particles.model import periodic_box, prescribed_motion
-from pallas_sim.particles.model.types import Bond, Langevin, State, System, as_system_fields, with_margin
+from pallas_sim.particles.model import prescribed_motion
+from pallas_sim.particles.model.neighbor_list import with_margin
+from pallas_sim.particles.model.types import (
+    BodyForce,
+    Bond,
+    Clumps,
+    Langevin,
+    State,
+    System,
+    as_system_fields,
+)
 from pallas_sim.particles.neighbors import rebuild
+from pallas_sim.particles.setup.resolution import warn_of_lost_digits
 from pallas_sim.particles.setup.timestep import warn_of_long_steps
 from pallas_sim.particles.stepping import step
 from pallas_sim.particles.walls.shapes import Wall
 
+Numbers: TypeAlias = ArrayLike | Sequence[Any]  # an array, or nested lists of numbers
 _CAPACITY = {2: 10, 3: 16}  # neighbours of a grain in a dense packing of similar sizes, and a margin
-_NUMBERS_PER_GRAIN = 28  # in a state, beside its list
+_NUMBERS_PER_GRAIN = 37  # in a state, beside its list
 _FACE_CAPACITY = {2: 4, 3: 8}
 _SIZE_CLASS = 3.2  # the greatest ratio of radii within one level of cells
 _LARGE = 2.5  # times the median radius
@@ -32,157 +45,223 @@ _LARGE = 2.5  # times the median radius
 
 def make_system(
     dt: ArrayLike,
-    box_anchor: Any,
-    box_length: Any,
-    law: Any,
+    box_anchor: Numbers,
+    box_length: Numbers,
+    law: Callable[..., Any],
     periodic: bool | Sequence[bool] = True,
-    gravity: Any = None,
+    gravity: Numbers | None = None,
     walls: Sequence[Wall] = (),
     search: str = "auto",
     *,
     skin: ArrayLike | None = None,
     shear_rate: ArrayLike | None = None,
-    strain_rate: Any = None,
-    body_force: Any = None,
+    strain_rate: Numbers | None = None,
+    body_force: BodyForce | Callable[..., Any] | None = None,
     thermostat: Langevin | None = None,
     bond: Bond | None = None,
 ) -> System:
-    """A 2D or 3D system, by the length of `box_length`.
+    """A 2D or 3D system, by the length of `box_length`. Any consistent units will do in place of SI.
 
     Args:
-        dt: the time step.
-        box_anchor, box_length: the box's lowest corner and its sides. Grains may leave it along open axes.
+        dt: the time step, in s. `suggest_dt` advises one.
+        box_anchor: (dim,) the box's lowest corner, in m.
+        box_length: (dim,) its sides, in m. Grains may leave it along open axes.
         law: `Hooke`, `Hertz`, `JKR`, `DMT`, `LennardJones`, `WCA` or a `Law` of your own.
-        periodic: for all axes, or one flag for each.
-        gravity: an acceleration vector.
+        periodic: one flag for all axes, or one for each.
+        gravity: (dim,) in m/s^2; none by default.
         walls: any of `Plane`, `Box`, `Cylinder`, `Cone` and `Mesh`.
         search: "cells", "sap" (sweep and prune), "all_pairs" or "auto". All find the same neighbours.
-        skin: the gap within which grains are listed as neighbours; by default 0.15 mean diameters.
-        shear_rate: d v_x / d y, imposed by Lees-Edwards boundaries.
-        strain_rate: for each axis, the rate at which the logarithm of its period grows.
+        skin: the gap within which grains are listed as neighbours, in m; by default 0.15 mean diameters.
+        shear_rate: d v_x / d y in 1/s, imposed by Lees-Edwards boundaries.
+        strain_rate: (dim,) the rate at which the logarithm of each periodic side grows, in 1/s.
         body_force: a `BodyForce`, or a function of one grain.
         thermostat: a `Langevin` bath.
         bond: the material of the bonds that `particles.bond` makes.
+
+    Returns:
+        The system, with every number checked and turned into an array.
     """
-    box_length = checks.numbers("box_length", box_length, float)
-    if np.shape(box_length) not in ((2,), (3,)):
-        raise ValueError(
-            f"box_length has shape {np.shape(box_length)}; give one side for each of 2 or 3 axes"
-        )
+    anchor, length = in_two_parts("box_anchor", box_anchor), in_two_parts("box_length", box_length)
+    if length.high.shape not in ((2,), (3,)):
+        raise ValueError(f"box_length has shape {length.high.shape}; give one side for each of 2 or 3 axes")
     if not callable(law) or isinstance(law, type):
         raise TypeError(
             f"law is {law!r}; give Hooke(kn=...), Hertz(young=..., poisson=...) or Law(function, params)"
         )
-    given = {"dt": dt, "box_anchor": box_anchor, "box_length": box_length, "gravity": gravity, "skin": skin}
-    given |= {"law": law, "walls": walls, "periodic": periodic, "search": search, "bond": bond}
-    given |= {"shear_rate": shear_rate, "strain_rate": strain_rate, "body_force": body_force}
-    system = System(**as_system_fields(given | {"thermostat": thermostat}, len(box_length)))
-    consistency.check_system_shapes(system, len(box_length))
+    given = {
+        "dt": dt,
+        "gravity": gravity,
+        "law": law,
+        "walls": walls,
+        "skin": skin,
+        "periodic": periodic,
+        "search": search,
+        "shear_rate": shear_rate,
+        "strain_rate": strain_rate,
+        "body_force": body_force,
+        "thermostat": thermostat,
+        "bond": bond,
+    }
+    dim = len(length.high)
+    system = System(box_anchor=anchor.high, box_length=length.high, **as_system_fields(given, dim))
+    system = system._with_precise(box_anchor=anchor, box_length=length)
+    consistency.check_system_shapes(system, dim)
     consistency.check_system_values(system)
-    history_length(system)
+    history_length(system)  # which raises if the law does not return what a law must
     return system
+
+
+class Grains(NamedTuple):
+    """What a user gives of each grain, checked and in arrays of one length."""
+
+    r: Twofold
+    v: Twofold
+    omega: Twofold
+    rad: Array
+    mass: Array
+    frozen: Array
+    material: Array | None
 
 
 def make_state(
     system: System,
-    r: Any,
-    rad: Any,
-    mass: Any,
-    v: Any = None,
-    omega: Any = None,
-    frozen: Any = None,
+    r: Numbers,
+    rad: Numbers,
+    mass: Numbers,
+    v: Numbers | None = None,
+    omega: Numbers | None = None,
+    frozen: Numbers | None = None,
     *,
-    material: Any = None,
-    clump: Any = None,
+    material: Numbers | None = None,
+    clump: Numbers | None = None,
     spare: int | None = None,
-    seed: Any = 0,
+    seed: ArrayLike = 0,
     capacity: int | None = None,
     large_capacity: int | None = None,
     face_capacity: int | None = None,
 ) -> State:
     """Grains in `system`, with their neighbours found and their accelerations evaluated.
 
+    Positions and velocities that are given in float64, as lists or NumPy arrays, keep their digits. It
+    warns if the time step is too long for the law, or if the grains are too far from the origin for
+    their size.
+
     Args:
-        r, v: positions and velocities, (n, d).
-        rad, mass: (n,), or one number for all.
-        omega: angular velocities, (n, 3), or (n,) in 2D.
+        system: what `make_system` has returned.
+        r: (n, dim) centres, in m.
+        rad: (n,) radii in m, or one for all.
+        mass: (n,) in kg, or one for all.
+        v: (n, dim) velocities, in m/s; zero by default.
+        omega: (n, 3) angular velocities, or (n,) in 2D, in rad/s; zero by default.
         frozen: (n,) booleans. A frozen grain stays at rest, whatever velocity it is given.
         material: (n,) indices, from 0, into the law's parameters.
         clump: (n,) labels. Grains with the same one form a rigid body; -1 leaves a grain free.
-        spare: empty rows to add for `insert`. With 0 or more, the state also allows `remove`.
-        seed: of the thermostat's noise.
+        spare: how many empty rows to add for `insert`. With 0 or more, the state also allows `remove`.
+        seed: of the thermostat's noise, a whole number of 32 bits.
         capacity: room for neighbours per grain; by default enough for this scene and for a dense packing.
-        large_capacity, face_capacity: the same for grains far larger than most, and for faces of meshes.
+        large_capacity: the same for grains far larger than most.
+        face_capacity: the same for the faces of meshes near one grain.
+
+    Returns:
+        The state at time zero.
     """
     if not isinstance(system, System):
         raise TypeError(f"make_state takes the System first, not {type(system).__name__}")
     grains = checked_grains(
         system, r=r, rad=rad, mass=mass, v=v, omega=omega, frozen=frozen, material=material
     )
-    asked = {"capacity": capacity, "large_capacity": large_capacity, "face_capacity": face_capacity}
-    asked = {name: size for name, size in asked.items() if size is not None}
+    sizes = {"capacity": capacity, "large_capacity": large_capacity, "face_capacity": face_capacity}
+    asked = {name: size for name, size in sizes.items() if size is not None}
     for name, size in asked.items():
         checks.require_count(name, size)
-    state = _unlisted(system, grains, clump, spare, seed, rad)
-    extent = laws.extent(system.law, grains["rad"])
-    if problem := checks.box_too_small(
-        periodic_box.period(system), grains["rad"] if extent is None else extent
-    ):
-        raise ValueError(problem + ("" if extent is None else " (diameters include the law's reach)"))
-    state = _listed(state, system, asked)
-    warn_of_long_steps(state, system)
-    return state
+    _require_room_in_box(grains.rad, system)
 
-
-def _unlisted(
-    system: System, grains: dict[str, Any], clump: Any, spare: int | None, seed: Any, size: Any
-) -> State:
-    count, extras = len(grains["r"]), {}
+    count = len(grains.rad)
     if spare is not None:
         checks.require_count("spare", spare, 0)
         _require_memory(count + spare, _CAPACITY[len(system.periodic)], system)
-        grains = _with_empty_rows(grains, spare, system, size)
-        extras = {"active": jnp.arange(count + spare) < count, "unplaced": jnp.int32(0)}
-    r, omega = grains["r"], grains["omega"]
+        grains = _with_empty_rows(grains, spare, system, rad)
+    state = _unlisted(grains, len(system.walls), _checked_seed(seed))
+    if spare is not None:
+        state = state.replace(active=jnp.arange(count + spare) < count, unplaced=jnp.int32(0))
     if clump is not None:
-        checks.on_host("make_state, for `clump`,", clump)
-        checks.require_shape("clump", clump, (count,), f"r holds {count} grains")
-        checks.require(
-            "clump", np.asarray(clump, float), lambda x: (x % 1 == 0) & (x >= -1), "a whole number, or -1"
-        )
-        extras["clumps"] = clumps.labelled(
-            np.pad(np.asarray(clump, np.int64), (0, spare or 0), constant_values=-1), r, omega
-        )  # type: ignore[assignment]
+        state = state.replace(clumps=_clumps(clump, count, state))
+
+    state = _listed(state, system, asked)
+    warn_of_long_steps(state, system)
+    warn_of_lost_digits(state, system)
+    return state
+
+
+def _require_room_in_box(rad: Array, system: System) -> None:
+    extent = laws.extent(system.law, rad)
+    period = jnp.where(np.array(system.periodic), system.box_length, 0)
+    if problem := checks.box_too_small(period, rad if extent is None else extent):
+        raise ValueError(problem + ("" if extent is None else " (diameters include the law's reach)"))
+
+
+def _checked_seed(seed: ArrayLike) -> Array | np.uint32:
     checks.require_shape("seed", seed, (), "it is one whole number")
-    return State(**grains, **_blank(r, omega, len(system.walls), seed), neighbors=None, **extras)  # type: ignore[arg-type]
+    if isinstance(seed, jax.core.Tracer):
+        return seed  # type: ignore[return-value]
+    checks.require_real("seed", seed)
+    rule = "a whole number that fits 32 bits"
+    checks.require(
+        "seed", np.asarray(seed, float), lambda x: (x % 1 == 0) & (x >= -(2**31)) & (x < 2**32), rule
+    )
+    return np.uint32(int(seed) % 2**32)  # type: ignore[arg-type]
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _blank(r: Array, omega: Array, walls: int, seed: Array) -> dict[str, Any]:
-    rates = {"a": jnp.zeros_like(r), "alpha": jnp.zeros_like(omega), "stale": jnp.ones((), bool)}
-    return rates | {
-        "ID": jnp.arange(len(r), dtype=jnp.int32),
-        "clock": prescribed_motion.started(walls, r.shape[1], r.dtype, seed),
-    }
+def _clumps(labels: Numbers, count: int, state: State) -> Clumps | None:
+    checks.on_host("make_state, for `clump`,", labels)
+    checks.require_real("clump", labels)
+    given = np.asarray(labels)
+    checks.require_shape("clump", given, (count,), f"r holds {count} grains")
+    if given.dtype == bool:
+        raise TypeError("clump holds True and False but must hold labels, such as np.where(chosen, 0, -1)")
+    rule = "a whole number, or -1"
+    checks.require("clump", given.astype(float), lambda x: (x % 1 == 0) & (x >= -1) & (x < 2**63), rule)
+    padded = np.pad(given.astype(np.int64), (0, len(state.r) - count), constant_values=-1)
+    return clumps.labelled(padded, state.r, state.omega)
 
 
-def _with_empty_rows(grains: dict[str, Any], spare: int, system: System, size: Any) -> dict[str, Any]:
+@functools.partial(jax.jit, static_argnums=1)
+def _unlisted(grains: Grains, walls: int, seed: Array) -> State:
+    count, dim = grains.r.high.shape
+    state = State(
+        r=grains.r.high,
+        v=grains.v.high,
+        a=jnp.zeros_like(grains.v.high),
+        omega=grains.omega.high,
+        alpha=jnp.zeros_like(grains.omega.high),
+        rad=grains.rad,
+        mass=grains.mass,
+        frozen=grains.frozen,
+        ID=jnp.arange(count, dtype=jnp.int32),
+        stale=jnp.ones((), bool),
+        neighbors=None,
+        clock=prescribed_motion.started(walls, dim, grains.rad.dtype, seed),
+        material=grains.material,
+    )
+    return state._with_precise(r=grains.r, v=grains.v, omega=grains.omega)
+
+
+def _with_empty_rows(grains: Grains, spare: int, system: System, size: Numbers) -> Grains:
     """They take the size of a typical grain or, if there is none, the one `size` given for all."""
-    count, side = len(grains["r"]), jax.lax.stop_gradient(system.box_length).min()
-    typical = jnp.median(grains["rad"]) if count else side / 1000 if np.ndim(size) else size
-    fill: dict[str, Any] = {
-        "r": jax.lax.stop_gradient(periodic_box.center(system)),
-        "rad": jax.lax.stop_gradient(typical),
-        "mass": 1,
-    }
-    if grains["material"] is None and consistency.material_count(system):
-        grains = grains | {"material": jnp.zeros(count, jnp.int32)}
-    return {
-        name: x
-        if x is None
-        else jnp.concatenate([x, jnp.full((spare, *x.shape[1:]), fill.get(name, 0), x.dtype)])
-        for name, x in grains.items()
-    }
+    count = len(grains.rad)
+    if count:
+        rad = jnp.median(grains.rad)
+    else:
+        rad = system.box_length.min() / 1000 if np.ndim(size) else jnp.asarray(size)  # type: ignore[arg-type]
+    if grains.material is None and consistency.material_count(system):
+        grains = grains._replace(material=jnp.zeros(count, jnp.int32))
+    center = (system.box_anchor + system.box_length / 2).astype(grains.rad.dtype)
+    blank = jax.tree.map(lambda _: 0, grains)._replace(r=exactly(center), rad=rad, mass=1)
+
+    def extended(column: Array, fill: ArrayLike) -> Array:
+        return jnp.concatenate([column, jnp.full((spare, *column.shape[1:]), fill, column.dtype)])
+
+    return jax.tree.map(extended, grains, lax.stop_gradient(blank))
 
 
 def _size_classes(state: State) -> tuple[int, Array | None]:
@@ -208,10 +287,11 @@ def _room_of_large(rad: np.ndarray, large: int, dim: int) -> int:
     return int(2 ** np.ceil(np.log2(min(shell, _CAPACITY[dim] + 4 * len(rad) / large))))
 
 
-def _listed(state: State, system: System, asked: dict[str, Any]) -> State:
+def _listed(state: State, system: System, asked: dict[str, int]) -> State:
     """With a list that has the room asked for, and otherwise the room needed."""
     dim, most = len(system.periodic), max(1, len(state.r) - 1)
-    (levels, large), grouped = _size_classes(state), state.active is not None or state.clumps is not None
+    levels, large = _size_classes(state)
+    grouped = state.active is not None or state.clumps is not None
     sizes = {
         "capacity": _CAPACITY[dim],
         "large_capacity": 1 if large is None else _room_of_large(np.asarray(state.rad), len(large), dim),
@@ -219,12 +299,17 @@ def _listed(state: State, system: System, asked: dict[str, Any]) -> State:
     }
     sizes |= asked
     while True:
-        pairs = (int(min(sizes[name], most)) for name in ("capacity", "large_capacity"))
-        room = rebuild.Room(*pairs, int(sizes["face_capacity"]), levels)  # type: ignore[call-arg]
+        room = rebuild.Room(
+            capacity=int(min(sizes["capacity"], most)),
+            large_capacity=int(min(sizes["large_capacity"], most)),
+            face_capacity=int(sizes["face_capacity"]),
+            levels=levels,
+        )
         _require_memory(len(state.r), room.capacity, system)
         empty = rebuild.empty(state.r, system, room, grouped, large)
         # Positions stay as given. The state stays stale, so that the first step may come with another system.
-        started = step(state.replace(neighbors=empty), system, 0).replace(r=state.r)
+        started = step(state.replace(neighbors=empty), system, 0)
+        started = started._with_precise(r=state._precise("r")).replace(stale=state.stale)
         short = [
             b for b in started._buffers() if checks.known(b.needed) is not None and int(b.needed) > b.capacity
         ]
@@ -239,36 +324,51 @@ def _listed(state: State, system: System, asked: dict[str, Any]) -> State:
             sizes[buffer.option] = with_margin(int(buffer.needed))
 
 
-def checked_grains(system: System, **given: Any) -> dict[str, Any]:
-    """Arrays of the right shapes and types. What is not given is zero, or None for the material."""
-    dim, r = len(system.periodic), checks.numbers("r", given["r"], float)
-    r = r.reshape(0, dim) if r.shape == (0,) else r
-    if r.ndim != 2 or r.shape[1] != dim:
+def checked_grains(
+    system: System,
+    r: Numbers | Twofold,
+    rad: Numbers,
+    mass: Numbers,
+    v: Numbers | None = None,
+    omega: Numbers | None = None,
+    frozen: Numbers | None = None,
+    material: Numbers | None = None,
+) -> Grains:
+    """What is not given is zero, or None for the material."""
+    dim, centers = len(system.periodic), in_two_parts("r", r)
+    if centers.high.shape == (0,):
+        centers = centers.reshape(0, dim)
+    if centers.high.ndim != 2 or centers.high.shape[1] != dim:
         raise ValueError(
-            f"r has shape {r.shape} but must have shape (n, {dim}), because the system is {dim}D"
+            f"r has shape {centers.high.shape} but must have shape (n, {dim}), because the system is {dim}D"
         )
-    count, grains = len(r), dict.fromkeys(["material"])
-    items = {"r": (dim,), "v": (dim,), "omega": spin_shape(dim), "rad": (), "mass": (), "frozen": ()}
-    for name, item in (items if given["material"] is None else items | {"material": ()}).items():
-        missing = given[name] is None and name in ("v", "omega", "frozen")
-        value = (
-            jnp.zeros((count, *item))
-            if missing
-            else r
-            if name == "r"
-            else checks.numbers(name, given[name], float)
-        )
+    count = len(centers.high)
+
+    def checked(name: str, value: Array, item: tuple[int, ...] = ()) -> Array:
         if not item and value.shape in ((), (count, 1)):
             value = jnp.broadcast_to(value.reshape(-1), (count,))
         checks.require_shape(name, value, (count, *item), f"r holds {count} grains in {dim}D")
         checks.require(name, value, *(checks.POSITIVE if name in ("rad", "mass") else ()))
-        grains[name] = value
-    checks.require(
-        "frozen", grains["frozen"], lambda x: (x == 0) | (x == 1), "True or False, such as kind == 2"
-    )
-    if (material := grains["material"]) is not None:
+        return value
+
+    def motion(name: str, value: Numbers | Twofold | None, item: tuple[int, ...]) -> Twofold:
+        given = exactly(jnp.zeros((count, *item))) if value is None else in_two_parts(name, value)
+        return jax.tree.map(lambda part: checked(name, part, item), given)
+
+    flags = checked("frozen", checks.numbers("frozen", False if frozen is None else frozen, float))
+    checks.require("frozen", flags, lambda x: (x == 0) | (x == 1), "True or False, such as kind == 2")
+    indices = None
+    if material is not None:
         last = (consistency.material_count(system) or 2**24) - 1
+        indices = checked("material", checks.numbers("material", material, float))
         rule = f"a whole number from 0 to {last}, such as kind - 1"
-        checks.require("material", material, lambda x: (x % 1 == 0) & (x >= 0) & (x <= last), rule)
-        grains["material"] = material.astype(jnp.int32)
-    return grains | {"frozen": grains["frozen"] != 0}
+        checks.require("material", indices, lambda x: (x % 1 == 0) & (x >= 0) & (x <= last), rule)
+    return Grains(
+        r=motion("r", centers, (dim,)),
+        v=motion("v", v, (dim,)),
+        omega=motion("omega", omega, spin_shape(dim)),
+        rad=checked("rad", checks.quantity("rad", rad)),
+        mass=checked("mass", checks.quantity("mass", mass)),
+        frozen=flags != 0,
+        material=None if indices is None else indices.astype(jnp.int32),
+    )

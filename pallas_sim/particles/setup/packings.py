@@ -1,22 +1,24 @@
 """Starting positions and sizes. These run on the host and return NumPy arrays."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.health import overflows
 from pallas_sim.kernels import builtin_kernel
 from pallas_sim.particles import checks
+from pallas_sim.particles.digits import in_two_parts
 from pallas_sim.particles.fire import minimize
-from pallas_sim.particles.laws import Law
+from pallas_sim.particles.laws import Contact, Law
 from pallas_sim.particles.measurement.contact_list import contacts
+from pallas_sim.particles.model import prescribed_motion
 from pallas_sim.particles.model.types import State, System
-from pallas_sim.particles.setup.create import make_state, make_system
+from pallas_sim.particles.setup.create import Numbers, make_state, make_system
 from pallas_sim.particles.walls.shapes import Plane, Wall
-from pallas_sim.particles.walls.tables import clearance, tabulated
+from pallas_sim.particles.walls.tables import clearance
 
 MOST_GRAINS = 10**8
 _HALF = 0.5
@@ -36,8 +38,14 @@ _SWELLING = 1.004  # grains are pushed apart at this size, so that they need not
 _ROUNDS, _ROUND = 30, 200  # of FIRE, and the steps in each
 
 
-def _region(box_anchor: Any, box_length: Any) -> tuple[np.ndarray, np.ndarray]:
-    anchor, length = np.asarray(box_anchor, float), np.asarray(box_length, float)
+def _floats(name: str, value: Numbers) -> np.ndarray:
+    checks.require_real(name, value)
+    checks.require_not_flags(name, value)
+    return np.asarray(value, float)
+
+
+def _region(box_anchor: Numbers, box_length: Numbers) -> tuple[np.ndarray, np.ndarray]:
+    anchor, length = _floats("box_anchor", box_anchor), _floats("box_length", box_length)
     if length.shape not in ((2,), (3,)):
         raise ValueError(f"box_length has shape {length.shape}; give one side for each of 2 or 3 axes")
     checks.require_shape("box_anchor", anchor, length.shape, "it is the box's lowest corner")
@@ -46,13 +54,20 @@ def _region(box_anchor: Any, box_length: Any) -> tuple[np.ndarray, np.ndarray]:
     return anchor, length
 
 
-def lattice(box_anchor: Any, box_length: Any, spacing: float, kind: str | None = None) -> np.ndarray:
-    """Sites `spacing` apart and half of that inside the box, from the bottom up along its last axis.
+def lattice(box_anchor: Numbers, box_length: Numbers, spacing: float, kind: str | None = None) -> np.ndarray:
+    """The sites of a lattice that fills a box, half a spacing clear of its faces.
 
-    `kind` is "square" or "hexagonal" in 2D, and "cubic", "bcc", "fcc" or "hcp" in 3D; by default the first.
+    Args:
+        box_anchor: (dim,) the box's lowest corner, in m.
+        box_length: (dim,) its sides, in m.
+        spacing: between nearest sites, in m.
+        kind: "square" or "hexagonal" in 2D, and "cubic", "bcc", "fcc" or "hcp" in 3D; by default the first.
+
+    Returns:
+        (n, dim) positions in float64, from the bottom up along the last axis.
     """
     anchor, length = _region(box_anchor, box_length)
-    checks.require("spacing", float(spacing), *checks.POSITIVE)
+    checks.require_positive_number("spacing", spacing)
     kinds = [name for name, (cell, _) in _LATTICES.items() if len(cell) == len(length)]
     if (kind := kind or kinds[0]) not in kinds:
         raise ValueError(f"kind is {kind!r}; in {len(length)}D choose one of {', '.join(map(repr, kinds))}")
@@ -69,17 +84,31 @@ def lattice(box_anchor: Any, box_length: Any, spacing: float, kind: str | None =
 
 
 def sample_radii(
-    count: int, rad: Any, shares: Any = None, *, by: str = "number", dim: int = 3, seed: int = 0
+    count: int,
+    rad: Numbers,
+    shares: Numbers | None = None,
+    *,
+    by: str = "number",
+    dim: int = 3,
+    seed: int = 0,
 ) -> np.ndarray:
-    """`count` radii in random order, which follow a size distribution as closely as so many can.
+    """Radii in random order, which follow a size distribution as closely as so many can.
 
-    With one of `shares` for each of `rad`, those are the only sizes. With one fewer, `rad` are the ascending
-    edges of bins, as from sieves, and by default there is an equal share in each. Shares are `by` "number"
-    or by "mass", which in `dim` 2 goes with the area; within a bin, that quantity is spread evenly.
+    Args:
+        count: how many.
+        rad: in m. With a share for each, these are the only sizes. With one share fewer, they are the
+            ascending edges of bins, as from sieves.
+        shares: of each size or bin, in any units; by default an equal one for each bin.
+        by: whether the shares are of "number" or of "mass". Within a bin, that quantity is spread evenly.
+        dim: 3, or 2 for discs, whose mass goes with their area.
+        seed: of the order.
+
+    Returns:
+        (count,) radii, in m.
     """
     checks.require_count("count", count, 0)
-    sizes = np.atleast_1d(np.asarray(rad, float))
-    shares = np.ones(max(1, len(sizes) - 1)) if shares is None else np.atleast_1d(np.asarray(shares, float))
+    sizes = np.atleast_1d(_floats("rad", rad))
+    shares = np.ones(max(1, len(sizes) - 1)) if shares is None else np.atleast_1d(_floats("shares", shares))
     checks.require("rad", sizes, *checks.POSITIVE)
     checks.require("shares", shares, lambda x: (x >= 0) & (x.sum() > 0), "zero or more, and not all zero")
     if by not in ("number", "mass") or dim not in (2, 3):
@@ -96,10 +125,11 @@ def sample_radii(
         )
     low, high = (sizes[:-1], sizes[1:]) if binned else (sizes, sizes)
     power = 1 if by == "number" else 1 - dim  # the number below a radius goes with this power of it
-    numbers = shares * (
-        1 if by == "number" else (low**power - high**power) / (high - low) if binned else low**-dim
-    )
-    edges, quantiles = np.concatenate([[0], np.cumsum(numbers)]), (np.arange(count) + 0.5) / max(count, 1)
+    numbers = shares
+    if by == "mass":
+        numbers = shares * ((low**power - high**power) / (high - low) if binned else low**-dim)
+    edges = np.concatenate([[0], np.cumsum(numbers)])
+    quantiles = (np.arange(count) + 0.5) / max(count, 1)
     k = np.searchsorted(edges, quantiles * edges[-1], side="right") - 1
     within = (quantiles * edges[-1] - edges[k]) / numbers[k]
     radii = (
@@ -108,34 +138,53 @@ def sample_radii(
     return np.random.default_rng(seed).permutation(radii)
 
 
-def _spring(contact: Any, _: None) -> Any:
+def _spring(contact: Contact, _: None) -> Array:
     return contact.mass * contact.overlap * contact.normal  # every pair has the same period
 
 
 _clearance = builtin_kernel(clearance, (None, 0))
 
 
+@jax.jit
+def _clearances(system: System, r: Twofold) -> Array:
+    clock = prescribed_motion.started(len(system.walls), len(system.periodic), system.dt.dtype, seed=0)
+    start = prescribed_motion.prepared(system, clock)
+    return _clearance(prescribed_motion.present(start, clock).walls, r)
+
+
 def clearances(system: System, r: np.ndarray) -> np.ndarray:
     """From each point to the nearest wall; negative inside a solid."""
     if not system.walls or not len(r):
         return np.full(len(r), np.inf)
-    return np.asarray(_clearance(jax.jit(tabulated)(system.walls), jnp.asarray(r, system.dt.dtype)))
+    return np.asarray(_clearances(system, in_two_parts("r", r, system.dt.dtype)))
 
 
 def random_packing(
-    box_anchor: Any,
-    box_length: Any,
-    rad: Any,
+    box_anchor: Numbers,
+    box_length: Numbers,
+    rad: Numbers,
     periodic: bool | Sequence[bool] = False,
     walls: Sequence[Wall] = (),
     *,
     seed: int = 0,
 ) -> np.ndarray:
-    """Random positions in the box at which grains of radii `rad` overlap neither each other nor the `walls`.
+    """Random positions in a box at which grains overlap neither each other nor any wall.
 
     They are scattered and then pushed apart, which reaches a packing fraction of about 0.6, or 0.8 in 2D.
+
+    Args:
+        box_anchor: (dim,) the box's lowest corner, in m.
+        box_length: (dim,) its sides, in m.
+        rad: (n,) radii in m, as from `sample_radii`.
+        periodic: one flag for all axes, or one for each. Along the others the grains stay whole in the box.
+        walls: any that the grains must keep clear of.
+        seed: of the scattering.
+
+    Returns:
+        (n, dim) positions in float64.
     """
-    (anchor, length), rad = _region(box_anchor, box_length), np.asarray(rad, float)
+    anchor, length = _region(box_anchor, box_length)
+    rad = _floats("rad", rad)
     checks.require_shape("rad", rad, (rad.size,), "give one radius for each grain, as from sample_radii")
     checks.require("rad", rad, *checks.POSITIVE)
     dim = len(length)
@@ -157,25 +206,20 @@ def random_packing(
         if not wraps
     ]
     system = system.replace(walls=[*(wall.replace(material=0) for wall in system.walls), *lids])
-    state = make_state(
-        system,
-        _scattered(system, rad, np.random.default_rng(seed)),
-        _SWELLING * rad,
-        (rad / rad.mean()) ** dim,
-    )
+    r = _scattered(system, rad, np.random.default_rng(seed))
+    state = make_state(system, r, _SWELLING * rad, mass=(rad / rad.mean()) ** dim)
     for _ in range(_ROUNDS):
         state = _relaxed(state, system)
         found = contacts(state, system)
-        if (
-            found.overlap < 0.9 * (_SWELLING - 1) * (rad[found.i] + np.where(found.j < 0, 0, rad[found.j]))
-        ).all():
-            return np.asarray(state.r, float)
+        swelling = (_SWELLING - 1) * (rad[found.i] + np.where(found.j < 0, 0, rad[found.j]))
+        if (found.overlap < 0.9 * swelling).all():
+            return state._precise("r").on_host()
     raise ValueError(too_dense)
 
 
 def _scattered(system: System, rad: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Uniformly random points, each on the grains' side of every wall."""
-    anchor, length = np.asarray(system.box_anchor, float), np.asarray(system.box_length, float)
+    anchor, length = (system._precise(name).on_host() for name in ("box_anchor", "box_length"))
     found = np.zeros((0, len(length)))
     for _ in range(1000):
         r = anchor + length * rng.random((max(len(rad), 1000), len(length)))

@@ -1,6 +1,6 @@
 """Changing what a state holds: inserting and removing grains, and bonding them."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,17 +8,21 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim import kernels
+from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.kernels import builtin_kernel, row
 from pallas_sim.particles import checks
+from pallas_sim.particles.forces.bonds import axis_of
 from pallas_sim.particles.integrate.consistency import check_fit
-from pallas_sim.particles.model import periodic_box, prescribed_motion
+from pallas_sim.particles.model.periodic_box import PeriodicBox
+from pallas_sim.particles.model.prescribed_motion import instant_of
 from pallas_sim.particles.model.types import Bonds, State, System
-from pallas_sim.particles.setup.create import checked_grains
+from pallas_sim.particles.setup.create import Grains, Numbers, checked_grains
 from pallas_sim.particles.setup.timestep import warn_of_long_steps
-from pallas_sim.particles.walls.tables import clearance
+from pallas_sim.particles.walls.tables import Walls, clearance
 
 
-def _mask(name: str, value: Any, count: int, reason: str) -> Array:
+def _mask(name: str, value: Numbers, count: int, reason: str) -> Array:
+    checks.require_real(name, value)
     mask = jnp.asarray(value)
     if mask.dtype != bool:
         raise TypeError(f"{name} holds {mask.dtype} but must hold True or False for each grain")
@@ -31,8 +35,16 @@ def _require_rows(what: str, state: State) -> None:
         raise ValueError(f"{what} needs a state whose rows can be empty; give make_state spare=0 or more")
 
 
-def remove(state: State, where: Any) -> State:
-    """Empties the rows where `where` is true. A clump goes as a whole, and a grain's bonds break."""
+def remove(state: State, where: Numbers) -> State:
+    """Takes grains out. A clump goes as a whole, and a grain's bonds break.
+
+    Args:
+        state: one that was made with `spare=0` or more.
+        where: (n,) true for each grain that is to go.
+
+    Returns:
+        The state with those rows empty, which `insert` can then fill.
+    """
     _require_rows("remove", state)
     return _removed(state, _mask("where", where, len(state.r), f"the state has {len(state.r)} rows"))
 
@@ -51,103 +63,166 @@ def _removed(state: State, where: Array) -> State:
 def insert(
     state: State,
     system: System,
-    r: Any,
-    rad: Any,
-    mass: Any,
-    v: Any = None,
-    omega: Any = None,
+    r: Numbers,
+    rad: Numbers,
+    mass: Numbers,
+    v: Numbers | None = None,
+    omega: Numbers | None = None,
     *,
-    material: Any = None,
-    where: Any = True,
+    material: Numbers | None = None,
+    where: Numbers = True,
 ) -> tuple[State, Array]:
-    """Puts new grains into empty rows. Returns the state, and the row of each new grain or -1.
+    """Puts new grains into empty rows.
 
-    A grain is left out if `where` is false for it, or if it would overlap a wall, a grain that is there, or
-    one offered before it. If the rows run out, `ps.check` says so. The arguments are as for `make_state`.
+    A grain is left out if it would overlap a wall, a grain that is there, or one offered before it. If the
+    rows run out, `ps.check` says so.
+
+    Args:
+        state: one that was made with `spare` rows.
+        system: its `System`.
+        r: (m, dim) the centres of the grains offered, in m.
+        rad: (m,) radii in m, or one for all.
+        mass: (m,) in kg, or one for all.
+        v: (m, dim) velocities, in m/s; zero by default.
+        omega: (m, 3) angular velocities, or (m,) in 2D, in rad/s; zero by default.
+        material: (m,) indices, from 0, into the law's parameters.
+        where: (m,) false for a grain that is not to be offered after all, or one flag for all.
+
+    Returns:
+        The state, and (m,) the row of each new grain, or -1 if it was left out.
     """
     _require_rows("insert", state)
     check_fit(state, system)
     if material is not None and state.material is None:
         raise ValueError("this state has one material; give make_state material= to insert grains of others")
-    grains = checked_grains(system, r=r, rad=rad, mass=mass, v=v, omega=omega, frozen=None, material=material)
-    where = _mask("where", where, len(grains["r"]), f"r holds {len(grains['r'])} grains")
-    return _inserted(state, system, grains, where) if len(where) else (state, jnp.zeros(0, jnp.int32))
+    grains = checked_grains(system, r=r, rad=rad, mass=mass, v=v, omega=omega, material=material)
+    mask = _mask("where", where, len(grains.rad), f"r holds {len(grains.rad)} grains")
+    return _inserted(state, system, grains, mask) if len(mask) else (state, jnp.zeros(0, jnp.int32))
 
 
-def _is_clear(k: Array, r: Array, rad: Array, there: Any, offered: Any, system: System) -> Array:
-    def clear_of(others: Any, count: Any, clear: Array) -> Array:
+class _Balls(NamedTuple):
+    r: Twofold
+    rad: Array
+    present: Array
+
+
+def _is_clear(
+    k: Array, own: _Balls, there: _Balls, offered: _Balls, box: PeriodicBox, walls: Walls | None
+) -> Array:
+    """Whether the k-th grain offered overlaps nothing."""
+    lookout = own.rad + box.rough_error(own.r.high)
+
+    def clear_of(others: _Balls, count: Array | int, clear: Array) -> Array:
         def test(j: Array, clear: Array) -> Array:
-            other_r, other_rad, counts = row(others, j)
-            offset = periodic_box.rij(r, other_r, system)
-            return clear & ~(counts & (j < count) & (offset @ offset < (rad + other_rad) ** 2))
+            other = row(others, j)
+            rough = box.rough_offset(own.r.high, other.r.high)
+            return lax.cond(
+                other.present & (j < count) & (rough @ rough < (lookout + other.rad) ** 2),
+                lambda: clear & ((axis_of(own.r, other.r, box)[1] - own.rad - other.rad).high >= 0),
+                lambda: clear,
+            )
 
-        return lax.fori_loop(0, len(others[0]), test, clear)
+        return lax.fori_loop(0, len(others.rad), test, clear)
 
-    clear = clearance(system.walls, r) >= rad if system.walls else jnp.ones((), bool)
-    return clear_of(offered, k, clear_of(there, len(there[0]), clear))
+    clear = clearance(walls, own.r) >= own.rad if walls else jnp.ones((), bool)
+    return clear_of(offered, k, clear_of(there, len(there.rad), clear))
 
 
-_clear = builtin_kernel(_is_clear, (0, 0, 0, None, None, None))
+_clear = builtin_kernel(_is_clear, (0, 0, None, None, None, None))
 
 
 @jax.jit
-def _inserted(state: State, system: System, grains: dict[str, Any], where: Array) -> tuple[State, Array]:
+def _inserted(state: State, system: System, grains: Grains, where: Array) -> tuple[State, Array]:
+    state, now = state._completed(), instant_of(state, system)
     assert state.active is not None and state.unplaced is not None
-    now, count = (
-        prescribed_motion.present(prescribed_motion.prepared(system, state.clock), state.clock),
-        len(state.r),
-    )
-    r, rad, every = grains["r"], grains["rad"], jnp.arange(len(where), dtype=jnp.int32)
-    wanted = where & _clear(
-        every, *lax.stop_gradient((r, rad, (state.r, state.rad, state.active), (r, rad, where), now))
-    )
+    count, dtype = len(state.r), state.r.dtype
+    offered = _Balls(r=grains.r.astype(dtype), rad=grains.rad.astype(dtype), present=where)
+    there = _Balls(r=state._precise("r"), rad=state.rad, present=state.active)
+    every = jnp.arange(len(where), dtype=jnp.int32)
+    wanted = where & _clear(every, *lax.stop_gradient((offered, there, offered, now.box, now.walls)))
+
     empty = ~state.active if state.clumps is None else ~state.active & (state.clumps.of < 0)
     (free,) = jnp.nonzero(empty, size=len(where), fill_value=count)
     rows = jnp.where(wanted, free[jnp.cumsum(wanted) - 1], count).astype(jnp.int32)
-    placed, changes = rows < count, {}
-    for name, new in (grains | {"active": True}).items():
-        if (old := getattr(state, name)) is not None:
-            changes[name] = old.at[rows].set(jnp.asarray(0 if new is None else new, old.dtype), mode="drop")
-    unplaced = state.unplaced + (wanted & ~placed).sum(dtype=jnp.int32)
-    return state.replace(**changes, unplaced=unplaced, stale=state.stale | placed.any()), jnp.where(
-        placed, rows, -1
+    placed = rows < count
+
+    def filled(old: Array, new: Array | int) -> Array:
+        return old.at[rows].set(jnp.asarray(new, old.dtype), mode="drop")
+
+    motion = {
+        name: jax.tree.map(filled, state._precise(name), getattr(grains, name).astype(dtype))
+        for name in ("r", "v", "omega")
+    }
+    material = 0 if grains.material is None else grains.material
+    state = state._with_precise(**motion).replace(
+        rad=filled(state.rad, grains.rad),
+        mass=filled(state.mass, grains.mass),
+        frozen=filled(state.frozen, False),
+        material=None if state.material is None else filled(state.material, material),
+        active=filled(there.present, True),
+        unplaced=state.unplaced + (wanted & ~placed).sum(dtype=jnp.int32),
+        stale=state.stale | placed.any(),
     )
+    return state, jnp.where(placed, rows, -1)
 
 
-def bond(state: State, system: System, pairs: Any = None, *, gap: float = 0.0) -> State:
-    """Bonds `pairs` of rows, (m, 2), or else all grains within `gap` of each other, in place of any bonds.
+def bond(state: State, system: System, pairs: Numbers | None = None, *, gap: float = 0.0) -> State:
+    """Joins grains by beams of `system.bond`, in place of any bonds that the state has.
 
-    Each bond is at rest as its grains now are. Under jit or grad, `pairs` must be given, and not traced.
+    Each bond is at rest as its grains now are.
+
+    Args:
+        state: the grains.
+        system: a `System` that was made with `bond=`.
+        pairs: (m, 2) the rows to join; by default all that are within `gap` of each other. Under `jit` or
+            `grad` it must be given, and not be traced.
+        gap: between the surfaces of two grains, in m.
+
+    Returns:
+        The state, with its `bonds`.
     """
     if system.bond is None:
         raise ValueError("the system has no material for bonds; give make_system bond=particles.Bond(...)")
     check_fit(state, system)
-    count, now = (
-        len(state.r),
-        prescribed_motion.present(prescribed_motion.prepared(system, state.clock), state.clock),
-    )
     checks.on_host("bond, for `pairs`,", pairs)
-    pairs = _close_pairs(state, now, gap) if pairs is None else _checked_pairs(pairs, count)
-    if not len(pairs):
+    box = _box_of(state, system)
+    rows = _close_pairs(state, box, gap) if pairs is None else _checked_pairs(pairs, len(state.r))
+    if not len(rows):
         raise ValueError("there are no pairs to bond; give some, or a larger gap")
-    offset = jax.vmap(periodic_box.rij, (0, 0, None))(state.r[pairs[:, 0]], state.r[pairs[:, 1]], now)
-    length = jnp.linalg.norm(offset, axis=1)
-    checks.require("the length of bonds", length, *checks.POSITIVE)
-    rest = jnp.zeros_like(offset), jnp.zeros((len(pairs), *state.omega.shape[1:]), offset.dtype)
+    length = _distances(state, rows, box)
+    checks.require("the length of bonds", length.high, *checks.POSITIVE)
     joints = Bonds(
-        jnp.asarray(pairs, jnp.int32),
-        jnp.ones(len(pairs), bool),
-        length,
-        *rest,
-        kernels.grouped(pairs.ravel(), count),
-    )  # type: ignore[call-arg]
-    state = state.replace(bonds=joints, stale=jnp.ones((), bool))
+        pairs=jnp.asarray(rows, jnp.int32),
+        intact=jnp.ones(len(rows), bool),
+        length=length.high,
+        sheared=jnp.zeros((len(rows), *state.r.shape[1:]), state.r.dtype),
+        turned=jnp.zeros((len(rows), *state.omega.shape[1:]), state.r.dtype),
+        ends=kernels.grouped(rows.ravel(), len(state.r)),
+    )
+    state = state.replace(bonds=joints._with_precise(length=length)._completed(), stale=jnp.ones((), bool))
     warn_of_long_steps(state, system)
     return state
 
 
-def _checked_pairs(pairs: Any, count: int) -> np.ndarray:
-    pairs = np.asarray(pairs, float)
+@jax.jit
+def _box_of(state: State, system: System) -> PeriodicBox:
+    return instant_of(state, system).box
+
+
+def _distance(pair: Array, r: Twofold, box: PeriodicBox) -> Twofold:
+    return axis_of(row(r, pair[0]), row(r, pair[1]), box)[1]
+
+
+_measure = builtin_kernel(_distance, (0, None, None))
+
+
+def _distances(state: State, pairs: np.ndarray, box: PeriodicBox) -> Twofold:
+    return _measure(jnp.asarray(pairs, jnp.int32), state._precise("r").astype(state.r.dtype), box)
+
+
+def _checked_pairs(given: Numbers, count: int) -> np.ndarray:
+    checks.require_real("pairs", given)
+    pairs = np.asarray(given, float)
     checks.require_shape("pairs", pairs, (*pairs.shape[:1], 2), "each bond joins two rows")
     checks.require(
         "pairs", pairs, lambda x: (x % 1 == 0) & (x >= 0) & (x < count), f"a row, from 0 to {count - 1}"
@@ -156,27 +231,31 @@ def _checked_pairs(pairs: Any, count: int) -> np.ndarray:
     return np.unique(np.sort(pairs.astype(np.int64), axis=1), axis=0)
 
 
-def _close_pairs(state: State, system: System, gap: float) -> np.ndarray:
+def _close_pairs(state: State, box: PeriodicBox, gap: float) -> np.ndarray:
     from scipy.spatial import KDTree  # JAX depends on SciPy, but does not load this part
 
-    checks.on_host("bond, unless it is given `pairs`,", state.r, state.rad, system.box_length, gap)
+    checks.on_host("bond, unless it is given `pairs`,", state.r, state.rad, box, gap)
+    checks.require_real("gap", gap)
     checks.require("gap", float(gap), *checks.NOT_NEGATIVE)
-    r, rad, period = (
-        np.asarray(x, float)
-        for x in (periodic_box.upright(state.r, system), state.rad, periodic_box.period(system))
-    )
-    r = np.where(
-        period > 0, r % np.where(period > 0, period, 1) % np.where(period > 0, period, 1), r - r.min(0)
-    )
-    gap += 8 * np.finfo(state.r.dtype).eps * float(jnp.abs(state.r).max())  # a lattice's grains just touch
-    reach = (2 * rad.max() + gap) * (1 + abs(float(periodic_box.slope(system))))
-    tree = KDTree(r, boxsize=np.where(period > 0, period, r.max(0) + 2 * reach))
-    i, j = tree.query_pairs(reach, output_type="ndarray").T
-    offset = np.asarray(jax.vmap(periodic_box.rij, (0, 0, None))(state.r[i], state.r[j], system))
-    close = np.linalg.norm(offset, axis=1) <= rad[i] + rad[j] + gap
+    r, rad = state._precise("r").on_host(), np.asarray(state.rad, float)
+    # A lattice's grains just touch, as far as the digits go that their positions came with.
+    has_more_digits = (r != np.asarray(state.r)).any()
+    scale = np.ptp(r, axis=0).max() + rad.max() if has_more_digits else np.abs(r).max()
+    gap = gap + 8 * np.finfo(state.r.dtype).eps * scale
+
+    slope = float(box.slope)
+    reach = (2 * rad.max() + gap) * (1 + abs(slope))
+    r[:, 0] -= slope * r[:, 1]  # now the images lie on a rectangular lattice
+    r -= r.min(0)
+    size = np.where(box.periodic, box.length.on_host(), r.max(0) + 2 * reach)
+    pairs = KDTree(r % size % size, boxsize=size).query_pairs(reach, output_type="ndarray")
+    if not len(pairs):
+        return pairs
+    i, j = pairs.T
+    close = _distances(state, pairs, box).on_host() <= rad[i] + rad[j] + gap
     if state.active is not None:
         close &= np.asarray(state.active)[i] & np.asarray(state.active)[j]
     if state.clumps is not None:
         of = np.asarray(state.clumps.of)
         close &= (of[i] < 0) | (of[i] != of[j])
-    return np.unique(np.stack([i, j], 1)[close], axis=0)
+    return np.unique(pairs[close], axis=0)

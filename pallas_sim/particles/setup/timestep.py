@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from pallas_sim.geometry.vectors import spin_shape
 from pallas_sim.particles import checks
@@ -38,13 +39,22 @@ def suggest_dt(
 ) -> float:
     """A time step that resolves the scene's briefest contact, or its stiffest bond.
 
+    It reads values on the host, so call it outside `jit`.
+
     Args:
-        speed: of the fastest impact; by default from the grains' speeds, their fall, the walls and the bath.
+        state: the grains.
+        system: their `System`. Its own `dt` plays no part.
+        speed: of the fastest impact, in m/s; by default from the grains' speeds, their fall, the walls and
+            the bath.
         steps: per contact; by default 30, or as many more as keep the restitution within 1%.
+
+    Returns:
+        The time step, in s.
     """
     checks.on_host("suggest_dt", state, system)
     for name, value in (("speed", speed), ("steps", steps)):
-        checks.require(name, 1.0 if value is None else float(value), *checks.POSITIVE)
+        if value is not None:
+            checks.require_positive_number(name, value)
     grains, system = _on_host(state, system)
     if not len(grains.rad):
         raise ValueError(
@@ -64,9 +74,8 @@ def warn_of_long_steps(state: State, system: System) -> None:
     if not len(grains.rad):
         return
     duration, damping = _contact(grains, system, _impact_speed(grains, system))
-    duration = min(
-        duration / max(1, damping / 3), _bond_duration(state, system)
-    )  # a dashpot can be the faster
+    duration /= max(1, damping / 3)  # a dashpot can be faster than the spring
+    duration = min(duration, _bond_duration(state, system))
     if duration < _TOO_FEW * system.dt:
         warnings.warn(
             f"dt is {system.dt:.3g}, too large for the stiffness: the briefest contact lasts {duration:.3g}, "
@@ -74,6 +83,12 @@ def warn_of_long_steps(state: State, system: System) -> None:
             f"dt={duration / _STEPS:.2g} or less, as particles.suggest_dt advises, or a softer law",
             stacklevel=3,
         )
+
+
+def impact_speed(state: State, system: System) -> float:
+    """Of the fastest impact that is to be expected; zero if no grain can move."""
+    grains, system = _on_host(state, system)
+    return _impact_speed(grains, system) if len(grains.rad) else 0.0
 
 
 def _on_host(state: State, system: System) -> tuple[_Grains, Any]:
@@ -98,9 +113,8 @@ def _impact_speed(grains: _Grains, system: Any) -> float:
     fall = np.ptp(np.concatenate([grains.r, box]), axis=0) @ np.abs(system.gravity)
     heat = 0 if system.thermostat is None else 9 * system.thermostat.temperature / grains.mass.min()
     spread = grains.v.copy()
-    spread[:, 0] -= (
-        0 if system.shear_rate is None else system.shear_rate * (grains.r[:, 1] - box[:, 1].mean())
-    )
+    if system.shear_rate is not None:
+        spread[:, 0] -= system.shear_rate * (grains.r[:, 1] - box[:, 1].mean())
     speed = 2 * np.sqrt((spread**2).sum(1).max() + heat) + np.sqrt(2 * fall)
     rates = [np.abs(rate).max() for rate in (system.shear_rate, system.strain_rate) if rate is not None]
     sweeps = [
@@ -141,15 +155,26 @@ def _contact(grains: _Grains, system: Any, speed: float) -> tuple[float, float]:
     return min(_probed(law, rad[k], mass[k], speed, system) for k in {rad.argmin(), mass.argmin()}), 0.0
 
 
-def _probed(law: Any, rad: float, mass: float, speed: float, system: Any) -> float:
+def _probed(law: Any, rad: float, mass: float, speed: float, system: System) -> float:
     """For a user's law: half the period of its stiffest slope, up to the overlap that stops the impact."""
     dim, overlaps = len(system.periodic), 2 * rad * np.geomspace(1e-5, 1, 200)
     normal, dtype = jnp.eye(dim)[0], jnp.result_type(float)
 
-    def push(overlap: Any) -> Any:
-        zero, history = 0 * overlap, jnp.zeros(history_size(law, dim, dtype) or dim)
-        motion = normal, overlap, zero, 0 * normal, zero + rad, zero + mass, history, zero
-        return respond(law, Contact(*motion, 4 * rad - overlap, jnp.zeros(spin_shape(dim)))).force[0]
+    def push(overlap: Array) -> Array:
+        zero = jnp.zeros_like(overlap)
+        contact = Contact(
+            normal=normal,
+            overlap=overlap,
+            normal_speed=zero,
+            slip=jnp.zeros_like(normal),
+            rad=zero + rad,
+            mass=zero + mass,
+            history=jnp.zeros(history_size(law, dim, dtype) or dim),
+            dt=zero,
+            distance=4 * rad - overlap,
+            spin=jnp.zeros(spin_shape(dim)),
+        )
+        return respond(law, contact).force[0]
 
     force = np.asarray(jax.jit(jax.vmap(push))(jnp.asarray(overlaps)), float)
     energy = np.cumsum(np.diff(overlaps) * (force[1:] + force[:-1]) / 2)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pallas_sim.particles import checks
+from pallas_sim.particles.digits import in_two_parts
 from pallas_sim.particles.model.types import System
 
 _SPARE = 1.01  # a default slab is so many reaches thick at least, so that rounding cannot squeeze it
@@ -16,7 +17,7 @@ def chosen_axis(axis: int | None, r: np.ndarray, system: System) -> int:
         first = int(system.shear_rate is not None)
         spread = np.ptp(r, axis=0) if len(r) else np.asarray(system.box_length)
         return first + int(spread[first:].argmax())
-    if not isinstance(axis, int | np.integer) or not 0 <= axis < dim:
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer) or not 0 <= axis < dim:
         raise ValueError(f"axis is {axis!r} but must be a whole number from 0 to {dim - 1}")
     return int(axis)
 
@@ -64,7 +65,7 @@ class Line(NamedTuple):
         return np.clip(np.maximum.accumulate(cuts - steps), 0, 1 - count * least) + steps
 
     def _given(self, edges: Any, count: int) -> np.ndarray:
-        edges = np.asarray(checks.numbers("edges", edges, float), float)
+        edges = in_two_parts("edges", edges).on_host()
         checks.require_shape("edges", edges, (count - 1,), f"so many cuts make slabs for {count} devices")
         checks.require("edges", edges, lambda x: np.diff(x, prepend=-np.inf) > 0, "above the one before it")
         cuts = (edges - self.anchor) / self.length

@@ -1,7 +1,6 @@
 """Splitting a state into slabs, and joining them again."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,17 +13,20 @@ from pallas_sim import health, kernels
 from pallas_sim.particles import checks, laws
 from pallas_sim.particles.integrate.consistency import check_fit
 from pallas_sim.particles.model import prescribed_motion
-from pallas_sim.particles.model.types import State, System, padded
-from pallas_sim.particles.neighbors import rebuild
+from pallas_sim.particles.model.neighbor_list import padded
+from pallas_sim.particles.model.types import State, System
+from pallas_sim.particles.neighbors import validity
 from pallas_sim.particles.slabs import cuts, tables
 from pallas_sim.particles.slabs.stepping import check_axis
 from pallas_sim.particles.slabs.types import Slabs, filled, no_halo, whole_tiles
+
+Gather = Callable[[Any], np.ndarray]  # from a value of this process to those of all that take part
 
 
 def split(
     state: State,
     system: System,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     *,
     axis: int | None = None,
     edges: Any = None,
@@ -35,49 +37,58 @@ def split(
     """The state in one slab for each device, for `step`, `ps.rollout` and `ps.check`. `join` undoes it.
 
     Args:
+        state: a `State` without bonds or clumps.
+        system: its `System`.
         devices: by default those of all processes, each of which must make this call.
         axis: across which to cut; by default the one along which the grains spread most.
-        edges: the cuts' positions, ascending, one fewer than the devices; by default for equal shares.
-        rows, halo: room for grains and ghosts per device, and for ghosts per face; by default ample.
+        edges: (devices - 1,) the cuts' positions in m, ascending; by default for equal shares.
+        rows: room for grains and ghosts on each device; by default ample.
+        halo: room for ghosts at each face of a slab; by default ample.
         local: each process gives only the grains of its own slabs, and the same `axis` and `edges`.
             The rows of the whole system then follow the order of the processes.
+
+    Returns:
+        The slabs, each on its device.
     """
     devices = list(jax.devices() if devices is None else devices)
-    _check(state, system, devices, local and (axis is None or edges is None))
-    r, rad = np.asarray(state.r, float), np.asarray(state.rad, float)
+    local = checks.flag("local", local)
+    _check(state, system, devices, lacks_cuts=local and (axis is None or edges is None))
+    gather = _gather if local else _alone
+    r = state._precise("r").on_host()
     active = np.ones(len(r), bool) if state.active is None else np.asarray(state.active)
     axis = cuts.chosen_axis(axis, r[active], system)
     check_axis(axis, system)
-    extent, gather = laws.extent(system.law, state.rad), _gather if local else _alone
-    counts, skin = gather(len(r)), 2 * rebuild.SKIN * gather(rad.mean()).mean()
-    largest = gather(np.asarray(rad if extent is None else extent, float)[active].max(initial=0)).max()
-    anchor, length = (float(x[axis]) for x in prescribed_motion.box(system, state.clock))
-    line = cuts.Line(anchor, length, system.periodic[axis], 2 * largest + _number(system.skin, skin))
+
+    counts = gather(len(r))
+    skin = 2 * validity.SKIN * gather(np.asarray(state.rad, float).mean()).mean()
+    line = _line(state, system, axis, active, skin, gather)
     faces = line.faces(r[active, axis], edges, len(devices))
-    # Empty rows never move, so they are dealt out evenly.
     own = [k for k, device in enumerate(devices) if device.process_index == jax.process_index()]
-    homes = np.array(own if local else range(len(devices)))
-    owner = np.where(active, line.owners(r[:, axis], faces), homes[np.arange(len(r)) % len(homes)])
-    if (foreign := ~np.isin(owner, homes)).any():
-        k = foreign.argmax()
-        raise ValueError(
-            f"r[{k}, {axis}] is {r[k, axis]:g}, in slab {owner[k]}, but this process has the slabs {own}; "
-            "with local=True, give each process the grains between its own edges"
-        )
-    held, near = gather(np.bincount(owner).max()).max(), gather(line.ghosts(r[active, axis], faces)).max()
+    owner = _owners(line.owners(r[:, axis], faces), active, own if local else range(len(devices)), r, axis)
+
+    near = gather(line.ghosts(r[active, axis], faces)).max()
+    held = gather(np.bincount(owner).max()).max()
     halo = _room("halo", halo, near, near + near // 2 + 32)
     rows = _room("rows", rows, held, whole_tiles(held + held // 4 + 2 * halo))
+
     first = counts[: jax.process_index()].sum() if local else 0
     names = jnp.arange(len(r), dtype=jnp.int32) + np.int32(first)
     state, found = _alike(state, names, gather)
-    sizes: dict[str, Any] = {"axis": axis, "count": int(counts.sum()), "has_spare": state.active is not None}
     slabs = []
     for home in own:
-        picks = np.pad(np.flatnonzero(owner == home), (0, rows), constant_values=len(r))[:rows]
-        slab = Slabs(
-            state, names, names, jnp.asarray(faces[home : home + 2]), jnp.asarray(skin), None, **sizes
+        uncut = Slabs(
+            grains=state,
+            row=names,
+            owned=names >= 0,
+            faces=jnp.asarray(faces[home : home + 2]),
+            skin=jnp.asarray(skin),
+            halo=no_halo(halo),
+            axis=axis,
+            count=int(counts.sum()),
+            has_spare=state.active is not None,
         )
-        slabs.append(jax.device_put(_cut(slab, found, np.int32(picks), halo), devices[home]))
+        picks = np.pad(np.flatnonzero(owner == home), (0, rows), constant_values=len(r))[:rows]
+        slabs.append(jax.device_put(_cut(uncut, found, np.int32(picks)), devices[home]))
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("slabs",)), jax.P("slabs"))
 
     def whole(*parts: Array) -> Array:
@@ -86,7 +97,7 @@ def split(
     return jax.tree.map(whole, *slabs)
 
 
-def _check(state: State, system: System, devices: list[Any], lacks_cuts: bool) -> None:
+def _check(state: State, system: System, devices: list[jax.Device], lacks_cuts: bool) -> None:
     if not isinstance(state, State) or not isinstance(system, System):
         raise TypeError(
             f"split takes a State and a System, not {type(state).__name__} and {type(system).__name__}"
@@ -107,6 +118,30 @@ def _check(state: State, system: System, devices: list[Any], lacks_cuts: bool) -
         raise ValueError("with local=True no process sees all grains, so give axis and edges")
 
 
+def _line(
+    state: State, system: System, axis: int, active: np.ndarray, skin: float, gather: Gather
+) -> cuts.Line:
+    extent = laws.extent(system.law, state.rad)
+    largest = gather(np.asarray(state.rad if extent is None else extent, float)[active].max(initial=0)).max()
+    anchor, length = prescribed_motion.box_on_host(system, state.clock)
+    reach = 2 * largest + (skin if system.skin is None else float(system.skin))
+    return cuts.Line(anchor=anchor[axis], length=length[axis], periodic=system.periodic[axis], reach=reach)
+
+
+def _owners(
+    by_place: np.ndarray, active: np.ndarray, homes: Sequence[int], r: np.ndarray, axis: int
+) -> np.ndarray:
+    """The slab of each row. Empty rows never move, so they are dealt out evenly."""
+    owner = np.where(active, by_place, np.array(homes)[np.arange(len(r)) % len(homes)])
+    if (foreign := ~np.isin(owner, homes)).any():
+        k = foreign.argmax()
+        raise ValueError(
+            f"r[{k}, {axis}] is {r[k, axis]:g}, in slab {owner[k]}, but this process has the slabs {homes}; "
+            "with local=True, give each process the grains between its own edges"
+        )
+    return owner
+
+
 def _alone(value: Any) -> np.ndarray:
     return np.array([value])
 
@@ -114,10 +149,6 @@ def _alone(value: Any) -> np.ndarray:
 def _gather(value: Any) -> np.ndarray:
     """The value of each process."""
     return multihost_utils.process_allgather(np.array(value))
-
-
-def _number(given: Any, otherwise: float) -> float:
-    return otherwise if given is None else float(given)
 
 
 def _room(name: str, asked: int | None, needed: int, ample: int) -> int:
@@ -129,26 +160,33 @@ def _room(name: str, asked: int | None, needed: int, ample: int) -> int:
     return int(asked)
 
 
-def _alike(state: State, names: Array, gather: Any) -> tuple[State, tables.Tables]:
+def _alike(state: State, names: Array, gather: Gather) -> tuple[State, tables.Tables]:
     """The state and its tables, with the same static sizes in every process."""
     found = jax.jit(tables.tabled)(state, names, True)
     assert found.links is not None and state.neighbors is not None
-    links = padded(found.links, ("index", "history"), int(gather(found.links.index.shape[1]).max()))
+    links = padded(found.links, int(gather(found.links.index.shape[1]).max()))
     if links.faces:
         room = int(gather(links.faces.index.shape[1]).max())
-        links = links.replace(faces=padded(links.faces, ("index", "normal", "history"), room))
+        links = links.replace(faces=padded(links.faces, room))
     known = state.neighbors.replace(levels=int(gather(state.neighbors.levels).max()))
     return state.replace(neighbors=known), found.replace(links=links)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _cut(whole: Slabs, found: tables.Tables, picks: Array, halo: int) -> Slabs:
-    slab = filled(whole.replace(halo=no_halo(halo)), found, whole.row, picks, whole.row >= 0)
+@jax.jit
+def _cut(uncut: Slabs, found: tables.Tables, picks: Array) -> Slabs:
+    slab = filled(uncut, found, uncut.row, picks, uncut.owned)
     return jax.tree.map(lambda x: x[None], slab)
 
 
 def join(slabs: Slabs) -> State:
-    """The whole state, or frames, in the rows given to `split`. Each process gets it, and all must call."""
+    """Undoes `split`. Each process gets the whole, and all must make this call.
+
+    Args:
+        slabs: what `split` or a step has returned, or the frames of a rollout of those.
+
+    Returns:
+        The whole state, or frames, with each grain in the row that it had before `split`.
+    """
     if not isinstance(slabs, Slabs):
         raise TypeError(f"join takes the result of split, not {type(slabs).__name__}")
     if not kernels.is_tracing():
@@ -162,7 +200,7 @@ def join(slabs: Slabs) -> State:
 def _joined(slabs: Slabs) -> State:
     if slabs.row.ndim > 2:
         return jax.vmap(_joined)(slabs)
-    listed = slabs.halo and slabs.halo.listed
+    listed = slabs.halo.listed if slabs.halo else None
     found = jax.vmap(tables.tabled)(slabs.grains, slabs.row, listed)
     found = jax.tree.map(lambda x: x.reshape(slabs.row.size, *x.shape[2:]), found)
     targets, places = jnp.where(slabs.owned, slabs.row, slabs.count).ravel(), jnp.arange(slabs.row.size)

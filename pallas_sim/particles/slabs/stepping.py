@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,30 +12,81 @@ from jax import Array, lax
 from pallas_sim.kernels import Packed, builtin_kernel
 from pallas_sim.loops import rarely
 from pallas_sim.particles import laws
-from pallas_sim.particles.forces.contacts import ABSENT, Grain
-from pallas_sim.particles.integrate import verlet
+from pallas_sim.particles.forces.grains import ABSENT, LAYOUT, Stored
+from pallas_sim.particles.integrate import slots, verlet
 from pallas_sim.particles.integrate.consistency import check_fit
-from pallas_sim.particles.model.types import System
+from pallas_sim.particles.integrate.slots import Work
+from pallas_sim.particles.model.neighbor_list import Neighbors
+from pallas_sim.particles.model.periodic_box import PeriodicBox
+from pallas_sim.particles.model.prescribed_motion import Instant
+from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.neighbors import rebuild
 from pallas_sim.particles.slabs import exchange, tables
+from pallas_sim.particles.slabs.exchange import Holdings, Place
 from pallas_sim.particles.slabs.types import Halo, Slabs, on_each
 from pallas_sim.pytree import Struct
 
-_MOVING = ("r", "v", "a", "omega", "alpha")  # these live in slots during a call
+_MOVING = ("r", "v", "a", "omega", "alpha", "_low")  # these live in slots during a call
 
 
 class _Part(Struct):
-    work: verlet.Work
+    work: Work
+    rows: dict[str, Array]  # the other columns of the state, with "row" and "owned"
+    halo: Halo
+
+
+class _Listed(NamedTuple):
+    """What a rebuild changes."""
+
+    grains: Stored
+    neighbors: Neighbors
     rows: dict[str, Array]
     halo: Halo
 
 
-def _emptied(grain: Any, active: Array) -> Grain:
-    still = {name: jnp.where(active, getattr(grain, name), 0) for name in ("v", "omega", "inverse_mass")}
-    return grain.replace(**still, group=jnp.where(active, grain.group, ABSENT))
+def _advance(part: _Part, shared: tuple[Instant, Place], dt: Array) -> _Part:
+    start, place = shared
+    work, now = verlet.move_boundaries(part.work, start, dt)
+    work, outdated = verlet.kick_and_drift(work, now)
+    part = _update_neighbors(part.replace(work=work), now, place, _anywhere(outdated, place.ring))
+    work = verlet.evaluate_forces(part.work, now)
+    rates = exchange.with_ghost_rates(work.rates, work.neighbors.slot, part.halo, place.ring)
+    return part.replace(work=work.replace(rates=rates, names=None))
 
 
-_empty = builtin_kernel(_emptied, out_layout="records", donate=0)
+def _update_neighbors(part: _Part, now: Instant, place: Place, outdated: Array) -> _Part:
+    work = part.work
+    listed = _Listed(grains=work.grains, neighbors=work.neighbors, rows=part.rows, halo=part.halo)
+    listed = rarely(outdated, _rebuilt, listed, place, now)
+    work = work.replace(grains=listed.grains, neighbors=listed.neighbors)
+    if work.mass is not None:
+        work = work.replace(mass=listed.rows["mass"].astype(work.mass.dtype), names=listed.rows["row"])
+    return _Part(work=work, rows=listed.rows, halo=listed.halo)
+
+
+def _rebuilt(old: _Listed, place: Place, now: Instant) -> _Listed:
+    """Grains pass to the slabs that they have entered, ghosts are chosen anew, and then the list is built."""
+    known = old.neighbors
+    links = _named(known.links, old.rows["row"][known.order], old.halo.listed)
+    held = Holdings(rows=old.rows, grains=old.grains, links=links, slot=known.slot)
+    held, halo = exchange.migrated(held, old.halo, place, now.box)
+    known = known.replace(links=held.links)
+    held, halo = exchange.with_ghosts(held.replace(links=None), halo, place, now.box)
+    grains = _empty(held.grains, held.rows["active"][known.order], now.box)
+    grains, known = rebuild.rebuild(grains, known, now, held.rows["row"])
+    halo = halo.replace(listed=jnp.ones((), bool))
+    return _Listed(grains=grains, neighbors=known, rows=held.rows, halo=halo)
+
+
+def _emptied(own: Stored, active: Array, box: PeriodicBox) -> Stored:
+    grain = own.grain
+    still = {name: getattr(grain, name) for name in ("v", "v_low", "omega", "omega_low", "inverse_mass")}
+    still = jax.tree.map(lambda x: jnp.where(active, x, 0), still)
+    assert grain.group is not None
+    return Stored.of(grain.replace(**still, group=jnp.where(active, grain.group, ABSENT)), box)
+
+
+_empty = builtin_kernel(_emptied, (0, 0, None), out_layout=LAYOUT, donate=0)
 
 
 def _named(links: Packed, names: Array, listed: Array) -> Packed:
@@ -45,48 +96,32 @@ def _named(links: Packed, names: Array, listed: Array) -> Packed:
     return links.replace(data=jax.tree.leaves(stored.replace(index=index)))
 
 
-def _rebuilt(carry: Any, place: exchange.Place, system: System) -> Any:
-    grains, known, rows, halo = carry
-    links = _named(known.links, rows["row"][known.order], halo.listed)
-    held, halo = exchange.migrated(exchange.Holdings(rows, (grains, links), known.slot), halo, place, system)
-    grains, links = held.packed
-    held, halo = exchange.with_ghosts(held.replace(packed=(grains,)), halo, place, system)
-    grains = _empty(held.packed[0], held.rows["active"][known.order])
-    grains, known = rebuild.rebuild(grains, known.replace(links=links), system, held.rows["row"])
-    return grains, known, held.rows, halo.replace(listed=jnp.ones((), bool))
-
-
-def _advance(part: _Part, shared: tuple[System, exchange.Place], dt: Array) -> _Part:
-    system, place = shared
-    work, now, outdated = verlet.drifted(part.work, system, dt)
-    carry = work.grains, work.neighbors, part.rows, part.halo
-    grains, known, rows, halo = rarely(_anywhere(outdated, place.ring), _rebuilt, carry, place, now)
-    work = work.replace(grains=grains, neighbors=known)
-    if work.mass is not None:
-        work = work.replace(mass=rows["mass"].astype(work.mass.dtype), names=rows["row"])
-    work = verlet.loaded(work, now, system.dt)
-    rates = exchange.with_ghost_rates(work.rates, known.slot, halo, place.ring)
-    return _Part(work.replace(rates=rates, names=None), rows, halo)
-
-
 def _anywhere(flag: Array, ring: str) -> Array:
     return lax.pmax(flag.astype(jnp.int32), ring) > 0
+
+
+def _reach(state: State, start: Instant, ring: str) -> Array:
+    """The greatest distance between two neighbours, on any device."""
+    assert state.active is not None and start.skin is not None
+    extent = laws.extent(start.law, state.rad)
+    largest = jnp.where(state.active, state.rad if extent is None else extent, 0).max()
+    return 2 * lax.pmax(lax.stop_gradient(largest), ring) + start.skin
 
 
 def _one_slab(loop: Callable[..., Any], slab: Slabs, system: System, ring: str) -> Slabs:
     state = slab.grains
     check_fit(state, system)
-    assert slab.halo is not None and state.active is not None
-    system = dataclasses.replace(system, skin=slab.skin if system.skin is None else system.skin)  # type: ignore[type-var]
-    work, system = verlet.enter(state, system)
-    extent = laws.extent(system.law, state.rad)
-    largest = lax.stop_gradient(jnp.where(state.active, state.rad if extent is None else extent, 0).max())
-    reach = 2 * lax.pmax(largest, ring) + system.skin
-    place = lax.stop_gradient(exchange.Place(slab.faces, reach, slab.axis, ring))
+    assert slab.halo is not None
+    if system.skin is None:
+        system = dataclasses.replace(system, skin=slab.skin)  # type: ignore[type-var]
+    work, start = slots.enter(state, system, ring)
+    place = lax.stop_gradient(
+        Place(faces=slab.faces, reach=_reach(state, start, ring), axis=slab.axis, ring=ring)
+    )
     rows = {name: x for name, x in tables.columns(state).items() if name not in _MOVING}
-    part = _Part(work, rows | {"row": slab.row, "owned": slab.owned}, slab.halo)
-    part = loop(_advance, part, (system, place), system.dt, _anywhere(state.stale, ring))
-    state = verlet.leave(part.work, state.replace(**{name: part.rows[name] for name in rows}), system)
+    part = _Part(work=work, rows=rows | {"row": slab.row, "owned": slab.owned}, halo=slab.halo)
+    part = loop(_advance, part, (start, place), start.dt, _anywhere(state.stale, ring))
+    state = slots.leave(part.work, state.replace(**{name: part.rows[name] for name in rows}), start)
     return slab.replace(grains=state, row=part.rows["row"], owned=part.rows["owned"], halo=part.halo)
 
 

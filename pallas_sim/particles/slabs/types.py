@@ -1,7 +1,7 @@
 """The state of a system that is split into slabs. Every leaf leads with one entry for each device."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,12 @@ from jax import Array
 
 from pallas_sim.health import Buffer, Monitored, on_host
 from pallas_sim.kernels import TILE
-from pallas_sim.particles.model.types import State, with_margin
+from pallas_sim.particles.model.neighbor_list import with_margin
+from pallas_sim.particles.model.types import State
 from pallas_sim.particles.slabs import tables
 from pallas_sim.pytree import Struct, static
 
+S = TypeVar("S", bound="Slabs")
 NOWHERE = np.int32(2**30)  # a row beyond any table: reading it gives some row, and writing it nothing
 
 
@@ -31,20 +33,34 @@ class Halo(Struct):
 
 def no_halo(size: int) -> Halo:
     none, zero, false = jnp.full((2, size), NOWHERE), jnp.int32(0), jnp.zeros((), bool)
-    return Halo(none, none, false, zero, zero, false, false)
+    return Halo(
+        sent=none, kept=none, listed=false, needed=zero, rows_needed=zero, squeezed=false, skipped=false
+    )
 
 
 class Slabs(Struct, Monitored):
-    """Grains spread over devices by `split`. A grain's row changes when it crosses to another slab."""
+    """Grains spread over devices by `split`. A grain's row changes when it crosses to another slab.
 
-    grains: State  # (devices, rows, ...) own grains, ghosts and empty rows
-    row: Array  # (devices, rows) each one's row in the whole system, or -1
-    owned: Array  # (devices, rows) bool: true for each grain on exactly one device
-    faces: Array  # (devices, 2) where each slab starts and ends, in fractions of the box
+    Attributes:
+        grains: a `State` whose arrays lead with (devices, rows): own grains, ghosts and empty rows.
+        row: (devices, rows) each one's row in the whole system, or -1.
+        owned: (devices, rows) true for each grain on exactly one device.
+        faces: (devices, 2) where each slab starts and ends, in fractions of the box.
+        skin: Internal.
+        halo: Internal.
+        axis: across which the box is cut.
+        count: the number of rows in the whole system.
+        has_spare: Internal.
+    """
+
+    grains: State
+    row: Array
+    owned: Array
+    faces: Array
     skin: Array  # (devices,) for a system that sets none; the same on all
     halo: Halo | None  # None in the frames of a rollout
     axis: int = static()
-    count: int = static()  # of rows in the whole system
+    count: int = static()
     has_spare: bool = static()  # whether the whole state has `active`
 
     def _headline(self) -> str:
@@ -82,6 +98,9 @@ class Slabs(Struct, Monitored):
         }
         return [problem for problem, flags in problems.items() if on_host(flags).any()]
 
+    def _must_be_finite(self) -> Self:
+        return self.replace(grains=self.grains._must_be_finite())
+
     def _frame(self) -> Self:
         return self.replace(grains=self.grains._frame(), halo=None)
 
@@ -90,7 +109,7 @@ def whole_tiles(rows: int) -> int:
     return -(-rows // TILE) * TILE
 
 
-def filled(slab: Any, found: tables.Tables, names: Array, picks: Any, wanted: Array) -> Any:
+def filled(slab: S, found: tables.Tables, names: Array, picks: Array | np.ndarray, wanted: Array) -> S:
     """One slab, with the rows `picks` of some tables. Those not `wanted`, or beyond the end, are empty."""
     inside = jnp.minimum(picks, len(names) - 1)
     owned, found = (picks == inside) & wanted[inside], found.at(inside)

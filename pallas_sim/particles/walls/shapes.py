@@ -3,35 +3,55 @@
 import dataclasses
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from pallas_sim.geometry import twofold
+from pallas_sim.geometry.twofold import Twofold, exactly
 from pallas_sim.geometry.vectors import perpendicular, spin_shape, unit_or
 from pallas_sim.particles import checks
+from pallas_sim.particles.digits import Lows, Precise, in_two_parts
 from pallas_sim.pytree import Struct, static
 
 
 class Part(NamedTuple):
-    """A surface with one point nearest to any grain. `surfaces.py` gives the meaning for each kind."""
+    """A surface with one point nearest to any grain. `geometry/distances.py` gives each kind's meaning."""
 
     kind: str
-    point: Array  # (d,)
-    axes: list[Array]  # unit vectors
-    size: list[Array]
+    point: Twofold  # (d,)
+    axes: list[Twofold]  # each (d,), of any length
+    size: list[Twofold]
 
 
-class Wall(Struct):
+class Wall(Struct, Precise):
     """A wall is infinitely heavy. It starts where it is described, and moves as the state's time passes."""
 
-    velocity: Any = dataclasses.field(default=None, kw_only=True)  # (d,) of the pivot
-    omega: Any = dataclasses.field(default=None, kw_only=True)  # (3,), or a number in 2D; about the pivot
-    pivot: Any = dataclasses.field(default=None, kw_only=True)  # (d,) it turns about this; torques too
+    velocity: Any = dataclasses.field(default=None, kw_only=True)
+    omega: Any = dataclasses.field(default=None, kw_only=True)
+    pivot: Any = dataclasses.field(default=None, kw_only=True)
     material: int = static(default=0, kw_only=True)
+    _low: Lows | None = dataclasses.field(default=None, kw_only=True)
 
-    def _center(self) -> Array:
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        changed = super().replace(**changes)
+        if self._low is None:  # its numbers are still as they were given
+            return changed
+        names = [name for name in changes if name in self._numbers() and name != "faces"]
+        return changed._with_precise(
+            **{
+                name: None if changes[name] is None else self._succeeding(name, changes[name])
+                for name in names
+            }
+        )
+
+    def _center(self) -> Twofold:
         """The pivot, if none is given."""
-        return self.point  # type: ignore[attr-defined]
+        return self._precise("point")
+
+    def _pivot(self) -> Twofold:
+        return self._center() if self.pivot is None else self._precise("pivot")
 
     def _parts(self) -> list[Part]:
         return []
@@ -46,78 +66,133 @@ class Wall(Struct):
 
     def _numbers(self) -> dict[str, Any]:
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        return {f.name: getattr(self, f.name) for f in fields if not f.metadata.get("static")}
+        names = [field.name for field in fields if not field.metadata.get("static") and field.name != "_low"]
+        return {name: getattr(self, name) for name in names}
+
+    def _precise_fields(self) -> tuple[str, ...]:
+        return tuple(name for name, x in self._numbers().items() if x is not None and name != "faces")
 
     def _as_arrays(self) -> Self:
-        given = {name: x for name, x in self._numbers().items() if x is not None}
-        kinds = {name: jnp.int32 if name == "faces" else float for name in given}
-        return self.replace(**{name: checks.numbers(name, x, kinds[name]) for name, x in given.items()})
+        numbers = {}
+        for name in self._precise_fields():
+            given = self._precise(name)
+            checks.require_not_flags(name, given.high)
+            numbers[name] = in_two_parts(name, given.high if given.low is None else given)
+        return self._with_precise(**numbers)
+
+    def _constant(self, value: Any) -> Twofold:
+        return exactly(jnp.asarray(value, getattr(self, self._precise_fields()[0]).dtype))
 
 
-def _direction(x: Array) -> Array:
-    return unit_or(x, 0)[0]
+def _axis_and_another(axis: Twofold) -> list[Twofold]:
+    """In 3D the second serves only for a point on the first, so it needs no low part."""
+    if len(axis.high) == 2:
+        return [axis, twofold.stack([axis[1], -axis[0]])]
+    return [axis, exactly(perpendicular(unit_or(axis.high, 0)[0]))]
 
 
 class Plane(Wall):
-    """A wall that fills the half-space behind it."""
+    """A flat wall that fills the half-space behind it. In 2D it is a line.
 
-    point: Any  # (d,) on the wall
-    normal: Any  # (d,) towards the grains; of any length
+    Attributes:
+        point: (dim,) any point of the wall, in m.
+        normal: (dim,) points from the wall towards the grains; of any length.
+        velocity: (dim,) of the pivot, in m/s.
+        omega: (3,), or a number in 2D: the angular velocity about the pivot, in rad/s.
+        pivot: (dim,) the point that the wall turns about and that torques refer to, in m; `point` by default.
+        material: the wall's index into the law's parameters.
+    """
+
+    point: Any
+    normal: Any
 
     def _parts(self) -> list[Part]:
-        return [Part("plane", self.point, [_direction(self.normal)], [])]
+        return [Part("plane", point=self._center(), axes=[self._precise("normal")], size=[self._constant(0)])]
 
     def _check_values(self, name: str) -> None:
         checks.require_direction(f"{name}.normal", self.normal, "from the wall towards the grains")
 
 
 class Box(Wall):
-    """A box between two corners: a closed container or, with `inside=False`, a solid obstacle."""
+    """A box between two corners: a closed container or, with `inside=False`, a solid obstacle.
 
-    lower: Any  # (d,)
-    upper: Any  # (d,)
-    inside: bool = static(default=True)  # where the grains are
+    Attributes:
+        lower: (dim,) the corner with the least coordinates, in m.
+        upper: (dim,) the opposite corner, in m.
+        inside: whether the grains are inside the box.
+        velocity: (dim,) of the pivot, in m/s.
+        omega: (3,), or a number in 2D: the angular velocity about the pivot, in rad/s.
+        pivot: (dim,) the point that the wall turns about and that torques refer to, in m; by default the
+            middle of the box.
+        material: the wall's index into the law's parameters.
+    """
 
-    def _center(self) -> Array:
-        return (self.lower + self.upper) / 2
+    lower: Any
+    upper: Any
+    inside: bool = static(default=True)
+
+    def _center(self) -> Twofold:
+        return (self._precise("lower") + self._precise("upper")).scaled(0.5)
 
     def _parts(self) -> list[Part]:
-        axes = list(jnp.eye(len(self.lower), dtype=self.lower.dtype))
+        lower, upper = self._precise("lower"), self._precise("upper")
+        axes = list(self._constant(np.eye(len(self.lower))))
         if not self.inside:
-            return [Part("block", self._center(), axes, list((self.upper - self.lower) / 2))]
-        sides = [(self.lower, axis) for axis in axes] + [(self.upper, -axis) for axis in axes]
-        return [Part("plane", corner, [normal], []) for corner, normal in sides]
+            return [Part("block", point=self._center(), axes=axes, size=list((upper - lower).scaled(0.5)))]
+        sides = [(lower, axis) for axis in axes] + [(upper, -axis) for axis in axes]
+        return [
+            Part("plane", point=corner, axes=[normal], size=[self._constant(0)]) for corner, normal in sides
+        ]
 
     def _check_values(self, name: str) -> None:
-        checks.require(f"({name}.upper - {name}.lower)", self.upper - self.lower, *checks.POSITIVE)
+        checks.flag(f"{name}.inside", self.inside)
+        sides = self._precise("upper") - self._precise("lower")
+        checks.require(f"({name}.upper - {name}.lower)", sides.high, *checks.POSITIVE)
 
 
 class Cylinder(Wall):
-    """A drum or, with `inside=False`, a solid rod. In 2D it is a circle, without an axis or a length."""
+    """A drum or, with `inside=False`, a solid rod. In 2D it is a circle, without an axis or a length.
 
-    point: Any  # (d,) its centre
+    Attributes:
+        point: (dim,) its centre, in m.
+        radius: in m.
+        axis: (3,) its direction, of any length; z by default.
+        length: between its two flat ends, in m. Without it, the cylinder is endless.
+        inside: whether the grains are inside the cylinder.
+        velocity: (dim,) of the pivot, in m/s.
+        omega: (3,), or a number in 2D: the angular velocity about the pivot, in rad/s.
+        pivot: (dim,) the point that the wall turns about and that torques refer to, in m; `point` by default.
+        material: the wall's index into the law's parameters.
+    """
+
+    point: Any
     radius: Any
-    axis: Any = None  # (3,) z by default
-    length: Any = None  # between its flat ends; without it, the cylinder is endless
-    inside: bool = static(default=True)  # where the grains are
+    axis: Any = None
+    length: Any = None
+    inside: bool = static(default=True)
 
     def _parts(self) -> list[Part]:
-        upwards = jnp.asarray([0, 0, 1][: len(self.point)], self.point.dtype)  # a circle's axis is zero
-        axis = upwards if self.axis is None else _direction(self.axis)
-        axes = [axis, perpendicular(axis) if len(axis) == 3 else jnp.eye(2, dtype=axis.dtype)[0]]
-        if not self.inside and self.length is not None:
-            return [Part("rod", self.point, axes, [self.radius, self.length / 2])]
-        side = Part(
-            "tube", self.point, axes, [self.radius, jnp.full_like(self.radius, -1 if self.inside else 1)]
-        )
-        ends = () if self.length is None else (axis, -axis)
-        return [side, *(Part("plane", self.point - self.length / 2 * end, [end], []) for end in ends)]
+        center, radius = self._center(), self._precise("radius")
+        if len(self.point) == 2:
+            axes = list(self._constant([[0, 0], [1, 0]]))  # a circle's axis has no part in its plane
+        else:
+            axes = _axis_and_another(
+                self._constant([0, 0, 1]) if self.axis is None else self._precise("axis")
+            )
+        side = Part("tube", point=center, axes=axes, size=[radius, self._constant(-1 if self.inside else 1)])
+        if self.length is None:
+            return [side]
+        half = self._precise("length").scaled(0.5)
+        if not self.inside:
+            return [Part("rod", point=center, axes=axes, size=[radius, half])]
+        return [side, *(Part("plane", point=center, axes=[end], size=[half]) for end in (axes[0], -axes[0]))]
 
     def _check_values(self, name: str) -> None:
         if len(self.point) == 2 and not (self.axis is None and self.length is None):
             raise ValueError(
                 f"{name} is a circle in 2D, so leave out its axis and length; a Cone makes a channel"
             )
+        checks.flag(f"{name}.inside", self.inside)
         checks.require(f"{name}.radius", self.radius, *checks.POSITIVE)
         checks.require(f"{name}.length", 1 if self.length is None else self.length, *checks.POSITIVE)
         checks.require_direction(f"{name}.axis", self.axis, "along the cylinder")
@@ -127,20 +202,35 @@ class Cone(Wall):
     """A thin shell between two circles, open at both ends, that grains touch from either side.
 
     Equal radii make a pipe, and a length of zero a plate with a hole. In 2D it is two line segments.
+
+    Attributes:
+        point: (dim,) the centre of the first circle, in m.
+        axis: (dim,) points towards the second circle; of any length.
+        length: from one circle to the other, in m.
+        radius: of the first circle, in m.
+        end_radius: of the second circle, in m.
+        velocity: (dim,) of the pivot, in m/s.
+        omega: (3,), or a number in 2D: the angular velocity about the pivot, in rad/s.
+        pivot: (dim,) the point that the wall turns about and that torques refer to, in m; `point` by default.
+        material: the wall's index into the law's parameters.
     """
 
-    point: Any  # (d,) the centre of the first circle
-    axis: Any  # (d,) towards the second
+    point: Any
+    axis: Any
     length: Any
-    radius: Any  # of the first circle
-    end_radius: Any  # of the second
+    radius: Any
+    end_radius: Any
 
     def _parts(self) -> list[Part]:
-        axis = _direction(self.axis)
+        axes = _axis_and_another(self._precise("axis"))
+
+        def band(side: int) -> Part:
+            radii = [self._precise(name).scaled(side) for name in ("radius", "end_radius")]
+            size = [self._precise("length"), *radii, self._constant(side)]
+            return Part("band", point=self._center(), axes=axes, size=size)
+
         # A grain that is too large to pass also touches the side across the axis.
-        sizes = [[self.length, side * self.radius, side * self.end_radius] for side in (1, -1)]
-        sizes = [[*size, jnp.full_like(self.length, side)] for size, side in zip(sizes, (1, -1))]
-        return [Part("band", self.point, [axis, perpendicular(axis)], size) for size in sizes]
+        return [band(1), band(-1)]
 
     def _check_values(self, name: str) -> None:
         checks.require_direction(f"{name}.axis", self.axis, "from the first circle to the second")
@@ -151,13 +241,26 @@ class Cone(Wall):
 
 
 class Mesh(Wall):
-    """Triangles, or line segments in 2D, that grains touch from either side. Its pivot is the origin."""
+    """Triangles, or line segments in 2D, that grains touch from either side.
 
-    vertices: Any  # (vertices, d)
-    faces: Any  # (faces, d) indices of vertices, from 0
+    Attributes:
+        vertices: (vertices, dim) in m.
+        faces: (faces, dim) the indices of each face's vertices, from 0.
+        velocity: (dim,) of the pivot, in m/s.
+        omega: (3,), or a number in 2D: the angular velocity about the pivot, in rad/s.
+        pivot: (dim,) the point that the wall turns about and that torques refer to, in m; by default the
+            origin.
+        material: the wall's index into the law's parameters.
+    """
 
-    def _center(self) -> Array:
-        return jnp.zeros_like(self.vertices[0])
+    vertices: Any
+    faces: Any
+
+    def _center(self) -> Twofold:
+        return jax.tree.map(jnp.zeros_like, self._precise("vertices")[0])
+
+    def _as_arrays(self) -> Self:
+        return super()._as_arrays().replace(faces=checks.numbers("faces", self.faces, jnp.int32))
 
     def _shapes(self, dim: int) -> dict[str, tuple[int, ...]]:
         tables = {name: (*np.shape(getattr(self, name))[:1], dim) for name in ("vertices", "faces")}

@@ -1,114 +1,181 @@
 """A system's walls as tables, so that a kernel's size does not depend on how many there are."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.geometry.distances import NEAREST, from_face
-from pallas_sim.geometry.quaternions import rotation
-from pallas_sim.geometry.vectors import matvec, spin_shape
-from pallas_sim.kernels import row
+from pallas_sim.geometry import twofold
+from pallas_sim.geometry.distances import NEAREST, Nearest, from_face
+from pallas_sim.geometry.twofold import Twofold, exactly
+from pallas_sim.geometry.vectors import spin_shape
+from pallas_sim.kernels import builtin_kernel, row
 from pallas_sim.particles.walls.shapes import Mesh, Wall
 from pallas_sim.pytree import Struct, static
+
+
+def _least_possible(estimate: Nearest, *lengths: Twofold) -> Array:
+    """A distance less the most that it can be off, if it was estimated from the high parts of these."""
+    largest = jnp.stack([jnp.abs(x.high).max() for x in lengths]).max()
+    return lax.stop_gradient(estimate.distance.high - 16 * np.finfo(largest.dtype).eps * largest)
 
 
 class Parts(Struct):
     """All the surfaces of one kind."""
 
-    point: Array  # (parts, d)
-    axes: Array  # (parts, axes, d)
-    size: Array | None  # (parts, sizes)
+    point: Twofold  # (parts, d)
+    axes: Twofold  # (parts, axes, d), of unit length once posed
+    size: Twofold  # (parts, sizes)
     wall: Array  # (parts,) the wall that each belongs to
     kind: str = static()
 
-    def nearest(self, k: Array, r: Array) -> tuple[Array, Array]:
+    def nearest(self, k: Array, r: Twofold) -> Nearest:
         part = row(self, k)
         return NEAREST[self.kind](r - part.point, part.axes, part.size)
+
+    def at_least(self, k: Array, r: Twofold) -> Array:
+        """A quick lower bound on the distance."""
+        part = row(self, k)
+        estimate = NEAREST[self.kind](r.rough() - part.point.rough(), part.axes.rough(), part.size.rough())
+        return _least_possible(estimate, r, part.point, part.size)
 
 
 class Faces(Struct):
     """All meshes as one, so that a seam between two of them is like any other."""
 
-    vertices: Array  # (vertices, d)
+    vertices: Twofold  # (vertices, d)
     corners: Array  # (faces, d) int32
     wall: Array  # (faces,)
     wall_of_vertex: Array  # (vertices,)
 
-    def nearest(self, k: Array, r: Array, slack: Any = 0.0) -> tuple[Array, Array, Array]:
-        return from_face(r, jnp.stack([row(self.vertices, j) for j in row(self.corners, k)]), slack)
+    def corners_of(self, k: Array) -> Twofold:
+        return twofold.stack([row(self.vertices, j) for j in row(self.corners, k)])
+
+    def nearest(self, k: Array, r: Twofold) -> Nearest:
+        return from_face(r, self.corners_of(k))[0]
+
+    def at_least(self, k: Array, r: Twofold) -> Array:
+        """A quick lower bound on the distance."""
+        corners = self.corners_of(k)
+        return _least_possible(from_face(r.rough(), corners.rough())[0], r, corners)
+
+
+class Pose(Struct):
+    """Where each wall has gone: it has turned about its pivot, and then shifted."""
+
+    shift: Twofold  # (walls, d)
+    turn: Twofold  # (walls, 4) quaternions
 
 
 class Walls(Struct):
     parts: tuple[Parts, ...]
     faces: Faces | None
-    pivot: Array  # (walls, d)
-    velocity: Array | None  # (walls, d); None if no wall moves
+    pivot: Twofold  # (walls, d)
+    velocity: Twofold | None  # (walls, d); None if no wall moves
     omega: Array | None
     material: Array | None  # (walls,); None if all are 0
 
     def __len__(self) -> int:
-        return len(self.pivot)
+        return len(self.pivot.high)
 
     @property
     def part_count(self) -> int:
         return sum(len(parts.wall) for parts in self.parts)
 
-    def posed(self, shift: Array, turn: Array) -> "Walls":
-        """Each wall turned about its pivot by a quaternion, and then shifted."""
-        dim = self.pivot.shape[1]
-        change = jax.vmap(lambda q: rotation(q, dim) - np.eye(dim, dtype=q.dtype))(turn)
+    def posed(self, pose: Pose) -> "Walls":
+        """The walls in their places. All of their points and directions pass through one kernel."""
+        points = [(self.pivot, jnp.arange(len(self), dtype=jnp.int32))]
+        points += [(parts.point, parts.wall) for parts in self.parts]
+        points += [(self.faces.vertices, self.faces.wall_of_vertex)] if self.faces else []
+        directions = [(parts.axes, jnp.repeat(parts.wall, parts.axes.high.shape[1])) for parts in self.parts]
+        tables, owners = zip(*points, *directions)
 
-        def moved(points: Array, wall: Array) -> Array:
-            return points + (shift[wall] + matvec(change[wall], points - self.pivot[wall]))
+        vectors = twofold.concatenate([table.reshape(len(wall), -1) for table, wall in zip(tables, owners)])
+        ends = np.cumsum([len(wall) for wall in owners])
+        is_point = jnp.arange(ends[-1]) < ends[len(points) - 1]
+        vectors = _pose(vectors, jnp.concatenate(owners), is_point, self.pivot, pose)
+        posed = [
+            vectors[end - len(wall) : end].reshape(*table.high.shape)
+            for table, wall, end in zip(tables, owners, ends)
+        ]
 
-        parts = tuple(
-            p.replace(point=moved(p.point, p.wall), axes=p.axes + matvec(change[p.wall][:, None], p.axes))
-            for p in self.parts
+        pivot, *points = posed[: len(points)]
+        all_axes = posed[len(points) + 1 :]
+        return self.replace(
+            pivot=pivot,
+            parts=tuple(
+                p.replace(point=point, axes=axes) for p, point, axes in zip(self.parts, points, all_axes)
+            ),
+            faces=self.faces and self.faces.replace(vertices=points[-1]),
         )
-        faces = self.faces and self.faces.replace(
-            vertices=moved(self.faces.vertices, self.faces.wall_of_vertex)
-        )
-        return self.replace(parts=parts, faces=faces, pivot=self.pivot + shift)
 
 
-def tabulated(walls: Sequence[Wall] | Walls) -> Any:
-    """The tables, or () if there are no walls."""
-    if isinstance(walls, Walls) or not walls:
-        return walls
-    pivot = jnp.stack([wall._center() if wall.pivot is None else wall.pivot for wall in walls])
+def _posed_vector(vector: Twofold, wall: Array, is_point: Array, pivots: Twofold, poses: Pose) -> Twofold:
+    pivot, pose = row(pivots, wall), row(poses, wall)
+    turned = twofold.rotate(pose.turn, twofold.where(is_point, vector - pivot, vector))
+    return lax.cond(is_point, lambda: turned + pivot + pose.shift, lambda: twofold.unit(turned))
+
+
+_pose = builtin_kernel(_posed_vector, (0, 0, 0, None, None))
+
+
+def tabulated(walls: Sequence[Wall]) -> Walls | None:
+    """The tables of the walls as they were described. Distances can be taken once they are `posed`."""
+    if not walls:
+        return None
+    walls = [wall._completed() for wall in walls]
+    pivot = twofold.stack([wall._pivot() for wall in walls])
     velocity = omega = None
     if any(wall.velocity is not None or wall.omega is not None for wall in walls):
-        still, upright = jnp.zeros_like(pivot[0]), jnp.zeros(spin_shape(pivot.shape[1]), pivot.dtype)
-        velocity = jnp.stack([still if wall.velocity is None else wall.velocity for wall in walls])
+        still = exactly(jnp.zeros_like(pivot.high[0]))
+        velocity = twofold.stack([still if w.velocity is None else w._precise("velocity") for w in walls])
+        upright = jnp.zeros(spin_shape(len(still.high)), still.high.dtype)
         omega = jnp.stack([upright if wall.omega is None else wall.omega for wall in walls])
     material = np.array([wall.material for wall in walls], np.int32)
     return Walls(
-        _parts(walls), _faces(walls), pivot, velocity, omega, jnp.array(material) if material.any() else None
+        parts=_parts(walls),
+        faces=_faces(walls),
+        pivot=pivot,
+        velocity=velocity,
+        omega=omega,
+        material=jnp.array(material) if material.any() else None,
     )
 
 
-def clearance(walls: Walls, r: Array) -> Array:
+def clearance(walls: Walls, r: Twofold) -> Array:
     """From a point to the nearest wall, by trying every surface; negative inside a solid."""
-    least = jnp.asarray(np.inf, r.dtype)
-    tables: list[Any] = [*walls.parts, *filter(None, [walls.faces])]
-    for table in tables:
-        least = lax.fori_loop(
-            0, len(table.wall), lambda k, x, table=table: jnp.minimum(x, table.nearest(k, r)[1]), least
-        )
-    return least
+
+    def least_of(table: Parts | Faces, least: Array) -> Array:
+        def attempt(k: Array, least: Array) -> Array:
+            return lax.cond(
+                table.at_least(k, r) < least,
+                lambda: jnp.minimum(least, table.nearest(k, r).distance.high),
+                lambda: least,
+            )
+
+        return lax.fori_loop(0, len(table.wall), attempt, least)
+
+    least = jnp.asarray(np.inf, r.high.dtype)
+    for parts in walls.parts:
+        least = least_of(parts, least)
+    return least_of(walls.faces, least) if walls.faces else least
 
 
 def _parts(walls: Sequence[Wall]) -> tuple[Parts, ...]:
-    every, tables = [(k, part) for k, wall in enumerate(walls) for part in wall._parts()], []
+    every = [(k, part) for k, wall in enumerate(walls) for part in wall._parts()]
+    tables = []
     for kind in NEAREST:
         if found := [(k, part) for k, part in every if part.kind == kind]:
             owners, parts = zip(*found)
-            point, axes, size = (jnp.array([part[field] for part in parts]) for field in (1, 2, 3))
-            tables.append(Parts(point, axes, size if size.size else None, jnp.array(owners, jnp.int32), kind))
+            table = Parts(
+                point=twofold.stack([part.point for part in parts]),
+                axes=twofold.stack([twofold.stack(part.axes) for part in parts]),
+                size=twofold.stack([twofold.stack(part.size) for part in parts]),
+                wall=jnp.array(owners, jnp.int32),
+                kind=kind,
+            )
+            tables.append(table)
     return tuple(tables)
 
 
@@ -117,8 +184,8 @@ def _faces(walls: Sequence[Wall]) -> Faces | None:
         return None
     sizes = [len(mesh.vertices) for mesh in meshes.values()]
     return Faces(
-        jnp.concatenate([mesh.vertices for mesh in meshes.values()]),
-        jnp.concatenate([mesh.faces + sum(sizes[:k]) for k, mesh in enumerate(meshes.values())]),
-        jnp.concatenate([jnp.full(len(mesh.faces), k, jnp.int32) for k, mesh in meshes.items()]),
-        jnp.concatenate([jnp.full(size, k, jnp.int32) for k, size in zip(meshes, sizes)]),
+        vertices=twofold.concatenate([mesh._precise("vertices") for mesh in meshes.values()]),
+        corners=jnp.concatenate([mesh.faces + sum(sizes[:k]) for k, mesh in enumerate(meshes.values())]),
+        wall=jnp.concatenate([jnp.full(len(mesh.faces), k, jnp.int32) for k, mesh in meshes.items()]),
+        wall_of_vertex=jnp.concatenate([jnp.full(size, k, jnp.int32) for k, size in zip(meshes, sizes)]),
     )

@@ -9,7 +9,7 @@ import pytest
 
 import pallas_sim as ps
 from pallas_sim import particles
-from tests.kernels.devices.test_batches import COLLECTIVE
+from tests.kernels.base.test_sharding import COLLECTIVE
 from tests.particles.slabs.beds import assert_same, bed, owners
 
 STEPS = 150

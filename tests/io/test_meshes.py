@@ -1,3 +1,0 @@
-"""Moved to tests/geometry/meshes."""
-
-from tests.geometry.meshes.test_reading import STL  # noqa: F401
