@@ -68,13 +68,17 @@ def classes_in(module: griffe.Module) -> Iterator[griffe.Class]:
 
 @functools.cache
 def source() -> griffe.Module:
-    return griffe.load(
+    package = griffe.load(
         "pallas_sim",
         search_paths=[DOCS.parent],
         extensions=griffe.load_extensions(StructsAreDataclasses, WithoutAnnotated),
         docstring_parser="google",
         docstring_options={"returns_multiple_items": False, "warnings": False},
     )
+    for cls in classes_in(package):
+        for name in [parameter.name for parameter in cls.parameters if parameter.name.startswith("_")]:
+            del cls.parameters[name]  # an internal field is no argument for users
+    return package
 
 
 def find(path: str) -> Any:

@@ -63,7 +63,7 @@ def git(*arguments):
 def released_pages():
     """Those with examples."""
     try:
-        found = git("grep", "--files-with-matches", "^```python", RELEASE, "--", "README.md", "docs/*.md")
+        found = git("grep", "--files-with-matches", "^```py", RELEASE, "--", "README.md", "docs/*.md")
     except (OSError, subprocess.CalledProcessError):
         return [pytest.param("", marks=pytest.mark.skip(reason=f"needs a git clone that holds {RELEASE}"))]
     return found.splitlines()
@@ -73,8 +73,11 @@ def released_pages():
 @pytest.mark.parametrize("page", released_pages())
 def test_the_examples_of_the_release_run_unchanged(page, printed_by):
     table = re.search(r"(?s)PRINTED = (\{.*?\n\})", git("show", f"{RELEASE}:tests/test_docs.py"))[1]
-    expected = ast.literal_eval(table).get(pathlib.PurePath(page.partition(":")[2]).stem, NO_NAN)
-    assert re.fullmatch(expected, printed_by(code_in(git("show", page))))
+    name = pathlib.PurePath(page.partition(":")[2]).stem
+    text = git("show", page)
+    if name in ("experiments", "rigid"):  # the other pages' `py` blocks need files or hosts that are not here
+        text = text.replace("```py\n", "```python\n")
+    assert re.fullmatch(ast.literal_eval(table).get(name, NO_NAN), printed_by(code_in(text)))
 
 
 def test_the_index_lists_every_page():
