@@ -25,7 +25,14 @@ class Part(NamedTuple):
 
 
 class Wall(Struct, Precise):
-    """A wall is infinitely heavy. It starts where it is described, and moves as the state's time passes."""
+    """What all walls share. Each is infinitely heavy, and moves on from where it is described.
+
+    Attributes:
+        velocity: (dim,) of the pivot, in m/s.
+        omega: (3,), or a number in 2D: the angular velocity about the pivot, in rad/s.
+        pivot: (dim,) the point that the wall turns about and that torques refer to, in m.
+        material: the wall's index into the law's parameters.
+    """
 
     velocity: Any = dataclasses.field(default=None, kw_only=True)
     omega: Any = dataclasses.field(default=None, kw_only=True)
