@@ -74,7 +74,7 @@ def hertz_mindlin(law: particles.Hertz) -> str:
     wanted = 5**0.5 * pushing_damping_ratio(float(law.restitution))
     restitution = brentq(lambda e: _TSUJI(e) - wanted, 0, 1.01)
     normal, shear = 4 / 3 * young / (2 * (1 - poisson**2)), 8 * young / (4 * (1 + poisson) * (2 - poisson))
-    style = "mindlin/force" if law.history == "force" else "mindlin"
+    style = "mindlin/force" if getattr(law, "history", "stretch") == "force" else "mindlin"
     tangential = f"tangential {style} {shear} 1 {law.friction}"
     return f"hertz {normal} {restitution} {tangential} damping tsuji limit_damping"
 
