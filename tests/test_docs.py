@@ -63,10 +63,10 @@ def git(*arguments):
 def released_pages():
     """Those with examples."""
     try:
-        found = git("grep", "--files-with-matches", "^```py", RELEASE, "--", "README.md", "docs/*.md")
+        found = git("grep", "--files-with-matches", "^```python", RELEASE, "--", "README.md", "docs/*.md")
     except (OSError, subprocess.CalledProcessError):
         return [pytest.param("", marks=pytest.mark.skip(reason=f"needs a git clone that holds {RELEASE}"))]
-    return found.splitlines()
+    return [*found.splitlines(), f"{RELEASE}:docs/experiments.md"]
 
 
 @pytest.mark.slow
