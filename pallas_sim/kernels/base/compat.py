@@ -57,13 +57,12 @@ def inner_jaxprs(equation: Equation) -> list[Jaxpr]:
     return list(core.jaxprs_in_params(equation.params))
 
 
-def equations_named(name: str, jaxpr: Jaxpr) -> Iterator[Equation]:
+def all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:
     """At any depth."""
     for equation in opened(jaxpr)[0].eqns:
-        if equation.primitive.name == name:
-            yield equation
+        yield equation
         for inner in inner_jaxprs(equation):
-            yield from equations_named(name, inner)
+            yield from all_equations(inner)
 
 
 def rebind(primitive: Any, params: dict[str, Any], args: Sequence[Any]) -> list[Any]:
@@ -157,19 +156,25 @@ def is_tracing() -> bool:
 
 
 def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
-    """Makes the traced and the large values that a jaxpr captured its first arguments, and returns them."""
+    """Makes the traced and the large values that a jaxpr captured its first arguments, and returns them.
+
+    It keeps copies of the other NumPy arrays, whose owner may write to them before the jaxpr is compiled.
+    """
     bare, consts = opened(jaxpr)
     lifted = [
         isinstance(x, core.Tracer) or np.size(x) > _LARGEST_TABLE or is_key(jax.typeof(x).dtype)
         for x in consts
     ]
     captured = [x for x, lift in zip(consts, lifted) if lift]
+    own = [x.copy() if isinstance(x, np.ndarray) and not lift else x for x, lift in zip(consts, lifted)]
 
     def explicit(values: list[Any], *args: Any) -> list[Any]:
-        return evaluate(bare, *args, consts=[values.pop(0) if lift else x for x, lift in zip(consts, lifted)])
+        return evaluate(bare, *args, consts=[values.pop(0) if lift else x for x, lift in zip(own, lifted)])
 
+    if not captured:
+        return ClosedJaxpr(bare, own), []
     types = [_plain(jax.typeof(x)) for x in captured]
-    return (jax.make_jaxpr(explicit)(types, *jaxpr.in_avals) if captured else jaxpr), captured
+    return jax.make_jaxpr(explicit)(types, *jaxpr.in_avals), captured
 
 
 def is_key(dtype: Any) -> bool:

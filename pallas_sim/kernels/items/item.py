@@ -1,7 +1,6 @@
 """An item function as a jaxpr, with the key under which the cache keeps what is made from it."""
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -45,9 +44,12 @@ class Item:
     def jaxpr(self) -> compat.Jaxpr:
         return self._jaxpr
 
-    @functools.cached_property
+    @property
     def key(self) -> str:
-        """Raises `Unkeyable` if there is none."""
+        """Raises `Unkeyable` if there is none.
+
+        It is never remembered, since an inner `jit` shares the memory of the NumPy arrays that it captured.
+        """
         with gc_pause.paused():
             return digest_of(self.jaxpr, {})
 
@@ -61,9 +63,13 @@ class Item:
     def first_alike(self) -> "Item":
         """A live item with the same values, for which JAX may still have an executable."""
         try:
-            return _live.setdefault(self.key, self)
+            key = self.key
         except Unkeyable:
             return self
+        first = _live.get(key)
+        if first is None or first.key != key:
+            first = _live[key] = self
+        return first
 
     def pruned(self, outputs: Sequence[bool]) -> tuple["Item", list[bool]]:
         """The item for some of the results alone, and which of the arguments it still takes."""
@@ -98,7 +104,7 @@ class LazyItem(Item):
         known: Sequence[Any] = (),
         explain: Callable[[], str] = str,
     ) -> None:
-        self.name, self.key, self._trace, self.settings = name, key, trace, settings
+        self.name, self._key, self._trace, self.settings = name, key, trace, settings
         self._jaxprs: list[compat.Jaxpr] = getattr(_live.get(key), "_jaxprs", [])  # equals trace once
         entry = Entry(name, "trace", key)
         found = entry.load(lambda notes, _: codec.decode(notes, known))
@@ -117,6 +123,10 @@ class LazyItem(Item):
         jaxpr, found = _traced(self._trace, self.settings)
         self._jaxprs[:] = [jaxpr]
         return found
+
+    @property
+    def key(self) -> str:
+        return self._key
 
     @property
     def jaxpr(self) -> compat.Jaxpr:

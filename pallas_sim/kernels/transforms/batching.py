@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
@@ -18,7 +19,11 @@ from pallas_sim.kernels.items.item import Item
 from pallas_sim.kernels.items.primitive import call, kernel_p, with_vmap
 from pallas_sim.kernels.targets.backends import Options
 from pallas_sim.kernels.transforms.derivatives import sparse_jvp
-from pallas_sim.kernels.transforms.shared_rules import differentiated_by_xla, mapped_axes_of_rules
+from pallas_sim.kernels.transforms.shared_rules import (
+    differentiated_by_xla,
+    mapped_axes_of_rules,
+    may_have_rule,
+)
 
 
 def _batched(
@@ -33,14 +38,20 @@ def _batched(
     def run(*args: Any) -> list[Any]:
         return _as_one_kernel(size, args, dims, item, signature, options)
 
-    levels = ([x is not None for x in level] for level in (signature.inputs, dims))
-    if not options.may_fall_back or 1 not in mapped_axes_of_rules(item, range(len(args)), *levels):
+    if not (options.may_fall_back and may_have_rule(item)):
         return run(*args), [0] * len(signature.outputs)
 
-    # A rule has to see a sum over the items or over the members, and one kernel has both on one axis.
-    plain = jax.vmap(functools.partial(with_vmap, item=item, signature=signature), tuple(dims))
+    def slopes(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        moved = [k for k, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
+        levels = ([x is not None for x in level] for level in (signature.inputs, dims))
+        if 1 not in mapped_axes_of_rules(item, moved, *levels):
+            return sparse_jvp(run, primals, tangents)
+        # A rule has to see a sum over the items or over the members, and one kernel has both on one axis.
+        plain = jax.vmap(functools.partial(with_vmap, item=item, signature=signature), tuple(dims))
+        return sparse_jvp(differentiated_by_xla(options.name, plain), primals, tangents)
+
     ruled = jax.custom_jvp(run)
-    ruled.defjvp(lambda *x: sparse_jvp(differentiated_by_xla(options.name, plain), *x), symbolic_zeros=True)
+    ruled.defjvp(slopes, symbolic_zeros=True)
     return ruled(*args), [0] * len(signature.outputs)
 
 

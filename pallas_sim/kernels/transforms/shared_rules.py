@@ -13,10 +13,25 @@ import jax.numpy as jnp
 
 from pallas_sim.kernels.base import compat
 from pallas_sim.kernels.items.item import Item, LazyItem
+from pallas_sim.kernels.items.primitive import kernel_p
 from pallas_sim.kernels.targets.backends import FallbackWarning
 from pallas_sim.kernels.transforms.reverse_loops import reversible
 
 _SIZES = 1_000_003, 1_000_033  # of the mapped axes, by which they are told from an item's own
+
+
+def may_have_rule(item: Item) -> bool:
+    """Whether the item's derivative can meet a `custom_vjp`."""
+    # A function with a rule of its own is always traced.
+    return not isinstance(item, LazyItem) and any(map(_may_apply_rule, compat.all_equations(item.jaxpr)))
+
+
+def _may_apply_rule(equation: compat.Equation) -> bool:
+    if equation.primitive is kernel_p:
+        return may_have_rule(equation.params["item"])
+    if equation.primitive.name == "custom_jvp_call":  # whose own rule may call one
+        return not compat.is_library_code(equation.params["call_jaxpr"])
+    return bool(equation.primitive.name == "custom_vjp_call")
 
 
 def mapped_axes_of_rules(item: Item, moved: Collection[int], *levels: Sequence[bool]) -> set[int]:
@@ -24,8 +39,7 @@ def mapped_axes_of_rules(item: Item, moved: Collection[int], *levels: Sequence[b
 
     Each of the `levels` is one `vmap`, the innermost first, and says which inputs it maps.
     """
-    # A function with a rule of its own is always traced.
-    if isinstance(item, LazyItem) or not any(compat.equations_named("custom_vjp_call", item.jaxpr)):
+    if not may_have_rule(item):
         return set()
     f: Callable[..., Any] = item
     types = list(item.in_avals)
@@ -38,7 +52,8 @@ def mapped_axes_of_rules(item: Item, moved: Collection[int], *levels: Sequence[b
         return jax.jvp(lambda given: f(*(given.get(k, x) for k, x in enumerate(args))), (floats,), (floats,))
 
     with compat.with_settings(item.settings), compat.without_mesh():
-        rules = compat.equations_named("custom_lin", jax.make_jaxpr(slopes)(*types))
+        equations = compat.all_equations(jax.make_jaxpr(slopes)(*types))
+    rules = [x for x in equations if x.primitive.name == "custom_lin"]
     cotangents = [var.aval for rule in rules for var in rule.outvars if _is_float(var.aval)]
     return {sum(size in x.shape for size in _SIZES) for x in cotangents}
 

@@ -98,6 +98,32 @@ def test_a_skipped_trace_is_made_later_from_the_values_of_the_call():
     assert "something made from it is missing" in why
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_writing_to_a_captured_array_changes_no_other_kernel(wrap, monkeypatch):
+    monkeypatch.setenv("PALLAS_SIM_CACHE_MB", "0")
+
+    def weighted(table, x):
+        weigh = wrap(lambda x: (x * table).sum())
+        return ps.kernel(lambda x, _: weigh(x), (0, None))(x, "not an array, so the call is not jitted")
+
+    first, second = (np.array([1, 2, 3], np.float32) for _ in range(2))
+    np.testing.assert_array_equal(weighted(first, ONES), 6)
+    first[:] = 0
+    np.testing.assert_array_equal(weighted(second, ONES[:2]), 6)
+
+
+def test_a_derivative_sees_a_captured_array_as_it_was_at_the_call():
+    table = np.zeros(2, np.float32)
+
+    def product(x):
+        for k in (2, 3):
+            table[:] = k
+            x = ps.kernel(lambda x: (x * table).mean())(x)
+        return x.sum()
+
+    np.testing.assert_array_equal(jax.grad(product)(ONES), 6)
+
+
 GAIN = 2
 
 
@@ -236,7 +262,7 @@ def imports():
 @pytest.mark.parametrize("in_builtin", [False, True])
 def test_what_may_change_is_traced(f, in_builtin):
     with pytest.raises(Unkeyable):
-        Snapshot().take(particles.Law(f), in_builtin)
+        Snapshot().take(particles.Law(jnp.multiply, f), in_builtin)
 
 
 def test_values_that_compare_equal_but_act_otherwise_have_other_keys():

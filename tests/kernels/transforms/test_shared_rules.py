@@ -21,6 +21,14 @@ def clipped(tree):
 clipped.defvjp(lambda tree: (tree, None), lambda _, g: (jax.tree.map(lambda y: jnp.clip(y, -1, 1), g),))
 
 
+@jax.custom_jvp
+def clipped_by_its_rule(x):
+    return x
+
+
+clipped_by_its_rule.defjvp(lambda primals, tangents: jax.jvp(clipped, primals, tangents))
+
+
 def repeated(f, start):
     return lax.fori_loop(0, 3, lambda _, now: f(now), start)
 
@@ -37,6 +45,8 @@ IN_XLA = {
     "after a scan": lambda x, w: (s := repeated(lambda s: (s[0] + 1, s[1] * 0.9), (x, w)))[0] * clipped(s[1]),
     "shared branch": lambda x, w: lax.cond(w > 0, lambda: x * clipped(w), lambda: x),
     "with own data": lambda x, w: jnp.multiply(*clipped((x, w))),
+    "inner kernel": lambda x, w: ps.kernel(lambda y: y * clipped(w))(x * X[:3]).sum(),
+    "rule of a custom_jvp": lambda x, w: x * clipped_by_its_rule(w),
 }
 
 
@@ -77,3 +87,23 @@ def test_under_vmap_a_rule_sees_the_sum_over_its_own_axis(f):
         assert_close(loss(ps.kernel, X, w), loss(jax.vmap, X, w))
     with pytest.warns(match="custom_vjp"):
         assert_close(*(jax.grad(loss, (1, 2))(over, X, w) for over in (ps.kernel, jax.vmap)))
+
+
+def test_vmap_alone_asks_for_no_derivative():
+    def f(x):
+        return clipped(lax.reduce(x, 0.0, lambda a, b: jnp.nextafter(a + b, 9.0), (0,)))
+
+    x = X.reshape(2, 5, 2)
+    assert_close(jax.vmap(ps.kernel(f))(x), x.sum(-1))
+
+
+def test_under_vmap_a_custom_jvp_has_derivatives_of_any_order():
+    sine = jax.custom_jvp(lambda x: jnp.sin(x))
+    sine.defjvp(lambda x, t: (sine(*x), 2 * jnp.cos(*x) * t[0]))
+
+    def curvature(over):
+        mapped = jax.vmap(over(lambda x, w: (sine(x * w), x > w), (0, None)), (None, 0))
+        return jax.hessian(lambda w: mapped(X, w)[0].sum())(X[:2])
+
+    with warnings.catch_warnings(action="error"):
+        assert_close(curvature(ps.kernel), curvature(jax.vmap))
