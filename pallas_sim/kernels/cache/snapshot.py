@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_sim.kernels.base import compat
+from pallas_sim.kernels.base import compat, gc_pause
 from pallas_sim.kernels.cache import bytecode, trust
 
 _MOST_OBJECTS, _MOST_ELEMENTS = 20_000, 2**20  # beyond these, a key would cost about what it saves
@@ -38,6 +38,7 @@ class Snapshot:
         self._places: dict[tuple[int, bool], int] = {}
         self._hash = hashlib.sha256()
 
+    @gc_pause.paused()
     def take(self, x: Any, in_builtin: bool) -> tuple[Any, str]:
         """The copy of `x`, and its digest."""
         self._hash = hashlib.sha256()
