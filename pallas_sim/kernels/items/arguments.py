@@ -126,6 +126,10 @@ def gather(
             continue
         arrays, layout = (leaf.data if is_packed(leaf) else [leaf]), None
         if axis is not None:
+            if not isinstance(axis, int | np.integer) or isinstance(axis, bool):
+                raise TypeError(
+                    f"in_axes for {name} is {axis!r}; use an axis number for per-item data or None for shared"
+                )
             arrays, layout, count = (
                 _packed_items(leaf, axis, name) if is_packed(leaf) else _items(leaf, axis, name)
             )
@@ -146,10 +150,6 @@ def gather(
 
 
 def _items(leaf: Any, axis: Any, name: str) -> tuple[list[Any], str, int]:
-    if not isinstance(axis, int | np.integer) or isinstance(axis, bool):
-        raise TypeError(
-            f"in_axes for {name} is {axis!r}; use an axis number for per-item data or None for shared"
-        )
     shape = np.shape(leaf) if is_array(leaf) else ()
     if not -len(shape) <= axis < len(shape):
         raise ValueError(

@@ -295,3 +295,9 @@ def test_a_built_in_kernel_keeps_its_float64_through_a_gradient_under_xla():
         value, slope = jax.jit(jax.value_and_grad(loss))(np.array([[1e-10, 2e-10, 3e-10]], np.float32))
     np.testing.assert_allclose(value, 14e-10, rtol=1e-5)
     np.testing.assert_allclose(slope, [[4, 2, 2]], rtol=1e-5)
+
+
+@pytest.mark.parametrize("axis", [False, 0.0])
+def test_packed_data_takes_only_an_axis_number(axis):
+    with pytest.raises(TypeError, match="use an axis number"):
+        ps.kernel(jnp.sin, axis)(ps.pack(jnp.ones(3), "blocks"))
