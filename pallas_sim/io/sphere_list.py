@@ -1,7 +1,6 @@
 """Plain lists with a sphere on each line, `x y z radius`, as YADE and many packing programs write them."""
 
 import dataclasses
-import itertools
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from pallas_sim.io import columns
+from pallas_sim.io.delimited import TITLE_ROWS
 from pallas_sim.io.records import Frame, ParticleData, checked_box
 from pallas_sim.io.table import BadLine, content, quote
 
@@ -19,7 +19,7 @@ _SPHERE = ["x", "y", "z", "radius"]
 
 
 def _fields(text: str) -> list[str]:
-    text = text.partition("#")[0]
+    text = re.sub(r'\s#.*|"', "", text)
     fields = text.split()
     # Between spaces a comma may be decimal, and must not cut its number in two.
     is_listed = "," in text and all(field.endswith(",") for field in fields[:-1])
@@ -42,11 +42,11 @@ def frames(file: Iterable[str]) -> Iterator[Frame]:
 
 
 def _load(lines: list[str]) -> ParticleData:
-    rows = [(number, _fields(text)) for number, text in content(lines)]
+    head = list(enumerate(lines[:TITLE_ROWS], 1))
+    start, declared = next(((k, found[1]) for k, text in head if (found := _FORMAT.fullmatch(text))), (0, ""))
+    box = next((_box(k, found[1]) for k, text in head if (found := _PERIODIC.match(text))), None)
+    rows = [(number, _fields(text)) for number, text in content(lines) if number > start]
     number, first = rows[0] if rows else (len(lines), _SPHERE)
-    header = list(itertools.islice(enumerate(lines, 1), number))
-    declared = next((found[1] for _, text in header if (found := _FORMAT.fullmatch(text))), None)
-    box = next((_box(k, found[1]) for k, text in header if (found := _PERIODIC.match(text))), None)
     if declared:
         headings = declared.removesuffix("_attrs").split("_")
         if declared.endswith("_attrs"):
@@ -67,7 +67,7 @@ def _load(lines: list[str]) -> ParticleData:
             f"{quote(' '.join(first))} has {len(first)} values, but a list without headings is read as "
             "`x y z radius`; put a line above the numbers that names them, such as `id x y z diameter`",
         )
-    data = columns.grains(columns.Columns.of(number, headings, rows), box)
+    data = columns.grains(columns.Columns.of(start or number, headings, rows), box)
     return dataclasses.replace(data, periodic=(True,) * 3) if box else data
 
 

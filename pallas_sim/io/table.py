@@ -11,6 +11,8 @@ Line = tuple[int, str]  # the line's number in the file, from 1, and its text
 Labels = Mapping[str, Mapping[str, float]]  # per column, words that may stand for numbers
 
 CHUNK = 16384  # lines held as text at one time
+# A row that starts with one of these is damaged data, and must not pass for a comment.
+_SPREADSHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
 
 
 class BadLine(ValueError):
@@ -33,14 +35,14 @@ def located(path: object) -> Iterator[None]:
 
 
 def has_content(text: str) -> bool:
-    return bool(text) and text[0] not in "#\n"
+    return bool(text) and (text[0] not in "#\n" or text.startswith(_SPREADSHEET_ERRORS))
 
 
 def content(file: Iterable[str]) -> Iterator[Line]:
     """The lines that are neither blank nor comments."""
     for number, line in enumerate(file, 1):
         text = line.strip()
-        if text and text[0] != "#":
+        if text and (text[0] != "#" or has_content(text)):
             yield number, text
 
 

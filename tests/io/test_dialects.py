@@ -98,6 +98,7 @@ def test_a_plain_xyz_file_may_say_anything_and_have_more_columns(parse, comment)
         "#format x_y_z_r\n0\t0\t0\t0.5\n1\t2\t3\t0.4\n",
         "#format id_x_y_z_r_matId\n8 1 2 3 0.4 0\n7 0 0 0 0.5 1\n",
         "#format x_y_z_r_attrs\n# x y z r speed\n0 0 0 0.5 1 2\n1 2 3 0.4 1 2\n",
+        'A title\n#format x_y_z_r\n"0" "0" "0" "0.5"\n1 2 3 0.4 # small\n',
         "0 0 0 0.5 -1\n1 2 3 0.4 -1\n",
         "##PERIODIC:: 5 6 7\n0 0 0 0.5 0\n1 2 3 0.4 0\n",
     ],
@@ -115,6 +116,12 @@ def test_a_list_whose_columns_are_in_doubt_is_not_guessed_at(parse):
             parse(text, "spheres.txt")
     with pytest.warns(UserWarning, match="counts the rows"):
         parse("1 0 0 1\n2 0 0 2\n3 0 0 3\n", "spheres.txt")
+
+
+@pytest.mark.parametrize("text", ["x,y,z,r\n#DIV/0!,0,0,1\n1,2,3,4\n", "1 2 3 4\n#N/A 0 0 1\n"])
+def test_a_spreadsheets_error_is_not_passed_over_as_a_comment(parse, text):
+    with pytest.raises(ValueError, match=r"line 2: x is '#.*not a number"):
+        parse(text, "a.txt")
 
 
 def test_a_dump_of_liggghts_may_repeat_a_column_that_agrees(parse):
