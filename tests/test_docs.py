@@ -19,7 +19,7 @@ PRINTED = {
     "getting-started": r"\(10, 100, 2\)\nTrue\n\(64, 2\)\n\[ 46  91 136\]\n",
     "gradients": r"0\.500 0\.125\n\[ 0\. +3\. 12\. 27\.\]\n",
     "learning": r"\[100 100 100\]\n",
-    "laws": r"250\n\[False\]\n",
+    "laws": r"0\.5\n250\n\[False\]\n",
     "maths": r"\(100, 3\)\n",
     "migrating": r"True\n",
     "running": r"\(20, 64, 2\)\nTrue \(20, 64, 2\)\n",
