@@ -11,9 +11,8 @@ from typing import BinaryIO
 
 Path = str | os.PathLike[str]
 
-# Left to choose among all that it knows, chardet may take plain ASCII for an escape code such as UTF-7.
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_LEGACY = ("ascii", "cp1250", "cp1251", "cp1252", "cp932", "cp949", "gb18030", "big5")
+# These give ASCII's bytes other meanings, so a wrong guess of one would change more than a comment.
+_NEVER_GUESSED = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "johab")
 
 
 class NotText(ValueError):
@@ -30,13 +29,15 @@ def encoding_of(data: bytes) -> str:
     """The codec for text that starts with `data`. It drops a byte order mark."""
     import chardet  # takes a twentieth of a second
 
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_UNICODE + _LEGACY)
-    if found["encoding"] is None:
+    eras = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
+    found = chardet.detect(data, encoding_era=eras, max_bytes=len(data) + 1, exclude_encodings=_NEVER_GUESSED)
+    encoding = found["encoding"]
+    if encoding is None and 0 in data:  # a title such as "BM3 mill" starts like a bitmap, but has no zero
         raise NotText(
             f"it starts with {data[:8]!r} and looks like binary data ({found['mime_type']}), not text; "
-            "check that it is the right file, and if it is text, start it with another word"
+            "check that it is the right file"
         )
-    return found["encoding"]
+    return "utf-8" if encoding is None or encoding == "ascii" else encoding  # UTF-8 may follow `data`
 
 
 def decode(data: bytes) -> str:

@@ -32,6 +32,36 @@ def test_a_comment_in_a_legacy_encoding_leaves_the_other_lines_alone(comment, en
     assert files.decode(f"# {comment}\n{NUMBERS}".encode(encoding)).partition("\n")[2] == NUMBERS
 
 
+@pytest.mark.parametrize(
+    "title", ["BM3 mill", "MZ 5 µm", "PAR1,PAR2", "ID3", "\x1b[1mrun\x1b[0m", "\x1b$B$3\x1b(B"]
+)
+def test_text_that_starts_like_another_kind_of_file_is_text(title):
+    assert files.decode(f"{title}\n1 2\n".encode()) == f"{title}\n1 2\n"
+
+
+def test_a_file_that_starts_as_ascii_may_go_on_as_utf_8():
+    assert "é".encode().decode(files.encoding_of(NUMBERS.encode())) == "é"
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("ramię", "ISO-8859-2"),
+        ("cœur", "ISO-8859-15"),
+        ("рука", "KOI8-R"),
+        ("χέρι", "windows-1253"),
+        ("腕", "EUC-JP"),
+        ("腕", "Shift_JIS"),
+        ("arm", "Shift_JIS"),
+        ("팔", "EUC-KR"),
+        ("臂", "GB2312"),
+    ],
+)
+def test_xml_has_the_encoding_that_it_declares(name, encoding):
+    text = f'<?xml version="1.0" encoding="{encoding}"?><link name="{name}" file="~\\a.stl"/>'
+    assert files.decode(text.encode(encoding)) == text
+
+
 def test_a_zero_byte_at_the_end_is_not_taken_for_binary_data():
     text = '<robot name="a"><link name="base"/></robot>\n\0'
     assert files.decode(text.encode()) == text
