@@ -233,6 +233,8 @@ class _Expander:
         return _split(results, output_sizes(f))
 
     def integrated(self, f: Any, args: Matrices) -> Matrices:
+        if Fields(f).integer("Integrator::ne", last=True):
+            raise self.refusal("is an integrator with events, so its steps are not fixed; leave out 'zero'")
         # One step is tried first, to name what it cannot hold, and to refuse too many of them at once.
         step = f.get_function("step")
         cost = len(self.traced(step, _Expander.call).steps)

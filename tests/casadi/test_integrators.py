@@ -59,3 +59,10 @@ def test_a_file_may_hold_rk_but_no_other_plugin(tmp_path, debug):
 def test_too_many_steps_are_refused_at_once():
     with pytest.raises(ValueError, match="more than 1,000,000 scalar operations"):
         ps.from_casadi(pendulum(0.5, number_of_finite_elements=10**6))
+
+
+def test_events_are_refused_and_not_stepped_over():
+    x = ca.SX.sym("x", 2)
+    ball = ca.integrator("bounce", "rk", {"x": x, "ode": ca.vertcat(x[1], -9.8), "zero": x[0]}, 0, 1)
+    with pytest.raises(ValueError, match="bounce.* is an integrator with events"):
+        ps.from_casadi(ball)
