@@ -35,7 +35,7 @@ _VOCABULARY = {
         harmless="material mujoco gazebo ros2_control sensor frame",
     ),
     "link": _Words(
-        attributes="name type drake_ignore", once="inertial contact", many="collision", harmless="visual"
+        attributes="name type", once="inertial contact", many="collision", harmless="visual"
     ),
     "inertial": _Words(once="origin mass inertia"),
     "origin": _Words(attributes="xyz rpy quat_xyzw"),

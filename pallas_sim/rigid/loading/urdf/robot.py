@@ -165,6 +165,8 @@ def _joint(name: str, element: Element, version: tuple[int, int], notes: list[st
         return joint
     effort = limit.number("effort", 0)
     joint.effort = effort if 0 < effort < np.inf else None  # exporters write 0 for "not given"
+    if effort < 0:
+        notes.append(f"the effort of joint {name!r} is left unlimited, as {effort:g} is negative")
     if element.all("mimic"):
         joint.mimic = Mimic(
             joint=mimic.text("joint"),

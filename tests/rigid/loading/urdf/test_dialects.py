@@ -207,3 +207,15 @@ def test_what_could_change_the_motion_but_is_not_used_is_named(tmp_path, message
 def test_a_joint_that_gets_no_actuator_is_named(tmp_path):
     with pytest.warns(UserWarning, match="no actuator: 'to_bob'"):
         compiled(jointed(tmp_path / "a.urdf", "spherical"), actuators="motor")
+
+
+def test_a_negative_effort_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="effort of joint 'to_bob' is left unlimited"):
+        model = compiled(jointed(tmp_path / "a.urdf", inside='<limit effort="-5"/>'))
+    assert not model.jnt_actfrclimited.any()
+
+
+def test_a_link_that_drake_would_leave_out_is_named(tmp_path):
+    bob = link("bob").replace("<link", '<link drake_ignore="true"')
+    with pytest.warns(UserWarning, match="drake_ignore of <link>"):
+        compiled(write(tmp_path / "a.urdf", link("base"), bob, joint("base", "bob")))
