@@ -30,7 +30,8 @@ class Columns:
         foreign: Collection[str] = (),
     ) -> None:
         self.number, self.headings, self.text, self.lines = number, headings, text, lines
-        self.foreign = {*foreign, *_outranked([name for name in headings if name not in foreign])}
+        own = [name for name in headings if name not in foreign]
+        self.foreign = {*foreign, *_outranked(own), *_numbered_otherwise(own)}
         self.places: dict[str, int] = {}
         for k, heading in enumerate(headings):
             if heading not in self.foreign and (name := meaning(heading)):
@@ -123,6 +124,16 @@ def _outranked(headings: Sequence[str]) -> set[str]:
         heading
         for heading, name in words.items()
         if spelled_out.intersection(SHORT.get(name, ())) or (has_colours and name == "r")
+    }
+
+
+def _numbered_otherwise(headings: Sequence[str]) -> set[str]:
+    """Components count from 0. So v1 without v0 is not vy, and v0 without v1 is not vx."""
+    words = {heading: word(heading) for heading in headings}
+    return {
+        heading
+        for heading, name in words.items()
+        if name.endswith(("0", "1", "2")) and not {f"{name[:-1]}0", f"{name[:-1]}1"} <= set(words.values())
     }
 
 

@@ -51,6 +51,8 @@ def suffix(path: Path) -> str:
 
 def _format(path: Path, head: Sequence[str]) -> ModuleType:
     lines, by_name = [text for _, text in content(head)], named(path)
+    if as_path(path).suffix.lower() in (".txt", ".dat"):  # data.txt need not be LAMMPS's
+        by_name = None
     if by_name in ("vtu", "pvd") or (lines and lines[0].startswith(("<?xml", "<VTK"))):
         raise BadLine(0, "VTK files are written, for viewers, but not read; write a .dump or .xyz file too")
     if len(head) < delimited.TITLE_ROWS and not "".join(head).strip():

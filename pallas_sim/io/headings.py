@@ -29,8 +29,8 @@ _NAMES = {word: name for name, words in _SCALARS.items() for word in (name, *wor
 _NAMES |= {"omega": "omegaz"} | {axis + form: axis + form for axis in "xyz" for form in ("u", "s", "su")}
 _LENGTHS = ("x", "y", "z", "radius", "diameter")
 _UNIT = re.compile(r"(.*[^\s])\s*[\[(]([^\d\])][^\])]*)[\])]")
-# With these, a heading is computed from the quantity that it names, as x' and w^2 are.
-_DERIVED = re.compile(r"[\^'*\u2032]")
+# With these, a heading is computed from the quantity that it names, as x', w^2 and |r| are.
+_DERIVED = re.compile(r"[\^'*|\u2032]")
 # Headings that also stand for other things: each yields to a column that has any of these meanings.
 SHORT = {
     "r": ("radius", "diameter"),
@@ -42,11 +42,12 @@ SHORT = {
 # The first two components of what is often a velocity, and as often something else.
 _LIKE_VELOCITY = [
     {"u", "v"},
+    {"u", "w"},
     {"u0", "u1"},
-    {"u1", "u2"},
+    *({f"{name}1", f"{name}2"} for name in ("u", "v", "vel", "velocity")),
     *(
         {form.format("x"), form.format("y")}
-        for form in ("u{}", "v{}", "{}vel", "{}velocity", "{}dot", "speed{}")
+        for form in ("u{}", "v{}", "{}vel", "{}velocity", "{}dot", "speed{}", "v{}0", "d{}dt")
     ),
 ]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from pallas_sim.io import columns
 from pallas_sim.io.delimited import TITLE_ROWS
+from pallas_sim.io.headings import meaning
 from pallas_sim.io.records import Frame, ParticleData, checked_box
 from pallas_sim.io.table import BadLine, content, quote
 
@@ -47,14 +48,18 @@ def _load(lines: list[str]) -> ParticleData:
     box = next((_box(k, found[1]) for k, text in head if (found := _PERIODIC.match(text))), None)
     rows = [(number, _fields(text)) for number, text in content(lines) if number > start]
     number, first = rows[0] if rows else (len(lines), _SPHERE)
-    if declared:
-        headings = declared.removesuffix("_attrs").split("_")
-        if declared.endswith("_attrs"):
-            headings += columns.unnamed(len(headings), len(first))
+    remark = _words_above(lines, number)
+    if declared.endswith("_attrs"):
+        headings = declared.split("_")[:-1]
+        is_named = len(remark) == len(first) and remark[: len(headings)] == headings
+        headings = remark if is_named else headings + columns.unnamed(len(headings), len(first))
+    elif declared:
+        headings = declared.split("_")
     elif len(first) == 5 and (box or all(fields[-1] == "-1" for _, fields in rows)):
         headings = [*_SPHERE, "clumpId"]  # SpherePack's, which is -1 for a sphere on its own
     elif len(first) == 4:
         headings = _SPHERE
+        _refuse_another_order(number, remark)
         if len(rows) > 2 and all(fields[0] == str(k) for k, (_, fields) in enumerate(rows, first[0] != "0")):
             warnings.warn(
                 "the first column counts the rows, but a list without headings is read as `x y z radius`; "
@@ -69,6 +74,22 @@ def _load(lines: list[str]) -> ParticleData:
         )
     data = columns.grains(columns.Columns.of(start or number, headings, rows), box)
     return dataclasses.replace(data, periodic=(True,) * 3) if box else data
+
+
+def _words_above(lines: list[str], number: int) -> list[str]:
+    """Those of the last comment before a line, which may name the columns."""
+    above = [text for text in lines[: number - 1] if text.strip()]
+    return _fields(above[-1].strip().lstrip("#")) if above else []
+
+
+def _refuse_another_order(number: int, remark: list[str]) -> None:
+    for word, usual in zip(remark, _SPHERE) if len(remark) == len(_SPHERE) else ():
+        if meaning(word) in {*_SPHERE, "diameter", "id", "mass"} - {usual}:
+            raise BadLine(
+                number,
+                f"the comment above has {quote(word)} where a list of spheres has {usual}; "
+                "call the position x, y and z there, as in `# x y z diameter`",
+            )
 
 
 def _box(number: int, text: str) -> columns.Box:

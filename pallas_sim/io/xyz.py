@@ -11,7 +11,7 @@ import numpy as np
 from pallas_sim.io import columns, headings
 from pallas_sim.io.columns import Columns
 from pallas_sim.io.records import Frame, ParticleData, checked_box, count_on, require_rows
-from pallas_sim.io.table import Line, fields_of, has_content
+from pallas_sim.io.table import BadLine, Line, fields_of, has_content
 from pallas_sim.io.xyz_comment import FLAGS, Comment, Property
 
 _STANDARD = ("species", "pos", "velo", "mass", "masses", "momenta")  # of the specification, and of ASE
@@ -24,7 +24,10 @@ def is_count(text: str) -> bool:
 def frames(file: Iterable[str]) -> Iterator[Frame]:
     lines = ((number, text.strip()) for number, text in enumerate(file, 1))
     filled = (line for line in lines if has_content(line[1]))
-    for position, head in enumerate(itertools.dropwhile(lambda line: not is_count(line[1]), filled)):
+    if not (first := next((line for line in filled if is_count(line[1])), None)):
+        cure = "an XYZ file starts with it, and a list of `x y z radius` is read if its name ends in .txt"
+        raise BadLine(0, f"no line holds the number of atoms alone; {cure}")
+    for position, head in enumerate(itertools.chain([first], filled)):
         what = "the number of atoms" + (" of the next frame, if the last count was right" if position else "")
         count, second = count_on(*head, what), next(lines, (head[0], ""))
         rows = list(itertools.islice(filled, 1 if count and not second[1] else 0))

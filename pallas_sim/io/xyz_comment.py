@@ -28,8 +28,11 @@ class Property(NamedTuple):
 
 
 def _entries(value: str) -> list[str]:
-    """Those of a vector or a matrix. Only between square brackets does a comma part them."""
-    return re.sub(r"[\[\],]", " ", value).split() if value.startswith("[") else value.split()
+    """Those of a vector or a matrix. Commas that might be decimal, as in "1,5 2,5", do not part them."""
+    has_only_commas = value.count(",") > 1 and all(word.endswith(",") for word in value.split()[:-1])
+    return (
+        re.sub(r"[\[\],]", " ", value).split() if value.startswith("[") or has_only_commas else value.split()
+    )
 
 
 class Comment:

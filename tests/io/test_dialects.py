@@ -186,3 +186,44 @@ def test_odd_arguments_are_refused(parse, tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=r"must|give|expected|takes|cannot"):
             call()
+
+
+def test_yades_attributes_have_the_names_in_its_comment(parse):
+    data = parse("#format x_y_z_r_attrs\n# x y z r vx vy vz\n0 0 0 0.5 1 2 3\n", "a.txt")
+    assert (data.v.tolist(), data.rad.tolist()) == ([[1, 2, 3]], [0.5])
+
+
+@pytest.mark.parametrize("names", ["cx cy cz diameter", "radius px py pz", "id, a, b, c"])
+def test_a_list_whose_comment_gives_another_order_is_refused(parse, names):
+    with pytest.raises(ValueError, match="line 3: the comment above has"):
+        parse(f"# {names}\n\n1 2 3 4\n", "a.txt")
+    assert parse("# cx cy cz radius\n1 2 3 4\n", "a.txt").rad.tolist() == [4]
+
+
+@pytest.mark.parametrize("name", ["data.txt", "dump.dat"])
+@pytest.mark.parametrize("headings", ["", "x y z radius\n"])
+def test_a_list_may_be_called_data(parse, name, headings):
+    assert parse(f"{headings}1 2 3 4\n", name).rad.tolist() == [4]
+
+
+def test_an_xyz_file_without_a_count_is_not_called_empty(parse):
+    with pytest.raises(ValueError, match="no line holds the number of atoms"):
+        parse("1 2 3 0.5\n")
+
+
+@pytest.mark.parametrize("cell", ["5,0,0,0,6,0,0,0,7", "5, 0, 0, 0, 6, 0, 0, 0, 7"])
+def test_a_cell_may_have_commas_as_in_ase(parse, tmp_path, cell):
+    data = parse(f'1\nLattice="{cell}" {COLUMNS}\nSi 1 2 3\n')
+    np.testing.assert_array_equal(data.box_length, ase.io.read(tmp_path / "a.xyz").cell.lengths())
+
+
+@pytest.mark.parametrize("names", ["v1,v2,v3", "v[1],v[2],v[3]", "u,w,q", "dx/dt,dy/dt,dz/dt", "vx0,vy0,vz0"])
+def test_other_spellings_of_a_velocity_get_a_warning(parse, names):
+    with pytest.warns(UserWarning, match="look like a velocity"):
+        data = parse(f"x,y,z,{names}\n1,2,3,4,5,6\n", "a.csv")
+    assert list(data.extra) == names.split(",")
+
+
+def test_a_lone_numbered_heading_and_a_length_of_a_vector_are_other_columns(parse):
+    data = parse("x,y,z,v0,w2,|r|\n1,2,3,4,5,6\n", "a.csv")
+    assert list(data.extra) == ["v0", "w2", "|r|"] and data.rad is None
