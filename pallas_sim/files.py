@@ -31,13 +31,15 @@ def encoding_of(data: bytes) -> str:
 
     eras = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
     found = chardet.detect(data, encoding_era=eras, max_bytes=len(data) + 1, exclude_encodings=_NEVER_GUESSED)
-    encoding = found["encoding"]
-    if encoding is None and 0 in data:  # a title such as "BM3 mill" starts like a bitmap, but has no zero
+    # Binary data and UTF-16 have zero bytes. A title such as "BM3 mill" only starts like a bitmap.
+    if 0 not in data and (found["encoding"] is None or data.isascii()):
+        return "utf-8"  # not ASCII, since the text may go on after `data`
+    if found["encoding"] is None:
         raise NotText(
             f"it starts with {data[:8]!r} and looks like binary data ({found['mime_type']}), not text; "
             "check that it is the right file"
         )
-    return "utf-8" if encoding is None or encoding == "ascii" else encoding  # UTF-8 may follow `data`
+    return found["encoding"]
 
 
 def decode(data: bytes) -> str:

@@ -33,7 +33,8 @@ def test_a_comment_in_a_legacy_encoding_leaves_the_other_lines_alone(comment, en
 
 
 @pytest.mark.parametrize(
-    "title", ["BM3 mill", "MZ 5 µm", "PAR1,PAR2", "ID3", "\x1b[1mrun\x1b[0m", "\x1b$B$3\x1b(B"]
+    "title",
+    ["BM3 mill", "MZ 5 µm", "PAR1,PAR2", "# coding: utf-16le ", "\x1b[1mrun\x1b[0m", "\x1b$B$3\x1b(B"],
 )
 def test_text_that_starts_like_another_kind_of_file_is_text(title):
     assert files.decode(f"{title}\n1 2\n".encode()) == f"{title}\n1 2\n"
