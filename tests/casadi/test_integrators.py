@@ -64,5 +64,5 @@ def test_too_many_steps_are_refused_at_once():
 def test_events_are_refused_and_not_stepped_over():
     x = ca.SX.sym("x", 2)
     ball = ca.integrator("bounce", "rk", {"x": x, "ode": ca.vertcat(x[1], -9.8), "zero": x[0]}, 0, 1)
-    with pytest.raises(ValueError, match="bounce.* is an integrator with events"):
+    with pytest.raises(ValueError, match=r"bounce.* is an integrator with events"):
         ps.from_casadi(ball)
