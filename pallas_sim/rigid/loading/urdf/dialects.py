@@ -34,9 +34,7 @@ _VOCABULARY = {
         many="link joint transmission drake:collision_filter_group",
         harmless="material mujoco gazebo ros2_control sensor frame",
     ),
-    "link": _Words(
-        attributes="name type", once="inertial contact", many="collision", harmless="visual"
-    ),
+    "link": _Words(attributes="name type", once="inertial contact", many="collision", harmless="visual"),
     "inertial": _Words(once="origin mass inertia"),
     "origin": _Words(attributes="xyz rpy quat_xyzw"),
     "mass": _VALUE,
