@@ -31,8 +31,9 @@ def encoding_of(data: bytes) -> str:
 
     eras = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
     found = chardet.detect(data, encoding_era=eras, max_bytes=len(data) + 1, exclude_encodings=_NEVER_GUESSED)
-    # Binary data and UTF-16 have zero bytes. A title such as "BM3 mill" only starts like a bitmap.
-    if 0 not in data and (found["encoding"] is None or data.isascii()):
+    # Binary data and UTF-16 have zero bytes inside. A title such as "BM3 mill" only starts like a bitmap.
+    unpadded = data.rstrip(b"\0") or data
+    if 0 not in unpadded and (found["encoding"] is None or data.isascii()):
         return "utf-8"  # not ASCII, since the text may go on after `data`
     if found["encoding"] is None:
         raise NotText(

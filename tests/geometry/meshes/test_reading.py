@@ -49,6 +49,7 @@ def parse(tmp_path):
         ("stl", STL),
         ("STL", STL.upper().replace("\n", "\r\n").encode("utf-16")),
         ("stl", STL.replace("endfacet\nfacet", "endfacet\nendsolid a\nsolid b\nfacet")),
+        ("stl", STL + "\0" * 300),
         ("stl", BINARY),
         ("stl", BINARY + b"\n"),
         ("stl", BINARY + bytes(500)),
