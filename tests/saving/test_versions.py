@@ -19,7 +19,7 @@ from tests.saving.same import assert_same
 from tests.saving.samples import STEPS, motion, step_of
 
 HERE = pathlib.Path(__file__).parent
-VERSIONS = [1]
+VERSIONS = [1, 2]
 SAMPLES = samples.SAMPLES | more_samples.SAMPLES
 # The migration reads these by itself.
 MIGRATED = format_1.ROBOT_TABLES | {"rigid.System", "particles.Neighbors"}
