@@ -1,11 +1,9 @@
-"""Runs the experiments and prints their table for the docs. Needs LAMMPS, and takes some minutes."""
+"""Runs the experiments and prints their table for the docs. It takes some minutes."""
 
 import argparse
 import pathlib
 import sys
 import time
-
-import jax
 
 from bench import common
 from bench.validation import bulk, impacts
@@ -38,8 +36,8 @@ def percent(share: float) -> str:
 def row(check: Check) -> list[str]:
     measured, expected, error = check.worst()
     share = "{:.2g}".format if check.scale is not None else percent
-    allowed = "not judged" if check.tolerance is None else share(check.tolerance)
-    verdict = allowed + ("" if check.holds else ", MISSED")
+    allowed = "none" if check.tolerance is None else share(check.tolerance)
+    verdict = allowed + ("" if check.holds else ", exceeded")
     return [check.name, f"{measured:.5g}", f"{expected:.5g}", share(error), verdict]
 
 
@@ -55,8 +53,7 @@ def main() -> None:
         parser.error(f"there is no experiment {min(unknown)!r}; choose from {', '.join(experiments)}")
     for name in args.names or experiments:
         start = time.process_time()
-        with jax.enable_x64(experiments[name] in impacts.EXPERIMENTS):
-            results += experiments[name]()
+        results += experiments[name]()
         print(f"{name}: {time.process_time() - start:.0f} CPU seconds", file=sys.stderr)
     checks = [x for x in results if isinstance(x, Check)]
     common.print_table(["Check", "Measured", "Reference", "Difference", "Allowed"], map(row, checks))

@@ -1,10 +1,14 @@
-"""Single contacts against closed forms, in float64. The first eight are those of Chung and Ooi (2011)."""
+"""Single contacts against closed forms, in SI units and about 10 m from the origin.
+
+The first eight are those of Chung and Ooi (2011).
+"""
 
 import warnings
 
 import numpy as np
 
 from bench.validation.results import Check, Plot
+from bench.validation.units import ORIGIN, SI
 from pallas_sim import particles
 
 ROWS = 16  # every scene has so many, and the same form, so that one compiled step serves all
@@ -13,6 +17,7 @@ GLASS, LIMESTONE = (48e9, 0.20, 2800), (20e9, 0.25, 2500)  # Young's modulus, Po
 ALUMINIUM, MAGNESIUM, ALLOY = (70e9, 0.30, 2699), (40e9, 0.35, 1800), (70e9, 0.33, 2700)
 ALUMINA, IRON, STEEL = (380e9, 0.23, 4000), (100e9, 0.25, 7000), (208e9, 0.30, 7850)
 POLYETHYLENE, NYLON, COPPER = (1e9, 0.40, 1400), (2.5e9, 0.40, 1000), (120e9, 0.35, 8900)
+G, BEAD = 9.81, SI.length / 2  # m/s^2, and a radius
 X, Y, Z = np.eye(3)
 
 
@@ -32,8 +37,9 @@ def hertz(solid, restitution=1.0, friction=0.0, rolling=0.0, twisting=0.0):
 
 
 def scene(law, r, rad, mass, v=0.0, omega=0.0, gravity=(0, 0, 0), material=0):
-    """Grains over the plane z = 0, with the time step that is suggested for them."""
-    count, floor = len(r), particles.Plane(0 * Z, Z, material=1)
+    """Grains at `r` from a point of the floor, with the time step that is suggested for them."""
+    count, floor = len(r), particles.Plane(ORIGIN, Z, material=1)
+    r = ORIGIN + r
     size = np.ptp(r, axis=0) + 2 * np.max(rad)
     system = particles.make_system(1, np.min(r, 0) - np.max(rad), size, law, False, gravity, [floor])
     rows = np.minimum(np.arange(ROWS), count - 1)  # the rest are frozen copies, below the floor
@@ -69,12 +75,17 @@ def after(state, system, time, steps=None):
     return particles.step(state, system, steps or int(np.ceil(time / system.dt)))
 
 
+def places(state):
+    """Measured from the floor's point."""
+    return particles.positions(state) - ORIGIN
+
+
 def history(state, system, time, frames, steps=10):
     """Positions, velocities and accelerations at so many times."""
     system, rows = system.replace(dt=time / frames / steps), []
     for _ in range(frames):
         state = particles.step(state, system, steps)
-        rows.append([np.asarray(x) for x in (state.r, state.v, state.a)])
+        rows.append([places(state), np.asarray(state.v, float), np.asarray(state.a, float)])
     return time * np.arange(1, frames + 1) / frames, *np.swapaxes(rows, 0, 1)
 
 
@@ -169,56 +180,57 @@ def spinning_impacts():
 
 def restitution():
     """At the suggested time step, for pairs of size ratios up to 1:100 and against a wall."""
-    asked, rads = (
-        np.array([0.1, 0.15, 0.2, 0.3, 0.5, 0.7, 0.9, 0.95, 1]),
-        np.outer([1, 3, 10, 100], [0, 1]) + np.array([1, 0]),
-    )
+    asked = np.array([0.1, 0.15, 0.2, 0.3, 0.5, 0.7, 0.9, 0.95, 1])
+    rad, density, time = 1e-3, 2500, 3e-5
+    rads, speeds = rad * np.array([[1, 1], [1, 3], [1, 10], [1, 100]]), np.array([0.5, 1, 2])
     for name, law in (
-        ("Hooke", lambda e: particles.Hooke(1e6, restitution=e)),
-        ("Hertz", lambda e: hertz((1e7, 0.3), e)),
+        ("Hooke", lambda e: particles.Hooke(2.5e6, restitution=e)),
+        ("Hertz", lambda e: hertz((25e9, 0.3), e)),
     ):
         measured = []
         for e in asked:
-            pairs = after(*in_pairs(law(e), rads, sphere_mass(rads, 1), [-1, 0], np.zeros((4, 2))), 0.03)
-            wall = after(*on_floor(law(e), 1.0, sphere_mass(1, 1), np.outer([-0.5, -1, -2], Z)), 0.03)
-            measured.append(
-                [*(pairs.v[0:8:2, 2] - pairs.v[1:8:2, 2]), *(wall.v[:3, 2] / np.array([0.5, 1, 2]))]
+            pairs = after(
+                *in_pairs(law(e), rads, sphere_mass(rads, density), [-1, 0], np.zeros((4, 2))), time
             )
+            wall = after(*on_floor(law(e), rad, sphere_mass(rad, density), np.outer(-speeds, Z)), time)
+            measured.append([*(pairs.v[0:8:2, 2] - pairs.v[1:8:2, 2]), *(wall.v[:3, 2] / speeds)])
         yield Check(f"{name}: restitution from 0.1 to 1, at the suggested dt", measured, asked[:, None], 0.01)
 
 
-def _resting(law, v, omega=0.0, gravity=-10 * Z):
-    """A grain of radius 0.5 and mass 1, sunk in by its weight."""
-    sunk = (-gravity[2] / (4 / 3 * law.young[0] / (1 - law.poisson[0] ** 2) * 0.5**0.5)) ** (2 / 3)
-    return on_floor(law, 0.5, 1.0, v, omega, height=0.5 - sunk, gravity=gravity)
+def _resting(law, v, omega=0.0, gravity=-G * Z):
+    """A glass bead, sunk in by its weight."""
+    modulus = law.young[0] / (1 - law.poisson[0] ** 2)
+    sunk = (-SI.mass * gravity[2] / (4 / 3 * modulus * BEAD**0.5)) ** (2 / 3)
+    return on_floor(law, BEAD, SI.mass, v, omega, height=BEAD - sunk, gravity=gravity)
 
 
 def sliding_and_rolling():
-    solid = 1e8, 0.3
-    time, _, v, _ = history(*_resting(hertz(solid, 0.3, 0.3), X), 0.3, 30, 200)
-    yield Check("Sliding turns into rolling: share of the speed kept", v[-1, 0, 0], 5 / 7, 1e-3)
-    yield Check("Sliding: deceleration, over μ g", (v[0, 0, 0] - v[5, 0, 0]) / 0.05 / 3, 1, 1e-3)
-    corners = [0, 2 / (7 * 3), 0.3], [1, 5 / 7, 5 / 7]
-    yield Plot("Sliding to rolling", ("time, s", "speed, m/s"), (time, v[:, 0, 0]), corners)
+    solid, speed, mu = (1.3e8, 0.3), 0.03, 0.3
+    time, _, v, _ = history(*_resting(hertz(solid, 0.3, mu), speed * X), 0.009, 30, 200)
+    v = v[:, 0, 0]
+    yield Check("Sliding turns into rolling: share of the speed kept", v[-1] / speed, 5 / 7, 1e-3)
+    yield Check("Sliding: deceleration, over μ g", (v[0] - v[5]) / (time[5] - time[0]) / (mu * G), 1, 1e-3)
+    corners = 1e3 * np.array([0, 2 * speed / (7 * mu * G), time[-1]]), speed * np.array([1, 5 / 7, 5 / 7])
+    yield Plot("Sliding to rolling", ("time, ms", "speed, m/s"), (1e3 * time, v), corners)
 
-    start = _resting(hertz(solid, 0.3, 0, rolling=0.1, twisting=0.05), 0 * X, [10 * Y, 10 * Z])
-    lost = 10 - np.linalg.norm(after(*start, 1.0).omega[:2], axis=1)
-    yield Check("Rolling and twisting resistance: spin lost, 5 μ g t / (2 R)", lost, [5, 2.5], 1e-3)
+    spin, span, mu = 300, 0.03, np.array([0.1, 0.05])
+    start = _resting(hertz(solid, 0.3, 0, rolling=mu[0], twisting=mu[1]), 0 * X, [spin * Y, spin * Z])
+    lost = spin - np.linalg.norm(after(*start, span).omega[:2], axis=1)
+    expected = 5 * mu * G * span / (2 * BEAD)
+    yield Check("Rolling and twisting resistance: spin lost, rad/s", lost, expected, 1e-3)
 
     def incline(degrees):
-        gravity = 10 * (np.sin(np.radians(degrees)) * X - np.cos(np.radians(degrees)) * Z)
+        gravity = G * (np.sin(np.radians(degrees)) * X - np.cos(np.radians(degrees)) * Z)
         state, system = _resting(hertz(solid, 0.3, 0.6, rolling=0.3), 0 * X, gravity=gravity)
-        return (settled := after(state, system, 1.0)), after(settled, system, 5.0)
+        return (settled := after(state, system, 0.032)), after(settled, system, 0.16)
 
     settled, later = incline(15)
-    yield Check(
-        "Held on a 15° incline: creep in 5 s, in radii", (later.r - settled.r)[0, 0] / 0.5, 0, 1e-9, 1
-    )
+    creep = (places(later) - places(settled))[0, 0] / BEAD
+    yield Check("Held on a 15° incline: creep in 0.16 s, in radii", creep, 0, 1e-9, 1)
     settled, later = incline(20)
-    expected = 5 / 7 * 10 * (np.sin(np.radians(20)) - 0.3 * np.cos(np.radians(20)))
-    yield Check(
-        "Rolling down a 20° incline: acceleration, m/s²", (later.v - settled.v)[0, 0] / 5, expected, 1e-3
-    )
+    gained = (later.v - settled.v)[0, 0] / (later.time - settled.time)
+    expected = 5 / 7 * G * (np.sin(np.radians(20)) - 0.3 * np.cos(np.radians(20)))
+    yield Check("Rolling down a 20° incline: acceleration, m/s²", gained, expected, 1e-3)
 
 
 def adhesion():
@@ -250,7 +262,7 @@ def adhesion():
     stuck = after(*on_floor(law.replace(restitution=0.3), rad, mass, np.outer(-speeds, Z) / 4), 2e-3)
     patch = np.cbrt(9 * np.pi * gamma * rad**2 / modulus)
     resting = patch**2 / (3 * rad)
-    yield Check("JKR: overlap at rest after a damped impact, m", rad - stuck.r[:3, 2], resting, 0.01)
+    yield Check("JKR: overlap at rest after a damped impact, m", rad - places(stuck)[:3, 2], resting, 0.01)
 
 
 EXPERIMENTS = [

@@ -23,7 +23,7 @@ def random_scene(seed, box, periodic, search="auto", count=150, law=ROUGH, sprea
 
 def offsets(state, system):
     """(n, n, d), from the nearest image of j to i."""
-    r, length = np.asarray(state.r, float), np.asarray(system.box_length, float)
+    r, length = particles.positions(state), np.asarray(system.box_length, float)
     offset = r[:, None] - r[None]
     if system.shear_rate is not None:
         slide = float(system.shear_rate * state.time) * length[1]

@@ -22,7 +22,7 @@ def test_velocities_and_spins_agree(name):
     assert_agrees(name, 1e-4 if name == "rolling" else 1e-9)
 
 
-@pytest.mark.parametrize("name", ["mindlin force"])
+@pytest.mark.parametrize("name", ["chute", "mindlin force"])
 def test_they_agree_in_the_default_precision(name):
     # A contact that begins or slips a step later changes a spin by about 2.5 mu F dt / (m R), or 1e-2.
     assert_agrees(name, 1e-2)

@@ -58,7 +58,6 @@ def impacts(law, angles):
     ), system
 
 
-@pytest.mark.usefixtures("x64")
 def test_an_oblique_elastic_impact_gains_no_energy():
     angles = np.radians(np.linspace(2, 80, 27))
     state, system = impacts(particles.Hertz(YOUNG, POISSON, friction=0.5, history="force"), angles)

@@ -28,14 +28,12 @@ def test_the_list_holds_each_close_pair_once(search, periodic):
         box = box if len(periodic) == 3 else (2 * box[2], 2 * box[0])
         state, system = random_scene(seed, box, periodic, search, law=SPRING, spread=spread)
         if seed == 4:  # the clump sits on a corner of the box
-            state = particles.step(state.replace(r=state.r + system.box_length[None] / 2), system, 0)
+            state = particles.step(state.replace(r=particles.positions(state) + np.array(box) / 2), system, 0)
         margin, times = gaps(state, system) - float(state.neighbors.skin), listed(state)
         sure = np.abs(margin) > 2e-4  # float32 positions in the largest box
         np.testing.assert_array_equal(times[sure], (margin < 0)[sure])
         assert times.sum() >= 10
-        np.testing.assert_allclose(
-            state.a, spring_accelerations(state, system), rtol=1e-2, atol=0.01 + 5 * (seed == 4)
-        )
+        np.testing.assert_allclose(state.a, spring_accelerations(state, system), rtol=1e-2, atol=0.01)
 
 
 @pytest.mark.usefixtures("x64")

@@ -2,7 +2,6 @@
 
 import pytest
 
-from bench import lmp
 from bench.validation import bulk, impacts
 from bench.validation.results import Check
 
@@ -12,7 +11,6 @@ def assert_all_hold(results):
     assert checks and not {check.name: check.worst() for check in checks if not check.holds}
 
 
-@pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("experiment", impacts.EXPERIMENTS)
 def test_single_contacts(experiment):
     assert_all_hold(experiment())
@@ -21,6 +19,4 @@ def test_single_contacts(experiment):
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["quick", "full"])
 @pytest.mark.parametrize("experiment", bulk.EXPERIMENTS)
 def test_many_grains(experiment, quick):
-    if experiment is bulk.heap and not quick and not lmp.is_installed():
-        pytest.skip("needs LAMMPS")
     assert_all_hold(experiment(quick))

@@ -9,12 +9,12 @@ import numpy as np
 
 from pallas_sim.files import Path
 from pallas_sim.geometry.meshes.reading import read_surface
-from pallas_sim.geometry.quaternions import rotation
 from pallas_sim.io import formats
 from pallas_sim.io.records import ParticleData
 from pallas_sim.io.vtk import Surface
 from pallas_sim.particles import checks
-from pallas_sim.particles.model.types import State, System
+from pallas_sim.particles.model.prescribed_motion import box_on_host, points_on_host
+from pallas_sim.particles.model.types import Clock, State, System
 from pallas_sim.particles.walls.shapes import Mesh
 
 
@@ -83,29 +83,40 @@ def write(
         _write_frame(path, frame, system, own, append or k > 0)
 
 
-def _write_frame(path: Any, state: Any, system: System, extra: dict[str, np.ndarray], append: bool) -> None:
-    moved, anchor, length = state.clock.moved, np.asarray(system.box_anchor), np.asarray(system.box_length)
-    growth, count = length * np.expm1(moved.strain), len(state.r)
+def _write_frame(
+    path: Path, state: State, system: System, extra: dict[str, np.ndarray], append: bool
+) -> None:
     if state.frozen.any():
-        extra = {"frozen": state.frozen} | extra
+        extra = {"frozen": np.asarray(state.frozen)} | extra
     if state.clumps is not None:
-        extra = {"clump": state.clumps.of} | extra
-    kind = np.ones(count, np.int32) if state.material is None else state.material + 1
-    labels = state.ID + (state.ID.min(initial=1) == 0)  # LAMMPS counts from 1
-    grains = state.r, state.v, state.omega, state.rad, state.mass, kind, labels
-    frame = system.periodic, int(state.clock.steps), moved.time[()]
-    data = ParticleData(*grains, anchor - growth / 2, length + growth, *frame, extra)
-    data = data if state.active is None else data.take(state.active)
-    surfaces = _surfaces(system, moved) if formats.suffix(path) == "pvd" else []
-    formats.write(path, data, append, surfaces)
+        extra = {"clump": np.asarray(state.clumps.of)} | extra
+    anchor, length = box_on_host(system, state.clock)
+    labels = np.asarray(state.ID)
+    data = ParticleData(
+        r=state._precise("r").on_host(),
+        v=np.asarray(state.v),
+        omega=np.asarray(state.omega),
+        rad=np.asarray(state.rad),
+        mass=np.asarray(state.mass),
+        kind=np.ones_like(labels) if state.material is None else np.asarray(state.material) + 1,
+        ID=labels + (labels.min(initial=1) == 0),  # LAMMPS counts from 1
+        box_anchor=anchor,
+        box_length=length,
+        periodic=system.periodic,
+        step=int(state.clock.steps),
+        time=np.asarray(state.time)[()],  # in its own precision, so that 0.1 is written as 0.1
+        extra=extra,
+    )
+    if state.active is not None:
+        data = data.take(np.asarray(state.active))
+    formats.write(path, data, append, _surfaces(system, state.clock) if formats.suffix(path) == "pvd" else [])
 
 
-def _surfaces(system: System, moved: Any) -> list[Surface]:
+def _surfaces(system: System, clock: Clock) -> list[Surface]:
     """The meshes, where they now are."""
-    found, dim = [], len(system.periodic)
-    for wall, shift, turn in zip(system.walls, moved.shift, moved.turn):
+    found = []
+    for k, wall in enumerate(system.walls):
         if isinstance(wall, Mesh):
-            pivot = np.zeros(dim) if wall.pivot is None else np.asarray(wall.pivot)
-            vertices = (np.asarray(wall.vertices) - pivot) @ np.asarray(rotation(turn, dim)).T + pivot + shift
-            found.append((np.pad(vertices, ((0, 0), (0, 3 - dim))), np.asarray(wall.faces)))
+            vertices = points_on_host(wall, k, clock, wall._precise("vertices").on_host())
+            found.append((np.pad(vertices, ((0, 0), (0, 3 - vertices.shape[1]))), np.asarray(wall.faces)))
     return found
