@@ -76,10 +76,6 @@ class StepDispatcher(dispatch):
 Condition = Callable[..., bool]
 
 
-def _always(*_: Any) -> bool:
-    return True
-
-
 def _under(setting: Callable[[], Any], f: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         with setting():
@@ -88,19 +84,12 @@ def _under(setting: Callable[[], Any], f: Callable[..., Any]) -> Callable[..., A
     return run
 
 
-def at_width(width: float, f: Callable[..., Any], applies: Condition = _always) -> Any:
-    """An implementation that runs `f` with blocks of `width` vector registers. Only a CPU has that choice."""
-    return _under(lambda: kernels.block_width(width), f), lambda *args: kernels.is_on_cpu() and applies(*args)
-
-
 def one_item_at_a_time(f: Callable[..., Any], applies: Condition) -> tuple[Callable[..., Any], Condition]:
     """An implementation that runs `f` without vector instructions. Only a CPU has that choice."""
     return _under(lambda: kernels.block_width(0), f), lambda *args: kernels.is_on_cpu() and applies(*args)
 
 
-def for_gpu(
-    name: str, f: Callable[..., Any], applies: Condition, usual: Callable[..., Any] | None = None
-) -> dict[str, Any]:
+def for_gpu(name: str, f: Callable[..., Any], applies: Condition) -> dict[str, Any]:
     """The implementation called `name`, which runs `f` with lanes that cooperate. Only a GPU has it."""
     together = _under(lambda: kernels.cooperates(True), f)
     return {name: (together, lambda *args: kernels.has_warps() and applies(*args))}
