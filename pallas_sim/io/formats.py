@@ -220,21 +220,48 @@ def _require_same_columns(path: pathlib.Path, first_line: str) -> None:
             raise ValueError(f"{path} has other columns than these grains; write to a new file")
 
 
-def rewind(path: pathlib.Path, step: int) -> None:
-    """Cuts a series that `write` made after `step`. It may end in a frame that was left half written."""
+def rewind(path: pathlib.Path, step: int, every: int | None = None) -> None:
+    """Cuts a series that `write` made after `step`. It may end in a frame that was left half written.
+
+    Given `every`, the steps between its frames, a series that has lost its end before `step` is refused.
+    """
     if (kind := suffix(path)) == "pvd":
         return vtk.rewind(path, step)
-    end = 0
+    ends: dict[int, int] = {}  # the last line of each step that stays
+    goes_beyond = False
     with contextlib.suppress(ValueError), open_text(path) as file:
         lines = (line for line in file if line.endswith("\n"))  # half a number would pass for an earlier step
-        for written, last in (
-            _csv_steps(lines) if kind == "csv" else (x[:2] for x in _TEXT[kind].frames(lines))
-        ):
+        for written, last in _csv_steps(lines) if kind == "csv" else _whole_steps(_TEXT[kind].frames(lines)):
             if written is None or written > step:
+                goes_beyond = written is not None
                 break
-            end = last
+            ends[written] = last
+    if every and not (goes_beyond or _reaches(list(ends), step, every)):
+        raise ValueError(
+            f"{path} is damaged or cut short, and lacks frames that a resumed run cannot make again; "
+            "put back a whole copy, or move it away to go on with a new file"
+        )
     with open_text(path) as file:
-        write_text(path, itertools.islice(file, end), False)
+        write_text(path, itertools.islice(file, max(ends.values(), default=0)), False)
+
+
+def _reaches(written: list[int], step: int, every: int) -> bool:
+    """Whether no frame was due between the last one and `step`. They may have been further apart till now."""
+    return bool(written) and written[-1] + max([every, *np.diff(written[-2:])]) > step
+
+
+def _whole_steps(frames: Iterator[Frame]) -> Iterator[tuple[int | None, int]]:
+    """The step and the last line of each frame. Only the final one is parsed, which raises if it is cut."""
+    frame = next(frames, None)
+    while frame:
+        try:
+            following = next(frames, None)
+        except ValueError:
+            following = None
+        if following is None:
+            frame.load()
+        yield frame.step, frame.end
+        frame = following
 
 
 def _csv_steps(lines: Iterable[str]) -> Iterator[tuple[int, int]]:

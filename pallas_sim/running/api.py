@@ -62,6 +62,8 @@ def rollout(
     truncate = None if truncate is None else _count("truncate", truncate, 1)
     policy, sequence = split_policy(control) if callable(control) else (None, _sequence(control, steps))
     plan = Plan(ByIdentity(step), policy, ByIdentity(record), every, truncate)
+    if isinstance(output, str) and not output:  # as from an unset variable, which would mean this folder
+        raise ValueError("output is empty; name a folder for the frames, or pass None to keep them in memory")
     if resume and output is None:
         raise ValueError("resume=True needs output=, the folder that holds the run")
     if kernels.is_tracing():

@@ -147,7 +147,7 @@ def _pairs(links: Fields) -> Fields:
 
 _SYSTEM_LEAVES = 86  # of a System and its Options, without the optional ones and the user's
 _HFIELD_DATA = 42  # where that leaf was among them, in a model without a fluid
-_PLANE, _HFIELD, _MESH = 0, 1, 7  # mjtGeom
+_PLANE, _HFIELD = 0, 1  # mjtGeom
 _WRAP_JOINT, _WRAP_PULLEY, _WRAP_SITE = 1, 2, 3  # mjtWrap
 _CONNECT, _WELD, _JOINT, _TENDON = 0, 1, 2, 3  # mjtEq
 _TRN_TENDON, _TRN_SITE = 3, 4  # mjtTrn

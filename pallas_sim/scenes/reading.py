@@ -63,7 +63,10 @@ class Scene:
         step = int(state.clock.steps)
         for output in self.outputs:
             if output.every and output.path.exists():
-                formats.rewind(output.path, step - 1)  # the frame of that very step may be half written
+                # A table of grains has no line for a frame without any, so there a gap is no damage.
+                is_table_of_grains = formats.suffix(output.path) == "csv" and not output.measures
+                every = None if is_table_of_grains and state.active is not None else output.every
+                formats.rewind(output.path, step - 1, every)  # the frame of `step` itself may be half written
         self._written = -1
         self.write(self.record(state))
 

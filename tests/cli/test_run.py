@@ -73,13 +73,18 @@ def test_robots_resume_as_if_never_stopped(monkeypatch, capsys):
     assert '"t = 0.9"]' in pathlib.Path("view.html").read_text(encoding="utf-8")
 
 
-def test_a_scene_resumes_with_the_same_files(monkeypatch):
+def test_a_scene_resumes_with_the_same_files(monkeypatch, capsys):
     pathlib.Path("gas.toml").write_text(SCENE)
     assert main(["run", "gas.toml", "--folder", "whole"]) == 0
     whole = pathlib.Path("grains.dump").read_text()
     assert whole.count("ITEM: TIMESTEP") == 7
     assert stopped(["run", "gas.toml", "--every", "40"], signal.SIGTERM, monkeypatch) == 130
-    assert pathlib.Path("grains.dump").read_text() != whole
+    so_far = pathlib.Path("grains.dump").read_text()
+    assert so_far != whole
+    pathlib.Path("grains.dump").write_text(so_far[: len(so_far) // 2])
+    assert main(["run", "gas.toml", "--resume"]) == 1
+    assert "grains.dump is damaged or cut short" in capsys.readouterr().err
+    pathlib.Path("grains.dump").write_text(so_far)
     assert main(["run", "gas.toml", "--resume"]) == 0
     assert pathlib.Path("grains.dump").read_text() == whole
     assert_same(*(ps.load(f"{folder}/checkpoint.npz")["state"] for folder in ("gas.run", "whole")))

@@ -228,8 +228,27 @@ def test_a_series_grows_and_is_cut_back_after_a_crash(parse, tmp_path, suffix):
     whole = path.read_bytes()
     for size in range(sizes[1], sizes[3], 7):
         path.write_bytes(whole[:size])
-        rewind(path, 199)
+        rewind(path, 199, every=100)
         assert [(frame.step, frame.r[1, 0]) for frame in read(path, slice(None))] == [(0, 0), (100, 100)]
+
+
+@pytest.mark.parametrize("suffix", ["dump", "xyz", "csv", "xyz.gz"])
+def test_a_series_that_has_lost_frames_is_not_continued(parse, tmp_path, suffix):
+    data, path, sizes = parse(DUMP), tmp_path / f"series.{suffix}", []
+    for step in (0, 100, 200):
+        write(path, dataclasses.replace(data, step=step), append=True)
+        sizes.append(path.stat().st_size)
+    whole = path.read_bytes()
+    cuts = [0, sizes[0] + 20, sizes[1]] + [sizes[2] - 3] * (suffix in ("dump", "xyz"))
+    for size in cuts:
+        path.write_bytes(whole[:size])
+        with pytest.raises(ValueError, match=f"series.{suffix} is damaged or cut short"):
+            rewind(path, 249, every=100)
+        assert path.read_bytes() == whole[:size]
+    for every in (20, 100, 120):  # a scene's interval may be changed before it is resumed
+        path.write_bytes(whole)
+        rewind(path, 249, every)
+        assert read(path).step == 200
 
 
 def test_a_refused_write_leaves_the_file_alone(parse, tmp_path):

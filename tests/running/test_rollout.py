@@ -76,6 +76,7 @@ def test_gradient_memory_grows_as_the_root_of_the_horizon():
         ({"steps": -1}, "steps is -1"),
         ({"steps": 2.5}, "steps is 2.5"),
         ({"steps": 4, "every": 0}, "every is 0"),
+        ({"steps": 4, "output": ""}, "output is empty"),
         ({"steps": 4, "control": np.ones((3, 1))}, r"control has shape \(3, 1\).*4 steps"),
         ({"steps": 4, "control": np.ones((4, 2))}, r"control for one step has shape \(2,\)"),
     ],
