@@ -7,7 +7,7 @@ import scipy.special
 from jax import lax
 
 import pallas_sim as ps
-from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS
+from pallas_sim.kernels.compiler.scalar.operations import FUNCTIONS
 
 NAMES = (*FUNCTIONS, "rem")
 BINARY = ("atan2", "pow", "rem", "nextafter")

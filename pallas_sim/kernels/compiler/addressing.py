@@ -9,7 +9,7 @@ from jax import lax
 
 from pallas_sim.kernels.base.flat import Memory
 from pallas_sim.kernels.base.layouts import TILE
-from pallas_sim.kernels.compiler.ir import Buffer
+from pallas_sim.kernels.compiler.scalar.ir import Buffer
 
 _int = np.int32
 _START, _UNIT = _int(0), _int(1)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pallas_sim.kernels.compiler.builder import Builder
-from pallas_sim.kernels.compiler.ir import Index, Value
+from pallas_sim.kernels.compiler.scalar.builder import Builder
+from pallas_sim.kernels.compiler.scalar.ir import Index, Value
 
 Shape = tuple[int, ...]
 Position = tuple[Index, ...]

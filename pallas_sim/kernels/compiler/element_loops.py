@@ -7,8 +7,8 @@ from typing import Any
 from pallas_sim.kernels.base.flat import Dialect, FlatKernel, Memory
 from pallas_sim.kernels.compiler.addressing import Block
 from pallas_sim.kernels.compiler.graph import Graph
-from pallas_sim.kernels.compiler.ir import Buffer
 from pallas_sim.kernels.compiler.pipeline import finish
+from pallas_sim.kernels.compiler.scalar.ir import Buffer
 from pallas_sim.kernels.compiler.scalarise import scalarise
 from pallas_sim.kernels.compiler.vectorise import vectorise
 

@@ -14,19 +14,19 @@ from pallas_sim.kernels.base import compat, layouts, stages
 from pallas_sim.kernels.base.flat import MAX_ELEMENTS, Dialect, FlatKernel, Memory
 from pallas_sim.kernels.base.sharding import SUMMED, Batch
 from pallas_sim.kernels.compiler import graph as graphs
-from pallas_sim.kernels.compiler import ir
 from pallas_sim.kernels.compiler.additions import sink_additions
 from pallas_sim.kernels.compiler.addressing import Block, is_paddable
-from pallas_sim.kernels.compiler.allocate import Allocation, allocate, buffers_of
-from pallas_sim.kernels.compiler.builder import Builder
-from pallas_sim.kernels.compiler.copies import insert_copies
 from pallas_sim.kernels.compiler.hoist import Hoister
 from pallas_sim.kernels.compiler.inline import inline
-from pallas_sim.kernels.compiler.prune import prune
 from pallas_sim.kernels.compiler.rewrites import REWRITES
+from pallas_sim.kernels.compiler.scalar import ir
+from pallas_sim.kernels.compiler.scalar.allocate import Allocation, allocate, buffers_of
+from pallas_sim.kernels.compiler.scalar.builder import Builder
+from pallas_sim.kernels.compiler.scalar.copies import insert_copies
+from pallas_sim.kernels.compiler.scalar.prune import prune
+from pallas_sim.kernels.compiler.scalar.uniformity import find_varying
 from pallas_sim.kernels.compiler.scalarise import is_supported, scalarise
 from pallas_sim.kernels.compiler.sums import accumulate_into
-from pallas_sim.kernels.compiler.uniformity import find_varying
 from pallas_sim.kernels.compiler.vectorise import vectorise
 
 

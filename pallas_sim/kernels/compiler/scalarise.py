@@ -7,10 +7,10 @@ import numpy as np
 from pallas_sim.kernels.base import compat
 from pallas_sim.kernels.base.errors import Unsupported
 from pallas_sim.kernels.compiler.arrays import SMALL, Array, Registers, Stored
-from pallas_sim.kernels.compiler.builder import Builder
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var, walk
-from pallas_sim.kernels.compiler.ir import Buffer, Value
 from pallas_sim.kernels.compiler.rules import RULES
+from pallas_sim.kernels.compiler.scalar.builder import Builder
+from pallas_sim.kernels.compiler.scalar.ir import Buffer, Value
 from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 DTYPES = {np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")}

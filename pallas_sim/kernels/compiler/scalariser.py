@@ -7,9 +7,9 @@ from typing import Any
 from pallas_sim.kernels.base import compat
 from pallas_sim.kernels.base.errors import Unsupported
 from pallas_sim.kernels.compiler.arrays import SMALL, Array, Formula, Registers, Stored, Undefined, reusable
-from pallas_sim.kernels.compiler.builder import Builder
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var
-from pallas_sim.kernels.compiler.ir import Buffer, Value
+from pallas_sim.kernels.compiler.scalar.builder import Builder
+from pallas_sim.kernels.compiler.scalar.ir import Buffer, Value
 from pallas_sim.kernels.compiler.usage import Usage
 
 

@@ -8,7 +8,7 @@ import collections
 from typing import NamedTuple
 
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var, is_zero, walk
-from pallas_sim.kernels.compiler.ir import Buffer
+from pallas_sim.kernels.compiler.scalar.ir import Buffer
 
 
 class Hop(NamedTuple):

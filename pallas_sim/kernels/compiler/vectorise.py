@@ -15,8 +15,8 @@ from jax import lax
 
 from pallas_sim.kernels.base.flat import Dialect, Memory
 from pallas_sim.kernels.compiler.addressing import Address, Block
-from pallas_sim.kernels.compiler.ir import Buffer, Op, Region, Value, walk
-from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS, SCALAR_OPS
+from pallas_sim.kernels.compiler.scalar.ir import Buffer, Op, Region, Value, walk
+from pallas_sim.kernels.compiler.scalar.operations import FUNCTIONS, SCALAR_OPS
 
 _CHEAP_BRANCH = 6  # operations: fewer cost less than the test that would skip them
 _MOVE_RUN = 16  # elements copied per trip, so that batch-first rows move as whole records

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import pallas_sim as ps
-from pallas_sim.kernels.compiler.scalar_ops import SCALAR_OPS
+from pallas_sim.kernels.compiler.scalar.operations import SCALAR_OPS
 from pallas_sim.kernels.compiler.scalarise import DTYPES
 from tests.kernels import accuracy, library_cases
 from tests.kernels.gpu.compiling import Float64, compile_for_gpu

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim.kernels.base import compat
-from pallas_sim.kernels.compiler import fold
 from pallas_sim.kernels.compiler.rewrites.loops import combined
+from pallas_sim.kernels.compiler.scalar import fold
 
 
 def _on_arrays(jaxpr: compat.Jaxpr, rank: int, consts: Sequence[Any] | None = None) -> Callable[..., Any]:

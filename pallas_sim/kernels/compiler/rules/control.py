@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pallas_sim.kernels.compiler.arrays import REGISTERS, SMALL, Array, Registers, Stored
-from pallas_sim.kernels.compiler.builder import Builder
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var
-from pallas_sim.kernels.compiler.ir import Value
+from pallas_sim.kernels.compiler.scalar.builder import Builder
+from pallas_sim.kernels.compiler.scalar.ir import Value
 from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from pallas_sim.kernels.base.errors import Unsupported
 from pallas_sim.kernels.compiler.arrays import Array, Position, computed, reusable
-from pallas_sim.kernels.compiler.builder import Builder
 from pallas_sim.kernels.compiler.graph import Node
-from pallas_sim.kernels.compiler.ir import BOOL, Value
-from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS, SCALAR_OPS
+from pallas_sim.kernels.compiler.scalar.builder import Builder
+from pallas_sim.kernels.compiler.scalar.ir import BOOL, Value
+from pallas_sim.kernels.compiler.scalar.operations import FUNCTIONS, SCALAR_OPS
 from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 

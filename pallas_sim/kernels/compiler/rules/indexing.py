@@ -23,11 +23,11 @@ from pallas_sim.kernels.compiler.arrays import (
     reusable,
     sweep,
 )
-from pallas_sim.kernels.compiler.builder import Builder
 from pallas_sim.kernels.compiler.graph import Node, Var
-from pallas_sim.kernels.compiler.ir import Index, Value
 from pallas_sim.kernels.compiler.rules import elementwise
 from pallas_sim.kernels.compiler.rules.elementwise import combine
+from pallas_sim.kernels.compiler.scalar.builder import Builder
+from pallas_sim.kernels.compiler.scalar.ir import Index, Value
 from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 # From a position in the update to its position in the target, and whether it is written.

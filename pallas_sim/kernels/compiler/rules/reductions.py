@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from pallas_sim.kernels.compiler import fold
 from pallas_sim.kernels.compiler.arrays import (
     REGISTERS,
     SMALL,
@@ -21,11 +20,12 @@ from pallas_sim.kernels.compiler.arrays import (
     reusable,
     sweep,
 )
-from pallas_sim.kernels.compiler.builder import Builder
 from pallas_sim.kernels.compiler.graph import Node, Var
-from pallas_sim.kernels.compiler.ir import Index, Value
 from pallas_sim.kernels.compiler.long_sums import SHORT, block_size
 from pallas_sim.kernels.compiler.rules.elementwise import combine
+from pallas_sim.kernels.compiler.scalar import fold
+from pallas_sim.kernels.compiler.scalar.builder import Builder
+from pallas_sim.kernels.compiler.scalar.ir import Index, Value
 from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 _UNROLLED_TERMS = 512  # in all, where the operands are small or in registers

@@ -7,8 +7,8 @@ from typing import Any
 
 from pallas_sim.kernels.compiler.arrays import SMALL, Array, Formula, Position, Registers, computed, sweep
 from pallas_sim.kernels.compiler.graph import Node
-from pallas_sim.kernels.compiler.ir import Index, Value
 from pallas_sim.kernels.compiler.rules.elementwise import combine
+from pallas_sim.kernels.compiler.scalar.ir import Index, Value
 from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 

@@ -22,8 +22,8 @@ from pallas_sim.kernels.compiler.arrays import (
     reusable,
 )
 from pallas_sim.kernels.compiler.graph import Node
-from pallas_sim.kernels.compiler.ir import Index, Value
 from pallas_sim.kernels.compiler.rules.indexing import Sparse, overwrite
+from pallas_sim.kernels.compiler.scalar.ir import Index, Value
 from pallas_sim.kernels.compiler.scalariser import Scalariser
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from pallas_sim.kernels.compiler.arrays import SMALL, Array, Position, Registers, flat, sweep
 from pallas_sim.kernels.compiler.graph import Node
-from pallas_sim.kernels.compiler.ir import Value
 from pallas_sim.kernels.compiler.rules.indexing import destination
 from pallas_sim.kernels.compiler.rules.shapes import regrouping
+from pallas_sim.kernels.compiler.scalar.ir import Value
 from pallas_sim.kernels.compiler.scalariser import Scalariser
 from pallas_sim.kernels.compiler.sums import Hop, indices_of
 

@@ -20,11 +20,12 @@ from pallas_sim.kernels.base.products import rounded_mul
 from pallas_sim.kernels.base.sharding import SUMMED
 from pallas_sim.kernels.cache.entries import Entry, key_of
 from pallas_sim.kernels.cache.store import Absent
-from pallas_sim.kernels.compiler import ir, refs
+from pallas_sim.kernels.compiler import refs
 from pallas_sim.kernels.compiler.element_loops import one_element_at_a_time
 from pallas_sim.kernels.compiler.graph import Graph
 from pallas_sim.kernels.compiler.pipeline import Form, Signature
-from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS
+from pallas_sim.kernels.compiler.scalar import ir
+from pallas_sim.kernels.compiler.scalar.operations import FUNCTIONS
 from pallas_sim.kernels.targets.cpu import machine
 from pallas_sim.kernels.targets.cpu.module import HANDLER, module_text, plan
 from pallas_sim.kernels.targets.cpu.translate import is_lane_form

@@ -10,7 +10,7 @@ import numpy as np
 from pallas_sim.kernels import maths
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var, walk
 from pallas_sim.kernels.compiler.inline import inline
-from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS, REDUCTIONS, RESHAPES
+from pallas_sim.kernels.compiler.scalar.operations import FUNCTIONS, REDUCTIONS, RESHAPES
 from pallas_sim.kernels.compiler.scalarise import DTYPES
 from pallas_sim.kernels.targets.cpu import machine, memory, rows
 from pallas_sim.kernels.targets.cpu.instructions import INSTRUCTIONS, convert, reduce_lanes, through_libm

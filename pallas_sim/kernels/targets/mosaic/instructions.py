@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pallas_sim.kernels.compiler.scalar_ops import FUNCTIONS
+from pallas_sim.kernels.compiler.scalar.operations import FUNCTIONS
 from pallas_sim.kernels.targets.mosaic.text import BOOL, Body, Value
 
 Rule = Callable[..., Value]

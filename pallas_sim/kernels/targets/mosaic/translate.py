@@ -13,7 +13,7 @@ import numpy as np
 from pallas_sim.kernels.base.flat import WARP
 from pallas_sim.kernels.compiler.graph import Graph, Node, Var, walk
 from pallas_sim.kernels.compiler.refs import values_of
-from pallas_sim.kernels.compiler.scalar_ops import REDUCTIONS, RESHAPES
+from pallas_sim.kernels.compiler.scalar.operations import REDUCTIONS, RESHAPES
 from pallas_sim.kernels.compiler.scalarise import DTYPES
 from pallas_sim.kernels.targets.mosaic import warps
 from pallas_sim.kernels.targets.mosaic.instructions import INSTRUCTIONS, compare, convert

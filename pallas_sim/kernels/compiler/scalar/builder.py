@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pallas_sim.kernels.compiler import fold
-from pallas_sim.kernels.compiler.ir import BOOL, INDEX, Buffer, Index, Op, Region, Value
+from pallas_sim.kernels.compiler.scalar import fold
+from pallas_sim.kernels.compiler.scalar.ir import BOOL, INDEX, Buffer, Index, Op, Region, Value
 
 _COMMUTATIVE = {"add", "mul", "rounded_mul", "and", "or", "xor", "min", "max", "eq", "ne"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}

@@ -5,7 +5,7 @@ Inside a loop only the lanes still running count, so a counter is uniform even w
 
 from collections.abc import Iterator
 
-from pallas_sim.kernels.compiler.ir import INDEX, Buffer, Op, Region, Value, walk
+from pallas_sim.kernels.compiler.scalar.ir import INDEX, Buffer, Op, Region, Value, walk
 
 
 def find_varying(program: Region) -> set[Value]:

@@ -1,6 +1,6 @@
 """Pass: copies each array that is overwritten while still needed. Every other update can then be in place."""
 
-from pallas_sim.kernels.compiler.ir import Op, Region, Value, walk
+from pallas_sim.kernels.compiler.scalar.ir import Op, Region, Value, walk
 
 
 def insert_copies(program: Region) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pallas_sim.kernels.compiler.ir import Value
+from pallas_sim.kernels.compiler.scalar.ir import Value
 
 _EXACT: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},

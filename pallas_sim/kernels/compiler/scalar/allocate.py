@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from pallas_sim.kernels.compiler.ir import Buffer, Op, Region, Value, walk
-from pallas_sim.kernels.compiler.prune import keep_slots
+from pallas_sim.kernels.compiler.scalar.ir import Buffer, Op, Region, Value, walk
+from pallas_sim.kernels.compiler.scalar.prune import keep_slots
 
 _STAGED = 4096  # elements: a batch-first input up to this size is transposed once if it is indexed in loops
 

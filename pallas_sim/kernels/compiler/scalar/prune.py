@@ -1,6 +1,6 @@
 """Pass: removes every operation, loop carry and branch result that no output depends on."""
 
-from pallas_sim.kernels.compiler.ir import EFFECTS, Op, Region, Value, walk
+from pallas_sim.kernels.compiler.scalar.ir import EFFECTS, Op, Region, Value, walk
 
 
 def prune(program: Region) -> None:
