@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import gzip
 import itertools
 import pathlib
 import re
@@ -230,7 +231,7 @@ def rewind(path: pathlib.Path, step: int, every: int | None = None) -> None:
     ends: dict[int, int] = {}  # the last line of each step that stays
     goes_beyond = False
     with contextlib.suppress(ValueError), open_text(path) as file:
-        lines = (line for line in file if line.endswith("\n"))  # half a number would pass for an earlier step
+        lines = _whole_lines(file)
         for written, last in _csv_steps(lines) if kind == "csv" else _whole_steps(_TEXT[kind].frames(lines)):
             if written is None or written > step:
                 goes_beyond = written is not None
@@ -248,6 +249,12 @@ def rewind(path: pathlib.Path, step: int, every: int | None = None) -> None:
 def _reaches(written: list[int], step: int, every: int) -> bool:
     """Whether no frame was due between the last one and `step`. They may have been further apart till now."""
     return bool(written) and written[-1] + max([every, *np.diff(written[-2:])]) > step
+
+
+def _whole_lines(file: Iterable[str]) -> Iterator[str]:
+    """Up to where the file is cut, if it is. Half a number would pass for an earlier step."""
+    with contextlib.suppress(EOFError, gzip.BadGzipFile):
+        yield from (line for line in file if line.endswith("\n"))
 
 
 def _whole_steps(frames: Iterator[Frame]) -> Iterator[tuple[int | None, int]]:

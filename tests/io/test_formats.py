@@ -219,7 +219,7 @@ def test_what_is_written_reads_back(tmp_path, suffix, data):
     np.testing.assert_equal(back.extra, {} if suffix == "data" else data.extra)
 
 
-@pytest.mark.parametrize("suffix", ["dump", "xyz", "csv", "xyz.gz"])
+@pytest.mark.parametrize("suffix", ["dump", "xyz", "csv", "xyz.gz", "dump.gz"])
 def test_a_series_grows_and_is_cut_back_after_a_crash(parse, tmp_path, suffix):
     data, path, sizes = parse(DUMP), tmp_path / "new" / f"series.{suffix}", []
     for step in (0, 100, 200, 300):
