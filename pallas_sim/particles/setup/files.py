@@ -104,7 +104,7 @@ def _write_frame(
         box_length=length,
         periodic=system.periodic,
         step=int(state.clock.steps),
-        time=np.asarray(state.time)[()],  # in its own precision, so that 0.1 is written as 0.1
+        time=np.asarray(state.time).flat[0],  # in its own precision, so that 0.1 is written as 0.1
         extra=extra,
     )
     if state.active is not None:
