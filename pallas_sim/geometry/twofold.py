@@ -71,7 +71,7 @@ class Twofold(Struct):
         """Times a power of two or its negative, which needs no rounding."""
         return jax.tree.map(lambda part: part * factor, self)
 
-    def plus_small(self, increment: Array) -> "Twofold":
+    def plus_small(self, increment: Array | np.floating) -> "Twofold":
         """Kahan's sum. It is cheaper than `+`, and as exact if the increment is the smaller term."""
         if self.low is None:
             return Twofold(self.high + increment)
