@@ -40,6 +40,14 @@ def _kept(new: Twofold, old: Twofold) -> Array:
     return jnp.where((new.high == old.high) & (new.low == 0), old.low, new.low)
 
 
+@jax.jit
+def _plausible(number: Twofold) -> Array:
+    """The low part, where it is small enough to be what rounding took off the high one."""
+    assert number.low is not None
+    is_small = jnp.abs(number.low) <= 2 * np.finfo(np.float32).eps * jnp.abs(number.high)
+    return jnp.where(is_small, number.low, 0)
+
+
 class Precise:
     """For a record whose last field, `_low`, has the low part of some others by name; None in float64."""
 
@@ -52,6 +60,14 @@ class Precise:
         low = (self._low or {}).get(name)
         return Twofold(getattr(self, name), lax.stop_gradient(low) if isinstance(low, Array) else low)
 
+    def _as_given(self, name: str) -> Twofold:
+        """`_precise`, for a user's record: `dataclasses.replace` leaves the low part of the old value."""
+        number = self._precise(name)
+        is_float32 = getattr(number.high, "dtype", None) == np.float32
+        if number.low is None or not is_float32 or number.low.shape != number.high.shape:
+            return Twofold(number.high)
+        return Twofold(number.high, _plausible(number))
+
     def _with_precise(self, **numbers: Twofold | None) -> Self:
         """With these fields set, both parts."""
         highs = {name: x and x.high for name, x in numbers.items()}
@@ -61,7 +77,7 @@ class Precise:
 
     def _in_precision(self, dtype: DTypeLike) -> Self:
         return self._with_precise(
-            **{name: self._precise(name).astype(dtype) for name in self._precise_fields()}
+            **{name: self._as_given(name).astype(dtype) for name in self._precise_fields()}
         )
 
     def _completed(self) -> Self:

@@ -67,7 +67,7 @@ def positions(state: State) -> np.ndarray:
     if not isinstance(state, State):
         raise TypeError(f"positions takes a State, not {type(state).__name__}")
     checks.on_host("positions", state.r)
-    return state._precise("r").on_host()
+    return state._as_given("r").on_host()
 
 
 def box(state: State, system: System) -> tuple[Array, Array]:

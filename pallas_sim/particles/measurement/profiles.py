@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pallas_sim.geometry.twofold import Twofold
+from pallas_sim.geometry.twofold import Twofold, exactly
 from pallas_sim.geometry.vectors import ratio
 from pallas_sim.kernels import builtin_kernel, row
 from pallas_sim.particles import checks
@@ -97,13 +97,17 @@ def _share(own: _Row, low: Array, high: Array, period: Array) -> _Sums:
 
 
 def _slab(low: Array, high: Array, rows: _Row, period: Array) -> _Sums:
-    """One slab's sums, over the grains in a fixed order."""
+    """One slab's sums, over the grains in a fixed order. A plain sum of many like terms would drift."""
 
     def share(k: Array | int) -> _Sums:
         own = row(rows, jnp.int32(k))
         return jax.tree.map(lambda term: jnp.where(own.present, term, 0), _share(own, low, high, period))
 
-    return lax.fori_loop(1, len(rows.x), lambda k, total: jax.tree.map(jnp.add, total, share(k)), share(0))
+    def add(k: Array, totals: list[Twofold]) -> list[Twofold]:
+        return [total.plus_small(term) for total, term in zip(totals, share(k))]
+
+    totals = lax.fori_loop(1, len(rows.x), add, [exactly(term) for term in share(0)])
+    return _Sums(*(total.high for total in totals))
 
 
 _slabs = builtin_kernel(_slab, (0, 0, None, None))

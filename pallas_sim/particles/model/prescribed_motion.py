@@ -20,6 +20,8 @@ from pallas_sim.particles.walls.shapes import Wall
 from pallas_sim.particles.walls.tables import Pose, Walls, tabulated
 from pallas_sim.pytree import Struct, static
 
+PRESSING_STEPS = 16  # 1 / (omega dt) of a contact that lasts the usual 50 steps
+
 
 class Sizes(Struct):
     """Upper bounds for a whole call."""
@@ -116,8 +118,8 @@ def present(start: Instant, clock: Clock) -> Instant:
 
 
 def tiled(now: Instant, sizes: Sizes) -> Instant:
-    # A contact that lasts the usual 50 steps yields by g (50 dt / pi)^2 under the grain's weight.
-    sag = jnp.abs(now.gravity).max() * (16 * now.time_step) ** 2
+    # A contact yields by g / omega^2 under the grain's weight.
+    sag = jnp.abs(now.gravity).max() * (PRESSING_STEPS * now.time_step) ** 2
     return now.replace(sizes=sizes, tiling=tiling(now.box, sizes.reach, sizes.skin, sag))
 
 

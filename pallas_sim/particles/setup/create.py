@@ -189,7 +189,7 @@ def make_state(
 
     state = _listed(state, system, asked)
     warn_of_long_steps(state, system)
-    warn_of_lost_digits(state, system)
+    warn_of_lost_digits(state, system, came_rounded=getattr(r, "dtype", None) == np.float32)
     return state
 
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from pallas_sim.particles import checks
+from pallas_sim.particles.model.prescribed_motion import PRESSING_STEPS
 from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.neighbors import validity
 from pallas_sim.particles.setup.timestep import impact_speed
@@ -15,15 +16,33 @@ _LEAST_TRAVEL = 100  # such units in one step, so that a speed is followed to 1%
 _FINEST_OVERLAP = 1e-6  # of a radius: what walls must resolve
 _PLACES = ("point", "pivot", "lower", "upper", "vertices", "radius", "end_radius")  # a wall's lengths
 _MOST_SPREAD = 500  # of the radii, as a tile grows with the largest
+_COARSE_START = 1e-4  # of a radius: positions that are rounded by less are let pass
 _FLOAT64 = "work in float64, with jax.config.update('jax_enable_x64', True) or `float64 = true` under [run]"
 _CURE = f"put the origin nearer to the grains, or {_FLOAT64}"
 
 
-def warn_of_lost_digits(state: State, system: System) -> None:
+def warn_of_lost_digits(state: State, system: System, came_rounded: bool) -> None:
+    """`came_rounded` says that the positions were given in float32."""
     if state.r.dtype != np.float32 or not len(state.r) or checks.is_traced(state, system):
         return
-    if problem := _problem(state, system):
+    if problem := _problem(state, system) or (came_rounded and _rounded_contacts(state, system)):
         warnings.warn(problem, stacklevel=3)
+
+
+def _rounded_contacts(state: State, system: System) -> str | None:
+    """Whether the rounding of positions is more than the overlaps that the grains' weight and speed make."""
+    r, v, a, rad = (np.asarray(x) for x in (state.r, state.v, state.a, state.rad))
+    gravity, pressing = np.asarray(system.gravity), PRESSING_STEPS * float(system.dt)
+    is_pushed = (a != gravity).any(1) & (a != 0).any(1)
+    rounding = np.spacing(np.abs(r[is_pushed]).max(initial=0))
+    overlap = np.abs(v).max() * pressing + np.abs(gravity).max() * pressing**2
+    if rounding <= max(overlap, _COARSE_START * rad.min()):
+        return None
+    return (
+        f"r was given in float32, which rounds these positions to {rounding:.2g}, so grains that touch will "
+        "start with wrong overlaps and jump apart; give r as a NumPy float64 array, such as "
+        "particles.positions(state) in place of state.r"
+    )
 
 
 def _farthest(state: State, system: System) -> float:

@@ -82,7 +82,7 @@ class Wall(Struct, Precise):
     def _as_arrays(self) -> Self:
         numbers = {}
         for name in self._precise_fields():
-            given = self._precise(name)
+            given = self._as_given(name)
             checks.require_not_flags(name, given.high)
             numbers[name] = in_two_parts(name, given.high if given.low is None else given)
         return self._with_precise(**numbers)
