@@ -1,5 +1,6 @@
 """What a state reports about itself, and `check`, which turns the reports into errors."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -114,6 +115,8 @@ def check(state: Any) -> None:
         SimulationError: a buffer overflowed, a value is not finite, or the state reports another fault. The
             message names the field and the cure.
     """
+    if isinstance(state, str | os.PathLike):
+        raise TypeError(f"ps.check takes a state, not the name {state!r}; for a file, pass ps.load(name)")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
         raise TypeError("ps.check reads values on the host; call it on a result, outside jit, scan and vmap")
     problems = []

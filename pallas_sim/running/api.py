@@ -96,13 +96,22 @@ def _count(name: str, value: Any, least: int) -> int:
 
 
 def _sequence(control: Any, steps: int) -> Any:
-    for path, leaf in jax.tree.leaves_with_path(control):
+    def checked(path: Any, leaf: Any) -> Array:
+        name = f"control{jax.tree_util.keystr(path)}"
         if np.shape(leaf)[:1] != (steps,):
-            name = f"control{jax.tree_util.keystr(path)}"
             raise ValueError(
                 f"{name} has shape {np.shape(leaf)} but must be an array that leads with {steps} steps"
             )
-    return jax.tree.map(jnp.asarray, control)
+        rows = jnp.asarray(leaf)
+        if (
+            isinstance(leaf, np.ndarray)
+            and leaf.dtype.kind in "iu"
+            and (leaf.astype(rows.dtype) != leaf).any()
+        ):
+            raise ValueError(f"{name} holds integers beyond {rows.dtype}; give floats, or set jax_enable_x64")
+        return rows
+
+    return jax.tree.map_with_path(checked, control)
 
 
 def _traced(plan: Plan, steps: int, state: Any, system: Any, sequence: Any) -> tuple[Any, Any]:

@@ -144,6 +144,18 @@ def test_an_argument_of_the_wrong_kind_is_named(odd):
         run(**odd)
 
 
+def test_integer_controls_that_would_wrap_round_are_refused():
+    with pytest.raises(ValueError, match="control holds integers beyond int32"):
+        ps.rollout(
+            lambda state, _, push: state + push, jnp.int32(0), None, 2, control=np.array([2**32 + 3, 1])
+        )
+
+
+def test_check_does_not_pass_the_name_of_a_file():
+    with pytest.raises(TypeError, match=r"ps\.load"):
+        ps.check("final.npz")
+
+
 def test_a_folder_is_neither_overwritten_nor_resumed_wrongly(tmp_path):
     run(output=tmp_path)
     with pytest.raises(FileExistsError, match="resume=True"):
