@@ -188,7 +188,10 @@ def test_slabs(seed):
 @slow
 def test_gradients():
     def slopes(shift):
-        state, system = periodic(np.random.default_rng(0), shift)
+        system, grains = across_a_corner(np.random.default_rng(0), shift)
+        # Without friction, as these new contacts would sit on the kink of Coulomb's limit.
+        system = system.replace(law=GLASS.replace(friction=0))
+        state = particles.make_state(system, **grains)
 
         def loss(r, young):
             stiffer = system.replace(law=system.law.replace(young=young))
@@ -240,6 +243,16 @@ def test_a_column_comes_to_rest_under_its_weight():
     state = particles.step(*column(TOUCHING), 150_000)
     assert_rests(state)
     assert np.abs(state.v).max() < 1e-6  # it started at 1e-4 m/s
+
+
+def test_a_soft_column_rests_on_a_small_tilted_floor():
+    """Here plain float32 offsets are used, which must not depend on the origin either."""
+    normal, softening = np.array([0.6, 0, 0.8]), 1e5
+    state, system = column(TOUCHING, normal)
+    floor = system.walls[0].replace(point=CORNER)
+    system = system.replace(dt=1e-5, walls=[floor], law=system.law.replace(young=7e10 / softening))
+    sunk = TOUCHING - heights_of(particles.step(state, system, 20_000), normal)
+    np.testing.assert_allclose(sunk, (TOUCHING - RESTING) * softening ** (2 / 3), rtol=1e-3)
 
 
 def test_a_tilted_floor_that_slides_along_itself_shakes_nothing():

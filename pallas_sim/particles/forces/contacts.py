@@ -1,6 +1,5 @@
 """The contacts of one grain. Each grain sums its own, so there are no atomics."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim.geometry.distances import Nearest
+from pallas_sim.geometry.twofold import exactly
 from pallas_sim.geometry.vectors import moment, spin_cross
 from pallas_sim.kernels import ragged_loop, row, with_row, with_tangent
 from pallas_sim.particles.forces.grains import Grain, Rates, Stored
@@ -245,11 +245,17 @@ def _against_wall(
         return tally.evaluated(contact, wall, is_wall=True)
 
     touches = ((nearest.distance - own.reach).high < 0) & (own.inverse_mass > 0)
-    return lax.cond(touches, touch, functools.partial(_no_contact, history, tally))
+    return lax.cond(touches, touch, lambda: (tally.nothing(), jax.tree.map(jnp.zeros_like, history)))
 
 
-def _no_contact(history: Array | None, tally: Tally) -> tuple[Any, Array | None]:
-    return tally.nothing(), jax.tree.map(jnp.zeros_like, history)
+def _nearest_of(parts: Parts, k: Array, own: Grain, tiling: Tiling | None) -> Nearest:
+    """With all digits only where the grain may touch, and the error of an estimate would matter."""
+    if tiling is None:  # in float64
+        return parts.nearest(k, own.position)
+    estimate = parts.estimate(k, own.position)
+    plain = estimate.nearest._replace(distance=exactly(estimate.nearest.distance.high))
+    matters = (estimate.at_least < own.reach) & (estimate.error > tiling.harmless)
+    return lax.cond(matters, lambda: parts.nearest(k, own.position), lambda: plain)
 
 
 def _over_parts(
@@ -262,16 +268,8 @@ def _over_parts(
         total, updated = carry
         earlier = row(histories if reversible else updated, first + k)
 
-        def look_closely() -> tuple[Any, Array | None]:
-            return _against_wall(parts.nearest(k, own.position), row(parts.wall, k), earlier, walls, tally)
-
-        if own.r_low is None:
-            effect, history = look_closely()
-        else:
-            may_touch = parts.at_least(k, own.position) < own.reach
-            effect, history = lax.cond(
-                may_touch, look_closely, functools.partial(_no_contact, earlier, tally)
-            )
+        nearest = _nearest_of(parts, k, own, tally.now.tiling)
+        effect, history = _against_wall(nearest, row(parts.wall, k), earlier, walls, tally)
         return tally.add(total, effect), with_row(updated, first + k, history)
 
     return _loop(np.int32(len(parts.wall)), len(parts.wall), add, (total, histories), reversible)

@@ -50,6 +50,7 @@ class Tiling(Struct):
     unit_tail: Array
     blur: Array  # ()
     doubt: Array  # () an overlap or gap of less than this share of the distance is worked out with care
+    harmless: Array  # () an error in an overlap that is a small part of what a grain's weight makes
     slide: Array | None  # () in units: how far along x the image above a sheared box lies
 
     def place(self, r: Twofold) -> Array:
@@ -99,9 +100,10 @@ def tiling(box: PeriodicBox, largest: Array, skin: Array, sag: Array) -> Tiling 
     unit = (span * twofold.reciprocal(twofold.exactly(count))).scaled(1 / UNITS)
     grade = _leading_bits(unit.high.max(), 1) * 2.0 ** (1 - _HEAD_BITS)
     head = jnp.round(unit.high / grade) * grade
-    # A plain float32 overlap is off by an epsilon of the diameter. If that is a small part of what a grain's
-    # weight makes, care is needed only to tell whether two grains touch at all.
-    is_soft = sag > 16 * _EPS * 2 * largest
+    # A plain float32 overlap is off by an epsilon of the diameter. Where that is harmless, care is needed
+    # only to tell whether two grains touch at all.
+    harmless = sag / 16
+    is_soft = _EPS * 2 * largest < harmless
     return Tiling(
         per_length=twofold.reciprocal(span) * count,
         unit=unit.high,
@@ -109,5 +111,6 @@ def tiling(box: PeriodicBox, largest: Array, skin: Array, sag: Array) -> Tiling 
         unit_tail=(unit - head).high,
         blur=_BLUR * UNITS * unit.high.max(),
         doubt=jnp.where(is_soft, np.float32(2 * _EPS), np.float32(256 * _EPS)),
+        harmless=harmless,
         slide=None if box.tilt is None else _in_units(box.tilt * count[0]),
     )

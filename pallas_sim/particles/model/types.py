@@ -278,7 +278,7 @@ class State(Struct, Monitored, Precise):
         ID: (n,) int32 labels, which the simulation never reads.
         stale: Internal.
         neighbors: Internal.
-        clock: Internal.
+        clock: Internal, except for `clock.steps`, the number of steps taken.
         material: (n,) int32 indices into the law's parameters; None if all are 0.
         active: (n,) false in an empty row; None if the state was made without `spare`.
         unplaced: () how many grains `insert` has found no row for; None without `spare`.

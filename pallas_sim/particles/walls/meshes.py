@@ -130,7 +130,9 @@ def _within(
             return lax.cond(is_within, lambda: (with_row(table, count, entry), count + 1), lambda: found)
 
         return (
-            measure() if r.low is None else lax.cond(faces.at_least(face, r) < extent, measure, lambda: found)
+            measure()
+            if r.low is None
+            else lax.cond(faces.estimate(face, r).at_least < extent, measure, lambda: found)
         )
 
     blank = jnp.zeros(len(links.index), rad.dtype)

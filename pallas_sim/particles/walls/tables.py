@@ -1,6 +1,7 @@
 """A system's walls as tables, so that a kernel's size does not depend on how many there are."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +16,21 @@ from pallas_sim.particles.walls.shapes import Mesh, Wall
 from pallas_sim.pytree import Struct, static
 
 
-def _least_possible(estimate: Nearest, *lengths: Twofold) -> Array:
-    """A distance less the most that it can be off, if it was estimated from the high parts of these."""
-    largest = jnp.stack([jnp.abs(x.high).max() for x in lengths]).max()
-    return lax.stop_gradient(estimate.distance.high - 16 * np.finfo(largest.dtype).eps * largest)
+class Estimate(NamedTuple):
+    """Of a nearest point, in plain float32."""
+
+    nearest: Nearest
+    error: Array  # of its distance, typically
+
+    @classmethod
+    def of(cls, nearest: Nearest, *lengths: Array) -> "Estimate":
+        """If it was worked out from these lengths."""
+        largest = jnp.stack([jnp.abs(x).sum() for x in lengths]).max()
+        return cls(nearest=nearest, error=lax.stop_gradient(2 * np.finfo(largest.dtype).eps * largest))
+
+    @property
+    def at_least(self) -> Array:
+        return lax.stop_gradient(self.nearest.distance.high) - 8 * self.error
 
 
 class Parts(Struct):
@@ -34,11 +46,14 @@ class Parts(Struct):
         part = row(self, k)
         return NEAREST[self.kind](r - part.point, part.axes, part.size)
 
-    def at_least(self, k: Array, r: Twofold) -> Array:
-        """A quick lower bound on the distance."""
+    def estimate(self, k: Array, r: Twofold) -> Estimate:
+        """Its error grows with the size of the surface, but not with the distance from the origin."""
         part = row(self, k)
-        estimate = NEAREST[self.kind](r.rough() - part.point.rough(), part.axes.rough(), part.size.rough())
-        return _least_possible(estimate, r, part.point, part.size)
+        x = r.high - part.point.high
+        if r.low is not None and part.point.low is not None:
+            x += r.low - part.point.low
+        lengths = part.size.high[:-1] if self.kind in ("tube", "band") else part.size.high  # less the side
+        return Estimate.of(NEAREST[self.kind](Twofold(x), part.axes.rough(), part.size.rough()), x, lengths)
 
 
 class Faces(Struct):
@@ -55,10 +70,9 @@ class Faces(Struct):
     def nearest(self, k: Array, r: Twofold) -> Nearest:
         return from_face(r, self.corners_of(k))[0]
 
-    def at_least(self, k: Array, r: Twofold) -> Array:
-        """A quick lower bound on the distance."""
+    def estimate(self, k: Array, r: Twofold) -> Estimate:
         corners = self.corners_of(k)
-        return _least_possible(from_face(r.rough(), corners.rough())[0], r, corners)
+        return Estimate.of(from_face(r.rough(), corners.rough())[0], r.high, *corners.high)
 
 
 class Pose(Struct):
@@ -149,7 +163,7 @@ def clearance(walls: Walls, r: Twofold) -> Array:
     def least_of(table: Parts | Faces, least: Array) -> Array:
         def attempt(k: Array, least: Array) -> Array:
             return lax.cond(
-                table.at_least(k, r) < least,
+                table.estimate(k, r).at_least < least,
                 lambda: jnp.minimum(least, table.nearest(k, r).distance.high),
                 lambda: least,
             )
