@@ -85,13 +85,14 @@ def casadi(rounds):
     for name in casadi_functions.CASES:
         require(f"{name}.casadi", case := casadi_functions.make_case(name, casadi_functions.FILES))
         with tempfile.TemporaryDirectory() as folder:
-            runs = {
-                "C": casadi_functions.threaded(casadi_functions.in_c(case.function, folder)[1], case),
-                "kernel float32": casadi_functions.ours(case, "float32", "auto")[1],
-            }
+            runs = {"C": casadi_functions.threaded(casadi_functions.in_c(case.function, folder)[1], case)}
+            for precision in PRECISIONS:
+                runs[f"kernel {precision}"] = casadi_functions.ours(case, precision, "auto")[1]
             casadi_functions.require_agreement(runs)
-            theirs, ours = common.interleave(runs, rounds).values()
-        yield Row(f"CasADi, `{name}`, 80,000 items", "its generated C, threaded", ours.speedups(theirs), 4)
+            theirs, *ours = common.interleave(runs, rounds).values()
+        for precision, timing, target in zip(PRECISIONS, ours, (4, 1)):
+            work = f"CasADi, `{name}`, 80,000 items, {precision}"
+            yield Row(work, "its generated C, threaded", timing.speedups(theirs), target)
 
 
 def gradient(rounds):
