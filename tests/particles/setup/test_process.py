@@ -94,6 +94,6 @@ def test_the_time_step_follows_the_briefest_contact():
 
 @pytest.mark.slow
 def test_the_pour_in_the_docs_rests_its_weight_on_the_floor(capsys):
-    page = (pathlib.Path(__file__).parents[2] / "docs" / "guide/experiments.md").read_text(encoding="utf-8")
+    page = (pathlib.Path(__file__).parents[3] / "docs" / "guide/experiments.md").read_text(encoding="utf-8")
     exec(page.partition("```py\n")[2].partition("```")[0], {})
     assert capsys.readouterr().out == "1.0\n"
