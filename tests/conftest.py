@@ -63,3 +63,11 @@ def real_input():
         return DATA / name
 
     return find
+
+
+@pytest.fixture
+def nnx():
+    """Mark its tests `smoke`, so that CI runs them on an older JAX too."""
+    return pytest.importorskip(
+        "flax.nnx", reason="this flax does not work with this JAX", exc_type=ImportError
+    )

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import pallas_sim as ps
 from pallas_sim.pytree import Struct
@@ -86,7 +85,8 @@ def test_bad_arguments_are_named(options, message):
         ps.rollout(push, CART, 1.0, **options)
 
 
-def test_a_policy_that_is_a_pytree_runs_with_its_present_weights():
+@pytest.mark.smoke
+def test_a_policy_that_is_a_pytree_runs_with_its_present_weights(nnx):
     policy = nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))
 
     def push(x, _, u):

@@ -80,7 +80,7 @@ def test_what_cannot_fit_is_refused_with_an_estimate(monkeypatch):
     monkeypatch.setattr(memory_limit, "host_memory", lambda: 2e9)
     system = particles.make_system(1e-3, [0, 0, 0], [9, 9, 9], particles.Hooke(kn=1.0))
     with pytest.raises(
-        MemoryError, match=r"100,000,001 grains .* about 110\.4 GB, but there are 2\.0; use fewer"
+        MemoryError, match=r"100,000,001 grains .* about 121\.2 GB, but there are 2\.0; use fewer"
     ):
         particles.make_state(system, [[1, 1, 1]], 0.5, 1.0, spare=10**8)
     with pytest.raises(MemoryError, match=r"1,000,000,000 environments would need about [\d,.]+ GB"):

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 import pallas_sim as ps
@@ -84,7 +83,8 @@ def test_sharded_arrays_are_sharded_again_or_else_whole(path, monkeypatch):
     np.testing.assert_array_equal(ps.load(path)[0], np.arange(8.0))
 
 
-def test_users_classes_and_functions_come_from_like(path):
+@pytest.mark.smoke
+def test_users_classes_and_functions_come_from_like(path, nnx):
     def made(seed):
         network = nnx.Linear(2, 2, rngs=nnx.Rngs(seed))
         mine = Mine(jnp.full(2, seed), np.sin), Pair(seed, jax.tree_util.Partial(max, seed))

@@ -289,7 +289,11 @@ def varying_as(args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
 
 
 def described_settings() -> str:
-    return repr([x.axis_sizes if isinstance(x, core.AxisEnv) else x for x in trace_settings()])
+    values = [x.axis_sizes if isinstance(x, core.AxisEnv) else x for x in trace_settings()]
+    # A part of JAX that is imported late appends a flag of its own. While that is off, it changes no key.
+    while values[-1] is False:
+        values.pop()
+    return repr(values)
 
 
 def settings_now() -> Settings:
