@@ -42,8 +42,9 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("key", BLOCKS | OTHERS)
 def test_indexing_agrees_with_jax(key, use):
-    x, key = jnp.asarray(X), (BLOCKS | OTHERS)[key](jnp.int32(1))
-    np.testing.assert_array_equal(plain(USES[use](indexed(x), key)), USES[use](x, key), strict=True)
+    x, key_at = jnp.asarray(X), (BLOCKS | OTHERS)[key]
+    expected = USES[use](x, key_at(1))  # outside a trace, JAX 0.11.2 cannot start a run at an array
+    np.testing.assert_array_equal(plain(USES[use](indexed(x), key_at(jnp.int32(1)))), expected, strict=True)
 
 
 @pytest.mark.parametrize("use", ["read", "set", "add"])
