@@ -1,5 +1,6 @@
 """Granular matter: spheres in 3D and discs in 2D, with rotation, friction, cohesion and walls."""
 
+from pallas_sim.geometry.walls.shapes import Box, Cone, Cylinder, Mesh, Plane
 from pallas_sim.io.formats import read
 from pallas_sim.particles.fire import minimize
 from pallas_sim.particles.laws import DMT, JKR, WCA, Contact, Hertz, Hooke, Law, LennardJones
@@ -22,7 +23,6 @@ from pallas_sim.particles.setup.timestep import suggest_dt
 from pallas_sim.particles.slabs.parts import join, split
 from pallas_sim.particles.slabs.types import Slabs
 from pallas_sim.particles.stepping import step
-from pallas_sim.particles.walls.shapes import Box, Cone, Cylinder, Mesh, Plane
 
 __all__ = [
     "DMT",

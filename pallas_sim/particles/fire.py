@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pallas_sim import kernels
+from pallas_sim import checks, kernels
 from pallas_sim.geometry.vectors import ratio, root
 from pallas_sim.loops import checkpointed_scan, differentiated_as
-from pallas_sim.particles import checks
 from pallas_sim.particles.laws import BuiltIn
 from pallas_sim.particles.laws.base import INERTIA
 from pallas_sim.particles.model.types import State, System

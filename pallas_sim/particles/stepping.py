@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim import kernels
+from pallas_sim import checks, kernels
 from pallas_sim.dispatching.steps import StepDispatcher, for_gpu
 from pallas_sim.kernels import independent
 from pallas_sim.loops import alike, checkpointed_scan, differentiated_as, when
-from pallas_sim.particles import checks
 from pallas_sim.particles.integrate import slots, verlet
 from pallas_sim.particles.integrate.consistency import check_fit
 from pallas_sim.particles.model.types import State, System

@@ -13,6 +13,7 @@ from typing import Any
 
 # Each package, and the module whose import defines all of its saved types and registers their saved forms.
 _PACKAGES = {
+    "geometry": "geometry.walls.shapes",
     "io": "io.records",
     "kernels": "kernels",
     "learning": "learning",
@@ -22,7 +23,10 @@ _PACKAGES = {
 _FUNCTIONS = ("particles._without_params",)  # the only ones of ours that a static field may hold
 
 # Files outlive names. Whoever renames a saved type or field adds a row here.
-FORMER_TYPES: dict[str, str] = {"particles.Members": "kernels.Members"}
+FORMER_TYPES: dict[str, str] = {
+    "particles.Members": "kernels.Members",
+    **{f"particles.{wall}": f"geometry.{wall}" for wall in ("Plane", "Box", "Cylinder", "Cone", "Mesh")},
+}
 # {(type, old field): new field, or None to drop it}
 FORMER_FIELDS: dict[tuple[str, str], str | None] = {("particles.System", "tilt"): None}
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim import particles
-from pallas_sim.particles import State, System, checks
-from pallas_sim.particles.digits import in_two_parts
+from pallas_sim import checks, particles
+from pallas_sim.geometry.digits import in_two_parts
+from pallas_sim.particles import State, System
 from pallas_sim.running import repeats
 from pallas_sim.scenes.grains import GRAIN_KEYS, REGION_KEYS, Grains, described, region, sampled_radii
 from pallas_sim.scenes.sections import Section

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pallas_sim import particles
+from pallas_sim import checks, particles
 from pallas_sim.geometry.vectors import spin_shape
 from pallas_sim.io.records import ParticleData
-from pallas_sim.particles import checks
 from pallas_sim.particles.integrate import consistency
 from pallas_sim.particles.setup import packings
 from pallas_sim.particles.setup.create import checked_grains

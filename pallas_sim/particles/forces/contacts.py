@@ -11,6 +11,7 @@ from jax import Array, lax
 from pallas_sim.geometry.distances import Nearest
 from pallas_sim.geometry.twofold import exactly
 from pallas_sim.geometry.vectors import moment, spin_cross
+from pallas_sim.geometry.walls.tables import Parts, Walls
 from pallas_sim.kernels import ragged_loop, row, with_row, with_tangent
 from pallas_sim.particles.forces.grains import Grain, Rates, Stored
 from pallas_sim.particles.laws import Contact, Response, history_size, respond
@@ -20,7 +21,6 @@ from pallas_sim.particles.model.periodic_box import PeriodicBox
 from pallas_sim.particles.model.prescribed_motion import Instant
 from pallas_sim.particles.model.types import System
 from pallas_sim.particles.walls import meshes
-from pallas_sim.particles.walls.tables import Parts, Walls
 
 T = TypeVar("T")
 

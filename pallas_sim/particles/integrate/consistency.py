@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from pallas_sim import checks
+from pallas_sim.checks import NOT_NEGATIVE, POSITIVE
 from pallas_sim.geometry.vectors import spin_shape
-from pallas_sim.particles import checks
-from pallas_sim.particles.checks import NOT_NEGATIVE, POSITIVE
+from pallas_sim.geometry.walls.shapes import Wall
+from pallas_sim.geometry.walls.tables import tabulated
 from pallas_sim.particles.forces.contacts import history_length
 from pallas_sim.particles.laws import BuiltIn, Hooke
 from pallas_sim.particles.model.neighbor_list import item_shapes
 from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.neighbors import rebuild
-from pallas_sim.particles.walls.shapes import Wall
-from pallas_sim.particles.walls.tables import tabulated
 
 _RANGES = {
     **dict.fromkeys(("kn", "young", "epsilon", "radius", "tensile_strength", "shear_strength"), POSITIVE),

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim import kernels
+from pallas_sim import checks, kernels
 from pallas_sim.geometry.vectors import moment, unit_or
 from pallas_sim.kernels import unpack
-from pallas_sim.particles import checks
 from pallas_sim.particles.forces.bonds import Pull
 from pallas_sim.particles.measurement.contact_sums import Survey, Touch, survey
 from pallas_sim.particles.model.types import State, System

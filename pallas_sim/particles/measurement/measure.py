@@ -6,9 +6,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from pallas_sim import checks
 from pallas_sim.geometry import twofold
 from pallas_sim.geometry.vectors import ratio
-from pallas_sim.particles import checks
 from pallas_sim.particles.forces import clumps
 from pallas_sim.particles.laws.base import INERTIA
 from pallas_sim.particles.measurement.contact_sums import Survey, survey

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from pallas_sim import checks
+from pallas_sim.geometry.digits import in_two_parts
 from pallas_sim.geometry.twofold import Twofold, exactly
 from pallas_sim.geometry.vectors import ratio
 from pallas_sim.kernels import builtin_kernel, row
-from pallas_sim.particles import checks
-from pallas_sim.particles.digits import in_two_parts
 from pallas_sim.particles.measurement.contact_sums import survey
 from pallas_sim.particles.measurement.measure import (
     moving_mass,

@@ -11,13 +11,13 @@ from jax.typing import DTypeLike
 from pallas_sim.geometry import twofold
 from pallas_sim.geometry.quaternions import UPRIGHT, turning
 from pallas_sim.geometry.twofold import Twofold
+from pallas_sim.geometry.walls.shapes import Wall
+from pallas_sim.geometry.walls.tables import Pose, Walls, tabulated
 from pallas_sim.kernels import builtin_kernel
 from pallas_sim.particles.laws import BuiltIn
 from pallas_sim.particles.model.fixed_point import Tiling, tiling
 from pallas_sim.particles.model.periodic_box import PeriodicBox
 from pallas_sim.particles.model.types import BodyForce, Bond, Clock, Langevin, Moved, State, System
-from pallas_sim.particles.walls.shapes import Wall
-from pallas_sim.particles.walls.tables import Pose, Walls, tabulated
 from pallas_sim.pytree import Struct, static
 
 PRESSING_STEPS = 16  # 1 / (omega dt) of a contact that lasts the usual 50 steps

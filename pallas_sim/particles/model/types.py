@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_sim import checks
+from pallas_sim.geometry.digits import Lows, Precise
 from pallas_sim.geometry.twofold import Twofold
+from pallas_sim.geometry.walls.shapes import Wall
 from pallas_sim.health import Buffer, Monitored
 from pallas_sim.kernels import Members, Packed, unpack
-from pallas_sim.particles import checks
-from pallas_sim.particles.digits import Lows, Precise
 from pallas_sim.particles.laws import BuiltIn, Law
 from pallas_sim.particles.model.neighbor_list import Neighbors, item_shapes, room, widened, with_margin
-from pallas_sim.particles.walls.shapes import Wall
 from pallas_sim.pytree import Struct, static
 
 

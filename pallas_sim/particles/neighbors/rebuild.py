@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim.geometry import sweep
+from pallas_sim.geometry.walls.tables import tabulated
 from pallas_sim.kernels import builtin_kernel, pack, ragged_loop, row, unpack, with_row
 from pallas_sim.particles.forces.contacts import history_length
 from pallas_sim.particles.forces.grains import ABSENT, LAYOUT, Grain, Stored
@@ -20,7 +21,6 @@ from pallas_sim.particles.model.types import System
 from pallas_sim.particles.neighbors import cells, levels, validity
 from pallas_sim.particles.neighbors.cells import Region
 from pallas_sim.particles.walls import meshes
-from pallas_sim.particles.walls.tables import tabulated
 from pallas_sim.pytree import Struct, static
 
 T = TypeVar("T")

@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from pallas_sim import checks
+from pallas_sim.geometry.digits import in_two_parts
 from pallas_sim.geometry.twofold import Twofold, exactly
 from pallas_sim.geometry.vectors import spin_shape
+from pallas_sim.geometry.walls.shapes import Wall
 from pallas_sim.kernels import require_memory
-from pallas_sim.particles import checks, laws
-from pallas_sim.particles.digits import in_two_parts
+from pallas_sim.particles import laws
 from pallas_sim.particles.forces import clumps
 from pallas_sim.particles.forces.contacts import history_length
 from pallas_sim.particles.integrate import consistency
@@ -33,7 +35,6 @@ from pallas_sim.particles.neighbors import rebuild
 from pallas_sim.particles.setup.resolution import warn_of_lost_digits
 from pallas_sim.particles.setup.timestep import warn_of_long_steps
 from pallas_sim.particles.stepping import step
-from pallas_sim.particles.walls.shapes import Wall
 
 Numbers: TypeAlias = ArrayLike | Sequence[Any]  # an array, or nested lists of numbers
 _CAPACITY = {2: 10, 3: 16}  # neighbours of a grain in a dense packing of similar sizes, and a margin

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from pallas_sim import checks
 from pallas_sim.files import Path
 from pallas_sim.geometry.meshes.reading import read_surface
+from pallas_sim.geometry.walls.shapes import Mesh
 from pallas_sim.io import formats
 from pallas_sim.io.records import ParticleData
 from pallas_sim.io.vtk import Surface
-from pallas_sim.particles import checks
 from pallas_sim.particles.model.prescribed_motion import box_on_host, points_on_host
 from pallas_sim.particles.model.types import Clock, State, System
-from pallas_sim.particles.walls.shapes import Mesh
 
 
 def read_mesh(path: Path, scale: float = 1.0, *, gltf_up: str = "y", **wall: Any) -> Mesh:

@@ -6,19 +6,19 @@ import jax
 import numpy as np
 from jax import Array
 
+from pallas_sim import checks
+from pallas_sim.geometry.digits import in_two_parts
 from pallas_sim.geometry.twofold import Twofold
+from pallas_sim.geometry.walls.shapes import Plane, Wall
+from pallas_sim.geometry.walls.tables import clearance
 from pallas_sim.health import overflows
 from pallas_sim.kernels import builtin_kernel
-from pallas_sim.particles import checks
-from pallas_sim.particles.digits import in_two_parts
 from pallas_sim.particles.fire import minimize
 from pallas_sim.particles.laws import Contact, Law
 from pallas_sim.particles.measurement.contact_list import contacts
 from pallas_sim.particles.model import prescribed_motion
 from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.setup.create import Numbers, make_state, make_system
-from pallas_sim.particles.walls.shapes import Plane, Wall
-from pallas_sim.particles.walls.tables import clearance
 
 MOST_GRAINS = 10**8
 _HALF = 0.5

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim import kernels
+from pallas_sim import checks, kernels
 from pallas_sim.geometry.twofold import Twofold
+from pallas_sim.geometry.walls.tables import Walls, clearance
 from pallas_sim.kernels import builtin_kernel, row
-from pallas_sim.particles import checks
 from pallas_sim.particles.forces.bonds import axis_of
 from pallas_sim.particles.integrate.consistency import check_fit
 from pallas_sim.particles.model.periodic_box import PeriodicBox
@@ -18,7 +18,6 @@ from pallas_sim.particles.model.prescribed_motion import instant_of
 from pallas_sim.particles.model.types import Bonds, State, System
 from pallas_sim.particles.setup.create import Grains, Numbers, checked_grains
 from pallas_sim.particles.setup.timestep import warn_of_long_steps
-from pallas_sim.particles.walls.tables import Walls, clearance
 
 
 def _mask(name: str, value: Numbers, count: int, reason: str) -> Array:

@@ -5,7 +5,7 @@ import warnings
 import jax
 import numpy as np
 
-from pallas_sim.particles import checks
+from pallas_sim import checks
 from pallas_sim.particles.model.prescribed_motion import PRESSING_STEPS
 from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.neighbors import validity

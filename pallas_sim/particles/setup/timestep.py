@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_sim import checks
 from pallas_sim.geometry.vectors import spin_shape
-from pallas_sim.particles import checks
 from pallas_sim.particles.integrate.consistency import material_count
 from pallas_sim.particles.laws import JKR, BuiltIn, Contact, Hooke, history_size, respond
 from pallas_sim.particles.laws.base import INERTIA

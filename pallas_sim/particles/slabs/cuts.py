@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pallas_sim.particles import checks
-from pallas_sim.particles.digits import in_two_parts
+from pallas_sim import checks
+from pallas_sim.geometry.digits import in_two_parts
 from pallas_sim.particles.model.types import System
 
 _SPARE = 1.01  # a default slab is so many reaches thick at least, so that rounding cannot squeeze it

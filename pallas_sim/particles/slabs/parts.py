@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from pallas_sim import health, kernels
-from pallas_sim.particles import checks, laws
+from pallas_sim import checks, health, kernels
+from pallas_sim.particles import laws
 from pallas_sim.particles.integrate.consistency import check_fit
 from pallas_sim.particles.model import prescribed_motion
 from pallas_sim.particles.model.neighbor_list import padded

@@ -1,1 +1,1 @@
-"""Walls: their shapes, the tables that a kernel reads, and the search among a mesh's triangles."""
+"""What grains need of walls beyond `geometry/walls`."""

@@ -10,8 +10,8 @@ from jax import Array, lax
 from pallas_sim.geometry.box_tree import BoxTree, box_tree, z_order
 from pallas_sim.geometry.distances import Nearest, from_face, hides
 from pallas_sim.geometry.twofold import Twofold
+from pallas_sim.geometry.walls.tables import Faces
 from pallas_sim.kernels import plain, row, with_row
-from pallas_sim.particles.walls.tables import Faces
 from pallas_sim.pytree import Struct
 
 _SAME_CONTACT = 0.9  # the least cosine between a contact's normals at one step and the next

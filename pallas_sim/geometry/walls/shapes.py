@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_sim import checks
 from pallas_sim.geometry import twofold
+from pallas_sim.geometry.digits import Lows, Precise, in_two_parts
 from pallas_sim.geometry.twofold import Twofold, exactly
 from pallas_sim.geometry.vectors import perpendicular, spin_shape, unit_or
-from pallas_sim.particles import checks
-from pallas_sim.particles.digits import Lows, Precise, in_two_parts
 from pallas_sim.pytree import Struct, static
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_sim import checks
 from pallas_sim.geometry.twofold import Twofold
-from pallas_sim.particles import checks
 
 Lows = dict[str, Array]
 

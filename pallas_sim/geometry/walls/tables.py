@@ -11,8 +11,8 @@ from pallas_sim.geometry import twofold
 from pallas_sim.geometry.distances import NEAREST, Nearest, from_face
 from pallas_sim.geometry.twofold import Twofold, exactly
 from pallas_sim.geometry.vectors import spin_shape
+from pallas_sim.geometry.walls.shapes import Mesh, Wall
 from pallas_sim.kernels import builtin_kernel, row
-from pallas_sim.particles.walls.shapes import Mesh, Wall
 from pallas_sim.pytree import Struct, static
 
 
