@@ -75,12 +75,14 @@ def unreadable_sensors(model: mujoco.MjModel) -> Iterator[tuple[str, np.ndarray]
         yield f"{kind} sensors", kinds == kind
 
     is_ray = kinds == "rangefinder"
-    is_plain = (model.sensor_objtype == mujoco.mjtObj.mjOBJ_SITE) & (model.sensor_intprm[:, 0] == 1)
+    is_on_site = model.sensor_objtype == mujoco.mjtObj.mjOBJ_SITE
+    is_plain = is_on_site & (model.sensor_intprm[:, 0] == 1)
     yield "rangefinders on cameras, or with data other than dist", is_ray & ~is_plain
     yield "rangefinders among sdf geoms", is_ray & np.any(model.geom_type > MESH)
 
     on_mesh = np.isin(model.sensor_objid, np.flatnonzero(model.site_type > BOX))
     yield "touch sensors on mesh sites", (kinds == "touch") & on_mesh
+    yield "contact sensors on mesh sites", (kinds == "contact") & on_mesh & is_on_site
 
     targets = (model.sensor_objtype, model.sensor_objid)
     references = (model.sensor_reftype, model.sensor_refid)

@@ -302,6 +302,20 @@ class RowLimitSensor(NamedTuple):
     row: Index
 
 
+class ContactSlot(NamedTuple):
+    """One of the `num` parts of a contact sensor. It sees the contacts between two spans of geoms."""
+
+    address: Index
+    start1: Index
+    stop1: Index
+    start2: Index
+    stop2: Index
+    site: Index  # that a contact must be inside, or -1
+    fields: Index  # a bit for each of `CONTACT_FIELDS`
+    reduce: Index
+    rank: Index  # among the sensor's slots
+
+
 class Cutoff(NamedTuple):
     address: Index
     sensor: Index

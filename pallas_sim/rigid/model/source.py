@@ -160,6 +160,7 @@ class Source:
     sensor_datatype: ndarray = _rows("nsensor")
     sensor_adr: ndarray = _rows("nsensor")
     sensor_dim: ndarray = _rows("nsensor")
+    sensor_intprm: ndarray = _rows("nsensor", 3, fill=0)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -12,6 +12,14 @@ FREE, BALL, SLIDE, HINGE = range(4)  # mjtJoint
 PLANE, HFIELD, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH = range(8)  # mjtGeom
 TUBE_VERTEX, CUBE_VERTEX, PRISM_VERTEX = 1, 3, 11  # the first of each in Hulls.vertices
 INTEGRATOR, FILTER, FILTEREXACT = 1, 2, 3  # mjtDyn
+MINDIST, MAXFORCE, NETFORCE = 1, 2, 3  # a contact sensor's reductions
+# What a contact sensor may report, in the order of mjtConDataField, and in how many numbers.
+CONTACT_FIELDS = {"found": 1, "force": 3, "torque": 3, "dist": 1}
+CONTACT_FIELDS |= dict.fromkeys(("pos", "normal", "tangent", "linvel", "angvel"), 3)
+
+
+def chosen_fields(fields: dict[str, int], bits: int) -> dict[str, int]:
+    return {name: size for k, (name, size) in enumerate(fields.items()) if bits >> k & 1}
 
 
 def table(values: ArrayLike, dtype: type = np.int32) -> Table:

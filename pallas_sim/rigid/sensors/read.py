@@ -12,11 +12,11 @@ from pallas_sim.geometry.colliders.shapes import Shape
 from pallas_sim.geometry.quaternions import conjugate, quat_mul, quat_to_mat, rotate
 from pallas_sim.geometry.rays import MISS, seen_from
 from pallas_sim.geometry.vectors import cross
-from pallas_sim.kernels import Index, Records, over, when
+from pallas_sim.kernels import Index, Records, indexed, over, when
 from pallas_sim.rigid.constraints.assemble import limit_violation
 from pallas_sim.rigid.constraints.reactions import Pressed
 from pallas_sim.rigid.model.records import Cutoff, FrameSensor, JointLimitSensor, RowLimitSensor, Sensor
-from pallas_sim.rigid.sensors import rays
+from pallas_sim.rigid.sensors import contacts, rays
 from pallas_sim.rigid.sensors.readings import Readings
 from pallas_sim.rigid.smooth.kinematics import quat_at, site_pose
 from pallas_sim.rigid.smooth.motion import carried
@@ -178,6 +178,16 @@ def _touches(now: Readings, sensors: Records[Sensor], values: Array) -> Array:
     return now.reactions.over_contacts(press, values)
 
 
+# The groups that fill in their values themselves. After a space, a group's name may say which form it has.
+_FILLERS: dict[str, Callable[[Readings, Records[Any], Array], Array]] = {
+    "touch": _touches,
+    "row_limit": _row_limits,
+    "contact_count": contacts.counts,
+    "contact_slot": contacts.slots,
+    "contact_net": contacts.net_forces,
+}
+
+
 def _store(read: Reader, sensor: Sensor | FrameSensor | JointLimitSensor, values: Array) -> Array:
     value = read(sensor)
     return values.at[ds(sensor.address, len(value)) if value.ndim else sensor.address].set(value)
@@ -185,12 +195,13 @@ def _store(read: Reader, sensor: Sensor | FrameSensor | JointLimitSensor, values
 
 def read_sensors(now: Readings) -> Array:
     tables = now.system.topology.sensors
-    values = jnp.zeros(tables.size, now.state.qpos.dtype)
-    for kind, sensors in tables.groups.items():
-        if kind == "touch":
-            values = _touches(now, sensors, values)
-        elif kind == "row_limit":
-            values = _row_limits(now, sensors, values)
+    values = indexed(jnp.zeros(tables.size, now.state.qpos.dtype))
+    for name, sensors in tables.groups.items():
+        kind = name.partition(" ")[0]
+        if kind.startswith("contact") and not now.system.topology.pairs:
+            continue
+        if kind in _FILLERS:
+            values = _FILLERS[kind](now, sensors, values)
         else:
             read = _READERS.get(kind, _copy)(now, kind)
             values = over(sensors, functools.partial(_store, read), values)

@@ -76,8 +76,10 @@ def test_what_cannot_affect_the_motion_loads():
 
 
 def test_sensors_that_are_not_simulated_read_nan_and_spare_the_others():
-    sensors = '<sensor><user name="odd" dim="2"/><jointpos joint="pivot"/><contact name="feel"/></sensor>'
-    with pytest.warns(UserWarning, match=r"(?s)read NaN.*contact sensors: feel.*user sensors: odd"):
+    sensors = (
+        '<sensor><user name="odd" dim="2"/><jointpos joint="pivot"/><user name="feel" dim="1"/></sensor>'
+    )
+    with pytest.warns(UserWarning, match=r"(?s)read NaN.*user sensors: odd, feel"):
         system = rigid.load(model_of(ARM, sensors))
     state = rigid.make_state(system)
     data = rigid.forward(state.replace(qpos=[2.0]), system)

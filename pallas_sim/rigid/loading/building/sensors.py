@@ -8,6 +8,7 @@ import numpy as np
 from pallas_sim.geometry.box_tree import z_order
 from pallas_sim.kernels import Records
 from pallas_sim.rigid.model.records import (
+    ContactSlot,
     Cutoff,
     FrameSensor,
     JointLimitSensor,
@@ -16,9 +17,19 @@ from pallas_sim.rigid.model.records import (
     VisibleGeom,
 )
 from pallas_sim.rigid.model.source import Source
-from pallas_sim.rigid.model.tables import BALL, MESH, Scenery, SensorTables, SparseRowTables, table
+from pallas_sim.rigid.model.tables import (
+    BALL,
+    CONTACT_FIELDS,
+    MESH,
+    NETFORCE,
+    Scenery,
+    SensorTables,
+    SparseRowTables,
+    chosen_fields,
+    table,
+)
 
-AnySensor = Sensor | FrameSensor | JointLimitSensor | RowLimitSensor
+AnySensor = Sensor | FrameSensor | JointLimitSensor | RowLimitSensor | ContactSlot
 
 # The sensors that copy entries of one array, with that array's name in `sensors.Readings.vector`.
 COPIES = {
@@ -43,7 +54,8 @@ _AXES = ("framexaxis", "frameyaxis", "framezaxis")
 LIMITS = [f"{what}limit{quantity}" for what in ("joint", "tendon") for quantity in _QUANTITIES]
 FRAMES = ["framepos", "framequat", *_AXES, "framelinvel", "frameangvel", "framelinacc", "frameangacc"]
 SITES = ["accelerometer", "velocimeter", "gyro", "force", "torque", "magnetometer", "touch", "rangefinder"]
-SUPPORTED = {*COPIES, *LIMITS, *FRAMES, *SITES, "ballquat"}
+SUPPORTED = {*COPIES, *LIMITS, *FRAMES, *SITES, "ballquat", "contact"}
+_NEVER_CUT_OFF = ("contact",)
 _REAL, _POSITIVE = 0, 1  # mjtDataType; only these have a cutoff
 
 
@@ -57,7 +69,8 @@ def sensor_tables(model: Source, sparse_rows: SparseRowTables | None) -> SensorT
             continue
         for group, record in _records(model, sensor, sparse_rows):
             groups[group].append(record)
-        if (datatype := model.sensor_datatype[sensor]) in (_REAL, _POSITIVE):
+        datatype = model.sensor_datatype[sensor]
+        if datatype in (_REAL, _POSITIVE) and model.sensor_type[sensor] not in _NEVER_CUT_OFF:
             cutoffs += [Cutoff(address=x, sensor=sensor, is_signed=datatype == _REAL) for x in addresses]
     bodies = np.arange(model.nbody)
     owners = np.concatenate([bodies, bodies, model.geom_bodyid, model.site_bodyid, model.cam_bodyid])
@@ -96,6 +109,42 @@ def _records(
         yield kind, Sensor(address=address, source=target)
     elif kind in LIMITS:
         yield from _limit_records(model, kind, address, target, sparse_rows)
+    elif kind == "contact":
+        yield from _contact_slots(model, sensor)
+
+
+def _contact_slots(model: Source, sensor: int) -> Iterator[tuple[str, AnySensor]]:
+    fields, reduce, _ = model.sensor_intprm[sensor]
+    size = sum(chosen_fields(CONTACT_FIELDS, fields).values())
+    kind, target = model.sensor_objtype[sensor], model.sensor_objid[sensor]
+    first = _geoms_of(model, kind, target)
+    second = _geoms_of(model, model.sensor_reftype[sensor], model.sensor_refid[sensor])
+    group = "contact_count" if fields == 1 else f"contact_{'net' if reduce == NETFORCE else 'slot'} {fields}"
+    for rank in range(1 if reduce == NETFORCE else model.sensor_dim[sensor] // size):
+        record = ContactSlot(
+            address=model.sensor_adr[sensor] + rank * size,
+            start1=first.start,
+            stop1=first.stop,
+            start2=second.start,
+            stop2=second.stop,
+            site=target if kind == "site" else -1,
+            fields=fields,
+            reduce=reduce,
+            rank=rank,
+        )
+        yield group, record
+
+
+def _geoms_of(model: Source, kind: str, index: int) -> range:
+    """Those of a geom, a body or its subtree ("xbody"), or else all. Geoms come in their bodies' order."""
+    if kind == "geom":
+        return range(index, index + 1)
+    if kind not in ("body", "xbody"):
+        return range(model.ngeom)
+    end = index + 1
+    while kind == "xbody" and end < model.nbody and model.body_parentid[end] >= index:
+        end += 1
+    return range(*np.searchsorted(model.geom_bodyid, [index, end]))
 
 
 def _limit_records(
