@@ -42,8 +42,8 @@ class StepDispatcher(dispatch):
         step._dispatcher = self  # type: ignore[attr-defined]
         return step
 
-    def run(self, state: Any, system: Any, n: Any) -> Any:
-        return self._options[self.chosen(state, system)][0](state, system, n)
+    def run(self, state: Any, system: Any, n: Any, *more: Any) -> Any:
+        return self._options[self.chosen(state, system)][0](state, system, n, *more)
 
     def chosen(self, state: Any, system: Any) -> str:
         return self._choice((state, system), {}).chosen

@@ -1,6 +1,14 @@
 """Batched articulated rigid bodies, with MuJoCo's model, names and conventions."""
 
-from pallas_sim.rigid.api.calls import forward, inverse, linearize, mass_matrix, solve_mass, step
+from pallas_sim.rigid.api.calls import (
+    forward,
+    inverse,
+    linearize,
+    mass_matrix,
+    solve_mass,
+    step,
+    step_with_data,
+)
 from pallas_sim.rigid.api.mjdata import from_mujoco, to_mujoco
 from pallas_sim.rigid.api.planning import clearance, forward_kinematics, inverse_kinematics, jacobian
 from pallas_sim.rigid.api.states import make_state, reset
@@ -32,5 +40,6 @@ __all__ = [
     "set_actuator",
     "solve_mass",
     "step",
+    "step_with_data",
     "to_mujoco",
 ]

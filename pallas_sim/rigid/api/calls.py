@@ -45,6 +45,27 @@ def step(state: State, system: System, n: int | Array = 1) -> State:
     return steps.run(*checked(state, system), count).into(state)
 
 
+@steps.serves
+def step_with_data(state: State, system: System, n: int | Array = 1) -> tuple[State, Data]:
+    """`step`, which also reports the poses, sensors and contacts that its last step has solved for.
+
+    As after MuJoCo's mj_step, the data is one step behind the state: it is what `forward` gives for the
+    state at the start of the last step. That holds for RK4 too. It costs no second solve, and under `jit`
+    the fields that nothing reads are not computed. Both results have first derivatives.
+
+    Args:
+        state: one environment or many.
+        system: the model.
+        n: the number of steps, as for `step`. For 0, the data is that of `state`.
+
+    Returns:
+        The state `n` steps later, and the `Data` of the state `n - 1` steps later.
+    """
+    count = step_count(n)
+    stepped, data = steps.run(*checked(state, system), count, "start")
+    return stepped.into(state), data
+
+
 def forward(state: State, system: System) -> Data:
     """Computes poses, forces, contacts, sensors and accelerations, as MuJoCo's mj_forward does.
 
@@ -57,7 +78,7 @@ def forward(state: State, system: System) -> Data:
     Returns:
         The `Data` of each environment.
     """
-    return _forward(*checked(state, system))
+    return solved(*checked(state, system))
 
 
 def inverse(state: State, system: System, qacc: ArrayLike) -> Array:
@@ -153,7 +174,9 @@ def linearize(state: State, system: System) -> tuple[Array, Array]:
 
 
 @jax.jit
-def _forward(state: State, system: System) -> Data:
+def solved(state: State, system: System) -> Data:
+    """`forward`, for arguments that are checked already."""
+
     def with_solution(state: State, data: Data) -> State:
         return state.replace(qacc_warmstart=data.qacc, diverged=~is_sane(data.qacc))
 

@@ -92,6 +92,8 @@ def run_with_twin(
 @jax.jit
 def weighed(system: System) -> System:
     """The system with its inverse weights: once for all environments, unless what they depend on varies."""
+    if system._weights is not None:
+        return system
     system = with_actuator_shares(system)
     leaves, structure = kernels.flatten(system)
     of_first = [x[(0,) * len(own)] if own else x for x, own in zip(leaves, _batch_shapes(system))]

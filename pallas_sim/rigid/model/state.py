@@ -3,7 +3,7 @@
 import enum
 import warnings
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,9 @@ BLOWN_UP = 1e10  # MuJoCo's mjMAXVAL
 FARTHEST = 100.0  # m from the anchor, where float32 rounds positions to about 10 micrometres
 
 _INTERNAL = ("_time_parts", "_qpos_parts", "_precision_loss")
+# The fields of Data, which those who know mjData look for in a State.
+_REPORTED = ("qacc", "act_dot", "sensordata", "contact", "cvel", "cdof", "cdof_dot", "solver_niter")
+_REPORTED_PREFIXES = ("x", "geom_x", "site_x", "subtree_", "ten_", "actuator_", "qfrc_", "qacc_")
 _USE_FLOAT64 = "compute in float64, with system.replace(opt=system.opt.replace(float64=True))"
 
 
@@ -117,6 +120,17 @@ class State(Struct, Monitored):
     def __post_init__(self) -> None:
         if self._time_parts is None and self._qpos_parts is None and self._precision_loss is None:
             vars(self).update(_fresh_internals(self.qpos, self.diverged))
+
+    if not TYPE_CHECKING:  # or else type checkers would accept any name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            message = f"a State has no {name}"
+            if name in _REPORTED or name.startswith(_REPORTED_PREFIXES):
+                message += (
+                    ". Poses, forces, contacts and sensors are in a Data: get one with "
+                    "state, data = rigid.step_with_data(state, system), or rigid.forward(state, system)"
+                )
+            raise AttributeError(message, name=name, obj=self)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed.

@@ -1,6 +1,7 @@
-"""What `forward` and `inverse` report."""
+"""What `forward`, `step_with_data` and `inverse` report."""
 
-from typing import Self
+import dataclasses
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +15,7 @@ from pallas_sim.rigid.constraints.assemble import mechanism_rows
 from pallas_sim.rigid.constraints.reactions import Pressed, Reactions
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.pipeline.body_frames import body_axes, centered_motion, joint_axes
 from pallas_sim.rigid.pipeline.stages import Dynamics
 from pallas_sim.rigid.pipeline.step import forward_dynamics
 from pallas_sim.rigid.sensors import Readings, read_sensors
@@ -45,8 +47,13 @@ class Contacts(Struct):
     torque: Array
 
 
+def _added() -> Any:
+    """A field that is None in a file from before it existed."""
+    return dataclasses.field(default=None)
+
+
 class Data(Struct, Monitored):
-    """What `forward` reports. The fields mean what those of MuJoCo's mjData do.
+    """What `forward` and `step_with_data` report. The fields mean what those of MuJoCo's mjData do.
 
     Shapes are those of one environment; with `n_envs`, every field leads with that axis. Positions and
     orientations are in the world's frame. A generalised force is in N along a DoF that slides and in N m
@@ -76,6 +83,19 @@ class Data(Struct, Monitored):
         ncon: () int32, the number of contacts. If it is above `max_contacts`, some were dropped.
         contact: the contacts, with their forces.
         solver_niter: () int32, the constraint solver's iterations; with islands, the most that one took.
+        xmat: (nbody, 3, 3) each body's axes, as columns.
+        ximat: (nbody, 3, 3) each body's principal axes of inertia, as columns.
+        xanchor: (njnt, 3) each joint's anchor, in m.
+        xaxis: (njnt, 3) each joint's axis, as a unit vector.
+        cvel: (nbody, 6) each body's angular velocity in rad/s, and then the velocity in m/s that it has at
+            the `subtree_com` of its root, which is its ancestor just below the world.
+        cdof: (nv, 6) the `cvel` that a unit velocity of each DoF causes.
+        cdof_dot: (nv, 6) the rate at which that changes, per second.
+        ten_velocity: (ntendon,) the rate of `ten_length`, per second.
+        actuator_velocity: (nu,) the rate of `actuator_length`, per second.
+        qfrc_gravcomp: (nv,) the force of gravity compensation.
+        qfrc_fluid: (nv,) the force of the fluid.
+        qfrc_smooth: (nv,) the sum of all forces but the constraints', less `qfrc_bias`.
     """
 
     qacc: Array
@@ -100,6 +120,18 @@ class Data(Struct, Monitored):
     ncon: Array
     contact: Contacts
     solver_niter: Array
+    xmat: Array = _added()
+    ximat: Array = _added()
+    xanchor: Array = _added()
+    xaxis: Array = _added()
+    cvel: Array = _added()
+    cdof: Array = _added()
+    cdof_dot: Array = _added()
+    ten_velocity: Array = _added()
+    actuator_velocity: Array = _added()
+    qfrc_gravcomp: Array = _added()
+    qfrc_fluid: Array = _added()
+    qfrc_smooth: Array = _added()
 
     def _buffers(self) -> list[Buffer]:
         return [Buffer("contacts per environment", "max_contacts", self.contact.dist.shape[-1], self.ncon)]
@@ -137,6 +169,10 @@ def assemble(
     geom_xpos, geom_xmat = geom_frames(system, poses, np.arange(system.topology.ngeom))
     site_xpos, site_xmat = site_frames(system, poses)
     readings = Readings(state=state, smooth=smooth, reactions=reactions)
+    xmat, ximat = body_axes(system, poses)
+    xanchor, xaxis = joint_axes(system, poses, state.qpos)
+    motion = centered_motion(system.topology, poses, readings.rates.velocities, readings.subtree_centers)
+    no_tendons = jnp.zeros(0, state.qpos.dtype)
     return Data(
         qacc=reactions.qacc,
         xpos=poses.in_world(poses.xpos),
@@ -147,7 +183,7 @@ def assemble(
         site_xpos=poses.in_world(site_xpos),
         site_xmat=site_xmat,
         subtree_com=readings.subtree_com,
-        ten_length=jnp.zeros(0, state.qpos.dtype) if smooth.tendons is None else smooth.tendons.length,
+        ten_length=no_tendons if smooth.tendons is None else smooth.tendons.length,
         actuator_length=smooth.actuation.length,
         act_dot=smooth.actuation.act_dot,
         qfrc_bias=smooth.qfrc_bias,
@@ -160,6 +196,18 @@ def assemble(
         ncon=reactions.found.total,
         contact=_contacts(reactions),
         solver_niter=jnp.int32(0),
+        xmat=xmat,
+        ximat=ximat,
+        xanchor=xanchor,
+        xaxis=xaxis,
+        cvel=motion.cvel,
+        cdof=motion.cdof,
+        cdof_dot=motion.cdof_dot,
+        ten_velocity=no_tendons if smooth.tendons is None else smooth.tendons.velocity,
+        actuator_velocity=smooth.actuation.velocity,
+        qfrc_gravcomp=smooth.qfrc_gravcomp,
+        qfrc_fluid=smooth.qfrc_fluid,
+        qfrc_smooth=smooth.qfrc,
     )
 
 

@@ -20,7 +20,7 @@ from pallas_sim.rigid.constraints.assemble import Constraints, mechanism_rows
 from pallas_sim.rigid.constraints.reactions import Reactions
 from pallas_sim.rigid.model.state import State, Stepped
 from pallas_sim.rigid.model.system import System
-from pallas_sim.rigid.pipeline import data, implicit_damping, stages
+from pallas_sim.rigid.pipeline import data, implicit_damping, reporting, stages
 from pallas_sim.rigid.pipeline.integrators import Motion, Rates, advance, runge_kutta, semi_implicit
 from pallas_sim.rigid.pipeline.stages import Problem
 from pallas_sim.rigid.smooth import inertia
@@ -42,14 +42,28 @@ class _Dynamics(NamedTuple):
 
 def step(state: State, system: System) -> Stepped:
     state = _at_rest_if_diverged(state, system)
-    is_rk4 = system.opt.integrator == "rk4"
-    motion = runge_kutta(state, system, _solved_rates) if is_rk4 else _euler(state, system)
+    if system.opt.integrator == "rk4":
+        motion = runge_kutta(state, system, _solved_rates)
+    else:
+        motion = _euler(state, system, _forward_dynamics(state, system))
     return advance(state, system, motion)
 
 
 def observe(state: State, system: System) -> data.Data:
     state = _at_rest_if_diverged(state, system)
-    smooth, reactions, qacc, held = _forward_dynamics(state, system)
+    return _report(state, system, _forward_dynamics(state, system))
+
+
+def step_with_data(state: State, system: System, as_mujoco: bool) -> tuple[Stepped, data.Data]:
+    state = _at_rest_if_diverged(state, system)
+    if system.opt.integrator == "rk4":
+        return reporting.runge_kutta_with_data(state, system, _solved_rates_with_data, as_mujoco)
+    dynamics = _forward_dynamics(state, system)
+    return advance(state, system, _euler(state, system, dynamics)), _report(state, system, dynamics)
+
+
+def _report(state: State, system: System, dynamics: _Dynamics) -> data.Data:
+    smooth, reactions, qacc, held = dynamics
     inertial_force = functools.partial(mass_times, system, smooth.poses, smooth.links)
     solve = functools.partial(inertia.back_solve, system.topology, held.mass.factor)
     qacc_smooth = _root(held.qacc_smooth, smooth.qfrc - inertial_force(held.qacc_smooth), solve)
@@ -149,8 +163,12 @@ def _solved_rates(state: State, system: System) -> Rates:
     return _rates(state, _forward_dynamics(state, system, is_solved=False))
 
 
-def _euler(state: State, system: System) -> Motion:
-    dynamics = _forward_dynamics(state, system)
+def _solved_rates_with_data(state: State, system: System) -> Rates:
+    dynamics = _forward_dynamics(state, system, is_solved=False)
+    return _rates(state, dynamics)._replace(report=_report(state, system, dynamics))
+
+
+def _euler(state: State, system: System, dynamics: _Dynamics) -> Motion:
     qacc = _damped(state, system, dynamics) if implicit_damping.is_implicit(system) else dynamics.qacc
     return semi_implicit(state, system, _rates(state, dynamics), qacc)
 

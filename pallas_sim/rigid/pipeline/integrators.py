@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax import Array, ds
 from pallas_sim.geometry.quaternions import UPRIGHT, conjugate, quat_exp, quat_log, quat_mul
 from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import cross, dot, unit
-from pallas_sim.kernels import Index, empty, indexed, loop, over, plain, when
+from pallas_sim.kernels import Index, choose, empty, indexed, loop, over, plain, when
 from pallas_sim.rigid.model import digits
 from pallas_sim.rigid.model.records import Joint
 from pallas_sim.rigid.model.state import State, Stepped, is_sane
@@ -32,6 +32,15 @@ class Rates(NamedTuple):
     actuator_length: Array  # (nu,)
     ncon: Array
     precision_loss: Array
+    report: Any = None  # whatever else the caller wants to keep of this evaluation
+
+
+class Reports(NamedTuple):
+    """What RK4 keeps of its four evaluations."""
+
+    first: Any
+    last: Any
+    mean_qacc: Array
 
 
 class Motion(NamedTuple):
@@ -44,6 +53,7 @@ class Motion(NamedTuple):
     ncon: Array  # in the last evaluation of the dynamics
     most_contacts: Array  # in any evaluation
     precision_loss: Array  # likewise
+    reports: Reports | None = None
 
 
 def rates_of(system: System, dynamics: Dynamics) -> Rates:
@@ -172,10 +182,17 @@ class _Progress(NamedTuple):
     ncon: Array
     most_contacts: Array
     precision_loss: Array
+    first_report: Any
+    last_report: Any
 
 
-def runge_kutta(state: State, system: System, rates_at: Callable[[State, System], Rates]) -> Motion:
-    """The classical method of order four, as a loop, so that `rates_at` is compiled once."""
+def runge_kutta(
+    state: State, system: System, rates_at: Callable[[State, System], Rates], report_like: Any = None
+) -> Motion:
+    """The classical method of order four, as a loop, so that `rates_at` is compiled once.
+
+    If the rates come with a report, `report_like` has its shapes and types.
+    """
     dt = system.opt.timestep
     tableau = indexed(np.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]], state.qpos.dtype))
 
@@ -200,8 +217,11 @@ def runge_kutta(state: State, system: System, rates_at: Callable[[State, System]
             ncon=rates.ncon,
             most_contacts=jnp.maximum(before.most_contacts, rates.ncon),
             precision_loss=before.precision_loss | rates.precision_loss,
+            first_report=choose(k == 0, rates.report, before.first_report),
+            last_report=rates.report,
         )
 
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), report_like)
     at_rest = jnp.zeros_like(state.qvel)
     flat = _Slope(velocity=at_rest, qacc=at_rest, act_dot=jnp.zeros_like(state.act))
     start = _Progress(
@@ -211,6 +231,8 @@ def runge_kutta(state: State, system: System, rates_at: Callable[[State, System]
         ncon=jnp.int32(0),
         most_contacts=jnp.int32(0),
         precision_loss=jnp.int32(0),
+        first_report=blank,
+        last_report=blank,
     )
     end = loop(0, 4, evaluate, start)
     return Motion(
@@ -221,6 +243,7 @@ def runge_kutta(state: State, system: System, rates_at: Callable[[State, System]
         ncon=end.ncon,
         most_contacts=end.most_contacts,
         precision_loss=end.precision_loss,
+        reports=Reports(first=end.first_report, last=end.last_report, mean_qacc=end.mean.qacc),
     )
 
 

@@ -41,17 +41,17 @@ def _rates(state: State, system: System) -> Rates:
     return rates_of(system, forward_dynamics(state, system))
 
 
-def _set_up(state: State, system: System) -> Problem:
+def set_up(state: State, system: System) -> Problem:
     return forward_dynamics(state, system).problem  # the solve is dead code here, and is not compiled
 
 
-def _solve(state: State, system: System, problem: Problem) -> Dynamics:
+def solve(state: State, system: System, problem: Problem) -> Dynamics:
     return Dynamics(problem=problem, solution=solve_constraints(state, system, problem))
 
 
-def _integrate(state: State, system: System, dynamics: Dynamics) -> Stepped:
+def integrate(state: State, system: System, dynamics: Dynamics) -> Stepped:
     return advance(state, system, euler(state, system, dynamics))
 
 
 # The Euler and implicitfast steps cut into three kernels, each of which takes the result of the one before.
-STAGED = (_set_up, _solve, _integrate)
+STAGED = (set_up, solve, integrate)

@@ -125,9 +125,14 @@ class Readings:
         mass = jnp.maximum(sums[:, 3:], TINY)
         return _Subtrees(mass=mass, center=sums[:, :3] / mass)
 
+    @functools.cached_property
+    def subtree_centers(self) -> Array:
+        """`subtree_com`, counted from the anchor of the poses."""
+        return indexed(self.poses.xipos + self._subtrees.center)
+
     @property
     def subtree_com(self) -> Array:
-        return self.poses.in_world(self.poses.xipos + self._subtrees.center)
+        return self.poses.in_world(self.subtree_centers)
 
     def _spin_momentum(self, body: Index, spin: Array) -> Array:
         axes = inertial_axes(self.system, self.poses, body)

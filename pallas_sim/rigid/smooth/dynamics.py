@@ -22,6 +22,8 @@ class Smooth(NamedTuple):
     links: Array  # (nv, 10) their inertias
     qfrc_bias: Array
     qfrc_passive: Array
+    qfrc_gravcomp: Array
+    qfrc_fluid: Array
     damping: Array  # (nv,) of the joints
     actuation: Actuation
     qfrc: Array  # every force but the constraints'
@@ -43,6 +45,7 @@ def smooth_dynamics(state: State, system: System) -> Smooth:
     dampers, damping = forces.damper_forces(system, system.dof_damping, system.dof_dampingpoly, qvel)
     passive = forces.spring_forces(system, qpos) + dampers + jnp.where(by_actuators, 0, gravcomp)
     drag = tendon_force = tendon_damping = None
+    by_fluid = jnp.zeros_like(qvel)
     if tree.tendons is not None and tendons is not None:
         tendon_force, tendon_damping = forces.damper_forces(
             system, system.tendon_damping, system.tendon_dampingpoly, tendons.velocity
@@ -51,7 +54,8 @@ def smooth_dynamics(state: State, system: System) -> Smooth:
         passive = sparse_jacobian.add_forces(tree.tendons.pattern, tendons.jacobian, tendon_force, passive)
     if system.opt.density is not None and tree.has_passive_forces:
         drag = fluid.fluid_drag(system, poses, qvel)
-        passive += fluid.drag_forces(system, poses, drag)
+        by_fluid = fluid.drag_forces(system, poses, drag)
+        passive += by_fluid
     passive = add_custom_forces(state, system, poses, passive)
 
     actuation = actuate(state, system, poses, tendons, jnp.where(by_actuators, gravcomp, 0))
@@ -61,6 +65,8 @@ def smooth_dynamics(state: State, system: System) -> Smooth:
         links=links,
         qfrc_bias=bias,
         qfrc_passive=passive,
+        qfrc_gravcomp=gravcomp,
+        qfrc_fluid=by_fluid,
         damping=damping,
         actuation=actuation,
         qfrc=passive + actuation.qfrc + applied - bias,

@@ -36,6 +36,7 @@ class Poses(NamedTuple):
     # lever arms short, and float32 accurate, wherever the tree is.
     origin: Array  # (nv, 3) that point, for each DoF
     motion: Array  # (nv, 6) the motion that a unit velocity of each DoF causes
+    joints: Pose  # (njnt + 1,) of each joint's body, once that joint has moved it
 
     def of_body(self, body: Index) -> Pose:
         return Pose(pos=self.xpos[body], quat=self.xquat[body])
@@ -82,7 +83,12 @@ def _all_poses(system: System, moves: _Moves, offsets: Pose, anchor: Array) -> P
     placed = _place_bodies(system, system.topology.segments, moves, offsets, anchor)
     origin, motion = _dof_motions(system, placed)
     return Poses(
-        xpos=placed.bodies.pos, xquat=placed.bodies.quat, xipos=placed.centers, origin=origin, motion=motion
+        xpos=placed.bodies.pos,
+        xquat=placed.bodies.quat,
+        xipos=placed.centers,
+        origin=origin,
+        motion=motion,
+        joints=placed.joints,
     )
 
 
