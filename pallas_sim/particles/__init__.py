@@ -3,7 +3,8 @@
 from pallas_sim.geometry.walls.shapes import Box, Cone, Cylinder, Mesh, Plane
 from pallas_sim.io.formats import read
 from pallas_sim.particles.fire import minimize
-from pallas_sim.particles.laws import DMT, JKR, WCA, Contact, Hertz, Hooke, Law, LennardJones
+from pallas_sim.particles.laws import DMT, JKR, WCA, Conduction, Contact, Hertz, Hooke, Law, LennardJones
+from pallas_sim.particles.measurement.angles import drum_angle, heap_angle
 from pallas_sim.particles.measurement.contact_list import contacts, coordination
 from pallas_sim.particles.measurement.measure import (
     box,
@@ -31,6 +32,7 @@ __all__ = [
     "BodyForce",
     "Bond",
     "Box",
+    "Conduction",
     "Cone",
     "Contact",
     "Cylinder",
@@ -48,7 +50,9 @@ __all__ = [
     "box",
     "contacts",
     "coordination",
+    "drum_angle",
     "energies",
+    "heap_angle",
     "insert",
     "join",
     "lattice",

@@ -33,7 +33,7 @@ class _Descent(Struct):
 def minimize(state: State, system: System, steps: int = 10_000, tolerance: ArrayLike | None = None) -> State:
     """The state at rest in a nearby equilibrium, or as near to one as `steps` steps come.
 
-    Walls, the box and time stand still meanwhile, and the thermostat is off.
+    Walls, the box, fields and time stand still meanwhile, and the thermostat is off.
 
     Args:
         state: the grains.
@@ -120,7 +120,7 @@ def _steered(state: State, keep: Array | float, add: Array | float) -> State:
 
 def _descended(descent: _Descent, system: System, tolerance: ArrayLike) -> _Descent:
     state = step(descent.state, system.replace(dt=descent.pace * system.dt))
-    state = state.replace(clock=descent.state.clock)
+    state = state.replace(clock=descent.state.clock)._carrying(descent.state._carried())
     mass, v, a = _bodies(state)
     downhill = (mass * v * a).sum() > 0
     time = ratio(root((mass * v * v).sum()), root((mass * a * a).sum()))

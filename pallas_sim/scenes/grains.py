@@ -4,6 +4,7 @@ import itertools
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 
 from pallas_sim import checks, particles
@@ -12,11 +13,23 @@ from pallas_sim.io.records import ParticleData
 from pallas_sim.particles.integrate import consistency
 from pallas_sim.particles.setup import packings
 from pallas_sim.particles.setup.create import checked_grains
+from pallas_sim.scenes import fields
 from pallas_sim.scenes.sections import REQUIRED, Section
 
 REGION_KEYS = ("box_anchor", "box_length")
 GRAIN_KEYS = ("rad", "shares", "by", "density", "mass", "v", "v_spread", "omega", "material")
-GROUP_KEYS = ("file", "frame", "r", "lattice", "spacing", "count", "frozen", "frozen_kinds", "clump")
+GROUP_KEYS = (
+    "file",
+    "frame",
+    "r",
+    "lattice",
+    "spacing",
+    "count",
+    "frozen",
+    "frozen_kinds",
+    "clump",
+    "fields",
+)
 _LATTICES = ("square", "hexagonal", "cubic", "bcc", "fcc", "hcp")
 _ONLY_WITH = {"frame": "file", "frozen_kinds": "file", "spacing": "lattice"}
 
@@ -131,7 +144,8 @@ def _group(section: Section, data: ParticleData | None, system: particles.System
     frozen = np.broadcast_to(section.flag("frozen", known.get("frozen", False), len(rad)), rad.shape)
     clump = _each(section, "clump", known.get("clump", -1), rad.shape)
     checks.require("clump", clump, lambda x: (x % 1 == 0) & (x >= -1) & (x < 2**31), "a whole number, or -1")
-    return grains | {"r": known["r"], "frozen": frozen, "clump": clump}
+    carried = fields.of_group(section, data, system, len(rad))
+    return grains | {"r": known["r"], "frozen": frozen, "clump": clump, "fields": carried}
 
 
 def _scatter(sections: list[Section], groups: list[Grains], system: particles.System, rng: Any) -> None:
@@ -180,7 +194,7 @@ def grains_of(
         return {"r": np.zeros((0, len(system.periodic))), "rad": 1.0, "mass": 1.0}
     _scatter(sections, groups, system, rng)
     _warn_of_overlaps(sections, groups)
-    grains = {name: np.concatenate([group[name] for group in groups]) for name in groups[0]}
+    grains = jax.tree.map(lambda *parts: np.concatenate(parts), *groups)
     return grains | {
         name: None for name, usual in (("material", 0), ("clump", -1)) if (grains[name] == usual).all()
     }

@@ -12,6 +12,7 @@ from pallas_sim import particles
 from pallas_sim.io import columns, formats
 from pallas_sim.io.text import write_text
 from pallas_sim.particles import State, System
+from pallas_sim.scenes import fields
 from pallas_sim.scenes.sections import Section
 
 OUTPUT_KEYS = ("file", "every", "interval", "measure")
@@ -45,6 +46,9 @@ MEASURES: dict[str, Callable[[State, System], dict[str, Any]]] = {
     "stress": _stress,
     "packing_fraction": lambda *scene: {"packing_fraction": particles.packing_fraction(*scene)},
     "coordination": lambda *scene: {"coordination": particles.coordination(*scene)},
+    "drum_angle": lambda *scene: {"drum_angle": particles.drum_angle(*scene)},
+    "heap_angle": lambda *scene: {"heap_angle": particles.heap_angle(*scene)},
+    "fields": fields.summary,
 }
 
 

@@ -75,7 +75,9 @@ def read_scene(path: str | os.PathLike[str]) -> Scene:
     """Raises ValueError, with the line and a suggestion, for a scene that makes no sense. Writes nothing."""
     with located(path):
         scene = Section.of(pathlib.Path(path).expanduser())
-        scene.allow([*_SINGLE, "law", "thermostat", "bond", "walls", *_REPEATED], _SINGLE)
+        scene.allow(
+            [*_SINGLE, "law", "thermostat", "bond", "fields", "conduction", "walls", *_REPEATED], _SINGLE
+        )
         for name, keys in _SINGLE.items():
             scene.table(name).allow(keys, _SINGLE)
         for name, keys in _REPEATED.items():

@@ -7,6 +7,7 @@ from pallas_sim import particles
 from pallas_sim.io.records import ParticleData
 from pallas_sim.particles.integrate import consistency
 from pallas_sim.particles.laws import HISTORIES
+from pallas_sim.scenes import fields as user_fields
 from pallas_sim.scenes.sections import REQUIRED, Section
 
 SYSTEM_KEYS = "dt box_anchor box_length periodic gravity search skin shear_rate strain_rate spare".split()  # noqa: SIM905
@@ -37,6 +38,8 @@ def _arguments(section: Section, kind: type, *more: str, without: tuple[str, ...
             return section.flag("inside", True)
         if field.name == "history":
             return section.choice("history", HISTORIES, "stretch")
+        if field.name == "fields":  # only the system knows their names
+            return None
         if field.name == "material":
             return section.count("material", 0, least=0)
         return section.numbers(
@@ -104,7 +107,12 @@ def system_of(scene: Section, data: ParticleData | None) -> particles.System:
     with (section := scene.table("law")).blamed():
         kind = _kind(section, _LAWS)
         system = _with(system, law=kind(**_arguments(section, kind, "kind")))
+    with (section := scene.table("fields")).blamed():
+        system = _with(system, fields=user_fields.declared(section))
+    if "conduction" in scene and "temperature" not in section:
+        raise scene.bad("conduction", "conduction needs a table [fields] with a line `temperature = ...`")
     for name, kind, more in (
+        ("conduction", particles.Conduction, ()),
         ("thermostat", particles.Langevin, ()),
         ("bond", particles.Bond, ("gap", "pairs")),
     ):
@@ -113,5 +121,6 @@ def system_of(scene: Section, data: ParticleData | None) -> particles.System:
                 system = _with(system, **{name: kind(**_arguments(section, kind, *more))})
     for section in scene.tables("walls"):
         with section.blamed():
-            system = _with(system, walls=[*system.walls, _wall(section)])
+            wall = _wall(section).replace(fields=user_fields.given(section, system))
+            system = _with(system, walls=[*system.walls, wall])
     return system

@@ -44,6 +44,8 @@ class Frames:
 
 
 def field(source: Any, name: str) -> Any:
+    if name != "fields" and name in (own := field(source, "fields") or ()):
+        return own[name]  # type: ignore[call-overload]
     return source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
 
 
@@ -91,6 +93,7 @@ def _coloring(frames: Frames, color: Any, r: np.ndarray) -> tuple[str, np.ndarra
         return color, r[..., coordinates.index(color)]
     if (values := field(source, "v" if color == "speed" else color)) is None:
         given = source if isinstance(source, Mapping) else vars(source)
+        given = {**given, **(field(source, "fields") or {})}
         leading = (*frames.lead, frames.grains)
         fields = [name for name, x in given.items() if getattr(x, "shape", ())[: len(leading)] == leading]
         raise ValueError(f"color is {color!r}; choose one of {', '.join(['speed', *coordinates, *fields])}")

@@ -1,6 +1,7 @@
 """The walls that a user describes, and the simple parts that each consists of."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -32,12 +33,14 @@ class Wall(Struct, Precise):
         omega: (3,), or a number in 2D: the angular velocity about the pivot, in rad/s.
         pivot: (dim,) the point that the wall turns about and that torques refer to, in m.
         material: the wall's index into the law's parameters.
+        fields: values at which it holds any of the system's `fields`, such as {"temperature": 400.0}.
     """
 
     velocity: Any = dataclasses.field(default=None, kw_only=True)
     omega: Any = dataclasses.field(default=None, kw_only=True)
     pivot: Any = dataclasses.field(default=None, kw_only=True)
     material: int = static(default=0, kw_only=True)
+    fields: Any = dataclasses.field(default=None, kw_only=True)
     _low: Lows | None = dataclasses.field(default=None, kw_only=True)
 
     def replace(self, **changes: Any) -> Self:
@@ -74,7 +77,7 @@ class Wall(Struct, Precise):
     def _numbers(self) -> dict[str, Any]:
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
         names = [field.name for field in fields if not field.metadata.get("static") and field.name != "_low"]
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names if name != "fields"}
 
     def _precise_fields(self) -> tuple[str, ...]:
         return tuple(name for name, x in self._numbers().items() if x is not None and name != "faces")
@@ -85,10 +88,18 @@ class Wall(Struct, Precise):
             given = self._as_given(name)
             checks.require_not_flags(name, given.high)
             numbers[name] = in_two_parts(name, given.high if given.low is None else given)
-        return self._with_precise(**numbers)
+        return Struct.replace(self._with_precise(**numbers), fields=_held(self.fields))
 
     def _constant(self, value: Any) -> Twofold:
         return exactly(jnp.asarray(value, getattr(self, self._precise_fields()[0]).dtype))
+
+
+def _held(fields: Any) -> dict[str, jax.Array] | None:
+    if not isinstance(fields, Mapping | None):
+        raise TypeError(
+            f"a wall's fields is {fields!r:.60} but must be a dict, such as {{'temperature': 400.0}}"
+        )
+    return {name: checks.quantity(f"fields[{name!r}]", x) for name, x in (fields or {}).items()} or None
 
 
 def _axis_and_another(axis: Twofold) -> list[Twofold]:
@@ -108,6 +119,7 @@ class Plane(Wall):
         omega: (3,), or a number in 2D: the angular velocity about the pivot, in rad/s.
         pivot: (dim,) the point that the wall turns about and that torques refer to, in m; `point` by default.
         material: the wall's index into the law's parameters.
+        fields: values at which it holds any of the system's `fields`, such as {"temperature": 400.0}.
     """
 
     point: Any
@@ -132,6 +144,7 @@ class Box(Wall):
         pivot: (dim,) the point that the wall turns about and that torques refer to, in m; by default the
             middle of the box.
         material: the wall's index into the law's parameters.
+        fields: values at which it holds any of the system's `fields`, such as {"temperature": 400.0}.
     """
 
     lower: Any
@@ -170,6 +183,7 @@ class Cylinder(Wall):
         omega: (3,), or a number in 2D: the angular velocity about the pivot, in rad/s.
         pivot: (dim,) the point that the wall turns about and that torques refer to, in m; `point` by default.
         material: the wall's index into the law's parameters.
+        fields: values at which it holds any of the system's `fields`, such as {"temperature": 400.0}.
     """
 
     point: Any
@@ -220,6 +234,7 @@ class Cone(Wall):
         omega: (3,), or a number in 2D: the angular velocity about the pivot, in rad/s.
         pivot: (dim,) the point that the wall turns about and that torques refer to, in m; `point` by default.
         material: the wall's index into the law's parameters.
+        fields: values at which it holds any of the system's `fields`, such as {"temperature": 400.0}.
     """
 
     point: Any
@@ -258,6 +273,7 @@ class Mesh(Wall):
         pivot: (dim,) the point that the wall turns about and that torques refer to, in m; by default the
             origin.
         material: the wall's index into the law's parameters.
+        fields: values at which it holds any of the system's `fields`, such as {"temperature": 400.0}.
     """
 
     vertices: Any

@@ -13,8 +13,9 @@ from pallas_sim.geometry.twofold import exactly
 from pallas_sim.geometry.vectors import moment, spin_cross
 from pallas_sim.geometry.walls.tables import Parts, Walls
 from pallas_sim.kernels import ragged_loop, row, with_row, with_tangent
+from pallas_sim.particles.forces import fields
 from pallas_sim.particles.forces.grains import Grain, Rates, Stored
-from pallas_sim.particles.laws import Contact, Response, history_size, respond
+from pallas_sim.particles.laws import Contact, Response, history_size, respond_with_rates
 from pallas_sim.particles.model.fixed_point import Tiling
 from pallas_sim.particles.model.neighbor_list import Links
 from pallas_sim.particles.model.periodic_box import PeriodicBox
@@ -34,7 +35,7 @@ class Tally:
 
     def nothing(self) -> Any:
         """The effect of no contact."""
-        return Rates(a=jnp.zeros_like(self.own.v), alpha=jnp.zeros_like(self.own.omega))
+        return jax.tree.map(jnp.zeros_like, Rates(a=self.own.v, alpha=self.own.omega, fields=self.own.fields))
 
     def lever(self, contact: Contact, is_wall: bool) -> Array:
         """From the centre to where the force acts, along the normal: to the surface for a wall's."""
@@ -52,14 +53,28 @@ class Tally:
     def add(self, total: Any, effect: Any) -> Any:
         return jax.tree.map(jnp.add, total, effect)
 
-    def evaluated(self, contact: Contact, partner: Array, is_wall: bool) -> tuple[Any, Array | None]:
+    def evaluated(self, contact: Contact, other: Grain, partner: Array) -> tuple[Any, Array | None]:
         """The effect of one contact, and its new history."""
-        response = respond(self.now.law, contact)
-        return self.effect(contact, response, partner, is_wall), response.history
+        response, of_law = respond_with_rates(self.now.law, contact)
+        effect = self.effect(contact, response, partner, contact.is_wall)
+        if self.own.fields is None:
+            return effect, response.history
+
+        # Two bodies that cannot move are in contact only for the sake of their fields.
+        bears_load = self.own.inverse_mass + other.inverse_mass > 0
+        rates = fields.of_contact(contact, of_law, self.now.conduction)
+
+        def completed(part: Any, nothing: Any) -> Any:
+            if isinstance(part, Rates):  # those of such a grain's motion are zero already
+                return part.replace(fields=rates)
+            return jnp.where(bears_load, part, nothing)
+
+        effect = jax.tree.map(completed, effect, self.nothing(), is_leaf=lambda x: isinstance(x, Rates))
+        return effect, response.history
 
 
 def history_length(system: System) -> int | None:
-    return history_size(system.law, len(system.periodic), system.dt.dtype)
+    return history_size(system.law, len(system.periodic), system.dt.dtype, system.fields)
 
 
 def relative_velocity(one: Grain, other: Grain, offset: Array, box: PeriodicBox) -> Array:
@@ -95,6 +110,10 @@ def _contact(
         spin=own.omega - other.omega,
         material=jnp.int32(0) if own.material is None else own.material,
         other_material=jnp.int32(0) if other.material is None else other.material,
+        fields=own.fields or {},
+        other_fields=other.fields or {},
+        own_rad=own.rad,
+        own_mass=own.mass,  # type: ignore[arg-type]
     )
 
 
@@ -202,7 +221,7 @@ def over_pairs(
             velocity = relative_velocity(own, other, seen.offset, now.box)
             history = jax.tree.map(lambda x: jnp.where(k < links.held, x, 0), row(source.history, k))
             contact = _contact(own, other, velocity, geometry, history, now.dt)
-            effect, history = tally.evaluated(contact, j, is_wall=False)
+            effect, history = tally.evaluated(contact, other, j)
             return tally.add(total, effect), _with_held(updated, k, history)
 
         return lax.cond(separation.in_reach, touch, lambda: carry)
@@ -241,10 +260,12 @@ def _against_wall(
             reduced_rad=own.rad,
         )
         other = _wall_as_grain(own, nearest.normal, wall, walls)
+        other = other.replace(fields=fields.at_wall(own, wall, tally.now))
         contact = _contact(own, other, own.v - other.v, geometry, history, tally.now.dt)
-        return tally.evaluated(contact, wall, is_wall=True)
+        return tally.evaluated(contact.replace(is_wall=True), other, wall)
 
-    touches = ((nearest.distance - own.reach).high < 0) & (own.inverse_mass > 0)
+    feels = own.inverse_mass > 0 if own.fields is None else own.is_present
+    touches = ((nearest.distance - own.reach).high < 0) & feels
     return lax.cond(touches, touch, lambda: (tally.nothing(), jax.tree.map(jnp.zeros_like, history)))
 
 

@@ -11,7 +11,8 @@ from pallas_sim.geometry.vectors import moment, root
 from pallas_sim.kernels import Members, Packed, row
 from pallas_sim.particles.forces import bonds
 from pallas_sim.particles.forces.grains import Grain, Rates, Stored
-from pallas_sim.particles.laws.base import INERTIA
+from pallas_sim.particles.laws.base import INERTIA, checked_rates, without_rates
+from pallas_sim.particles.model.fields import Fields
 from pallas_sim.particles.model.prescribed_motion import Instant
 from pallas_sim.particles.model.types import BodyForce, Clock, Langevin
 from pallas_sim.pytree import Struct
@@ -28,6 +29,7 @@ class Particle(Struct):
     material: Array
     row: Array  # its row in the state
     time: Array
+    fields: Fields
 
 
 class Extras(Struct):
@@ -45,17 +47,24 @@ class Extras(Struct):
 class _Load(NamedTuple):
     force: Array
     torque: Array
+    rates: Fields | None = None  # of the user's fields
 
 
 def _body_force(particle: Particle, given: BodyForce) -> _Load:
     result = given.force(particle, given.params)
-    parts = result if isinstance(result, tuple) else (result, jnp.zeros_like(particle.omega))
+    parts, rates = without_rates(result)
+    if len(parts) == 1:
+        parts += (jnp.zeros_like(particle.omega),)
     if [getattr(part, "shape", None) for part in parts] != [particle.r.shape, particle.omega.shape]:
         raise ValueError(
             f"the body force returns {jax.tree.map(jnp.shape, result)} but must return a force of shape "
             f"{particle.r.shape}, or that and a torque of shape {particle.omega.shape}"
         )
-    return _Load(force=parts[0].astype(particle.r.dtype), torque=parts[1].astype(particle.r.dtype))
+    return _Load(
+        force=parts[0].astype(particle.r.dtype),
+        torque=parts[1].astype(particle.r.dtype),
+        rates=rates and checked_rates("the body force", rates, particle.fields),
+    )
 
 
 def _bath(particle: Particle, flow: Array, bath: Langevin, clock: Clock, now: Instant) -> _Load:
@@ -96,6 +105,7 @@ def _particle(k: Array, own: Grain, extras: Extras) -> Particle:
         material=jnp.int32(0) if own.material is None else own.material,
         row=k if extras.names is None else row(extras.names, k),
         time=extras.clock.moved.time,
+        fields=own.fields or {},
     )
 
 
@@ -111,8 +121,13 @@ def with_extras(k: Array, stored: Stored, rates: Rates, extras: Extras, now: Ins
         loads.append(_bath(_particle(k, own, extras), flow, now.thermostat, extras.clock, now))
     for load in loads:
         # Selecting, where multiplying by zero would let a user's NaN into an empty row.
-        force, torque = (jnp.where(own.inverse_mass > 0, x, 0) for x in load)
-        rates = Rates(a=rates.a + force * own.inverse_mass, alpha=rates.alpha + torque * own.inverse_inertia)
+        force, torque = (jnp.where(own.inverse_mass > 0, x, 0) for x in (load.force, load.torque))
+        rates = rates.replace(
+            a=rates.a + force * own.inverse_mass, alpha=rates.alpha + torque * own.inverse_inertia
+        )
+        if load.rates:
+            added = jax.tree.map(lambda x, y: x + jnp.where(own.is_present, y, 0), rates.fields, load.rates)
+            rates = rates.replace(fields=added)
     if extras.place is not None:
         place = row(extras.place, k)
         more = row(extras.large, jnp.maximum(place, 0))

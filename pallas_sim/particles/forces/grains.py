@@ -8,6 +8,7 @@ from jax import Array, lax
 from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.kernels import row
 from pallas_sim.particles.laws.base import INERTIA
+from pallas_sim.particles.model.fields import Digits, Fields, parts, whole
 from pallas_sim.particles.model.fixed_point import Tiling
 from pallas_sim.particles.model.periodic_box import PeriodicBox
 from pallas_sim.pytree import Struct
@@ -31,6 +32,9 @@ class Grain(Struct):
     r_low: Array | None = None  # the three low parts; None in float64
     v_low: Array | None = None
     omega_low: Array | None = None
+    fields: Fields | None = None  # the user's own
+    fields_low: Fields | None = None
+    mass: Array | None = None  # with `fields`: its own, even if it is frozen or in a clump
 
     @property
     def position(self) -> Twofold:
@@ -45,6 +49,14 @@ class Grain(Struct):
         return Twofold(self.omega, lax.stop_gradient(self.omega_low))
 
     @property
+    def carried(self) -> Digits | None:
+        return whole(self.fields, self.fields_low)
+
+    @property
+    def is_present(self) -> Array | bool:
+        return True if self.group is None else self.group != ABSENT
+
+    @property
     def reach(self) -> Array:
         return self.rad if self.extent is None else self.extent
 
@@ -54,6 +66,10 @@ class Grain(Struct):
 
     def moved_to(self, position: Twofold) -> Self:
         return self.replace(r=position.high, r_low=position.low)
+
+    def carrying(self, fields: Digits | None) -> Self:
+        highs, lows = parts(fields)
+        return self.replace(fields=highs, fields_low=lows)
 
     def placed(self, tiling: Tiling | None) -> Self:
         """With the `place` of its position."""
@@ -75,7 +91,8 @@ class Stored(NamedTuple):
     @classmethod
     def of(cls, grain: Grain, box: PeriodicBox) -> "Stored":
         # Neighbours go by the place. Only under shear must they also know which image they see.
-        names = ["r_low", "v_low", "omega_low"] + ["r"] * (grain.place is not None and box.tilt is None)
+        names = ["r_low", "v_low", "omega_low", "fields_low", "mass"]
+        names += ["r"] * (grain.place is not None and box.tilt is None)
         blank = grain.replace(**dict.fromkeys(vars(grain)))
         private = blank.replace(**{name: getattr(grain, name) for name in names})
         return cls(shared=grain.replace(**dict.fromkeys(names)), private=private)
@@ -95,3 +112,4 @@ LAYOUT = Stored(shared="records", private="blocks")
 class Rates(Struct):
     a: Array
     alpha: Array
+    fields: Fields | None = None

@@ -11,13 +11,15 @@ from pallas_sim.geometry.vectors import spin_shape
 from pallas_sim.geometry.walls.shapes import Wall
 from pallas_sim.geometry.walls.tables import tabulated
 from pallas_sim.particles.forces.contacts import history_length
-from pallas_sim.particles.laws import BuiltIn, Hooke
+from pallas_sim.particles.laws import TEMPERATURE, BuiltIn, Hooke
+from pallas_sim.particles.model import fields
 from pallas_sim.particles.model.neighbor_list import item_shapes
 from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.neighbors import rebuild
 
 _RANGES = {
     **dict.fromkeys(("kn", "young", "epsilon", "radius", "tensile_strength", "shear_strength"), POSITIVE),
+    "heat_capacity": POSITIVE,
     "poisson": (lambda x: (x > -1) & (x <= 0.5), "above -1 and at most 0.5"),
     "restitution": (lambda x: (x > 0) & (x <= 1), "above 0 and at most 1"),
     "cutoff": (lambda x: x >= 1, "at least 1, in units of sigma"),
@@ -38,7 +40,7 @@ def _parameters(system: System, *parts: str) -> dict[str, Any]:
 
 def material_count(system: System) -> int | None:
     """How many materials the law has parameters for; None if it takes any."""
-    tables = {name: np.shape(x) for name, x in _parameters(system, "law").items() if np.ndim(x)}
+    tables = {name: np.shape(x) for name, x in _parameters(system, "law", "conduction").items() if np.ndim(x)}
     if not tables:
         return None
     first, (count, *_) = next(iter(tables.items()))
@@ -60,6 +62,7 @@ def check_system_shapes(system: System, dim: int) -> None:
             checks.require_shape(name, value, shape, f"the simulation is in {dim}D" if shape else _ONE_NUMBER)
     for name, value in _parameters(system, "thermostat", "bond").items():
         checks.require_shape(name, value, (), _ONE_NUMBER)
+    _check_fields(system)
     materials = material_count(system)
     for k, wall in enumerate(system.walls):
         _check_wall_shapes(f"walls[{k}]", wall, dim, materials)
@@ -73,6 +76,19 @@ def check_system_shapes(system: System, dim: int) -> None:
         )
     if dim == 2 and getattr(system.law, "twisting_friction", None) is not None:
         raise ValueError("law.twisting_friction has no meaning in 2D, where discs cannot twist; leave it out")
+
+
+def _check_fields(system: System) -> None:
+    fields.check_shapes(system.fields, system.walls)
+    if system.conduction is None:
+        return
+    if np.shape((system.fields or {}).get(TEMPERATURE, ())) != ():
+        raise ValueError(
+            "conduction needs a field that is one number, the temperature of new grains; give make_system "
+            f"fields={{{TEMPERATURE!r}: 293.0}}, and make_state any values for each grain"
+        )
+    for name, value in _parameters(system, "conduction").items():
+        checks.require_shape(name, value, np.shape(value)[:1], "it is one number, or one for each material")
 
 
 def _check_wall_shapes(name: str, wall: Wall, dim: int, materials: int | None) -> None:
@@ -102,7 +118,7 @@ def check_system_values(system: System) -> None:
         )
     for k, wall in enumerate(system.walls):
         wall._check_values(f"walls[{k}]")
-    for name, value in _parameters(system, "law", "thermostat", "bond").items():
+    for name, value in _parameters(system, "law", "thermostat", "bond", "conduction").items():
         checks.require(name, value, *_RANGES.get(name.partition(".")[2], NOT_NEGATIVE))
         if value.ndim == 2:
             checks.require(name, value, lambda x: x == x.T, "the same for both orders of a pair of materials")
@@ -137,6 +153,7 @@ def check_fit(state: State, system: System) -> None:
             if (value := getattr(state, name)) is not None:
                 checks.require_shape(f"state.{name}", value, (count, *item), reason)
     check_system_shapes(system, dim)
+    fields.check_fit(state.fields, system.fields, count)
     if _room_for(system) != _room_in(state):
         raise ValueError(
             "the state has no room for this system's contact history: it was made for another number of "

@@ -13,6 +13,7 @@ from pallas_sim.particles.forces import clumps
 from pallas_sim.particles.forces.clumps import Motion
 from pallas_sim.particles.forces.grains import ABSENT, FREE, LAYOUT, Grain, Rates, Stored
 from pallas_sim.particles.model import prescribed_motion
+from pallas_sim.particles.model.fields import Digits
 from pallas_sim.particles.model.fixed_point import Tiling
 from pallas_sim.particles.model.neighbor_list import Neighbors
 from pallas_sim.particles.model.periodic_box import PeriodicBox
@@ -43,6 +44,13 @@ def kicked(grain: Grain, rates: Rates, duration: Array) -> Grain:
     return grain.replace(v=v.high, v_low=v.low, omega=omega.high, omega_low=omega.low)
 
 
+def aged(grain: Grain, rates: Rates, owed: Array) -> Grain:
+    """With its fields after the step whose last half kick is `owed`, by Euler's method."""
+    if (fields := grain.carried) is None or rates.fields is None:
+        return grain
+    return grain.carrying({name: x.plus_small(2 * owed * rates.fields[name]) for name, x in fields.items()})
+
+
 class _Row(NamedTuple):
     motion: Motion
     rad: Array
@@ -52,6 +60,7 @@ class _Row(NamedTuple):
     material: Array | None
     active: Array | None
     clump: Array | None
+    fields: Digits | None
 
 
 def _as_record(own: _Row, clump_mobility: Array | None) -> tuple[Grain, Rates]:
@@ -75,8 +84,9 @@ def _as_record(own: _Row, clump_mobility: Array | None) -> tuple[Grain, Rates]:
         r_low=own.motion.r.low,
         v_low=motion.v.low,
         omega_low=motion.omega.low,
-    )
-    return grain, Rates(a=motion.a, alpha=motion.alpha)
+        mass=None if own.fields is None else own.mass,
+    ).carrying(own.fields)
+    return grain, Rates(a=motion.a, alpha=motion.alpha, fields=jax.tree.map(jnp.zeros_like, grain.fields))
 
 
 def _in_slot(
@@ -86,10 +96,11 @@ def _in_slot(
     return Stored.of(grain.placed(tiling), box), rates
 
 
-def _as_row(slot: Array, grains: Stored, rates: Rates, owed: Array) -> Motion:
+def _as_row(slot: Array, grains: Stored, rates: Rates, owed: Array) -> tuple[Motion, Digits | None]:
     own = row(rates, slot)
     grain = kicked(grains.at(slot), own, owed)
-    return Motion(r=grain.position, v=grain.velocity, omega=grain.spin, a=own.a, alpha=own.alpha)
+    motion = Motion(r=grain.position, v=grain.velocity, omega=grain.spin, a=own.a, alpha=own.alpha)
+    return motion, aged(grain, own, owed).carried
 
 
 # Rows are packed before they are sorted: one record is one or two cache misses, where eight arrays are eight.
@@ -102,6 +113,8 @@ def _in_precision(state: State) -> State:
     """A state is in one precision, that of its clock, even if `dataclasses.replace` has mixed them."""
     dtype = state.clock.moved.time.dtype
     plain = {name: getattr(state, name).astype(dtype) for name in ("a", "alpha", "rad", "mass")}
+    if fields := state._carried():
+        state = state._carrying({name: x.astype(dtype) for name, x in fields.items()})
     return dataclasses.replace(state._in_precision(dtype), **plain)  # type: ignore[type-var]
 
 
@@ -151,6 +164,7 @@ def enter(state: State, system: System, ring: str | None = None) -> tuple[Work, 
         material=state.material,
         active=state.active,
         clump=bodies.of if bodies else None,
+        fields=state._carried(),
     )
     grains, rates = _sort(known.order, _pack(rows, bodies and bodies.inverse_mass), start.box, start.tiling)
     if system.shear_rate is None:
@@ -170,13 +184,13 @@ def enter(state: State, system: System, ring: str | None = None) -> tuple[Work, 
 
 def leave(work: Work, state: State, start: Instant) -> State:
     """The state with the grains back in its rows, after their last half kick."""
-    rows, bodies = _unsort(work.neighbors.slot, work.grains, work.rates, work.owed), work.clumps
-    if bodies:
+    rows, fields = _unsort(work.neighbors.slot, work.grains, work.rates, work.owed)
+    if bodies := work.clumps:
         bodies, rows = clumps.finished(
             bodies, rows, work.owed, prescribed_motion.present(start, work.clock).box
         )
     return dataclasses.replace(  # type: ignore[type-var]
-        state._with_precise(r=rows.r, v=rows.v, omega=rows.omega),
+        state._with_precise(r=rows.r, v=rows.v, omega=rows.omega)._carrying(fields),
         a=rows.a,
         alpha=rows.alpha,
         stale=jnp.zeros((), bool),

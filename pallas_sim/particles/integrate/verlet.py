@@ -9,10 +9,10 @@ from jax import Array
 
 from pallas_sim.kernels import Packed, builtin_kernel
 from pallas_sim.loops import differentiated_as, rarely
-from pallas_sim.particles.forces import bonds, clumps, contacts
+from pallas_sim.particles.forces import bonds, clumps, contacts, fields
 from pallas_sim.particles.forces.external import Extras, with_extras
 from pallas_sim.particles.forces.grains import LAYOUT, Grain, Rates, Stored
-from pallas_sim.particles.integrate.slots import Work, kicked
+from pallas_sim.particles.integrate.slots import Work, aged, kicked
 from pallas_sim.particles.model import prescribed_motion
 from pallas_sim.particles.model.fixed_point import Tiling
 from pallas_sim.particles.model.neighbor_list import Anchor, Neighbors
@@ -96,6 +96,10 @@ def clump_forces(work: Work, now: Instant) -> Work:
     if not work.clumps:
         return work
     bodies = clumps.pushed(work.clumps, work.neighbors.slot, work.grains, work.rates, now.gravity)
+    if now.has_fields:
+        known = work.neighbors
+        rates = fields.shared_in_clumps(bodies, known.order, known.slot, work.grains, work.rates, now)
+        work = work.replace(rates=rates)
     return work.replace(clumps=bodies)
 
 
@@ -121,7 +125,7 @@ def _kicked_and_drifted(
     own: Stored, rates: Rates, anchor: Anchor, row: Array | None, drift: _Drift
 ) -> tuple[Stored, Array]:
     # Two kicks, not one of twice the length, so that n steps in one call equal n calls bit for bit.
-    grain = kicked(own.grain, rates, drift.owed)
+    grain = kicked(aged(own.grain, rates, drift.owed), rates, drift.owed)
     grain = kicked(grain, rates, drift.dt / 2)
     grain = _drifted(grain, drift.dt, drift.box)
     if drift.bodies is not None and row is not None:

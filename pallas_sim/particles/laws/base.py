@@ -1,7 +1,7 @@
 """What every law is given and returns, and how the built-in ones mix their materials."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -37,6 +37,11 @@ class Contact(Struct):
         spin: (3,), or () in 2D: this grain's angular velocity less the other body's, in rad/s.
         material: () this grain's material, from 0.
         other_material: () the other body's material.
+        fields: this grain's value of each of the system's `fields`, by name.
+        other_fields: the other body's. A wall that holds no value of its own shows the grain's.
+        own_rad: () this grain's radius, in m.
+        own_mass: () this grain's mass, in kg; None if the system has no `fields`.
+        is_wall: whether the other body is a wall. It is a Python bool, so `if` can test it.
     """
 
     normal: Array
@@ -52,6 +57,11 @@ class Contact(Struct):
     spin: Array = None  # type: ignore[assignment]
     material: Array | int = 0
     other_material: Array | int = 0
+    fields: dict[str, Array] = dataclasses.field(default_factory=dict)
+    other_fields: dict[str, Array] = dataclasses.field(default_factory=dict)
+    own_rad: Array = None  # type: ignore[assignment]
+    own_mass: Array = None  # type: ignore[assignment]
+    is_wall: bool = static(default=False)
 
 
 class Response(NamedTuple):
@@ -71,6 +81,7 @@ class Law(Struct):
         force: a function `force(contact, params)` of a `Contact`. It returns the (dim,) force on the grain
             in N, or (force, history), or (force, history, torque). The history is any vector, and comes
             back as `contact.history`. The torque, in N m, is added to the moment of the force.
+            A dict may come last, of what the contact adds to the rates of the grain's fields, per s.
         params: any pytree of numbers and arrays, which `jax.grad` can differentiate by.
         reach: () the law acts wherever the distance is less than so many times that of touching.
             Without it, the law acts only where grains overlap.
@@ -149,23 +160,73 @@ def extent(law: AnyLaw, rad: Array) -> Array | None:
     return rad * jnp.maximum(law.reach, 1) if isinstance(law, Law) and law.reach is not None else None
 
 
+def without_rates(result: Any) -> tuple[tuple[Any, ...], Any]:
+    """What a user's function has returned, and the dict of rates with which that may end."""
+    parts = tuple(result) if isinstance(result, tuple) else (result,)
+    return (parts[:-1], parts[-1]) if len(parts) > 1 and isinstance(parts[-1], Mapping) else (parts, None)
+
+
+def checked_rates(who: str, given: Any, fields: Mapping[str, Array]) -> dict[str, Array]:
+    """A rate for every one of a grain's fields."""
+    rates = {name: jnp.zeros_like(x) for name, x in fields.items()}
+    for name, rate in (given or {}).items():
+        if name not in fields:
+            raise ValueError(f"{who} returns a rate for {name!r}, {_lacking(name, fields)}")
+        if jnp.shape(rate) not in ((), fields[name].shape):
+            raise ValueError(
+                f"{who} returns a rate of shape {jnp.shape(rate)} for {name!r}, which has shape "
+                f"{fields[name].shape}"
+            )
+        rates[name] = jnp.broadcast_to(rate, fields[name].shape).astype(fields[name].dtype)
+    return rates
+
+
+def _lacking(name: str, fields: Mapping[str, Any]) -> str:
+    return f"but the system's fields are {sorted(fields)}; give make_system fields={{{name!r}: ...}}"
+
+
+def respond_with_rates(law: AnyLaw, contact: Contact) -> tuple[Response, Any]:
+    parts, rates = without_rates(law(contact))
+    return jax.tree.map(lambda x: x.astype(contact.normal.dtype), Response(*parts)), rates
+
+
 def respond(law: AnyLaw, contact: Contact) -> Response:
-    result = law(contact)
-    parts = result if isinstance(result, tuple) else (result,)
-    return jax.tree.map(lambda x: x.astype(contact.normal.dtype), Response(*parts))
+    return respond_with_rates(law, contact)[0]
 
 
-def history_size(law: AnyLaw, dim: int, dtype: DTypeLike) -> int | None:
-    """The length of the law's history, if it keeps one. Raises if it does not return what a law must."""
-    shapes = {"normal": (dim,), "slip": (dim,), "history": (dim,), "spin": spin_shape(dim)}
-    fields = {
-        field.name: jax.ShapeDtypeStruct(
-            shapes.get(field.name, ()), np.int32 if "material" in field.name else dtype
-        )
-        for field in dataclasses.fields(Contact)  # type: ignore[arg-type]
+class _Declared(dict[str, Array]):
+    def __missing__(self, name: str) -> Array:
+        raise ValueError(f"the law reads the field {name!r}, {_lacking(name, self)}")
+
+
+def _tried(law: AnyLaw, contact: Contact) -> tuple[Any, ...]:
+    fields = _Declared(contact.fields)
+    parts, rates = without_rates(law(contact.replace(fields=fields, other_fields=fields)))
+    checked_rates("the law", rates, fields)
+    return parts
+
+
+def _any_contact(dim: int, dtype: DTypeLike, fields: Mapping[str, Any]) -> Contact:
+    """Only its shapes."""
+    scalars = ["overlap", "normal_speed", "rad", "mass", "dt", "distance", "own_rad"] + ["own_mass"] * bool(
+        fields
+    )
+    shapes = dict.fromkeys(scalars, ()) | dict.fromkeys(("normal", "slip", "history"), (dim,))
+    numbers: dict[str, Any] = {
+        name: jax.ShapeDtypeStruct(shape, dtype)
+        for name, shape in (shapes | {"spin": spin_shape(dim)}).items()
     }
-    result = jax.eval_shape(lambda law, contact: law(contact), law, Contact(**fields))  # type: ignore[arg-type]
-    parts = list(result) if isinstance(result, tuple) else [result]
+    numbers |= dict.fromkeys(("material", "other_material"), jax.ShapeDtypeStruct((), np.int32))
+    numbers["fields"] = {name: jax.ShapeDtypeStruct(np.shape(x), dtype) for name, x in fields.items()}
+    return Contact(**numbers)
+
+
+def history_size(
+    law: AnyLaw, dim: int, dtype: DTypeLike, fields: Mapping[str, Any] | None = None
+) -> int | None:
+    """The length of the law's history, if it keeps one. Raises if it does not return what a law must."""
+    parts = jax.eval_shape(_tried, law, _any_contact(dim, dtype, fields or {}))
+    result = parts[0] if len(parts) == 1 else parts
     force, history, torque = (getattr(x, "shape", x) for x in [*parts, None, None, None][:3])
     if (
         len(parts) > 3

@@ -14,7 +14,8 @@ from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.walls.shapes import Wall
 from pallas_sim.geometry.walls.tables import Pose, Walls, tabulated
 from pallas_sim.kernels import builtin_kernel
-from pallas_sim.particles.laws import BuiltIn
+from pallas_sim.particles.laws import BuiltIn, Conduction
+from pallas_sim.particles.model import fields
 from pallas_sim.particles.model.fixed_point import Tiling, tiling
 from pallas_sim.particles.model.periodic_box import PeriodicBox
 from pallas_sim.particles.model.types import BodyForce, Bond, Clock, Langevin, Moved, State, System
@@ -46,6 +47,11 @@ class Instant(Struct):
     search: str = static()
     sizes: Sizes | None = None  # of the grains, while they are in slots
     tiling: Tiling | None = None  # for their places
+    has_fields: bool = static(default=False)
+    conduction: Conduction | None = None
+    wall_fields: dict[str, tuple[Array, Array]] | None = (
+        None  # which walls hold each field, and at what value
+    )
 
     @property
     def walls_move(self) -> bool:
@@ -99,6 +105,9 @@ def prepared(system: System, clock: Clock) -> Instant:
         thermostat=system.thermostat,
         bond=system.bond,
         search=system.search,
+        has_fields=system.fields is not None,
+        conduction=system.conduction,
+        wall_fields=fields.of_walls(system.walls, system.fields),
     )
     if system.strain_rate is None:
         start = _with_box_strained(start, clock)

@@ -15,7 +15,9 @@ from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.walls.shapes import Wall
 from pallas_sim.health import Buffer, Monitored
 from pallas_sim.kernels import Members, Packed, unpack
-from pallas_sim.particles.laws import BuiltIn, Law
+from pallas_sim.particles.laws import BuiltIn, Conduction, Law
+from pallas_sim.particles.model import fields as user_fields
+from pallas_sim.particles.model.fields import Digits, Fields
 from pallas_sim.particles.model.neighbor_list import Neighbors, item_shapes, room, widened, with_margin
 from pallas_sim.pytree import Struct, static
 
@@ -25,7 +27,8 @@ class BodyForce(Struct):
 
     Attributes:
         force: `force(grain, params)` returns the (dim,) force in N, or that and a torque in N m. The grain
-            has the fields `r`, `v`, `omega`, `rad`, `mass`, `material`, `row` and `time`.
+            has the fields `r`, `v`, `omega`, `rad`, `mass`, `material`, `row` and `time`, and your own in
+            the dict `fields`. A dict may come last in the result, of what to add to their rates, per s.
         params: any pytree of numbers. They can be changed without compiling, and differentiated.
     """
 
@@ -83,6 +86,8 @@ class System(Struct, Precise):
         body_force: a `BodyForce`, or None.
         thermostat: a `Langevin` bath, or None.
         bond: the material of bonds, or None.
+        fields: the grains' fields of your own by name, each with the value that a new grain gets; or None.
+        conduction: how heat flows through contacts, or None.
     """
 
     dt: Array
@@ -99,6 +104,8 @@ class System(Struct, Precise):
     body_force: BodyForce | None = None
     thermostat: Langevin | None = None
     bond: Bond | None = None
+    fields: Fields | None = None
+    conduction: Conduction | None = None
     _low: Lows | None = None
 
     def replace(self, **changes: Any) -> Self:
@@ -129,7 +136,10 @@ def as_system_fields(given: Mapping[str, Any], dim: int) -> dict[str, Any]:
         fields["law"] = _as_law(fields["law"])
     if fields.get("body_force") is not None:
         fields["body_force"] = _as_function(fields["body_force"], BodyForce)
-    for name, kind in (("thermostat", Langevin), ("bond", Bond), ("body_force", BodyForce)):
+    if fields.get("fields") is not None:
+        fields["fields"] = user_fields.declared(fields["fields"])
+    kinds = {"thermostat": Langevin, "bond": Bond, "conduction": Conduction, "body_force": BodyForce}
+    for name, kind in kinds.items():
         if not isinstance(part := fields.get(name), kind | None):
             raise TypeError(f"{name} is {part!r} but must be a particles.{kind.__name__}")
         if part is not None and kind is not BodyForce:
@@ -284,6 +294,7 @@ class State(Struct, Monitored, Precise):
         unplaced: () how many grains `insert` has found no row for; None without `spare`.
         bonds: the bonds that `bond` has made, or None.
         clumps: the rigid bodies of grains, or None.
+        fields: the system's `fields` by name, each (n,) or (n, k); None if it has none.
     """
 
     r: Array
@@ -303,6 +314,7 @@ class State(Struct, Monitored, Precise):
     unplaced: Array | None = None
     bonds: Bonds | None = None
     clumps: Clumps | None = None
+    fields: Fields | None = None
     _low: Lows | None = None
 
     @property
@@ -314,8 +326,13 @@ class State(Struct, Monitored, Precise):
         """A copy with some fields changed.
 
         A NumPy float64 `r`, `v` or `omega` keeps all of its digits. So does every element that is given back
-        unchanged, as the others are in `state.replace(r=state.r.at[0].set(...))`.
+        unchanged, as the others are in `state.replace(r=state.r.at[0].set(...))`. The same goes for
+        `fields`, which need name only those that change.
         """
+        if changes.get("fields") is not None and isinstance(self.stale, Array | np.ndarray):
+            return self._with_fields_given(changes.pop("fields")).replace(**changes)
+        if "fields" in (self._low or ()) and changes.get("fields", True) is None:
+            return self._carrying(None).replace(**changes)
         for name in (set(changes) & set(vars(self))) - set(self._precise_fields()):
             kinds = {"material": np.int32, "active": bool}
             kind = kinds.get(name, getattr(getattr(self, name), "dtype", None))
@@ -330,6 +347,20 @@ class State(Struct, Monitored, Precise):
 
     def _precise_fields(self) -> tuple[str, ...]:
         return "r", "v", "omega"
+
+    def _carried(self) -> Digits | None:
+        """The user's fields, in two parts."""
+        return user_fields.whole(self.fields, (self._low or {}).get("fields"))  # type: ignore[arg-type]
+
+    def _carrying(self, fields: Digits | None) -> Self:
+        highs, lows = user_fields.parts(fields)
+        return self._with_precise(fields=highs and Twofold(highs, lows))  # type: ignore[arg-type]
+
+    def _with_fields_given(self, given: Any) -> Self:
+        state = self._carrying(user_fields.changed(self._carried(), given, self.rad.shape) or None)
+        if self.fields is None and (known := self.neighbors):  # the list lacks the pairs of frozen grains
+            state = state.replace(neighbors=known.replace(skin=-jnp.ones_like(known.skin)))
+        return state.replace(stale=jnp.ones_like(self.stale))
 
     def _completed(self) -> Self:
         completed = super()._completed()

@@ -133,6 +133,7 @@ class _Shared(Struct):
     rank: Array  # the new slot for each old one
     tree: meshes.Tree | None
     names: Array | None  # by new slot, if the old links hold names in place of slots
+    lists_frozen: bool = static()  # even beside what is frozen too, because fields pass between them
 
 
 class _Needed(NamedTuple):
@@ -169,7 +170,8 @@ def _near_grains(
         offset = box.rough_offset(own.r, other.r)
         reach = margin + jnp.abs(other.signed_rad)
         near = eligible & (offset @ offset < reach * reach) & (j != slot)
-        near &= (own.signed_rad > 0) | (other.signed_rad > 0)
+        if not shared.lists_frozen:
+            near &= (own.signed_rad > 0) | (other.signed_rad > 0)
         if own.group is not None:
             near &= (other.group != ABSENT) & ((own.group < 0) | (own.group != other.group))
         return lax.cond(near, lambda: (with_row(index, count, j), count + 1), lambda: found)
@@ -190,6 +192,8 @@ def _near_faces(own: _Ball, capacity: int, shared: _Shared) -> tuple[Array, Arra
     place = own.r - shared.box.anchor.high
     jump = jnp.where(place < skin, period, jnp.where(place > period - skin, -period, 0))
     reach = jnp.where(own.signed_rad > 0, own.signed_rad + skin, 0)
+    if shared.lists_frozen:
+        reach = jnp.where(own.group is None or own.group != ABSENT, jnp.abs(own.signed_rad) + skin, 0)
     return meshes.search(shared.tree, own.r, reach, jump, shared.box.periodic, capacity)
 
 
@@ -292,6 +296,7 @@ def rebuild(
         rank=rank,
         tree=meshes.tree(faces, old.faces.order) if faces and old.faces else None,
         names=None if names is None else names[order],
+        lists_frozen=now.has_fields,
     )
     is_large = old.large.place[order] >= 0 if old.large else None
     links, needed = _link(jnp.arange(len(order), dtype=jnp.int32), source, balls, is_large, old.links, shared)

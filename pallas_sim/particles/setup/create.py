@@ -1,7 +1,7 @@
 """Making a system and a state from what a user gives."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -21,6 +21,7 @@ from pallas_sim.particles.forces import clumps
 from pallas_sim.particles.forces.contacts import history_length
 from pallas_sim.particles.integrate import consistency
 from pallas_sim.particles.model import prescribed_motion
+from pallas_sim.particles.model.fields import Digits, for_grains
 from pallas_sim.particles.model.neighbor_list import with_margin
 from pallas_sim.particles.model.types import (
     BodyForce,
@@ -60,6 +61,8 @@ def make_system(
     body_force: BodyForce | Callable[..., Any] | None = None,
     thermostat: Langevin | None = None,
     bond: Bond | None = None,
+    fields: Mapping[str, Numbers] | None = None,
+    conduction: laws.Conduction | None = None,
 ) -> System:
     """A 2D or 3D system, by the length of `box_length`. Any consistent units will do in place of SI.
 
@@ -78,6 +81,9 @@ def make_system(
         body_force: a `BodyForce`, or a function of one grain.
         thermostat: a `Langevin` bath.
         bond: the material of the bonds that `particles.bond` makes.
+        fields: what each grain carries besides, by name, such as {"temperature": 293.0}: the number or
+            vector that a grain has unless it is given another.
+        conduction: lets heat flow through contacts. It needs the field "temperature".
 
     Returns:
         The system, with every number checked and turned into an array.
@@ -102,6 +108,8 @@ def make_system(
         "body_force": body_force,
         "thermostat": thermostat,
         "bond": bond,
+        "fields": fields,
+        "conduction": conduction,
     }
     dim = len(length.high)
     system = System(box_anchor=anchor.high, box_length=length.high, **as_system_fields(given, dim))
@@ -122,6 +130,7 @@ class Grains(NamedTuple):
     mass: Array
     frozen: Array
     material: Array | None
+    fields: Digits | None = None
 
 
 def make_state(
@@ -134,6 +143,7 @@ def make_state(
     frozen: Numbers | None = None,
     *,
     material: Numbers | None = None,
+    fields: Mapping[str, Numbers] | None = None,
     clump: Numbers | None = None,
     spare: int | None = None,
     seed: ArrayLike = 0,
@@ -156,6 +166,7 @@ def make_state(
         omega: (n, 3) angular velocities, or (n,) in 2D, in rad/s; zero by default.
         frozen: (n,) booleans. A frozen grain stays at rest, whatever velocity it is given.
         material: (n,) indices, from 0, into the law's parameters.
+        fields: any of the system's `fields` by name, each with one value for all grains or one for each.
         clump: (n,) labels. Grains with the same one form a rigid body; -1 leaves a grain free.
         spare: how many empty rows to add for `insert`. With 0 or more, the state also allows `remove`.
         seed: of the thermostat's noise, a whole number of 32 bits.
@@ -169,7 +180,7 @@ def make_state(
     if not isinstance(system, System):
         raise TypeError(f"make_state takes the System first, not {type(system).__name__}")
     grains = checked_grains(
-        system, r=r, rad=rad, mass=mass, v=v, omega=omega, frozen=frozen, material=material
+        system, r=r, rad=rad, mass=mass, v=v, omega=omega, frozen=frozen, material=material, fields=fields
     )
     sizes = {"capacity": capacity, "large_capacity": large_capacity, "face_capacity": face_capacity}
     asked = {name: size for name, size in sizes.items() if size is not None}
@@ -244,7 +255,7 @@ def _unlisted(grains: Grains, walls: int, seed: Array) -> State:
         clock=prescribed_motion.started(walls, dim, grains.rad.dtype, seed),
         material=grains.material,
     )
-    return state._with_precise(r=grains.r, v=grains.v, omega=grains.omega)
+    return state._with_precise(r=grains.r, v=grains.v, omega=grains.omega)._carrying(grains.fields)
 
 
 def _with_empty_rows(grains: Grains, spare: int, system: System, size: Numbers) -> Grains:
@@ -258,6 +269,7 @@ def _with_empty_rows(grains: Grains, spare: int, system: System, size: Numbers) 
         grains = grains._replace(material=jnp.zeros(count, jnp.int32))
     center = (system.box_anchor + system.box_length / 2).astype(grains.rad.dtype)
     blank = jax.tree.map(lambda _: 0, grains)._replace(r=exactly(center), rad=rad, mass=1)
+    blank = blank._replace(fields=for_grains(None, system.fields, 1))
 
     def extended(column: Array, fill: ArrayLike) -> Array:
         return jnp.concatenate([column, jnp.full((spare, *column.shape[1:]), fill, column.dtype)])
@@ -334,6 +346,7 @@ def checked_grains(
     omega: Numbers | None = None,
     frozen: Numbers | None = None,
     material: Numbers | None = None,
+    fields: Mapping[str, Numbers] | None = None,
 ) -> Grains:
     """What is not given is zero, or None for the material."""
     dim, centers = len(system.periodic), in_two_parts("r", r)
@@ -372,4 +385,5 @@ def checked_grains(
         mass=checked("mass", checks.quantity("mass", mass)),
         frozen=flags != 0,
         material=None if indices is None else indices.astype(jnp.int32),
+        fields=for_grains(fields, system.fields, count),
     )

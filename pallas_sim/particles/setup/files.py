@@ -47,6 +47,8 @@ def write(
 ) -> None:
     """Writes a state, the frames of a rollout, or what `read` gave. Empty rows are left out.
 
+    The state's `fields` become columns, in every format but .data, which has no place for them.
+
     Args:
         path: its suffix chooses the format: LAMMPS's .data or .dump, .xyz, .csv, or ParaView's .vtu or .pvd.
             A further .gz, .bz2 or .xz compresses a text file.
@@ -86,6 +88,7 @@ def write(
 def _write_frame(
     path: Path, state: State, system: System, extra: dict[str, np.ndarray], append: bool
 ) -> None:
+    extra = {name: np.asarray(x) for name, x in (state.fields or {}).items()} | extra
     if state.frozen.any():
         extra = {"frozen": np.asarray(state.frozen)} | extra
     if state.clumps is not None:

@@ -197,6 +197,10 @@ def random_packing(
         raise ValueError(too_dense)
     if not len(rad):
         return np.zeros((0, dim))
+    walls = [
+        wall.replace(fields=None) if isinstance(wall, Wall) else wall
+        for wall in ([walls] if isinstance(walls, Wall) else walls)
+    ]
     system = make_system(0.15, anchor, length, Law(_spring), periodic, walls=walls)
     sides = [(anchor, 1), (anchor + length, -1)]
     lids = [

@@ -1,5 +1,6 @@
 """Changing what a state holds: inserting and removing grains, and bonding them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -69,6 +70,7 @@ def insert(
     omega: Numbers | None = None,
     *,
     material: Numbers | None = None,
+    fields: Mapping[str, Numbers] | None = None,
     where: Numbers = True,
 ) -> tuple[State, Array]:
     """Puts new grains into empty rows.
@@ -85,6 +87,8 @@ def insert(
         v: (m, dim) velocities, in m/s; zero by default.
         omega: (m, 3) angular velocities, or (m,) in 2D, in rad/s; zero by default.
         material: (m,) indices, from 0, into the law's parameters.
+        fields: any of the system's `fields` by name, each with one value for all or one for each. The others
+            get the system's values.
         where: (m,) false for a grain that is not to be offered after all, or one flag for all.
 
     Returns:
@@ -94,7 +98,9 @@ def insert(
     check_fit(state, system)
     if material is not None and state.material is None:
         raise ValueError("this state has one material; give make_state material= to insert grains of others")
-    grains = checked_grains(system, r=r, rad=rad, mass=mass, v=v, omega=omega, material=material)
+    grains = checked_grains(
+        system, r=r, rad=rad, mass=mass, v=v, omega=omega, material=material, fields=fields
+    )
     mask = _mask("where", where, len(grains.rad), f"r holds {len(grains.rad)} grains")
     return _inserted(state, system, grains, mask) if len(mask) else (state, jnp.zeros(0, jnp.int32))
 
@@ -152,6 +158,9 @@ def _inserted(state: State, system: System, grains: Grains, where: Array) -> tup
         name: jax.tree.map(filled, state._precise(name), getattr(grains, name).astype(dtype))
         for name in ("r", "v", "omega")
     }
+    if (carried := state._carried()) and grains.fields:
+        new = {name: x.astype(dtype) for name, x in grains.fields.items()}
+        state = state._carrying(jax.tree.map(filled, carried, new))
     material = 0 if grains.material is None else grains.material
     state = state._with_precise(**motion).replace(
         rad=filled(state.rad, grains.rad),

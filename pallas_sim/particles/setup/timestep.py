@@ -23,6 +23,7 @@ _STEPS = 30  # per contact, without damping
 _DAMPED_STEPS = {"linear": 300, "hertz": 100}
 _TOO_FEW = 6  # a dense packing becomes unstable at about half of this
 _LEAST_OVERLAP = 1e-3  # of the radius, assumed for a scene at rest
+_CONDUCTING, _WIDEST_PATCH = 12, 0.3  # contacts of a grain, and the radius of each over the grain's
 
 
 class _Grains(NamedTuple):
@@ -39,6 +40,7 @@ def suggest_dt(
 ) -> float:
     """A time step that resolves the scene's briefest contact, or its stiffest bond.
 
+    With `conduction` it is also short enough for that, which alone decides if all grains are frozen.
     It reads values on the host, so call it outside `jit`.
 
     Args:
@@ -56,6 +58,9 @@ def suggest_dt(
         if value is not None:
             checks.require_positive_number(name, value)
     grains, system = _on_host(state, system)
+    thermal = _conduction_step(state, system)
+    if not len(grains.rad) and thermal < np.inf:
+        return thermal
     if not len(grains.rad):
         raise ValueError(
             "the state has no grain that moves, so any time step will do; give it the grains to come"
@@ -63,7 +68,7 @@ def suggest_dt(
     duration, damping = _contact(grains, system, _impact_speed(grains, system) if speed is None else speed)
     kind = "linear" if isinstance(system.law, Hooke) else "hertz"
     contact = duration / (steps or max(_STEPS, _DAMPED_STEPS[kind] * damping))
-    return float(min(contact, _bond_duration(state, system) / (steps or _STEPS)))
+    return float(min(contact, thermal, _bond_duration(state, system) / (steps or _STEPS)))
 
 
 def warn_of_long_steps(state: State, system: System) -> None:
@@ -169,10 +174,14 @@ def _probed(law: Any, rad: float, mass: float, speed: float, system: System) -> 
             slip=jnp.zeros_like(normal),
             rad=zero + rad,
             mass=zero + mass,
-            history=jnp.zeros(history_size(law, dim, dtype) or dim),
+            history=jnp.zeros(history_size(law, dim, dtype, system.fields) or dim),
             dt=zero,
             distance=4 * rad - overlap,
             spin=jnp.zeros(spin_shape(dim)),
+            fields=system.fields or {},
+            other_fields=system.fields or {},
+            own_rad=zero + 2 * rad,
+            own_mass=zero + 2 * mass,
         )
         return respond(law, contact).force[0]
 
@@ -187,6 +196,19 @@ def _probed(law: Any, rad: float, mass: float, speed: float, system: System) -> 
             "the law's force does not grow with the overlap, so it has no stiffness to choose dt by"
         )
     return np.pi * np.sqrt(mass / stiffness)
+
+
+def _conduction_step(state: State, system: Any) -> float:
+    """So short that no grain overshoots its neighbours' temperatures, even if pressed by many."""
+    if system.conduction is None or not len(state.r):
+        return np.inf
+    conductivities, capacities = (np.atleast_1d(x) for x in vars(system.conduction).values())
+    material = np.zeros(len(state.r), int) if state.material is None else np.asarray(state.material)
+    own, capacity = (x[np.minimum(material, len(x) - 1)].astype(float) for x in (conductivities, capacities))
+    conductance = _CONDUCTING * 4 * own * _WIDEST_PATCH * np.asarray(state.rad)  # to a perfect conductor
+    present = True if state.active is None else np.asarray(state.active)
+    with np.errstate(divide="ignore"):
+        return float(np.min(np.asarray(state.mass) * capacity / conductance, where=present, initial=np.inf))
 
 
 def _bond_duration(state: State, system: Any) -> float:

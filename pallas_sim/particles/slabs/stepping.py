@@ -26,7 +26,7 @@ from pallas_sim.particles.slabs.exchange import Holdings, Place
 from pallas_sim.particles.slabs.types import Halo, Slabs, on_each
 from pallas_sim.pytree import Struct
 
-_MOVING = ("r", "v", "a", "omega", "alpha", "_low")  # these live in slots during a call
+_MOVING = ("r", "v", "a", "omega", "alpha", "fields", "_low")  # these live in slots during a call
 
 
 class _Part(Struct):

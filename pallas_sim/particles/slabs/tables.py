@@ -21,7 +21,7 @@ class Tables(Struct):
 
 
 def columns(state: State) -> dict[str, Any]:
-    return {name: x for name, x in vars(state).items() if getattr(x, "ndim", 0) or name == "_low"}
+    return {name: x for name, x in vars(state).items() if getattr(x, "ndim", 0) or name in ("_low", "fields")}
 
 
 def tabled(state: State, names: Array, listed: Array | bool | None) -> Tables:
