@@ -13,7 +13,7 @@ from pallas_sim.rigid.constraints.costs import Cone, Pyramid
 from pallas_sim.rigid.constraints.impedance import Softness, Surface, contact_surface, row_stiffness, softness
 from pallas_sim.rigid.constraints.rows import ContactRows
 from pallas_sim.rigid.model.system import System
-from pallas_sim.rigid.model.topology import TILE
+from pallas_sim.rigid.model.topology import TILE, Topology
 from pallas_sim.rigid.smooth.kinematics import Poses
 
 
@@ -110,6 +110,26 @@ class Columns(NamedTuple):
     subtree: Callable[[Index], tuple[Index, Index]]  # a column's DoF, and one past its last descendant
     tiles: Array | None  # () int32; None for all DoFs
 
+    @staticmethod
+    def whole(tree: Topology, poses: Poses, qvel: Array) -> "Columns":
+        def subtree(dof: Index) -> tuple[Index, Index]:
+            return dof, tree.dof_end[dof]
+
+        return Columns(motion=poses.motion, origin=poses.origin, qvel=qvel, subtree=subtree, tiles=None)
+
+
+def jacobian_column(
+    columns: Columns, contact: Contact, directions: tuple[Array, Array], k: Index
+) -> tuple[Array, Array]:
+    """(axes,) how a DoF moves the contact along its `directions`, and whether it does."""
+    # A DoF moves a body whose last DoF is among its descendants: a range test, so no gathers.
+    dof, end = columns.subtree(k)
+    first, second = ((dof <= last) & (last < end) for last in contact.lastdofs)
+    motion = columns.motion[k]
+    linear = motion[3:] + cross(motion[:3], contact.pos - columns.origin[k])
+    side = second.astype(motion.dtype) - first.astype(motion.dtype)
+    return along_axes(directions, motion[:3], linear) * side, first != second
+
 
 def empty_rows(system: System, found: ContactBuffer) -> ContactRows:
     tree = system.topology
@@ -154,10 +174,7 @@ def with_contact(
 
 
 def contact_rows(system: System, poses: Poses, found: ContactBuffer, qvel: Array) -> ContactRows:
-    def subtree(dof: Index) -> tuple[Index, Index]:
-        return dof, system.topology.dof_end[dof]
-
-    columns = Columns(motion=poses.motion, origin=poses.origin, qvel=qvel, subtree=subtree, tiles=None)
+    columns = Columns.whole(system.topology, poses, qvel)
 
     def fill(k: Index, rows: ContactRows) -> ContactRows:
         return with_contact(system, found, columns, k, k, rows)
@@ -179,16 +196,11 @@ def _fill_jacobian(
     is_whole = columns.tiles is None
 
     def fill_column(k: Index, filled: _Filled) -> _Filled:
-        # A DoF moves a body whose last DoF is among its descendants: a range test, so no gathers.
-        dof, end = columns.subtree(k)
-        first, second = ((dof <= last) & (last < end) for last in contact.lastdofs)
-        motion = columns.motion[k]
-        linear = motion[3:] + cross(motion[:3], contact.pos - columns.origin[k])
-        column = along_axes(directions, motion[:3], linear) * (second.astype(dtype) - first.astype(dtype))
+        column, moves = jacobian_column(columns, contact, directions, k)
         return _Filled(
             jacobian=filled.jacobian.at[slot, k].set(column),
             velocity=filled.velocity + column * columns.qvel[k],
-            in_play=filled.in_play | (first != second),
+            in_play=filled.in_play | moves,
         )
 
     def fill_tile(tile: Index, filled: _Filled) -> _Filled:

@@ -3,6 +3,7 @@
 This serves inverse dynamics, the sensors, and the derivative of the constraint solve.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -14,7 +15,7 @@ from pallas_sim.kernels import Index, indexed, loop, loop_used, row, with_tangen
 from pallas_sim.rigid.collision import ContactBuffer, Touch, touch_again
 from pallas_sim.rigid.constraints.assemble import Constraints
 from pallas_sim.rigid.constraints.contacts import Contact, along_axes, contact_terms
-from pallas_sim.rigid.constraints.rows import JointRows, PerRow
+from pallas_sim.rigid.constraints.rows import JointRows, PerRow, Rows
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.smooth import sparse_jacobian
 from pallas_sim.rigid.smooth.forces import joint_forces
@@ -32,6 +33,7 @@ class Pressed(NamedTuple):
     contact: Contact
     force: Array  # (3,)
     torque: Array  # (3,)
+    residual: Array  # of its rows
 
     def in_world(self) -> tuple[Array, Array]:
         return vecmat(self.force, self.contact.frame), vecmat(self.torque, self.contact.frame)
@@ -40,7 +42,8 @@ class Pressed(NamedTuple):
 class Reactions(NamedTuple):
     """With `residuals`, values come from the solver, so that it and this agree on which rows are active.
 
-    `differentiable` says that `found` and `residuals` are held fixed, and are to be given their slopes here.
+    `differentiable` says that `found` and `residuals` are held fixed, and are to be given their slopes here,
+    unless the residuals `have_slopes` already.
     """
 
     system: System
@@ -51,12 +54,32 @@ class Reactions(NamedTuple):
     rows: Constraints
     residuals: PerRow | None
     differentiable: bool
+    have_slopes: bool = False
 
     def _residual(self, kind: str, slot: Index, computed: Callable[[], Array]) -> Array:
         if self.residuals is None:
             return computed()
         solved = self.residuals[kind][slot]
-        return with_tangent(solved, computed()) if self.differentiable else solved
+        return with_tangent(solved, computed()) if self.differentiable and not self.have_slopes else solved
+
+    def with_slopes(self) -> "Reactions":
+        """The same, with `residuals` that carry their derivatives."""
+        if not self.differentiable:
+            return self
+        assert self.residuals is not None
+        qacc, residuals = indexed(self.qacc), dict(self.residuals)
+
+        def of_row(kind: str, rows: Rows, slot: Index, residuals: Array) -> Array:
+            residual = self._residual(kind, slot, lambda: rows.times(slot, qacc) - rows.aref[slot])
+            return residuals.at[slot].set(residual)
+
+        for kind, rows in self.rows.kinds.items():
+            room = jnp.zeros_like(residuals[kind])
+            residuals[kind] = loop_used(rows.used, len(room), functools.partial(of_row, kind, rows), room)
+        if "contacts" in residuals:
+            room = jnp.zeros_like(residuals["contacts"])
+            residuals["contacts"] = self.over_contacts(lambda k, x, room: room.at[k].set(x.residual), room)
+        return self._replace(residuals=residuals, have_slopes=True)
 
     def on_joints(self, kind: str, qfrc: Array, part: Callable[[Array], Array] = lambda x: x) -> Array:
         """Adds the forces of "friction" or of "limits", or a `part` of each."""
@@ -110,7 +133,8 @@ class Reactions(NamedTuple):
             residual = self._residual("contacts", k, lambda: computed(contact))
             load = contact.law.collect(contact.law.force(residual)) * contact.scale
             torque = jnp.concatenate([load[3:], jnp.zeros(6 - len(load), load.dtype)])
-            return visit(k, Pressed(touch=touch, contact=contact, force=load[:3], torque=torque), carry)
+            pressed = Pressed(touch=touch, contact=contact, force=load[:3], torque=torque, residual=residual)
+            return visit(k, pressed, carry)
 
         return loop_used(found.kept, len(found.pair), press, carry)
 

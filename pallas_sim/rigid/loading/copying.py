@@ -63,6 +63,8 @@ def _choices(model: mujoco.MjModel) -> dict[str, Any]:
         "integrator": enum_name(mujoco.mjtIntegrator, model.opt.integrator),
         "solver": solver,
         "iterations": int(model.opt.iterations),
+        "noslip_iterations": max(int(model.opt.noslip_iterations), 0),
+        "noslip_tolerance": float(model.opt.noslip_tolerance),
         "cone": enum_name(mujoco.mjtCone, model.opt.cone),
         "fricmix": enum_name(mujoco.mjtFricMix, model.opt.fricmix),
         "solmix": enum_name(mujoco.mjtSolMix, model.opt.solmix),

@@ -52,8 +52,8 @@ def _options(model: mujoco.MjModel) -> Iterator[str]:
     integrator = enum_name(mujoco.mjtIntegrator, opt.integrator)
     if integrator not in CHOICES["integrator"]:
         yield f'integrator="{integrator}" (use Euler, implicitfast or RK4)'
-    if opt.noslip_iterations > 0:
-        yield "the noslip solver (set noslip_iterations to 0)"
+    if opt.noslip_iterations > 0 and "primalnoslip" in flag_names(opt.enableflags, mujoco.mjtEnableBit):
+        yield 'the flag primalnoslip="enable" (leave it out, for the usual noslip pass)'
     for flag in flag_names(opt.enableflags, mujoco.mjtEnableBit):
         if flag not in _HARMLESS_FLAGS:
             yield f'the flag {flag}="enable"'

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import numbers
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
@@ -26,7 +27,7 @@ CHOICES = {
 
 
 class Options(Struct):
-    """MuJoCo's <option>, as `system.opt`. Changing a name, `iterations` or `float64` compiles anew.
+    """MuJoCo's <option>, as `system.opt`. Changing anything but an array compiles anew.
 
     Attributes:
         timestep: () in s.
@@ -49,6 +50,8 @@ class Options(Struct):
         solmix: how two geoms' softness combines: "average" or "series".
         float64: whether kernels compute in float64 although the state is float32. `load` sets it for a model
             whose mass matrix is too ill-conditioned for float32, such as a long light chain.
+        noslip_iterations: the most sweeps of the noslip pass, which stops friction from creeping. 0 for none.
+        noslip_tolerance: at which that pass stops.
     """
 
     timestep: Annotated[Array, ()]
@@ -70,6 +73,8 @@ class Options(Struct):
     fricmix: str = static()
     solmix: str = static()
     float64: bool = static(default=False)
+    noslip_iterations: int = static(default=0)
+    noslip_tolerance: float = static(default=1e-6)
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -77,6 +82,10 @@ class Options(Struct):
                 raise ValueError(f"opt.{name} is {getattr(self, name)!r}; choose one of {choices}")
         if not isinstance(self.float64, bool):
             raise ValueError(f"opt.float64 is {self.float64!r}, but must be True or False")
+        for name in ("iterations", "noslip_iterations"):
+            count = getattr(self, name)
+            if not isinstance(count, numbers.Integral) or not 0 <= int(count) < 2**31:
+                raise ValueError(f"opt.{name} is {count!r}, but must be a whole number, 0 or more")
 
 
 class Weights(NamedTuple):

@@ -6,6 +6,7 @@ inverse dynamics, with no mass matrix and no Jacobian. A twin's items hold the s
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,6 +28,10 @@ from pallas_sim.rigid.smooth import inertia
 from pallas_sim.rigid.smooth.dynamics import Smooth, smooth_dynamics
 from pallas_sim.rigid.smooth.forces import mass_times
 from pallas_sim.rigid.smooth.kinematics import local_kinematics
+from pallas_sim.rigid.solver import noslip
+
+# Fewer iterations than these may stop a solver short of the minimum, at which it is differentiated.
+_ENOUGH_ITERATIONS = {"newton": 20, "cg": 100}
 
 Solve = Callable[[Array], Array]
 
@@ -110,6 +115,19 @@ def _at_rest_if_diverged(state: State, system: System) -> State:
     return indexed(choose(state.diverged, rest, state))
 
 
+def _warn_if_cut_short(system: System) -> None:
+    opt = system.opt
+    if opt.iterations < _ENOUGH_ITERATIONS[opt.solver] and system.topology.enabled("constraint"):
+        warnings.warn(
+            f"opt.iterations is {opt.iterations}, which may stop the constraint solver early. The gradient "
+            "is that of the converged solution, so it can be far from the slope of this step. Allow more, "
+            "with system.replace(opt=system.opt.replace(iterations=100)), or model.opt.iterations = 100 "
+            "before loading; the solver stops by itself once it has converged",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
 def _problem(state: State, system: System, smooth: Smooth, rows: Constraints) -> Problem:
     found = collide(system, smooth.poses, state.max_contacts)
     constraints = rows.with_contacts(system, smooth.poses, found, state.qvel)
@@ -120,16 +138,17 @@ def _problem(state: State, system: System, smooth: Smooth, rows: Constraints) ->
 
 def _forward_dynamics(state: State, system: System, is_solved: bool = True) -> _Dynamics:
     """If the state `is_solved`, its warm start is the solution."""
+    _warn_if_cut_short(system)
     smooth = smooth_dynamics(state, system)
     # Every DoF gets a friction row, so that a loss of zero has a slope too.
     rows = mechanism_rows(state, system, smooth.poses, smooth.tendons, system.nv)
 
     held_state, held_system = lax.stop_gradient((state, system))
     held = _problem(held_state, held_system, *lax.stop_gradient((smooth, rows)))
-    if is_solved:
+    if is_solved and not system.opt.noslip_iterations:  # that pass moves on from the minimum
         qacc = held_state.qacc_warmstart
     else:
-        qacc = stages.solve_constraints(held_state, held_system, held).qacc
+        qacc = stages.minimum(held_state, held_system, held).qacc
     residuals, inverse_hessian = stages.curvature_at(held_state, held_system, held, qacc)
 
     reactions = Reactions(
@@ -144,7 +163,23 @@ def _forward_dynamics(state: State, system: System, is_solved: bool = True) -> _
     )
     shortfall = reactions.added_to(smooth.qfrc) - mass_times(system, smooth.poses, smooth.links, qacc)
     qacc = _root(qacc, shortfall, inverse_hessian)
-    return _Dynamics(smooth=smooth, reactions=reactions._replace(qacc=qacc), qacc=qacc, held=held)
+    reactions = reactions._replace(qacc=qacc)
+    if system.opt.noslip_iterations:
+        reactions = _without_slip(system, smooth, held, reactions)
+    return _Dynamics(smooth=smooth, reactions=reactions, qacc=reactions.qacc, held=held)
+
+
+def _solved_by_mass(system: System, smooth: Smooth, held: Problem, b: Array) -> Array:
+    """The x that solves M x = b."""
+    solve = functools.partial(inertia.back_solve, system.topology, held.mass.factor)
+    x = solve(lax.stop_gradient(b))
+    return _root(x, b - mass_times(system, smooth.poses, smooth.links, x), solve)
+
+
+def _without_slip(system: System, smooth: Smooth, held: Problem, soft: Reactions) -> Reactions:
+    solve = functools.partial(_solved_by_mass, system, smooth, held)
+    stuck = noslip.stop_slip(soft, solve, inertia.trace(system.topology, held.mass.matrix))
+    return soft._replace(qacc=stuck.qacc, residuals=stuck.residuals, have_slopes=True)
 
 
 def _rates(state: State, dynamics: _Dynamics) -> Rates:

@@ -1,5 +1,6 @@
 """The stages of forward dynamics that join several modules, and the records that pass between them."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,12 +8,13 @@ from jax import Array
 
 from pallas_sim.rigid.collision import ContactBuffer
 from pallas_sim.rigid.constraints.assemble import Constraints, mechanism_rows, rubbing_dofs
+from pallas_sim.rigid.constraints.reactions import Reactions
 from pallas_sim.rigid.constraints.rows import PerRow
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.smooth import inertia
 from pallas_sim.rigid.smooth.dynamics import Smooth
-from pallas_sim.rigid.solver import islands, minimize
+from pallas_sim.rigid.solver import islands, minimize, noslip
 from pallas_sim.rigid.solver.dof_space import Whole
 from pallas_sim.rigid.solver.minimize import Solution
 
@@ -55,6 +57,12 @@ def unconstrained_acceleration(system: System, smooth: Smooth, mass: Mass) -> Ar
 
 
 def solve_constraints(state: State, system: System, problem: Problem) -> Solution:
+    solution = minimum(state, system, problem)
+    return _without_slip(state, system, problem, solution) if system.opt.noslip_iterations else solution
+
+
+def minimum(state: State, system: System, problem: Problem) -> Solution:
+    """Of the constraints' cost, which is the solution unless the noslip pass follows."""
     if system.topology.islands:
         return islands.solve(_by_islands(state, system, problem), state.qacc_warmstart)
     return minimize.solve(_as_a_whole(system, problem), state.qacc_warmstart)
@@ -67,6 +75,28 @@ def curvature_at(
     if system.topology.islands:
         return islands.curvature_at(_by_islands(state, system, problem), qacc)
     return minimize.curvature_at(_as_a_whole(system, problem), qacc)
+
+
+def _without_slip(state: State, system: System, problem: Problem, soft: Solution) -> Solution:
+    tree, mass = system.topology, problem.mass
+    reactions = Reactions(
+        system=system,
+        poses=problem.smooth.poses,
+        qvel=state.qvel,
+        qacc=soft.qacc,
+        found=problem.found,
+        rows=problem.constraints,
+        residuals=soft.residuals,
+        differentiable=False,
+    )
+    solve = functools.partial(inertia.back_solve, tree, mass.factor)
+    stuck = noslip.stop_slip(reactions, solve, inertia.trace(tree, mass.matrix))
+    return soft._replace(
+        qacc=stuck.qacc,
+        qfrc_constraint=soft.qfrc_constraint + stuck.added_qfrc,
+        qfrc_total=soft.qfrc_total + stuck.added_qfrc,
+        residuals=stuck.residuals,
+    )
 
 
 def _as_a_whole(system: System, problem: Problem) -> minimize.Problem:
