@@ -1,11 +1,14 @@
-"""Environments for reinforcement learning, as pure functions and for Gymnasium."""
+"""Environments for reinforcement learning, as pure functions and for Gymnasium, and a trainer."""
 
 import importlib.util
 from typing import Any
 
 from pallas_sim.learning.env import Env, Episodes
+from pallas_sim.learning.playground import from_playground
+from pallas_sim.learning.policy import Policy
+from pallas_sim.learning.training import Curve, train_ppo
 
-__all__ = ["Env", "Episodes", "to_gymnasium"]
+__all__ = ["Curve", "Env", "Episodes", "Policy", "from_playground", "to_gymnasium", "train_ppo"]
 
 
 def to_gymnasium(env: Env, n_envs: int | None = None, *, autoreset_mode: Any = "NextStep") -> Any:

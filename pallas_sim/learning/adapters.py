@@ -1,6 +1,5 @@
 """An Env behind Gymnasium's interfaces. Arrays cross as NumPy copies, which the caller may keep or change."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from pallas_sim import health
-from pallas_sim.learning.env import Env, Episodes
+from pallas_sim.learning.env import Env, Episodes, starting_with_room
 
 
 def adapter(env: Env, n_envs: int | None, autoreset_mode: AutoresetMode | str) -> "Single | Vector":
@@ -85,7 +84,7 @@ class Vector(VectorEnv):
         after = _advanced(self.env, before, actions)
         while any(rooms := health.lacking_room(after)):
             before = health.with_room(before, rooms)
-            self.env = _starting_with_room(self.env, rooms)
+            self.env = starting_with_room(self.env, rooms)
             after = _advanced(self.env, before, actions)
         return after
 
@@ -120,11 +119,6 @@ class Single(gymnasium.Env):
             raise ValueError(f"action has shape {np.shape(action)} but must have {self.action_space.shape}")
         obs, reward, terminated, truncated, _ = self._vector.step(np.asarray(action)[None])
         return _row(obs, 0), float(reward[0]), bool(terminated[0]), bool(truncated[0]), {}
-
-
-def _starting_with_room(env: Env, rooms: list[dict[str, int]]) -> Env:
-    """A new episode takes an old one's place in the batch, so its buffers must be as large."""
-    return dataclasses.replace(env, start=lambda key: health.with_room(env.start(key), rooms))
 
 
 def _seeds(seed: Any, n_envs: int) -> list[int | None]:

@@ -68,8 +68,8 @@ class Env:
             _require_function(name, getattr(self, name))
         if self.terminated is not None:
             _require_function("terminated", self.terminated)
-        _require_count("action_size", self.action_size)
-        _require_count("max_steps", self.max_steps)
+        require_count("action_size", self.action_size)
+        require_count("max_steps", self.max_steps)
 
     def reset(self, key: Array, n_envs: int) -> Episodes:
         """Begins an episode in each of a batch of environments.
@@ -81,8 +81,8 @@ class Env:
         Returns:
             The episodes before their first step.
         """
-        _require_key(key)
-        _require_count("n_envs", n_envs)
+        require_key(key)
+        require_count("n_envs", n_envs)
         return self._reset(key, n_envs)
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -168,17 +168,22 @@ class Env:
         return lax.cond(mask.any(), restart, lambda: episodes)
 
 
+def starting_with_room(env: Env, rooms: list[dict[str, int]]) -> Env:
+    """A new episode takes an old one's place in the batch, so its buffers must be as large."""
+    return dataclasses.replace(env, start=lambda key: health.with_room(env.start(key), rooms))
+
+
 def _require_function(name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{name} is a {type(value).__name__} but must be a function of one environment")
 
 
-def _require_count(name: str, value: Any) -> None:
+def require_count(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value < 2**31:
         raise ValueError(f"{name} is {value!r} but must be a whole number from 1 to 2**31 - 1")
 
 
-def _require_key(key: Any) -> None:
+def require_key(key: Any) -> None:
     is_typed = isinstance(key, Array) and kernels.is_key(key.dtype) and key.ndim == 0
     is_raw = isinstance(key, Array | np.ndarray) and key.dtype == np.uint32 and key.ndim == 1
     if not (is_typed or is_raw):
