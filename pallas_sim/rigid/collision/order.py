@@ -10,7 +10,7 @@ from pallas_sim.rigid.model.tables import geoms_of, table
 from pallas_sim.rigid.model.topology import Topology
 
 
-def _ranks(tree: Topology) -> Table:
+def pair_ranks(tree: Topology) -> Table:
     """Of `all_pairs`: by their bodies, then explicit pairs first, then by their geoms."""
     low, high = np.sort(geoms_of(tree.all_pairs), axis=1).T
     explicit, bodies = np.asarray(tree.all_pairs.columns.explicit), np.asarray(tree.geom_bodyid)
@@ -23,7 +23,7 @@ def places_in_mujoco_order(tree: Topology, found: ContactBuffer) -> Array:
     zeros = indexed(jnp.zeros(len(found.pair), jnp.int32))
     if not tree.pairs:
         return zeros
-    of_pairs = _ranks(tree)
+    of_pairs = pair_ranks(tree)
     ranks = loop(0, found.kept, lambda k, ranks: ranks.at[k].set(of_pairs[found.pair[k]]), zeros)
 
     def place(k: Index, places: Array) -> Array:

@@ -1,7 +1,8 @@
 """Dense Cholesky factorisation, H = U^T U, in tiles whose accumulators stay in registers.
 
-A matrix is stored as panels of columns, (tiles, n, TILE), so that the inner loop reads two runs of memory.
-Only the upper triangle is used. The factor keeps the reciprocals of its diagonal.
+A matrix is stored as panels of TILE columns, one below another, so that the inner loop reads two runs of
+memory. Each panel ends with the diagonal, as only the upper triangle is used. The factor keeps the
+reciprocals of its diagonal.
 """
 
 import math
@@ -14,8 +15,17 @@ from pallas_sim.kernels import CholeskySolve, Index, empty, loop, loop_down, tog
 from pallas_sim.rigid.model.topology import MOST_NUMBERS, TILE, Topology
 
 
-def _place(row: Index, column: Index) -> tuple[Index, Index, Index]:
-    return lax.div(column, jnp.int32(TILE)), row, lax.rem(column, jnp.int32(TILE))
+def top(panel: Index) -> Index:
+    """Where a panel begins."""
+    return TILE // 2 * panel * (panel + 1)
+
+
+def _place(row: Index, column: Index) -> tuple[Index, Index]:
+    return top(lax.div(column, jnp.int32(TILE))) + row, lax.rem(column, jnp.int32(TILE))
+
+
+def _tiles_of(matrix: Array) -> int:
+    return math.isqrt(2 * len(matrix) // TILE)
 
 
 def add_entry(matrix: Array, value: Array, row: Index, column: Index) -> Array:
@@ -27,8 +37,12 @@ def in_tile(tile: Index) -> Index:
     return ds(tile * TILE, TILE)
 
 
+def _at_tile(row: Index, column: Index) -> Index:
+    return ds(top(column) + row * TILE, TILE)
+
+
 def _tile(matrix: Array, row: Index, column: Index) -> Array:
-    return matrix[column, in_tile(row)]
+    return matrix[_at_tile(row, column)]
 
 
 def zeros(n: int, dtype: jnp.dtype, tiles: Index) -> Array:
@@ -39,11 +53,10 @@ def zeros(n: int, dtype: jnp.dtype, tiles: Index) -> Array:
             f'scene has about {n}; step it with solver="cg", or split it into several environments'
         )
 
-    def clear_panel(column: Index, matrix: Array) -> Array:
-        block = jnp.zeros((TILE, TILE), dtype)
-        return loop(0, column + 1, lambda row, matrix: matrix.at[column, in_tile(row)].set(block), matrix)
+    def clear(tile: Index, matrix: Array) -> Array:
+        return matrix.at[in_tile(tile)].set(jnp.zeros((TILE, TILE), dtype))
 
-    return loop(0, tiles, clear_panel, empty((n // TILE, n, TILE), dtype))
+    return loop(0, tiles * (tiles + 1) // 2, clear, empty((top(n // TILE), TILE), dtype))
 
 
 def from_sparse(tree: Topology, sparse: Array) -> Array:
@@ -58,27 +71,29 @@ def from_sparse(tree: Topology, sparse: Array) -> Array:
     n = tree.padded_nv
     matrix = zeros(n, sparse.dtype, n // TILE)
     for k in range(tree.nv, n):
-        matrix = matrix.at[k // TILE, k, k % TILE].set(1)
+        matrix = matrix.at[top(k // TILE) + k, k % TILE].set(1)
     return loop(0, tree.nv, spread_row, matrix)
 
 
 def factorize(matrix: Array, tiles: Index | None = None) -> Array:
     """With `tiles`, only that leading part of the matrix counts."""
-    tiles = len(matrix) if tiles is None else tiles
+    tiles = _tiles_of(matrix) if tiles is None else tiles
 
     def remainder(factor: Array, row: Index, column: Index) -> Array:
+        first, second = top(row), top(column)
+
         def subtract(k: Index, tile: Array) -> Array:
-            return tile - outer(factor[row, k], factor[column, k])
+            return tile - outer(factor[first + k], factor[second + k])
 
         return loop(0, row * TILE, subtract, _tile(matrix, row, column))
 
     def eliminate(row: Index, factor: Array) -> Array:
         corner = _factor_tile(remainder(factor, row, row), _tile(matrix, row, row))
-        factor = factor.at[row, in_tile(row)].set(corner)
+        factor = factor.at[_at_tile(row, row)].set(corner)
 
         def beside(column: Index, factor: Array) -> Array:
             tile = remainder(factor, row, column)
-            return factor.at[column, in_tile(row)].set(_solve_lower(_tile(factor, row, row), tile))
+            return factor.at[_at_tile(row, column)].set(_solve_lower(_tile(factor, row, row), tile))
 
         return loop(row + 1, tiles, beside, factor)
 
@@ -115,7 +130,7 @@ def _solve_upper(corner: Array, b: Array) -> Array:
 
 
 def solve(factor: Array, b: Array, tiles: Index | None = None) -> Array:
-    tiles = len(factor) if tiles is None else tiles
+    tiles = _tiles_of(factor) if tiles is None else tiles
 
     def forwards(k: Index, x: Array) -> Array:
         def subtract(i: Index, rest: Array) -> Array:

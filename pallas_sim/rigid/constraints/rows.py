@@ -145,8 +145,9 @@ class ContactRows(Rows):
             weighted = [_combine(axes, factors) for factors in matrix]
 
             def add_tile(tile: Index, hessian: Array) -> Array:
+                first = cholesky.top(panel) + tile * TILE
                 for k, entries in enumerate(self._tile(slot, tile)):
-                    place = panel, tile * TILE + k
+                    place = first + k
                     hessian = hessian.at[place].set(_combine([hessian[place], *weighted], [1, *entries]))
                 return hessian
 

@@ -4,14 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ds, lax
 
 from pallas_sim.geometry.vectors import TINY, cross, dot, matvec, unit
 from pallas_sim.kernels import (
     Index,
     Records,
-    Table,
     choose,
     indexed,
     loop,
@@ -22,9 +20,10 @@ from pallas_sim.kernels import (
     with_row,
 )
 from pallas_sim.rigid.collision import contact_frame
+from pallas_sim.rigid.collision.order import pair_ranks
 from pallas_sim.rigid.constraints.reactions import Pressed
 from pallas_sim.rigid.model.records import ContactSlot
-from pallas_sim.rigid.model.tables import CONTACT_FIELDS, MAXFORCE, MINDIST, chosen_fields, geoms_of, table
+from pallas_sim.rigid.model.tables import CONTACT_FIELDS, MAXFORCE, MINDIST, chosen_fields
 from pallas_sim.rigid.model.topology import Topology
 from pallas_sim.rigid.sensors.readings import Readings
 from pallas_sim.rigid.sensors.zones import is_in_site
@@ -102,12 +101,6 @@ def _listed(now: Readings, names: set[str]) -> dict[str, Array]:
     return now.reactions.over_contacts(note, indexed(zeros))
 
 
-def _mujoco_order(tree: Topology) -> Table:
-    """The place of each pair among MuJoCo's contacts, which go by bodies and then by geoms."""
-    low, high = np.sort(geoms_of(tree.all_pairs), axis=1).T
-    return table(np.argsort(np.lexsort([high, low, tree.geom_bodyid[high], tree.geom_bodyid[low]])))
-
-
 class _Pick(NamedTuple):
     key: Array  # by which contacts are sorted
     place: Array  # of its pair in MuJoCo's order, which decides between equal keys
@@ -143,7 +136,7 @@ def slots(now: Readings, sensors: Records[ContactSlot], values: Array) -> Array:
     by_force = MAXFORCE in sensors.columns.reduce
     listed = _listed(now, {*names, *(["force"] if by_force else [])} - {"found"})
     match, key = _matcher(now, sensors), _sort_key(now, listed["force"] if by_force else None)
-    found, order, zero = now.reactions.found, _mujoco_order(now.system.topology), jnp.int32(0)
+    found, order, zero = now.reactions.found, pair_ranks(now.system.topology), jnp.int32(0)
     nothing = _Pick(key=jnp.asarray(-jnp.inf, values.dtype), place=zero, index=zero, side=zero)
 
     def fill(sensor: ContactSlot, carry: tuple[_Pick, Array]) -> tuple[_Pick, Array]:

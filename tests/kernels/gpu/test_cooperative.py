@@ -44,9 +44,9 @@ def definite(count, n):
 
 
 def panels(matrices):
-    count, n, _ = matrices.shape
+    n = matrices.shape[1]
     upper = np.where(np.triu(np.ones((n, n), bool)), matrices, np.nan)
-    return upper.reshape(count, n, n // PANEL, PANEL).transpose(0, 2, 1, 3)
+    return np.concatenate([upper[:, :end, end - PANEL : end] for end in range(PANEL, n + 1, PANEL)], axis=1)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,8 @@ def test_a_kernel_is_split_inside_loops_and_branches():
     """Each item has its own number of trips, and some never reach a solve."""
 
     def whole(matrix, b):
-        upper = jnp.nan_to_num(matrix.transpose(1, 0, 2).reshape(16, 16))
+        columns = [jnp.pad(x, ((0, 16 - len(x)), (0, 0))) for x in jnp.split(matrix, [4, 12, 24])]
+        upper = jnp.nan_to_num(jnp.hstack(columns))
         return jnp.linalg.solve(upper + jnp.triu(upper, 1).T, b)
 
     def iterate(alone, matrix, b, trips, weights):
@@ -124,7 +125,7 @@ def test_a_kernel_is_split_inside_loops_and_branches():
             return together(CholeskySolve(16, PANEL), alone, matrix, x * weights)
 
         def trip(k, carry):
-            matrix, x = carry[0].at[0, 0, 0].add(1.0), carry[1]
+            matrix, x = carry[0].at[0, 0].add(1.0), carry[1]
             return matrix, lax.cond(k % 2 == trips % 2, lambda: solve(matrix, x), lambda: x + 1)
 
         x = lax.fori_loop(0, trips, trip, (matrix, b))[1]

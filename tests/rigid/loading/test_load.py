@@ -56,7 +56,7 @@ def test_every_unsupported_feature_is_listed_in_one_message():
         <actuator><muscle name="biceps" joint="pivot" lengthrange="0 1"/>
             <motor name="late" joint="pivot" delay="0.01" nsample="4"/></actuator>"""
     option = """<option integrator="implicit" viscosity="1" noslip_iterations="2">
-        <flag sleep="enable"/></option>"""
+        <flag sleep="enable" primalnoslip="enable"/></option>"""
     with pytest.raises(NotImplementedError) as caught:
         rigid.load(model_of(FLOOR + ARM + bodies, TENDON.format('armature="1"') + extra, option))
     lines = str(caught.value).splitlines()

@@ -24,7 +24,7 @@ def _total(terms: list[Array]) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class CholeskySolve:
-    """(H, b) to H^-1 b. H is the upper triangle of a matrix, stored as (size / panel, size, panel)."""
+    """(H, b) to H^-1 b. H is an upper triangle, as panels of columns that each end with the diagonal."""
 
     size: int
     panel: int
@@ -55,7 +55,12 @@ class CholeskySolve:
     def _lower_triangle(self, warp: Warp) -> tuple[list[dict[int, Array]], Column]:
         """Each column as the parts that reach the diagonal or lie below it, and the diagonal itself."""
         panel, n = np.int32(self.panel), self.size
-        starts = [lax.div(rows, panel) * (panel * n) + lax.rem(rows, panel) for rows in warp.rows]
+
+        def start_of(rows: Array) -> Array:
+            before = lax.div(rows, panel)
+            return before * (before + 1) * (panel * panel // 2) + lax.rem(rows, panel)
+
+        starts = list(map(start_of, warp.rows))
 
         def entry(j: int, part: int) -> Array:
             return warp.read(0, starts[part], j * self.panel, (warp.rows[part] >= j) & (warp.rows[part] < n))
