@@ -1,4 +1,4 @@
-"""The scratch memory that one warp of robots touches in a step, counted by running Mosaic GPU's code in NumPy.
+"""The scratch memory that one warp of robots touches in a step, by running Mosaic GPU's code in NumPy.
 
 A GPU's caches hold memory in sectors of 32 bytes, so those are what is counted.
 """
