@@ -15,7 +15,8 @@ from pallas_sim.loops import sparse_jvp
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.pipeline.precision import in_float64
-from pallas_sim.rigid.smooth.invweight import SOURCES, inverse_weights, with_actuator_shares
+from pallas_sim.rigid.smooth.ellipsoids import added_masses
+from pallas_sim.rigid.smooth.invweight import inverse_weights, sources_of, with_actuator_shares
 
 Items = TypeVar("Items")  # a State, or a pytree whose first leaf is qpos
 Result = TypeVar("Result")
@@ -97,10 +98,13 @@ def weighed(system: System) -> System:
     system = with_actuator_shares(system)
     leaves, structure = kernels.flatten(system)
     of_first = [x[(0,) * len(own)] if own else x for x, own in zip(leaves, _batch_shapes(system))]
-    sources = structure.unflatten(of_first).replace(**{name: getattr(system, name) for name in SOURCES})
+    sources = structure.unflatten(of_first).replace(
+        **{name: getattr(system, name) for name in sources_of(system)}
+    )
     batch = max(_batch_shapes(sources), key=len)
     qpos0 = jnp.broadcast_to(system.qpos0.astype(float), (*batch, system.nq))
-    return system.replace(_weights=run(inverse_weights, qpos0, sources))
+    weights = run(inverse_weights, qpos0, sources)
+    return system.replace(_weights=weights._replace(added_mass=added_masses(system)))
 
 
 def _on_indexed(function: Callable[..., Result]) -> Callable[..., Result]:

@@ -6,11 +6,18 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, ds, lax
 
-from pallas_sim.geometry.vectors import cross, matvec
+from pallas_sim.geometry.vectors import cross, matvec, ratio
 from pallas_sim.kernels import Index, empty, loop, row, with_row
 from pallas_sim.rigid.collision import ContactBuffer, Touch, contact_frame
 from pallas_sim.rigid.constraints.costs import Cone, Pyramid
-from pallas_sim.rigid.constraints.impedance import Softness, Surface, contact_surface, row_stiffness, softness
+from pallas_sim.rigid.constraints.impedance import (
+    Softness,
+    Surface,
+    contact_surface,
+    row_stiffness,
+    softness,
+    stickiness,
+)
 from pallas_sim.rigid.constraints.rows import ContactRows
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.topology import TILE, Topology
@@ -27,6 +34,7 @@ class Contact(NamedTuple):
     lastdofs: tuple[Index, Index]  # the last DoF that moves each
     soft: Softness
     law: Pyramid | Cone
+    pull: Array | None  # of sticky geoms. It acts as a passive force, and the rows push back by as much more.
 
     def directions(self) -> tuple[Array, Array]:
         """The scaled axes for sliding (3, 3) and those for turning (axes - 3, 3)."""
@@ -53,6 +61,11 @@ def contact_terms(system: System, number: Index, touch: Touch) -> Contact:
     weight1, weight2 = (system._invweight.body[tree.geom_bodyid[geom]] for geom in geoms)
     last1, last2 = (tree.geom_lastdof[geom] for geom in geoms)
     acts = (touch.dist < margin) & (last1 != last2)  # not in the gap, nor within one rigid link
+    pull = None
+    if system.geom_adhesion is not None:  # a sticky contact also acts across its gap, without friction
+        pull = jnp.where(last1 != last2, stickiness(system, pair), 0)
+        surface = surface._replace(condim=jnp.where(acts, surface.condim, 1))
+        acts |= pull != 0
 
     def stiffness(softer: Array | int) -> Array:
         return jnp.where(acts, row_stiffness(soft.compliance * softer, weight1 + weight2), 0)
@@ -65,6 +78,8 @@ def contact_terms(system: System, number: Index, touch: Touch) -> Contact:
         law = Cone(stiffness=stiffness(1), friction=surface.friction[0] * lax.rsqrt(system.opt.impratio))
         lengths = surface.friction / law.friction
         soft = _cone_softness(system, surface, pair.explicit, soft)
+    if pull is not None:
+        soft = soft._replace(push=soft.push + _shift(law, surface, pull))
     exists = jnp.arange(1, tree.condim, dtype=jnp.int32) < surface.condim
     return Contact(
         pos=touch.pos,
@@ -74,7 +89,15 @@ def contact_terms(system: System, number: Index, touch: Touch) -> Contact:
         lastdofs=(last1, last2),
         soft=soft,
         law=law,
+        pull=pull,
     )
+
+
+def _shift(law: Pyramid | Cone, surface: Surface, pull: Array) -> Array:
+    """What the rows' aref gains, so that their force along the normal grows by `pull`."""
+    if isinstance(law, Cone):
+        return jnp.pad(ratio(pull, law.stiffness)[None], (0, len(surface.friction)))
+    return ratio(pull / jnp.maximum(2 * surface.condim - 2, 4).astype(pull.dtype), law.stiffness)
 
 
 def _pyramid(system: System, surface: Surface, stiffness: Callable[[Array], Array]) -> Pyramid:

@@ -100,6 +100,17 @@ def contact_surface(system: System, pair: GeomPair) -> tuple[Surface, Array]:
     return surface, pair_margin(system, pair)
 
 
+def stickiness(system: System, pair: GeomPair) -> Array:
+    """The force with which a contact can pull, in a model whose geoms have adhesion."""
+    assert system.geom_adhesion is not None and system.pair_adhesion is not None
+    lead = system.topology.geom_priority[pair.geom1] - system.topology.geom_priority[pair.geom2]
+    first, second = system.geom_adhesion[pair.geom1], system.geom_adhesion[pair.geom2]
+    mixed = jnp.where(lead >= 0, first, 0) + jnp.where(lead <= 0, second, 0)
+    if not len(system.pair_adhesion):
+        return mixed
+    return jnp.where(pair.explicit >= 0, system.pair_adhesion[jnp.maximum(pair.explicit, 0)], mixed)
+
+
 def _mix(opt: Options, a: Surface, b: Surface) -> Surface:
     if opt.fricmix == "geometric":
         friction = jnp.sqrt(jnp.maximum(a.friction * b.friction, MIN_FRICTION**2))

@@ -132,6 +132,8 @@ class Reactions(NamedTuple):
             contact = contact_terms(system, found.pair[k], touch)
             residual = self._residual("contacts", k, lambda: computed(contact))
             load = contact.law.collect(contact.law.force(residual)) * contact.scale
+            if contact.pull is not None:
+                load = jnp.concatenate([load[:1] - contact.pull, load[1:]])
             torque = jnp.concatenate([load[3:], jnp.zeros(6 - len(load), load.dtype)])
             pressed = Pressed(touch=touch, contact=contact, force=load[:3], torque=torque, residual=residual)
             return visit(k, pressed, carry)
@@ -151,6 +153,8 @@ class Reactions(NamedTuple):
 
         def press(_: Index, pressed: Pressed, wrenches: Array) -> Array:
             force, torque = pressed.in_world()
+            if pressed.contact.pull is not None:  # which is among the passive forces
+                force += pressed.contact.pull * pressed.contact.frame[0]
             for sign, last in zip((-1, 1), pressed.contact.lastdofs):
                 moment = cross(pressed.contact.pos - poses.origin[jnp.maximum(last, 0)], force)
                 moment = moment + torque if tree.condim > 3 else moment

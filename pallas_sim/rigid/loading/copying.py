@@ -8,28 +8,24 @@ import mujoco
 import numpy as np
 
 from pallas_sim.rigid.loading.anchors import edited_equalities
+from pallas_sim.rigid.loading.building.patterns import TRN_SLIDERCRANK, TRN_TENDON
 from pallas_sim.rigid.loading.building.topology import build_topology
 from pallas_sim.rigid.loading.conditioning import needs_float64
 from pallas_sim.rigid.loading.extraction import enum_name, source_of
 from pallas_sim.rigid.loading.unsupported import unsupported_features, unsupported_sensors
 from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.system import Options, System, declared_leaves
+from pallas_sim.rigid.model.tables import AFFINE_LAW, MUSCLE_LAW
 
 _FLUID = ("density", "viscosity", "wind")
 _SHARES = ("actuator_armature", "actuator_damping", "actuator_dampingpoly")
-_AFFINE = 1  # mjGAIN_AFFINE and mjBIAS_AFFINE
 _CALLER = 4  # the stack level, from a function that `system_of` calls, of whoever called `load`
 
 
 def system_of(model: mujoco.MjModel) -> System:
     source = source_of(model)
     _check_features(model, source)
-    # An optional leaf that is None costs the step nothing.
-    optional: tuple[str, ...] = ()
-    if model.opt.density or model.opt.viscosity:
-        optional += _FLUID
-    if any(np.any(getattr(model, name)) for name in _SHARES):
-        optional += _SHARES
+    optional = _optional_leaves(model, source)
     system = System(
         opt=Options(**_choices(model), **_leaves(Options, model.opt, {}, optional)),
         params={},
@@ -37,6 +33,23 @@ def system_of(model: mujoco.MjModel) -> System:
         **_leaves(System, model, _adapted(model, source), optional),
     )
     return jax.device_put(system)
+
+
+def _optional_leaves(model: mujoco.MjModel, source: Source) -> tuple[str, ...]:
+    """Those that the model has a use for. The others are None, which costs the step nothing."""
+    in_fluid = model.opt.density or model.opt.viscosity
+    has_shares = any(np.any(getattr(model, name)) for name in _SHARES)
+    uses = {
+        _FLUID: in_fluid,
+        _SHARES: has_shares,
+        ("geom_fluid",): in_fluid and source.geom_fluidshape.any(),
+        ("geom_adhesion", "pair_adhesion"): model.geom_adhesion.any() or model.pair_adhesion.any(),
+        ("tendon_armature",): model.tendon_armature.any()
+        or (has_shares and TRN_TENDON in model.actuator_trntype),
+        ("actuator_lengthrange", "actuator_acc0"): source.has_muscles,
+        ("actuator_cranklength",): TRN_SLIDERCRANK in model.actuator_trntype,
+    }
+    return tuple(name for names, is_used in uses.items() if is_used for name in names)
 
 
 def _check_features(model: mujoco.MjModel, source: Source) -> None:
@@ -89,16 +102,17 @@ def _leaves(
 
 def _adapted(model: mujoco.MjModel, source: Source) -> dict[str, np.ndarray]:
     """The leaves that differ from MuJoCo's arrays."""
-    # Every supported actuator is affine once the terms that its type ignores are zero.
-    gain = np.array(model.actuator_gainprm[:, :3])
-    gain[model.actuator_gaintype != _AFFINE, 1:] = 0
-    bias = np.array(model.actuator_biasprm[:, :3])
-    bias[model.actuator_biastype != _AFFINE] = 0
+    # All but muscles are affine once the terms that their types ignore are zero.
+    gain = np.array(model.actuator_gainprm[:, : source.ngain])
+    gain[~np.isin(model.actuator_gaintype, (AFFINE_LAW, MUSCLE_LAW)), 1:] = 0
+    bias = np.array(model.actuator_biasprm[:, : source.ngain])
+    bias[~np.isin(model.actuator_biastype, (AFFINE_LAW, MUSCLE_LAW))] = 0
     eq_data = np.array(model.eq_data)
     eq_data[edited_equalities(model, source), 11] = -1  # so that `inverse_weights` does not derive them again
     return {
         "actuator_gainprm": gain,
         "actuator_biasprm": bias,
-        "actuator_dynprm": model.actuator_dynprm[:, :1],
+        "actuator_dynprm": model.actuator_dynprm[:, : source.ndyn],
+        "geom_fluid": model.geom_fluid[:, :6],
         "eq_data": eq_data,
     }

@@ -7,6 +7,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from pallas_sim.rigid.loading.building.patterns import WRAP_GEOMS
 from pallas_sim.rigid.loading.building.sensors import SUPPORTED
 from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.tables import BOX, MESH
@@ -51,6 +52,10 @@ def source_of(model: mujoco.MjModel) -> Source:
         "override": "override" in flag_names(model.opt.enableflags, mujoco.mjtEnableBit),
         "disableactuator": int(model.opt.disableactuator),
         "allowed_pairs": None,
+        "geom_fluidshape": model.geom_fluid[:, 0] > 0,
+        "wrap_sidesite": np.where(np.isin(model.wrap_type, WRAP_GEOMS), model.wrap_prm, -1)
+        .round()
+        .astype(int),
         "sensor_type": np.where(is_unknown, "unknown", _enum_names(mujoco.mjtSensor, model.sensor_type)),
         "sensor_objtype": _enum_names(mujoco.mjtObj, model.sensor_objtype),
         "sensor_reftype": _enum_names(mujoco.mjtObj, model.sensor_reftype),

@@ -51,7 +51,7 @@ def _options(model: mujoco.MjModel) -> Iterator[str]:
     opt = model.opt
     integrator = enum_name(mujoco.mjtIntegrator, opt.integrator)
     if integrator not in CHOICES["integrator"]:
-        yield f'integrator="{integrator}" (use Euler, implicitfast or RK4)'
+        yield f'integrator="{integrator}" (use Euler, implicitfast, implicit or RK4)'
     if opt.noslip_iterations > 0 and "primalnoslip" in flag_names(opt.enableflags, mujoco.mjtEnableBit):
         yield 'the flag primalnoslip="enable" (leave it out, for the usual noslip pass)'
     for flag in flag_names(opt.enableflags, mujoco.mjtEnableBit):
@@ -62,12 +62,6 @@ def _options(model: mujoco.MjModel) -> Iterator[str]:
 def _mechanisms(model: mujoco.MjModel, disabled: tuple[str, ...]) -> Iterator[Finding]:
     if {"equality", "constraint"}.isdisjoint(disabled):
         yield "equalities on flexes", Obj.mjOBJ_EQUALITY, model.eq_type > patterns.TENDON
-    in_fluid = model.opt.density > 0 or model.opt.viscosity > 0
-    yield (
-        'the ellipsoid fluid model (use fluidshape="none")',
-        Obj.mjOBJ_GEOM,
-        (model.geom_fluid[:, 0] > 0) & in_fluid,
-    )
     yield "flexes", Obj.mjOBJ_FLEX, np.arange(model.nflex)
     yield "plastic joint springs", Obj.mjOBJ_JOINT, model.jnt_plasticadr >= 0
     yield "plugins on bodies", Obj.mjOBJ_BODY, model.body_plugin >= 0
@@ -77,26 +71,47 @@ def _mechanisms(model: mujoco.MjModel, disabled: tuple[str, ...]) -> Iterator[Fi
 
 def _tendons(model: mujoco.MjModel) -> Iterator[Finding]:
     owners = np.repeat(np.arange(model.ntendon), model.tendon_num)
-    yield "tendons that wrap around geoms", Obj.mjOBJ_TENDON, owners[model.wrap_type > patterns.WRAP_SITE]
+    is_geom = model.wrap_type > patterns.WRAP_SITE
+    yield (
+        "tendons wound on spools",
+        Obj.mjOBJ_TENDON,
+        owners[is_geom & ~np.isin(model.wrap_type, patterns.WRAP_GEOMS)],
+    )
+    yield (
+        "tendons that wrap around several geoms in a row (put a site between them)",
+        Obj.mjOBJ_TENDON,
+        owners[1:][is_geom[1:] & is_geom[:-1]],
+    )
     yield "capstan friction on tendons", Obj.mjOBJ_TENDON, model.tendon_capnum > 0
-    yield "tendon armature", Obj.mjOBJ_TENDON, model.tendon_armature != 0
     yield "plastic tendon springs", Obj.mjOBJ_TENDON, model.tendon_plasticadr >= 0
 
 
 def _actuators(model: mujoco.MjModel) -> Iterator[Finding]:
+    transmissions = ("joint", "jointinparent", "tendon", "site", "slidercrank", "body")
     for what, enum, types, supported in (
-        ("transmission", mujoco.mjtTrn, model.actuator_trntype, ("joint", "jointinparent", "tendon", "site")),
-        ("dynamics", mujoco.mjtDyn, model.actuator_dyntype, ("none", "integrator", "filter", "filterexact")),
-        ("gain", mujoco.mjtGain, model.actuator_gaintype, ("fixed", "affine")),
-        ("bias", mujoco.mjtBias, model.actuator_biastype, ("none", "affine")),
+        ("transmission", mujoco.mjtTrn, model.actuator_trntype, transmissions),
+        (
+            "dynamics",
+            mujoco.mjtDyn,
+            model.actuator_dyntype,
+            ("none", "integrator", "filter", "filterexact", "muscle"),
+        ),
+        ("gain", mujoco.mjtGain, model.actuator_gaintype, ("fixed", "affine", "muscle")),
+        ("bias", mujoco.mjtBias, model.actuator_biastype, ("none", "affine", "muscle")),
     ):
         for value in np.unique(types):
             if enum_name(enum, value) not in supported:
                 yield f"actuators with {enum_name(enum, value)} {what}", Obj.mjOBJ_ACTUATOR, types == value
     yield "actuators with several inputs or none", Obj.mjOBJ_ACTUATOR, model.actuator_ctrlnum != 1
     yield "actuators with several activations", Obj.mjOBJ_ACTUATOR, model.actuator_actnum > 1
-    on_tendon = model.actuator_trntype == patterns.TRN_TENDON
-    yield "armature of actuators on tendons", Obj.mjOBJ_ACTUATOR, on_tendon & (model.actuator_armature != 0)
+    damps = (model.actuator_gaintype != 0) & (model.actuator_gainprm[:, 2] != 0)
+    damps |= (model.actuator_biastype != 0) & (model.actuator_biasprm[:, 2] != 0)
+    is_implicit = enum_name(mujoco.mjtIntegrator, model.opt.integrator).startswith("implicit")
+    yield (
+        "actuators on bodies whose force depends on their velocity, under an implicit integrator (use Euler)",
+        Obj.mjOBJ_ACTUATOR,
+        damps & (model.actuator_trntype == patterns.TRN_BODY) & is_implicit,
+    )
     yield "actuator delays", Obj.mjOBJ_ACTUATOR, model.actuator_delay != 0
     yield "actuator plugins", Obj.mjOBJ_ACTUATOR, model.actuator_plugin >= 0
 
@@ -106,7 +121,3 @@ def _contacts(model: mujoco.MjModel, source: Source) -> Iterator[Finding]:
     geoms = np.unique(geoms_of(pairs))
     yield "collisions with sdf geoms", Obj.mjOBJ_GEOM, geoms[model.geom_type[geoms] > MESH]
     yield "surface velocity on geoms", Obj.mjOBJ_GEOM, geoms[model.geom_surfacevel[geoms].any(axis=1)]
-    yield "adhesion on geoms", Obj.mjOBJ_GEOM, geoms[model.geom_adhesion[geoms] != 0]
-
-    explicit = pairs.select(pairs.columns.explicit >= 0).columns.explicit
-    yield "adhesion on pairs", Obj.mjOBJ_PAIR, explicit[model.pair_adhesion[explicit] != 0]

@@ -60,6 +60,15 @@ class GeomPair(NamedTuple):
     explicit: Index  # the <pair> that asks for it, or -1
 
 
+class Immersed(NamedTuple):
+    """A moving geom that the ellipsoid fluid model acts on."""
+
+    geom: Index
+    body: Index
+    lastdof: Index
+    is_loose: Index  # whether its body has a free joint with no joint below it
+
+
 class HeightGrid(NamedTuple):
     hfield: Index
     address: Index  # in hfield_data
@@ -154,6 +163,7 @@ class Coupling(NamedTuple):
     entry2: Index
     dof: Index
     level: Index
+    is_off_simple: Index  # whether that place is off the diagonal where the mass matrix is diagonal
 
 
 # Tendons and actuators
@@ -174,6 +184,19 @@ class Stretch(NamedTuple):
     site1: Index
     site2: Index
     pulley: Index  # its divisor in wrap_prm, or -1
+    load: Index
+
+
+class Wrap(NamedTuple):
+    """A part of a spatial tendon that may wrap around a geom. It has a load for each of its straight ends."""
+
+    tendon: Index
+    site1: Index
+    site2: Index
+    pulley: Index
+    load: Index  # the first
+    geom: Index
+    sidesite: Index  # or -1
 
 
 class JointDrive(NamedTuple):
@@ -193,6 +216,28 @@ class SiteDrive(NamedTuple):
     actuator: Index
     site: Index
     refsite: Index  # or -1
+
+
+class CrankDrive(NamedTuple):
+    row: Index  # of the drives' Jacobian
+    actuator: Index
+    crank: Index  # a site
+    slider: Index  # likewise
+
+
+class BodyDrive(NamedTuple):
+    """An adhesion actuator."""
+
+    actuator: Index
+    body: Index
+
+
+class Muscle(NamedTuple):
+    """An actuator of which the gain, the bias or both are a muscle's."""
+
+    actuator: Index
+    has_gain: Index
+    has_bias: Index
 
 
 class CircularServo(NamedTuple):

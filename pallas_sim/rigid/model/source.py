@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from pallas_sim.rigid.model.tables import MUSCLE, MUSCLE_LAW
+
 
 def _rows(count: str, *item: int, fill: float | None = None) -> Any:
     """An array with one item for each of `count` elements. With `fill`, it may be left out."""
@@ -91,6 +93,7 @@ class Source:
     geom_conaffinity: ndarray = _rows("ngeom", fill=0)
     geom_size: ndarray = _rows("ngeom", 3)  # as loaded; a mesh is stretched as much as its size is changed
     geom_rbound: ndarray = _rows("ngeom")
+    geom_fluidshape: ndarray = _rows("ngeom", fill=0)  # not MuJoCo's: whether the ellipsoid model applies
     geom_group: ndarray = _rows("ngeom")
     geom_rgba: ndarray = _rows("ngeom", 4)
     geom_matid: ndarray = _rows("ngeom")
@@ -136,6 +139,7 @@ class Source:
     tendon_actfrclimited: ndarray = _rows("ntendon")
     wrap_type: ndarray = _rows("nwrap")
     wrap_objid: ndarray = _rows("nwrap")
+    wrap_sidesite: ndarray = _rows("nwrap", fill=-1)  # not MuJoCo's, which keeps it in wrap_prm
 
     actuator_trntype: ndarray = _rows("nactuator")
     actuator_trnid: ndarray = _rows("nactuator", 2)
@@ -176,6 +180,21 @@ class Source:
             self.body_parentid > np.arange(self.nbody)
         ).any():
             raise ValueError("a body or a DoF comes before its parent")
+
+    @property
+    def has_muscles(self) -> bool:
+        laws = np.concatenate([self.actuator_gaintype, self.actuator_biastype])
+        return MUSCLE_LAW in laws or MUSCLE in self.actuator_dyntype
+
+    @property
+    def ngain(self) -> int:
+        """The columns of actuator_gainprm and of actuator_biasprm that are kept."""
+        return 9 if self.has_muscles else 3
+
+    @property
+    def ndyn(self) -> int:
+        """Those of actuator_dynprm."""
+        return 3 if self.has_muscles else 1
 
     @property
     def nmpos(self) -> int:

@@ -18,12 +18,18 @@ Array = jax.Array
 
 INDEXED = {"qpos": "joint", "qvel": "joint", "act": "actuator", "sensordata": "sensor"}
 CHOICES = {
-    "integrator": ("euler", "implicitfast", "rk4"),
+    "integrator": ("euler", "implicitfast", "implicit", "rk4"),
     "solver": ("newton", "cg"),
     "cone": ("pyramidal", "elliptic"),
     "fricmix": ("max", "geometric", "min"),
     "solmix": ("average", "series"),
 }
+IMPLICIT = ("implicitfast", "implicit")  # the integrators that take all damping implicitly
+
+
+def _absent() -> Any:
+    """The default of an optional leaf that older files lack. It keeps the leaf's place before `params`."""
+    return dataclasses.field(default=None, kw_only=True)
 
 
 class Options(Struct):
@@ -43,7 +49,7 @@ class Options(Struct):
         viscosity: () of the fluid, in Pa s, or None likewise.
         wind: (3,) the fluid's velocity, in m/s, or None likewise.
         cone: of friction: "pyramidal" or "elliptic".
-        integrator: "euler", "implicitfast" or "rk4".
+        integrator: "euler", "implicitfast", "implicit" or "rk4".
         solver: "newton" or "cg".
         iterations: the most that the solver makes in a step.
         fricmix: how two geoms' friction combines: "max", "geometric" or "min".
@@ -98,6 +104,7 @@ class Weights(NamedTuple):
     tendon: Array | None = None  # (ntendon,) tendon_invweight0
     tendon_length: Array | None = None  # (ntendon,) tendon_length0
     eq_data: Array | None = None  # (12 neq,) with the anchors and the relative poses that follow from qpos0
+    added_mass: Array | None = None  # geom_fluid[:, 6:] of the immersed geoms, in one row
 
 
 class Custom(NamedTuple):
@@ -151,6 +158,11 @@ class System(Struct):
             minus its stiffness in 1/s^2 and minus its damping in 1/s.
         geom_solimp: (ngeom, 5) a contact's impedance: the least, the most, the width in m over which it
             grows, and that curve's midpoint and power.
+        geom_fluid: (ngeom, 6) a factor on the ellipsoid fluid model's forces, and then its coefficients of
+            blunt, slender and angular drag and of Kutta and Magnus lift. It counts for the geoms with
+            `fluidshape="ellipsoid"`, and is None without any. Their added mass follows from `geom_size`.
+        geom_adhesion: (ngeom,) the force in N with which each contact can pull. This and `pair_adhesion` are
+            None if both were zero when the model was loaded.
         hfield_size: (nhfield, 4) the half-widths in x and y, the height and the depth of the base, in m.
         hfield_data: (nhfielddata,) the heights of all fields, row by row, from 0 to 1.
         site_pos: (nsite, 3) in the body's frame, in m.
@@ -165,6 +177,7 @@ class System(Struct):
         pair_solref: (npair, 2) as `geom_solref`.
         pair_solreffriction: (npair, 2) the same for friction in an elliptic cone; zeros mean `pair_solref`.
         pair_solimp: (npair, 5) as `geom_solimp`.
+        pair_adhesion: (npair,) as `geom_adhesion`.
         eq_data: (neq, 12) an equality's anchors in m and relative orientation, or its polynomial.
         eq_solref: (neq, 2) as `geom_solref`.
         eq_solimp: (neq, 5) as `geom_solimp`.
@@ -175,6 +188,7 @@ class System(Struct):
         tendon_damping: (ntendon,) in N s/m.
         tendon_dampingpoly: (ntendon, 2) the damper's quadratic and cubic coefficients, in N (s/m)^2 and
             N (s/m)^3.
+        tendon_armature: (ntendon,) inertia along the tendon, in kg. None if the model was loaded without any.
         tendon_frictionloss: (ntendon,) dry friction, in N.
         tendon_range: (ntendon, 2) the limits of a limited tendon's length, in m.
         tendon_margin: (ntendon,) how near to a limit it starts to act, in m.
@@ -186,15 +200,23 @@ class System(Struct):
         actuator_gear: (nu, 6) scales an actuator's length and force. On a hinge, a slide or a tendon, only
             the first number counts.
         actuator_gainprm: (nu, 3) the force in F per unit of input: `[0] + [1] * length + [2] * velocity`.
-        actuator_biasprm: (nu, 3) the force without any input, likewise.
+            In a model with muscles it is (nu, 9), and a muscle's row holds its `range` (two numbers), `force`
+            in N, `scale`, `lmin`, `lmax`, `vmax`, `fpmax` and `fvmax`.
+        actuator_biasprm: (nu, 3) or (nu, 9), the force without any input, likewise.
         actuator_ctrlrange: (nu, 2) the bounds on a limited control, in its own unit.
         actuator_forcerange: (nu, 2) the bounds on a limited force, in F.
-        actuator_dynprm: (nu, 1) a filter's time constant, in s.
+        actuator_dynprm: (nu, 1) a filter's time constant, in s. In a model with muscles it is (nu, 3): a
+            muscle's time constants of activation and of deactivation, and its `tausmooth`.
         actuator_actrange: (nu, 2) the bounds on a limited activation, in the control's unit.
         actuator_armature: (nu,) as `dof_armature`, before the gear. This and the next two are None if all
             three were zero when the model was loaded.
         actuator_damping: (nu,) as `dof_damping`, before the gear.
         actuator_dampingpoly: (nu, 2) as `dof_dampingpoly`, before the gear.
+        actuator_lengthrange: (nu, 2) the lengths in m that a muscle's `range` stands for. This and the next
+            are None in a model without muscles.
+        actuator_acc0: (nu,) the acceleration that a unit force gave when the model was loaded. A muscle whose
+            `force` is negative has the peak force `scale / actuator_acc0`.
+        actuator_cranklength: (nu,) the rod of a slider-crank, in m. None in a model without one.
         sensor_cutoff: (nsensor,) the largest reading, in the sensor's unit; 0 for no bound.
         key_time: (nkey,) each keyframe's time, in s.
         key_qpos: (nkey, nq) its pose, in q.
@@ -244,6 +266,8 @@ class System(Struct):
     geom_gap: Annotated[Array, ("ngeom",)]
     geom_solref: Annotated[Array, ("ngeom", 2)]
     geom_solimp: Annotated[Array, ("ngeom", 5)]
+    geom_fluid: Annotated[Array | None, ("ngeom", 6)] = _absent()
+    geom_adhesion: Annotated[Array | None, ("ngeom",)] = _absent()
 
     hfield_size: Annotated[Array, ("nhfield", 4)]
     hfield_data: Annotated[Array, ("nhfielddata",)]
@@ -260,6 +284,7 @@ class System(Struct):
     pair_solref: Annotated[Array, ("npair", 2)]
     pair_solreffriction: Annotated[Array, ("npair", 2)]
     pair_solimp: Annotated[Array, ("npair", 5)]
+    pair_adhesion: Annotated[Array | None, ("npair",)] = _absent()
 
     eq_data: Annotated[Array, ("neq", 12)]
     eq_solref: Annotated[Array, ("neq", 2)]
@@ -271,6 +296,7 @@ class System(Struct):
     tendon_lengthspring: Annotated[Array, ("ntendon", 2)]
     tendon_damping: Annotated[Array, ("ntendon",)]
     tendon_dampingpoly: Annotated[Array, ("ntendon", 2)]
+    tendon_armature: Annotated[Array | None, ("ntendon",)] = _absent()
     tendon_frictionloss: Annotated[Array, ("ntendon",)]
     tendon_range: Annotated[Array, ("ntendon", 2)]
     tendon_margin: Annotated[Array, ("ntendon",)]
@@ -281,15 +307,18 @@ class System(Struct):
     tendon_solimp_fri: Annotated[Array, ("ntendon", 5)]
 
     actuator_gear: Annotated[Array, ("nu", 6)]
-    actuator_gainprm: Annotated[Array, ("nu", 3)]
-    actuator_biasprm: Annotated[Array, ("nu", 3)]
+    actuator_gainprm: Annotated[Array, ("nu", "ngain")]
+    actuator_biasprm: Annotated[Array, ("nu", "ngain")]
     actuator_ctrlrange: Annotated[Array, ("nu", 2)]
     actuator_forcerange: Annotated[Array, ("nu", 2)]
-    actuator_dynprm: Annotated[Array, ("nu", 1)]
+    actuator_dynprm: Annotated[Array, ("nu", "ndyn")]
     actuator_actrange: Annotated[Array, ("nu", 2)]
     actuator_armature: Annotated[Array | None, ("nu",)]
     actuator_damping: Annotated[Array | None, ("nu",)]
     actuator_dampingpoly: Annotated[Array | None, ("nu", 2)]
+    actuator_lengthrange: Annotated[Array | None, ("nu", 2)] = _absent()
+    actuator_acc0: Annotated[Array | None, ("nu",)] = _absent()
+    actuator_cranklength: Annotated[Array | None, ("nu",)] = _absent()
 
     sensor_cutoff: Annotated[Array, ("nsensor",)]
 

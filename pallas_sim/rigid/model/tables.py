@@ -11,7 +11,8 @@ from pallas_sim.rigid.model import records
 FREE, BALL, SLIDE, HINGE = range(4)  # mjtJoint
 PLANE, HFIELD, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH = range(8)  # mjtGeom
 TUBE_VERTEX, CUBE_VERTEX, PRISM_VERTEX = 1, 3, 11  # the first of each in Hulls.vertices
-INTEGRATOR, FILTER, FILTEREXACT = 1, 2, 3  # mjtDyn
+INTEGRATOR, FILTER, FILTEREXACT, MUSCLE = 1, 2, 3, 4  # mjtDyn
+AFFINE_LAW, MUSCLE_LAW = 1, 2  # mjtGain and mjtBias
 MINDIST, MAXFORCE, NETFORCE = 1, 2, 3  # a contact sensor's reductions
 # What a contact sensor may report, in the order of mjtConDataField, and in how many numbers.
 CONTACT_FIELDS = {"found": 1, "force": 3, "torque": 3, "dist": 1}
@@ -63,6 +64,10 @@ class TendonTables(NamedTuple):
     pattern: Pattern  # factors are wrap_prm; each straight stretch is a load
     joints: Records[records.TendonJoint]
     stretches: Records[records.Stretch]
+    wraps: Records[records.Wrap]
+    inertial: Records[
+        records.Coupling
+    ]  # the places in the mass matrix that armature reaches, if there is any
     clamped: Records[records.TendonDrive]  # on the tendons whose total actuator force is limited
 
 
@@ -75,12 +80,13 @@ class JointDrives(NamedTuple):
 
 
 class DriveTables(NamedTuple):
-    """The actuators on tendons and sites."""
+    """The actuators on tendons, sites and slider-cranks."""
 
     pattern: Pattern  # factors are the first gears; row r has the loads 2 r and 2 r + 1
     actuators: Table  # (rows,)
     tendons: Records[records.TendonDrive]
     sites: Records[records.SiteDrive]
+    cranks: Records[records.CrankDrive]
 
 
 class SparseRowTables(NamedTuple):

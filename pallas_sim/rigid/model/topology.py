@@ -83,12 +83,15 @@ class Topology:
     geom_condim: Table
     geom_priority: Table
     geom_grid: Records[records.HeightGrid]  # (ngeom,) of which only the height fields' mean anything
+    immersed_geoms: Records[records.Immersed]
     pair_dim: Table
     pairs: tuple[Pairs, ...]
     condim: int  # the most axes that a contact can have, and at least 3
     hulls: Hulls | None
 
     joint_drives: JointDrives
+    body_drives: Records[records.BodyDrive]
+    muscles: Records[records.Muscle]
     clamped_actuators: Records[records.JointDrive]  # those on `clamped_joints`
     actuator_inparent: Table  # whether its gear is in the parent's frame
     actuator_ctrllimited: Table

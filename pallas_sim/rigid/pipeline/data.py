@@ -15,6 +15,7 @@ from pallas_sim.rigid.constraints.assemble import mechanism_rows
 from pallas_sim.rigid.constraints.reactions import Pressed, Reactions
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.pipeline.adhering import with_adhesion
 from pallas_sim.rigid.pipeline.body_frames import body_axes, centered_motion, joint_axes
 from pallas_sim.rigid.pipeline.stages import Dynamics
 from pallas_sim.rigid.pipeline.step import forward_dynamics
@@ -241,6 +242,7 @@ def inverse_dynamics(state: State, system: System) -> Array:
     smooth = smooth_dynamics(state, system)
     rows = mechanism_rows(state, system, smooth.poses, smooth.tendons, system.nv)
     found = collide(*lax.stop_gradient((system, smooth.poses)), state.max_contacts)
+    smooth = with_adhesion(state, system, smooth, found, differentiable=True)
     reactions = Reactions(
         system=system,
         poses=smooth.poses,

@@ -16,12 +16,13 @@ from jax import Array, lax
 
 from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.kernels import Index, choose, indexed, loop, plain, with_tangent
-from pallas_sim.rigid.collision import collide
+from pallas_sim.rigid.collision import ContactBuffer, collide
 from pallas_sim.rigid.constraints.assemble import Constraints, mechanism_rows
 from pallas_sim.rigid.constraints.reactions import Reactions
 from pallas_sim.rigid.model.state import State, Stepped
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.pipeline import data, implicit_damping, reporting, stages
+from pallas_sim.rigid.pipeline.adhering import with_adhesion
 from pallas_sim.rigid.pipeline.integrators import Motion, Rates, advance, runge_kutta, semi_implicit
 from pallas_sim.rigid.pipeline.stages import Problem
 from pallas_sim.rigid.smooth import inertia
@@ -128,8 +129,9 @@ def _warn_if_cut_short(system: System) -> None:
         )
 
 
-def _problem(state: State, system: System, smooth: Smooth, rows: Constraints) -> Problem:
-    found = collide(system, smooth.poses, state.max_contacts)
+def _problem(
+    state: State, system: System, smooth: Smooth, rows: Constraints, found: ContactBuffer
+) -> Problem:
     constraints = rows.with_contacts(system, smooth.poses, found, state.qvel)
     mass = stages.factor_mass(system, smooth)
     qacc_smooth = stages.unconstrained_acceleration(system, smooth, mass)
@@ -144,7 +146,9 @@ def _forward_dynamics(state: State, system: System, is_solved: bool = True) -> _
     rows = mechanism_rows(state, system, smooth.poses, smooth.tendons, system.nv)
 
     held_state, held_system = lax.stop_gradient((state, system))
-    held = _problem(held_state, held_system, *lax.stop_gradient((smooth, rows)))
+    found = collide(held_system, lax.stop_gradient(smooth.poses), state.max_contacts)
+    smooth = with_adhesion(state, system, smooth, found, differentiable=True)
+    held = _problem(held_state, held_system, *lax.stop_gradient((smooth, rows)), found)
     if is_solved and not system.opt.noslip_iterations:  # that pass moves on from the minimum
         qacc = held_state.qacc_warmstart
     else:

@@ -1,4 +1,4 @@
-"""From accelerations to the next state: Euler with implicit damping, implicitfast, or RK4."""
+"""From accelerations to the next state: Euler with implicit damping, implicitfast, implicit or RK4."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from pallas_sim.kernels import Index, choose, empty, indexed, loop, over, plain,
 from pallas_sim.rigid.model import digits
 from pallas_sim.rigid.model.records import Joint
 from pallas_sim.rigid.model.state import State, Stepped, is_sane
-from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.model.system import IMPLICIT, System
 from pallas_sim.rigid.pipeline import implicit_damping
 from pallas_sim.rigid.pipeline.precision import precision_loss
 from pallas_sim.rigid.pipeline.stages import Dynamics
@@ -136,7 +136,7 @@ def difference(system: System, start: Array, end: Array) -> Array:
 
 
 def euler(state: State, system: System, dynamics: Dynamics) -> Motion:
-    """The integrators "euler" and "implicitfast", which differ in the damping that they take implicitly."""
+    """The integrators "euler", "implicitfast" and "implicit", which differ in what they take implicitly."""
     problem, solution = dynamics
 
     def damped(_: Array) -> Array:
@@ -144,7 +144,7 @@ def euler(state: State, system: System, dynamics: Dynamics) -> Motion:
         return solve(solution.qfrc_total)
 
     qacc = solution.qacc
-    if system.opt.integrator == "implicitfast":
+    if system.opt.integrator in IMPLICIT:
         qacc = damped(qacc)
     elif implicit_damping.is_implicit(system):
         has_damping = jnp.any(system.dof_damping != 0) | jnp.any(system.dof_dampingpoly != 0)

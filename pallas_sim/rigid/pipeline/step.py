@@ -3,6 +3,7 @@
 from pallas_sim.rigid.collision import collide
 from pallas_sim.rigid.model.state import State, Stepped
 from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.pipeline.adhering import with_adhesion
 from pallas_sim.rigid.pipeline.integrators import Rates, advance, euler, rates_of, runge_kutta
 from pallas_sim.rigid.pipeline.stages import (
     Dynamics,
@@ -19,6 +20,7 @@ def forward_dynamics(state: State, system: System) -> Dynamics:
     """From positions, velocities and controls to accelerations, as MuJoCo's mj_forward."""
     smooth = smooth_dynamics(state, system)  # kinematics; bias, passive, actuator and applied forces
     found = collide(system, smooth.poses, state.max_contacts)
+    smooth = with_adhesion(state, system, smooth, found)
     constraints = make_constraints(state, system, smooth, found)
     mass = factor_mass(system, smooth)
     qacc_smooth = unconstrained_acceleration(system, smooth, mass)

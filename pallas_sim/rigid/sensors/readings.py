@@ -16,10 +16,12 @@ from pallas_sim.rigid.model.records import BodyLoad, Branch, TendonDrive, Tendon
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import Pattern
+from pallas_sim.rigid.smooth import sparse_jacobian
 from pallas_sim.rigid.smooth.dynamics import Smooth
-from pallas_sim.rigid.smooth.forces import gravity_of, mass_times
+from pallas_sim.rigid.smooth.forces import gravity_of, mass_times, tendon_drift
 from pallas_sim.rigid.smooth.kinematics import Pose, Poses, attached, inertial_axes
 from pallas_sim.rigid.smooth.motion import LinkRates, PointMotion, carried, link_rates, point_acceleration
+from pallas_sim.rigid.smooth.tendons import inertial_jacobian
 
 
 class SensedFrame(NamedTuple):
@@ -207,6 +209,10 @@ class Readings:
 
         totals = self.smooth.tendon_force
         assert totals is not None
+        if self.system.tendon_armature is not None:
+            speeding = sparse_jacobian.times(*inertial_jacobian(self.system, self.poses), self.reactions.qacc)
+            drift = tendon_drift(self.system, self.poses, self.state.qvel)
+            totals = indexed(totals - self.system.tendon_armature * (speeding + drift))
         if tree.drives is not None:
             forces = self.smooth.actuation.force[tree.drives.actuators]
             totals = add_pulls(tree.drives.pattern, forces, self.system.actuator_gear[:, 0], totals)

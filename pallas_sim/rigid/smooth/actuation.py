@@ -1,4 +1,4 @@
-"""Affine actuators: force = gain(length, velocity) input + bias(length, velocity).
+"""Actuators: force = gain(length, velocity) input + bias(length, velocity), each affine or a muscle's.
 
 The input is the control, or for an actuator with dynamics its activation, which the control drives.
 """
@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 
 from pallas_sim.geometry.vectors import TINY, outer, unit
-from pallas_sim.kernels import Index, Table, over, row, with_row
-from pallas_sim.rigid.model.records import Activation, Joint, JointDrive, TendonDrive
+from pallas_sim.kernels import Index, Table, choose, indexed, over, row, with_row
+from pallas_sim.rigid.model.records import Activation, Joint, JointDrive, Muscle, TendonDrive
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
-from pallas_sim.rigid.model.tables import FILTEREXACT, INTEGRATOR, TendonTables, table
+from pallas_sim.rigid.model.tables import FILTEREXACT, INTEGRATOR, MUSCLE, TendonTables, table
+from pallas_sim.rigid.smooth import adhesion, muscles
 from pallas_sim.rigid.smooth.custom import Output, custom_actuators
 from pallas_sim.rigid.smooth.kinematics import Poses
 from pallas_sim.rigid.smooth.tendons import Tendons
@@ -95,6 +96,9 @@ def _inputs(state: State, system: System) -> tuple[Callable[[Index], Array], Arr
         integrates = activation.dyntype == INTEGRATOR
         tau = jnp.where(integrates, 1, _time_constant(system, actuator))
         rate = jnp.where(integrates, ctrl, (_nearest_turn(system, actuator, ctrl, act) - act) / tau)
+        if MUSCLE in tree.activations.columns.dyntype:
+            of_muscle = muscles.activation_rate(system, actuator, ctrl, act)
+            rate = jnp.where(activation.dyntype == MUSCLE, of_muscle, rate)
         used = jnp.where(activation.is_early != 0, _stepped(system, activation, act, rate), act)
         return inputs.at[actuator].set(used), act_dot.at[activation.address].set(rate)
 
@@ -110,10 +114,15 @@ def _enabled(system: System) -> Table:
 
 
 def actuate(
-    state: State, system: System, poses: Poses, tendons: Tendons | None, gravcomp: Array
+    state: State,
+    system: System,
+    poses: Poses,
+    tendons: Tendons | None,
+    grips: adhesion.Grips | None,
+    gravcomp: Array,
 ) -> Actuation:
     """`gravcomp` is the part of gravity compensation that the actuators supply."""
-    length, velocity, moments = measure_actuators(system, poses, tendons, state.qpos, state.qvel)
+    length, velocity, moments = measure_actuators(system, poses, tendons, grips, state.qpos, state.qvel)
     if not system.topology.enabled("actuation"):
         zeros = jnp.zeros_like(state.ctrl)
         return Actuation(
@@ -127,10 +136,13 @@ def actuate(
         )
     input_of, act_dot = _inputs(state, system)
     output = _affine(system, input_of, length, velocity)
+    output = _muscles(system, input_of, length, velocity, output)
     output = custom_actuators(system, input_of, length, velocity, output)
     output = output._replace(force=_limit_tendon_totals(system, output.force))
     force, damping = _limit_forces(system, output)
     qfrc = add_actuator_forces(system, state.qpos, moments, force, gravcomp)
+    if len(system.topology.body_drives) and grips is not None:
+        qfrc = indexed(qfrc + adhesion.actuator_pull(system, poses, grips, force))
     damping = _saturate_tendons(system, force, damping)
     qfrc, damping = _limit_joint_totals(system, qfrc, damping)
     return Actuation(
@@ -147,12 +159,36 @@ def actuate(
 def _affine(system: System, input_of: Callable[[Index], Array], length: Array, velocity: Array) -> Output:
     def drive(actuator: Index, output: Output) -> Output:
         command = _nearest_turn(system, actuator, input_of(actuator), length[actuator])
-        terms = system.actuator_gainprm[actuator] * command + system.actuator_biasprm[actuator]
+        terms = system.actuator_gainprm[actuator][:3] * command + system.actuator_biasprm[actuator][:3]
         force = terms[0] + terms[1] * length[actuator] + terms[2] * velocity[actuator]
         return with_row(output, actuator, Output(force=force, damping=-terms[2]))
 
     zeros = jnp.zeros_like(length)
-    return over(_enabled(system), drive, Output(force=zeros, damping=zeros))
+    affine = table(np.setdiff1d(_enabled(system), system.topology.muscles.columns.actuator))
+    return over(affine, drive, Output(force=zeros, damping=zeros))
+
+
+def _muscles(
+    system: System, input_of: Callable[[Index], Array], length: Array, velocity: Array, output: Output
+) -> Output:
+    def contract(muscle: Muscle, output: Output) -> Output:
+        actuator = muscle.actuator
+        extent, speed = length[actuator], velocity[actuator]
+
+        def or_affine(is_muscle: Index, own: tuple[Array, Array], terms: Array) -> tuple[Array, Array]:
+            """A value, and its slope in the velocity."""
+            return choose(is_muscle != 0, own, (terms[0] + terms[1] * extent + terms[2] * speed, terms[2]))
+
+        active = muscles.muscle_gain(system, actuator, extent, speed)
+        passive = muscles.muscle_bias(system, actuator, extent), jnp.zeros_like(extent)
+        gain, gain_slope = or_affine(muscle.has_gain, active, system.actuator_gainprm[actuator])
+        bias, bias_slope = or_affine(muscle.has_bias, passive, system.actuator_biasprm[actuator])
+        command = input_of(actuator)
+        own = Output(force=gain * command + bias, damping=-gain_slope * command - bias_slope)
+        return with_row(output, actuator, own)
+
+    tree = system.topology
+    return over(tree.muscles.select(tree.actuator_on[tree.muscles.columns.actuator] != 0), contract, output)
 
 
 def _limit_forces(system: System, output: Output) -> Output:
@@ -231,7 +267,8 @@ def over_damping_blocks(
 
     def reflect(drive: JointDrive, _: Array, moment: Array, carry: Array) -> Array:
         block = damping[drive.actuator] * outer(moment, moment)
-        if len(moment) == 3:  # where the mass matrix is diagonal, MuJoCo keeps only the diagonal of this too
+        # Where the mass matrix is diagonal, MuJoCo's implicitfast keeps only the diagonal of this too.
+        if len(moment) == 3 and system.opt.integrator == "implicitfast":
             is_diagonal = system.topology.dof_simplenum[drive.dofadr] > 0
             block = jnp.where(is_diagonal, jnp.diag(jnp.diag(block)), block)
         return visit(drive.dofadr, block, carry)

@@ -1,14 +1,19 @@
-"""MuJoCo's inertia-based fluid model: each body meets the drag of the box that has its mass and inertia."""
+"""MuJoCo's inertia-based fluid model: each body meets the drag of the box that has its mass and inertia.
+
+It leaves alone the bodies with a geom that asks for the model in `ellipsoids`.
+"""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pallas_sim.geometry.vectors import TINY, cross, dot, matvec, vecmat
 from pallas_sim.kernels import Index, empty, loop, over, with_row
 from pallas_sim.rigid.model.records import MovingBody
 from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.model.tables import table
 from pallas_sim.rigid.smooth.forces import body_forces
 from pallas_sim.rigid.smooth.inertia import link_motions
 from pallas_sim.rigid.smooth.kinematics import Poses, inertial_axes
@@ -31,6 +36,9 @@ def _coefficients(system: System, body: Index) -> tuple[Array, Array]:
     viscous = jnp.pi * jnp.stack([3 * mean] * 3 + [mean**3] * 3)
     turning = [a * (b**4 + c**4) / 64 for a, b, c in ((x, y, z), (y, z, x), (z, x, y))]
     bluff = jnp.stack([y * z / 2, z * x / 2, x * y / 2, *turning])
+    if len(immersed := system.topology.immersed_geoms):
+        is_box = table(~np.isin(np.arange(system.nbody), immersed.columns.body), mass.dtype)[body]
+        viscous, bluff = is_box * viscous, is_box * bluff
     assert system.opt.viscosity is not None and system.opt.density is not None
     return system.opt.viscosity * viscous, system.opt.density * bluff
 

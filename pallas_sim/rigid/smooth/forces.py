@@ -3,17 +3,21 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ds, lax
 
 from pallas_sim.geometry.quaternions import conjugate, quat_log, quat_mul
 from pallas_sim.geometry.vectors import cross, dot, unit
-from pallas_sim.kernels import Index, empty, indexed, loop, over, when, with_tangent
+from pallas_sim.kernels import Index, empty, indexed, loop, over, plain, when, with_tangent
 from pallas_sim.rigid.model.records import Joint, MovingBody
 from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.smooth import sparse_jacobian
 from pallas_sim.rigid.smooth.inertia import from_the_world, link_motions, sum_subtrees
 from pallas_sim.rigid.smooth.kinematics import Poses, quat_at
+from pallas_sim.rigid.smooth.motion import carried
 from pallas_sim.rigid.smooth.spatial import cross_motion, cross_wrench, inertia_times
+from pallas_sim.rigid.smooth.tendons import inertial_jacobian
 
 
 def gravity_of(system: System) -> Array:
@@ -38,7 +42,34 @@ def mass_times(system: System, poses: Poses, links: Array, qacc: Array) -> Array
         return wrenches.at[dof].set(inertia_times(links[dof], motions[dof + 1]))
 
     wrenches = loop(0, system.nv, resist, empty((system.nv, 6), qacc.dtype))
-    return joint_forces(system, poses, wrenches) + system.dof_armature * qacc
+    product = joint_forces(system, poses, wrenches) + system.dof_armature * qacc
+    if system.tendon_armature is None:
+        return product
+    return sparse_jacobian.add_coupled(
+        *inertial_jacobian(system, poses), system.tendon_armature, qacc, product
+    )
+
+
+def tendon_drift(system: System, poses: Poses, qvel: Array) -> Array:
+    """The tendons' acceleration while the joints keep their speeds."""
+    tree = system.topology
+    velocities = link_motions(tree, poses, qvel)
+
+    def of_body(moving: MovingBody, rates: tuple[Array, Array]) -> tuple[Array, Array]:
+        spin, velocity = carried(poses, velocities, moving.lastdof, poses.xpos[moving.body])
+        turn = quat_mul(jnp.pad(spin / 2, (1, 0)), poses.xquat[moving.body])
+        return rates[0].at[moving.body].set(velocity), rates[1].at[moving.body].set(turn)
+
+    def of_dof(dof: Index, rates: Array) -> Array:
+        return rates.at[dof].set(cross_motion(velocities[tree.dof_carrier[dof] + 1], poses.motion[dof]))
+
+    def speeds(xpos: Array, xquat: Array, motion: Array) -> Array:
+        moved = indexed(poses._replace(xpos=xpos, xquat=xquat, motion=motion))
+        return plain(sparse_jacobian.times(*inertial_jacobian(system, moved), qvel))
+
+    of_bodies = over(tree.moving_bodies, of_body, (jnp.zeros_like(poses.xpos), jnp.zeros_like(poses.xquat)))
+    rates = (*of_bodies, loop(0, tree.nv, of_dof, jnp.zeros_like(poses.motion)))
+    return jax.jvp(speeds, plain((poses.xpos, poses.xquat, poses.motion)), plain(rates))[1]
 
 
 class _NewtonEuler(NamedTuple):

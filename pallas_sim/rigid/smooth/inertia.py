@@ -18,8 +18,10 @@ from pallas_sim.kernels import Index, TreeSolve, empty, indexed, loop, loop_down
 from pallas_sim.rigid.model.records import Branch, MovingBody
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.topology import TILE, Topology
+from pallas_sim.rigid.smooth import sparse_jacobian
 from pallas_sim.rigid.smooth.kinematics import Poses, inertial_axes, local_kinematics
 from pallas_sim.rigid.smooth.spatial import body_inertia, inertia_times
+from pallas_sim.rigid.smooth.tendons import inertial_jacobian
 
 
 class Factor(NamedTuple):
@@ -80,7 +82,10 @@ def sparse_mass(system: System, poses: Poses, links: Array) -> Array:
         mass = loop(0, depth, couple, mass)
         return mass.at[dof, depth].set(dot(motion, momentum) + system.dof_armature[dof])
 
-    return loop(0, tree.nv, fill_row, jnp.zeros(tree.dof_path.shape, links.dtype))
+    mass = loop(0, tree.nv, fill_row, jnp.zeros(tree.dof_path.shape, links.dtype))
+    if system.tendon_armature is None:
+        return mass
+    return sparse_jacobian.add_coupling(*inertial_jacobian(system, poses), system.tendon_armature, mass)
 
 
 def factorize(tree: Topology, matrix: Array) -> Factor:
@@ -123,15 +128,26 @@ def _over_ancestors(tree: Topology, matrix: Array, x: Array, dof: Index) -> Arra
 
 def back_solve(tree: Topology, factor: Factor, b: Array) -> Array:
     """Solves L^T D L x = b. Entries of `b` past nv pass through."""
+    return sweep_down(tree, factor, sweep_up(tree, factor, b))
 
-    def upwards(dof: Index, x: Array) -> Array:  # the L^T solve, and the scaling by 1 / D
+
+def sweep_up(tree: Topology, factor: Factor, b: Array) -> Array:
+    """The L^T solve, and the scaling by 1 / D."""
+
+    def upwards(dof: Index, x: Array) -> Array:
         rest = x[dof] - _over_descendants(tree, factor.rows, x, dof)
         return x.at[dof].set(rest * factor.inverse_diagonal[dof])
 
-    def downwards(dof: Index, x: Array) -> Array:  # the L solve
+    return loop_down(tree.nv, upwards, b)
+
+
+def sweep_down(tree: Topology, factor: Factor, b: Array) -> Array:
+    """The L solve."""
+
+    def downwards(dof: Index, x: Array) -> Array:
         return x.at[dof].add(-_over_ancestors(tree, factor.rows, x, dof) * factor.inverse_diagonal[dof])
 
-    return loop(0, tree.nv, downwards, loop_down(tree.nv, upwards, b))
+    return loop(0, tree.nv, downwards, b)
 
 
 def warp_solve(tree: Topology) -> TreeSolve:

@@ -1,23 +1,44 @@
 """The constants that MuJoCo's `mj_setConst` derives: chiefly, how easily each part accelerates at qpos0.
 
-Articulated-body inertias pass up the tree and inverse inertias down it, so the cost is linear in nv.
+Articulated-body inertias pass up the tree and inverse inertias down it, so the cost is linear in nv. Tendon
+armature belongs to no body, so a model that has some solves with its mass matrix instead.
 """
 
+import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ds
+from jax import Array, ds, lax
 
 from pallas_sim.geometry.quaternions import conjugate, quat_mul, rotate
 from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import TINY, dot, unit
-from pallas_sim.kernels import Index, choose, empty, indexed, loop, loop_down, over, row, with_row
-from pallas_sim.rigid.model.records import BodyEquality, Joint, MovingBody
+from pallas_sim.kernels import (
+    Index,
+    choose,
+    empty,
+    indexed,
+    loop,
+    loop_down,
+    over,
+    over_numbered,
+    plain,
+    row,
+    with_row,
+)
+from pallas_sim.rigid.model.records import BodyEquality, Entry, Joint, MovingBody
 from pallas_sim.rigid.model.system import System, Weights
 from pallas_sim.rigid.model.tables import table
-from pallas_sim.rigid.smooth import sparse_jacobian
-from pallas_sim.rigid.smooth.inertia import link_inertias
+from pallas_sim.rigid.smooth.forces import mass_times
+from pallas_sim.rigid.smooth.inertia import (
+    Factor,
+    back_solve,
+    factorize,
+    link_inertias,
+    link_motions,
+    sparse_mass,
+)
 from pallas_sim.rigid.smooth.kinematics import Poses, local_kinematics
 from pallas_sim.rigid.smooth.tendons import measure_tendons
 
@@ -25,7 +46,7 @@ from pallas_sim.rigid.smooth.tendons import measure_tendons
 Matrix = list[Array]
 
 # The leaves that the weights depend on.
-SOURCES = (
+_SOURCES = (
     "qpos0",
     "body_pos",
     "body_quat",
@@ -39,8 +60,15 @@ SOURCES = (
     "site_pos",
     "site_quat",
     "wrap_prm",
+    "tendon_armature",
     "eq_data",
 )
+
+
+def sources_of(system: System) -> tuple[str, ...]:
+    """Geoms count only if tendons wrap around some, so that elsewhere their sizes may vary for free."""
+    tendons = system.topology.tendons
+    return _SOURCES + (("geom_pos", "geom_quat", "geom_size") if tendons and len(tendons.wraps) else ())
 
 
 class _Articulated(NamedTuple):
@@ -50,10 +78,77 @@ class _Articulated(NamedTuple):
     inverse: Array  # (nv,) 1 / d
 
 
+class _ByArticulation(NamedTuple):
+    system: System
+    poses: Poses
+    articulated: _Articulated
+
+    @classmethod
+    def of(cls, system: System, poses: Poses) -> "_ByArticulation":
+        return cls(system=system, poses=poses, articulated=_articulate(system, poses))
+
+    def of_dof(self, dof: Index, above: Matrix) -> tuple[Array, Array]:
+        """For a unit force on a DoF: its acceleration, and minus that of the link above it."""
+        reaction = self.articulated.reaction[dof]
+        recoil = _times(above, reaction)
+        return self.articulated.inverse[dof] + dot(reaction, recoil), recoil
+
+    def along(self, qfrc: Array) -> Array:
+        """qfrc^T M^-1 qfrc, as a sum of squares."""
+        tree = self.system.topology
+
+        def pass_up(dof: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            total, passed = carry
+            own = row(self.articulated, dof)
+            wrench = passed[dof + 1]
+            left = qfrc[dof] - dot(self.poses.motion[dof], wrench)
+            passed = passed.at[tree.dof_parentid[dof] + 1].add(wrench + own.reaction * left)
+            return total + own.inverse * left**2, passed
+
+        return loop_down(
+            tree.nv, pass_up, (jnp.zeros((), qfrc.dtype), jnp.zeros((tree.nv + 1, 6), qfrc.dtype))
+        )[0]
+
+
+class _ByFactor(NamedTuple):
+    """The same two methods, with one solve for each call."""
+
+    system: System
+    poses: Poses
+    links: Array
+    factor: Factor  # held fixed
+
+    @classmethod
+    def of(cls, system: System, poses: Poses) -> "_ByFactor":
+        links = link_inertias(system, poses)
+        mass = sparse_mass(*lax.stop_gradient((system, poses, links)))
+        return cls(system=system, poses=poses, links=links, factor=factorize(system.topology, mass))
+
+    def _solve(self, qfrc: Array) -> Array:
+        return lax.custom_linear_solve(
+            lambda qacc: plain(mass_times(self.system, self.poses, self.links, qacc)),
+            plain(qfrc),
+            solve=lambda _, b: plain(back_solve(self.system.topology, self.factor, b)),
+            symmetric=True,
+        )
+
+    def of_dof(self, dof: Index, above: Matrix) -> tuple[Array, Array]:
+        tree = self.system.topology
+        qacc = indexed(self._solve(indexed(jnp.zeros(tree.nv, self.links.dtype)).at[dof].set(1)))
+        return qacc[dof], -link_motions(tree, self.poses, qacc)[tree.dof_parentid[dof] + 1]
+
+    def along(self, qfrc: Array) -> Array:
+        return jnp.sum(qfrc * self._solve(qfrc))
+
+
+_Mobility = _ByArticulation | _ByFactor
+
+
 def inverse_weights(qpos0: Array, system: System) -> Weights:
     tree, dtype = system.topology, qpos0.dtype
     poses = local_kinematics(system, Twofold(qpos0))
-    responses, diagonal = _responses(system, poses, _articulate(system, poses))
+    mobility = (_ByArticulation if system.tendon_armature is None else _ByFactor).of(system, poses)
+    responses, diagonal = _responses(system, poses, mobility)
 
     def weigh_sliding(moving: MovingBody, weights: Array) -> Array:
         response = _matrix(responses, moving.lastdof + 1)
@@ -83,7 +178,7 @@ def inverse_weights(qpos0: Array, system: System) -> Weights:
         weights = weights._replace(turning=turning)
     if len(system.eq_data):
         weights = weights._replace(eq_data=_equality_data(system, poses).reshape(-1))
-    return _with_tendons(system, poses, qpos0, weights)
+    return _with_tendons(system, poses, qpos0, mobility, weights)
 
 
 def _equality_data(system: System, poses: Poses) -> Array:
@@ -104,30 +199,23 @@ def _equality_data(system: System, poses: Poses) -> Array:
     return over(system.topology.body_equalities, complete, system.eq_data)
 
 
-def _with_tendons(system: System, poses: Poses, qpos0: Array, weights: Weights) -> Weights:
-    """A tendon's weight is J M^-1 J^T. The articulated bodies give that as a sum of squares."""
-    tree, dtype = system.topology, qpos0.dtype
-    zeros = jnp.zeros(tree.nv, dtype)
-    tendons = measure_tendons(system, poses, qpos0, zeros)
+def _with_tendons(
+    system: System, poses: Poses, qpos0: Array, mobility: _Mobility, weights: Weights
+) -> Weights:
+    """A tendon's weight is J M^-1 J^T."""
+    tree = system.topology
+    tendons = measure_tendons(system, poses, qpos0, jnp.zeros(tree.nv, qpos0.dtype))
     if tendons is None or tree.tendons is None:
         return weights
     pattern = tree.tendons.pattern
-    articulated = _articulate(system, poses)
+
+    def spread(k: Index, entry: Entry, dense: Array) -> Array:
+        return dense.at[entry.row, entry.dof].set(tendons.jacobian[k])
+
+    dense = over_numbered(pattern.entries, spread, jnp.zeros((pattern.rows, tree.nv), qpos0.dtype))
 
     def weigh(tendon: Index, known: Array) -> Array:
-        pull = indexed(jnp.zeros_like(tendons.length)).at[tendon].set(1)
-        qfrc = sparse_jacobian.add_forces(pattern, tendons.jacobian, pull, zeros)
-
-        def pass_up(dof: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            total, passed = carry
-            own = row(articulated, dof)
-            wrench = passed[dof + 1]
-            left = qfrc[dof] - dot(poses.motion[dof], wrench)
-            passed = passed.at[tree.dof_parentid[dof] + 1].add(wrench + own.reaction * left)
-            return total + own.inverse * left**2, passed
-
-        total, _ = loop_down(tree.nv, pass_up, (jnp.zeros((), dtype), jnp.zeros((tree.nv + 1, 6), dtype)))
-        return known.at[tendon].set(total)
+        return known.at[tendon].set(mobility.along(indexed(dense[tendon])))
 
     of_tendons = loop(0, pattern.rows, weigh, jnp.zeros_like(tendons.length))
     return weights._replace(tendon=of_tendons, tendon_length=tendons.length)
@@ -138,10 +226,11 @@ def with_actuator_shares(system: System) -> System:
     if system.actuator_armature is None:
         return system
     changes = {}
-    for field in ("dof_armature", "dof_damping", "dof_dampingpoly", "tendon_damping", "tendon_dampingpoly"):
-        target, _, name = field.partition("_")
-        reflections = system.topology.reflections[target].columns
+    for target, name in itertools.product(("dof", "tendon"), ("armature", "damping", "dampingpoly")):
+        field, reflections = f"{target}_{name}", system.topology.reflections[target].columns
         own, share = getattr(system, field), getattr(system, f"actuator_{name}")
+        if own is None:
+            continue
         if name != "dampingpoly":
             own, share = own[..., None], share[..., None]
         added = jnp.multiply(*jnp.broadcast_arrays(system.actuator_gear[..., :1] ** 2, share))
@@ -191,16 +280,15 @@ def _articulate(system: System, poses: Poses) -> _Articulated:
     return loop_down(tree.nv, eliminate, (jnp.zeros((tree.nv + 1, 6, 6), dtype), room))[1]
 
 
-def _responses(system: System, poses: Poses, articulated: _Articulated) -> tuple[Array, Array]:
+def _responses(system: System, poses: Poses, mobility: _Mobility) -> tuple[Array, Array]:
     """The inverse inertia of the world and then of each link, and the diagonal of the inverse mass matrix."""
     tree, dtype = system.topology, poses.xpos.dtype
 
     def descend(dof: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         responses, diagonal = carry
-        reaction, motion = articulated.reaction[dof], poses.motion[dof]
+        motion = poses.motion[dof]
         above = _matrix(responses, tree.dof_parentid[dof] + 1)
-        recoil = _times(above, reaction)
-        own = articulated.inverse[dof] + dot(reaction, recoil)
+        own, recoil = mobility.of_dof(dof, above)
         for k, (entries, along, back) in enumerate(zip(above, motion, recoil)):
             responses = responses.at[dof + 1, k].set(
                 entries + along * (own * motion - recoil) - back * motion

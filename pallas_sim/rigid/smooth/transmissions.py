@@ -1,4 +1,6 @@
-"""How far each actuator is extended, and how its force reaches the DoFs: by a joint, a tendon or a site."""
+"""How far each actuator is extended, and how its force reaches the DoFs: by a joint, a tendon, a site or
+a slider-crank. Those that act through the contacts of a body are in `adhesion`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array, ds
 
 from pallas_sim.geometry.quaternions import conjugate, quat_log, quat_mul, rotate
-from pallas_sim.geometry.vectors import dot
+from pallas_sim.geometry.vectors import dot, ratio, root
 from pallas_sim.kernels import Index, empty, indexed, over, over_numbered, with_row
-from pallas_sim.rigid.model.records import JointDrive, SiteDrive, TendonDrive
+from pallas_sim.rigid.model.records import CrankDrive, JointDrive, SiteDrive, TendonDrive
 from pallas_sim.rigid.model.system import System
-from pallas_sim.rigid.smooth import sparse_jacobian
+from pallas_sim.rigid.smooth import adhesion, sparse_jacobian
 from pallas_sim.rigid.smooth.kinematics import Poses, quat_at, site_pose
 from pallas_sim.rigid.smooth.tendons import Tendons
 
@@ -77,8 +79,28 @@ def _site(system: System, poses: Poses, drive: SiteDrive) -> tuple[Array, Array]
     return jnp.where(drive.refsite < 0, 0, length), loads
 
 
+def _slider_crank(system: System, poses: Poses, drive: CrankDrive) -> tuple[Array, Array]:
+    """How far along the slider's z axis the rod from the crank ends, and the load on the crank."""
+    assert system.actuator_cranklength is not None
+    crank, slider = site_pose(system, poses, drive.crank).pos, site_pose(system, poses, drive.slider)
+    axis = rotate(slider.quat, jnp.array([0, 0, 1], crank.dtype))
+    along = dot(crank - slider.pos, axis)
+    across = crank - slider.pos - along * axis
+    reach = root(
+        system.actuator_cranklength[drive.actuator] ** 2 - dot(across, across)
+    )  # 0 if it falls short
+    gear = system.actuator_gear[drive.actuator, 0]
+    force = gear * (axis + ratio(across, reach))
+    return gear * (along - reach), jnp.stack([jnp.zeros_like(force), force, crank])
+
+
 def measure_actuators(
-    system: System, poses: Poses, tendons: Tendons | None, qpos: Array, qvel: Array
+    system: System,
+    poses: Poses,
+    tendons: Tendons | None,
+    grips: adhesion.Grips | None,
+    qpos: Array,
+    qvel: Array,
 ) -> Transmissions:
     tables = system.topology.drives
     gears = indexed(system.actuator_gear[:, 0])
@@ -97,13 +119,22 @@ def measure_actuators(
         loads = loads.at[2 * drive.row].set(on_site).at[2 * drive.row + 1].set(on_reference)
         return lengths.at[drive.actuator].set(length), loads
 
-    room = functools.partial(empty, (system.nu,), qpos.dtype)
+    def of_crank(drive: CrankDrive, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        length, load = _slider_crank(system, poses, drive)
+        return carry[0].at[drive.actuator].set(length), carry[1].at[2 * drive.row].set(load)
+
+    on_bodies = len(system.topology.body_drives) > 0  # these have no length
+    room = functools.partial(jnp.zeros if on_bodies else empty, (system.nu,), qpos.dtype)
     by_joints = Transmissions(length=room(), velocity=room(), moments=None)
     by_joints = over_joint_drives(system, qpos, of_joint, by_joints)
+    if on_bodies and grips is not None:
+        velocity = adhesion.actuator_speeds(system, poses, grips, qvel, by_joints.velocity)
+        by_joints = by_joints._replace(velocity=velocity)
     if tables is None:
         return by_joints
     length = over(tables.tendons, of_tendon, by_joints.length)
     length, loads = over(tables.sites, of_site, (length, empty((2 * tables.pattern.rows, 3, 3), qpos.dtype)))
+    length, loads = over(tables.cranks, of_crank, (length, loads))
     of_tendons = None if tendons is None else tendons.jacobian
     moments = sparse_jacobian.assemble(tables.pattern, poses, loads, gears, of_tendons)
     speeds = sparse_jacobian.times(tables.pattern, moments, qvel)

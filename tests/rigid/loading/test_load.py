@@ -48,20 +48,29 @@ def test_later_edits_of_the_model_do_not_reach_the_system(x64):
 
 
 def test_every_unsupported_feature_is_listed_in_one_message():
-    bodies = """<body><freejoint/><geom name="rock" size="0.1" adhesion="1"/><site name="end"/>
-        <geom name="belt" size="0.1" surfacevel="1 0 0 0 0 0" fluidshape="ellipsoid"/></body>"""
+    bodies = """<body><freejoint/><geom name="belt" size="0.1" surfacevel="1 0 0 0 0 0"/></body>
+        <site name="end" pos="3 0 0"/><site name="above" pos="1 1 0"/><site name="below" pos="2 -1 0"/>
+        <geom name="near" type="cylinder" size="0.1 1" pos="1 0 0"/>
+        <geom name="far" type="cylinder" size="0.1 1" pos="2 0 0"/>"""
     extra = """
-        <tendon><spatial name="loop"><site site="tip"/><geom geom="rock"/><site site="end"/></spatial>
-        </tendon>
-        <actuator><muscle name="biceps" joint="pivot" lengthrange="0 1"/>
+        <tendon><spatial name="loop"><site site="tip"/><geom geom="near" sidesite="above"/>
+            <geom geom="far" sidesite="below"/><site site="end"/></spatial></tendon>
+        <actuator><general name="odd" joint="pivot" gaintype="user"/>
             <motor name="late" joint="pivot" delay="0.01" nsample="4"/></actuator>"""
-    option = """<option integrator="implicit" viscosity="1" noslip_iterations="2">
+    option = """<option integrator="discrete" noslip_iterations="2">
         <flag sleep="enable" primalnoslip="enable"/></option>"""
     with pytest.raises(NotImplementedError) as caught:
-        rigid.load(model_of(FLOOR + ARM + bodies, TENDON.format('armature="1"') + extra, option))
+        rigid.load(model_of(FLOOR + ARM + bodies, extra, option))
     lines = str(caught.value).splitlines()
-    expected = {"implicit": "", "noslip": "", "sleep": "", "fluid": "belt", "adhesion": "rock"}
-    expected |= {"surface": "belt", "armature": "cable", "wrap": "loop", "muscle": "biceps", "delay": "late"}
+    expected = {
+        "discrete": "",
+        "noslip": "",
+        "sleep": "",
+        "surface": "belt",
+        "wrap": "loop",
+        "user": "odd",
+        "delay": "late",
+    }
     for feature, element in expected.items():
         assert any(feature in line and element in line for line in lines), feature
 

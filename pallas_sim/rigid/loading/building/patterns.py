@@ -1,6 +1,7 @@
 """The tables of tendons, of the actuators on tendons and sites, and of the sparse constraint rows."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -20,8 +21,9 @@ from pallas_sim.rigid.model.tables import (
     table,
 )
 
-TRN_JOINT, TRN_JOINTINPARENT, TRN_TENDON, TRN_SITE = 0, 1, 3, 4  # mjtTrn
+TRN_JOINT, TRN_JOINTINPARENT, TRN_SLIDERCRANK, TRN_TENDON, TRN_SITE, TRN_BODY = range(6)  # mjtTrn
 WRAP_JOINT, WRAP_PULLEY, WRAP_SITE = 1, 2, 3  # mjtWrap
+WRAP_GEOMS = 4, 5  # a sphere and a cylinder
 CONNECT, WELD, JOINT, TENDON = range(4)  # mjtEq
 OBJ_SITE = 6  # mjtObj
 
@@ -95,38 +97,60 @@ class _Builder:
             copies=numbered(records.Copy, self.copies),
             bodies=Records.of(records.BodyLoad, self.bodies),
             tendons=Records.of(records.TendonPull, self.tendons),
-            couplings=Records.of(records.Coupling, self._couplings(number) if is_damped else []),
+            couplings=Records.of(records.Coupling, self.couplings(entries) if is_damped else []),
         )
 
-    def _couplings(self, number: dict[Entry, int]) -> list[records.Coupling]:
+    def couplings(self, entries: list[Entry], *, across_branches: bool = False) -> Iterator[records.Coupling]:
+        """Each entry with those of its row at its DoF's ancestors, and with itself.
+
+        The damping of a row that spans branches stays explicit, as in MuJoCo: a part of it could add energy.
+        """
         model = self.model
         # Where the mass matrix is diagonal MuJoCo keeps only the diagonal, except on a free body.
-        is_diagonal = (model.dof_simplenum > 0) & (model.jnt_type[model.dof_jntid] != FREE)
-        # A row that spans branches is left explicit, as in MuJoCo: a part of its damping could add energy.
-        last = {entry.row: entry.dof for entry in number}
-        branched = {entry.row for entry in number if entry.dof not in self._chain(last[entry.row])}
-        couplings = []
-        for entry, k in number.items():
-            for level, dof in enumerate([] if entry.row in branched else self._chain(entry.dof)):
-                other = entry._replace(dof=dof)
-                if other in number and (other == entry or not is_diagonal[entry.dof]):
-                    couplings.append(
-                        records.Coupling(
-                            row=entry.row, entry1=k, entry2=number[other], dof=entry.dof, level=level
+        is_simple = (model.dof_simplenum > 0) & (model.jnt_type[model.dof_jntid] != FREE)
+        for row, numbered in itertools.groupby(enumerate(entries), lambda pair: pair[1].row):
+            number = {entry.dof: k for k, entry in numbered}
+            if not across_branches and not number.keys() <= set(self._chain(max(number))):
+                continue
+            for dof, k in number.items():
+                for level, other in enumerate(self._chain(dof)):
+                    if other in number:
+                        yield records.Coupling(
+                            row=row,
+                            entry1=k,
+                            entry2=number[other],
+                            dof=dof,
+                            level=level,
+                            is_off_simple=is_simple[dof] and other != dof,
                         )
-                    )
-        return couplings
 
 
-def tendon_tables(model: Source) -> TendonTables | None:
+def tendon_tables(model: Source, *, has_armature: bool) -> TendonTables | None:
     if not model.ntendon:
         return None
     builder = _Builder(model)
     joints: list[records.TendonJoint] = []
     stretches: list[records.Stretch] = []
+    wraps: list[records.Wrap] = []
+
+    def add_part(start: int, end: int, tendon: int, pulley: int) -> None:
+        """Between two sites of the path, which may have a geom between them."""
+        site1, site2 = model.wrap_objid[[start, end]]
+        load = len(stretches) + 2 * len(wraps)
+        part = records.Stretch(tendon=tendon, site1=site1, site2=site2, pulley=pulley, load=load)
+        bodies = [model.site_bodyid[site1], model.site_bodyid[site2]]
+        if end == start + 1:
+            stretches.append(part)
+        else:
+            geom = model.wrap_objid[start + 1]
+            wraps.append(records.Wrap(**part._asdict(), geom=geom, sidesite=model.wrap_sidesite[start + 1]))
+            bodies.insert(1, model.geom_bodyid[geom])
+        for k, (near, far) in enumerate(itertools.pairwise(bodies)):
+            builder.between((far, near), [load + k] * 2, is_internal=True)
+
     for start, count in zip(model.tendon_adr, model.tendon_num):
         tendon = builder.begin()
-        pulley = -1
+        pulley = last_site = -1
         for wrap in range(start, start + count):
             kind, target = model.wrap_type[wrap], model.wrap_objid[wrap]
             if kind == WRAP_JOINT:
@@ -135,34 +159,40 @@ def tendon_tables(model: Source) -> TendonTables | None:
                 )
                 builder.on_dof(model.jnt_dofadr[target], wrap)
             elif kind == WRAP_PULLEY:
-                pulley = wrap
-            elif wrap > start and model.wrap_type[wrap - 1] == WRAP_SITE:
-                before = model.wrap_objid[wrap - 1]
-                bodies = model.site_bodyid[target], model.site_bodyid[before]
-                builder.between(bodies, [len(stretches)] * 2, is_internal=True)
-                stretches.append(records.Stretch(tendon=tendon, site1=before, site2=target, pulley=pulley))
+                pulley, last_site = wrap, -1
+            elif kind == WRAP_SITE:
+                if last_site >= 0:
+                    add_part(last_site, wrap, tendon, pulley)
+                last_site = wrap
+    pattern = builder.pattern()
+    inertial = builder.couplings(list(pattern.entries), across_branches=True) if has_armature else []
     actuators = np.flatnonzero(model.actuator_trntype == TRN_TENDON)
     drives = records.TendonDrive(actuator=actuators, tendon=model.actuator_trnid[actuators, 0])
     return TendonTables(
-        pattern=builder.pattern(),
+        pattern=pattern,
         joints=Records.of(records.TendonJoint, joints),
         stretches=Records.of(records.Stretch, stretches),
+        wraps=Records.of(records.Wrap, wraps),
+        inertial=Records.of(records.Coupling, inertial),
         clamped=Records.from_columns(drives).select(model.tendon_actfrclimited[drives.tendon].astype(bool)),
     )
 
 
 def drive_tables(model: Source, tendons: TendonTables | None) -> DriveTables | None:
-    actuators = np.flatnonzero(np.isin(model.actuator_trntype, (TRN_TENDON, TRN_SITE)))
+    actuators = np.flatnonzero(np.isin(model.actuator_trntype, (TRN_TENDON, TRN_SITE, TRN_SLIDERCRANK)))
     if not len(actuators):
         return None
     builder = _Builder(model, tendons)
-    on_tendons, on_sites = [], []
+    on_tendons, on_sites, on_cranks = [], [], []
     for actuator in actuators.tolist():
         row = builder.begin()
         target, refsite = model.actuator_trnid[actuator]
         if model.actuator_trntype[actuator] == TRN_TENDON:
             builder.on_tendon(target, actuator)
             on_tendons.append(records.TendonDrive(actuator=actuator, tendon=target))
+        elif model.actuator_trntype[actuator] == TRN_SLIDERCRANK:
+            builder.between(model.site_bodyid[[target, refsite]].tolist(), [2 * row] * 2, is_internal=True)
+            on_cranks.append(records.CrankDrive(row=row, actuator=actuator, crank=target, slider=refsite))
         else:
             bodies = model.site_bodyid[target], model.site_bodyid[refsite] if refsite >= 0 else 0
             builder.between(bodies, (2 * row, 2 * row + 1), is_internal=True)
@@ -172,6 +202,7 @@ def drive_tables(model: Source, tendons: TendonTables | None) -> DriveTables | N
         actuators=table(actuators),
         tendons=Records.of(records.TendonDrive, on_tendons),
         sites=Records.of(records.SiteDrive, on_sites),
+        cranks=Records.of(records.CrankDrive, on_cranks),
     )
 
 

@@ -18,6 +18,7 @@ from pallas_sim.rigid.model.tables import (
     FREE,
     HFIELD,
     HINGE,
+    MUSCLE_LAW,
     SLIDE,
     JointDrives,
     geoms_of,
@@ -56,7 +57,7 @@ def build_topology(model: Source, optional_leaves: tuple[str, ...]) -> Topology:
     fields |= {name: table(getattr(model, name)) for name in _COPIED}
     for build in (_name_tables, _body_tables, _joint_tables, _dof_tables, _contact_tables, _actuator_tables):
         fields |= build(model)
-    tendons = patterns.tendon_tables(model)
+    tendons = patterns.tendon_tables(model, has_armature="tendon_armature" in optional_leaves)
     sparse_rows = patterns.sparse_row_tables(model, tendons)
     is_crowd = model.nv >= _ISLAND_DOFS and model.tree_dofnum.max() <= _ISLAND_SHARE * model.nv
     return Topology(
@@ -67,6 +68,7 @@ def build_topology(model: Source, optional_leaves: tuple[str, ...]) -> Topology:
         optional_leaves=optional_leaves,
         leaf_shapes=leaf_shapes(model, optional_leaves),
         body_equalities=patterns.body_equalities(model),
+        immersed_geoms=_immersed_geoms(model, in_fluid="geom_fluid" in optional_leaves),
         tendons=tendons,
         drives=patterns.drive_tables(model, tendons),
         sparse_rows=sparse_rows,
@@ -185,6 +187,15 @@ def _contact_tables(model: Source) -> Fields:
     }
 
 
+def _immersed_geoms(model: Source, *, in_fluid: bool) -> Records[records.Immersed]:
+    body = model.geom_bodyid
+    lastdof = last_dofs(model)[body]
+    is_free = model.jnt_type[model.dof_jntid[lastdof]] == FREE
+    is_loose = is_free & (model.tree_dofnum[model.dof_treeid[lastdof]] == 6) & (model.body_dofnum[body] == 6)
+    each = records.Immersed(geom=np.arange(model.ngeom), body=body, lastdof=lastdof, is_loose=is_loose)
+    return Records.from_columns(each).select((model.geom_fluidshape != 0) & (lastdof >= 0) & in_fluid)
+
+
 def _grid(model: Source, geom: int) -> records.HeightGrid:
     if model.geom_type[geom] != HFIELD:
         return records.HeightGrid(hfield=0, address=0, rows=2, columns=2)
@@ -217,6 +228,9 @@ def _actuator_tables(model: Source) -> Fields:
     servos = Records.from_columns(records.CircularServo(actuator=each, is_between_sites=is_between_sites))
     actuator, dof = np.nonzero(on_joint[:, None] & (joint[:, None] == model.dof_jntid[None]))
     on_tendon = np.flatnonzero(model.actuator_trntype == patterns.TRN_TENDON)
+    has_gain, has_bias = model.actuator_gaintype == MUSCLE_LAW, model.actuator_biastype == MUSCLE_LAW
+    muscles = Records.from_columns(records.Muscle(actuator=each, has_gain=has_gain, has_bias=has_bias))
+    on_bodies = Records.from_columns(records.BodyDrive(actuator=each, body=target))
     is_off = [0 <= group <= 30 and model.disableactuator >> group & 1 for group in model.actuator_group]
     return {
         "joint_drives": JointDrives(
@@ -224,6 +238,8 @@ def _actuator_tables(model: Source) -> Fields:
             ball=drives.select(joint_type == BALL),
             free=drives.select(joint_type == FREE),
         ),
+        "body_drives": on_bodies.select(model.actuator_trntype == patterns.TRN_BODY),
+        "muscles": muscles.select(has_gain | has_bias),
         "clamped_actuators": drives.select(on_joint & model.jnt_actfrclimited[joint].astype(bool)),
         "actuator_inparent": table(model.actuator_trntype == patterns.TRN_JOINTINPARENT),
         "actuator_ctrllimited": table(
