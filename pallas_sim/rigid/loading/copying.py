@@ -38,14 +38,13 @@ def system_of(model: mujoco.MjModel) -> System:
 def _optional_leaves(model: mujoco.MjModel, source: Source) -> tuple[str, ...]:
     """Those that the model has a use for. The others are None, which costs the step nothing."""
     in_fluid = model.opt.density or model.opt.viscosity
-    has_shares = any(np.any(getattr(model, name)) for name in _SHARES)
+    on_tendons = model.actuator_trntype == TRN_TENDON
     uses = {
         _FLUID: in_fluid,
-        _SHARES: has_shares,
+        _SHARES: any(np.any(getattr(model, name)) for name in _SHARES),
         ("geom_fluid",): in_fluid and source.geom_fluidshape.any(),
         ("geom_adhesion", "pair_adhesion"): model.geom_adhesion.any() or model.pair_adhesion.any(),
-        ("tendon_armature",): model.tendon_armature.any()
-        or (has_shares and TRN_TENDON in model.actuator_trntype),
+        ("tendon_armature",): model.tendon_armature.any() or model.actuator_armature[on_tendons].any(),
         ("actuator_lengthrange", "actuator_acc0"): source.has_muscles,
         ("actuator_cranklength",): TRN_SLIDERCRANK in model.actuator_trntype,
     }
