@@ -66,6 +66,14 @@ def classes_in(module: griffe.Module) -> Iterator[griffe.Class]:
             yield member
 
 
+def _inherit_entries(cls: griffe.Class) -> None:
+    """A field that a base class describes need not be described again."""
+    sections = [x for x in (cls.docstring.parsed if cls.docstring else []) if x.kind.value == "attributes"]
+    for base in cls.mro() if sections else []:
+        described = {entry.name for entry in sections[0].value}
+        sections[0].value += [entry for entry in entries(base, "attributes") if entry.name not in described]
+
+
 @functools.cache
 def source() -> griffe.Module:
     package = griffe.load(
@@ -78,6 +86,7 @@ def source() -> griffe.Module:
     for cls in classes_in(package):
         for name in [parameter.name for parameter in cls.parameters if parameter.name.startswith("_")]:
             del cls.parameters[name]  # an internal field is no argument for users
+        _inherit_entries(cls)
     return package
 
 

@@ -1,5 +1,6 @@
 """Granular matter: spheres in 3D and discs in 2D, with rotation, friction, cohesion and walls."""
 
+from pallas_sim.geometry.walls.schedules import Motion, Oscillation, Trajectory
 from pallas_sim.geometry.walls.shapes import Box, Cone, Cylinder, Mesh, Plane
 from pallas_sim.io.formats import read
 from pallas_sim.particles.fire import minimize
@@ -42,10 +43,13 @@ __all__ = [
     "Law",
     "LennardJones",
     "Mesh",
+    "Motion",
+    "Oscillation",
     "Plane",
     "Slabs",
     "State",
     "System",
+    "Trajectory",
     "bond",
     "box",
     "contacts",

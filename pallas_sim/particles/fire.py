@@ -58,7 +58,7 @@ def minimize(state: State, system: System, steps: int = 10_000, tolerance: Array
 
 def _stilled(system: System) -> System:
     return system.replace(
-        walls=[wall.replace(velocity=None, omega=None) for wall in system.walls],
+        walls=[wall._at_rest() for wall in system.walls],
         law=system.law._undamped() if isinstance(system.law, BuiltIn) else system.law,
         shear_rate=jax.tree.map(jnp.zeros_like, system.shear_rate),
         strain_rate=None,

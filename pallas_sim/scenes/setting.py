@@ -8,6 +8,7 @@ from pallas_sim.io.records import ParticleData
 from pallas_sim.particles.integrate import consistency
 from pallas_sim.particles.laws import HISTORIES
 from pallas_sim.scenes import fields as user_fields
+from pallas_sim.scenes import walls
 from pallas_sim.scenes.sections import REQUIRED, Section
 
 SYSTEM_KEYS = "dt box_anchor box_length periodic gravity search skin shear_rate strain_rate spare".split()  # noqa: SIM905
@@ -28,14 +29,18 @@ _WALLS = {
 }
 
 
-def _arguments(section: Section, kind: type, *more: str, without: tuple[str, ...] = ()) -> dict[str, Any]:
+def _arguments(
+    section: Section, kind: type, *more: str, without: tuple[str, ...] = (), dim: int = 3
+) -> dict[str, Any]:
     """The fields of a dataclass. The section may also have `more` keys."""
-    fields = [field for field in dataclasses.fields(kind) if field.name not in without]
+    fields = [field for field in dataclasses.fields(kind) if field.name not in (*without, "_low")]
     section.allow([*more, *(field.name for field in fields)])
 
     def value(field: dataclasses.Field) -> Any:
-        if field.name == "inside":
-            return section.flag("inside", True)
+        if field.name in ("inside", "active"):
+            return section.flag(field.name, field.default)
+        if field.name in walls.READERS:
+            return walls.READERS[field.name](section, dim)
         if field.name == "history":
             return section.choice("history", HISTORIES, "stretch")
         if field.name == "fields":  # only the system knows their names
@@ -57,11 +62,11 @@ def _kind(section: Section, kinds: dict[str, Any]) -> Any:
     return kinds[section.choice("kind", kinds)]
 
 
-def _wall(section: Section) -> Any:
+def _wall(section: Section, dim: int) -> Any:
     if (kind := _kind(section, _WALLS)) is particles.Mesh and "vertices" not in section:
-        motion = _arguments(section, kind, "kind", "file", "scale", without=("vertices", "faces"))
+        motion = _arguments(section, kind, "kind", "file", "scale", without=("vertices", "faces"), dim=dim)
         return particles.read_mesh(section.file(), section.positive("scale", 1), **motion)
-    return kind(**_arguments(section, kind, "kind"))
+    return kind(**_arguments(section, kind, "kind", dim=dim))
 
 
 def dimension(section: Section) -> int:
@@ -121,6 +126,6 @@ def system_of(scene: Section, data: ParticleData | None) -> particles.System:
                 system = _with(system, **{name: kind(**_arguments(section, kind, *more))})
     for section in scene.tables("walls"):
         with section.blamed():
-            wall = _wall(section).replace(fields=user_fields.given(section, system))
+            wall = _wall(section, len(system.periodic)).replace(fields=user_fields.given(section, system))
             system = _with(system, walls=[*system.walls, wall])
     return system

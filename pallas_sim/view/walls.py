@@ -32,7 +32,7 @@ def outline(bounds: np.ndarray, width: float) -> Part:
 
 def parts(wall: Any, name: str, bounds: np.ndarray, width: float, moved: Any) -> list[Part]:
     """`moved` is the wall's shift and turn in each frame, or None. `bounds` cut endless walls short."""
-    poses = STILL if moved is None or (wall.velocity is None and wall.omega is None) else _poses(wall, *moved)
+    poses = STILL if moved is None or not wall._moves else _poses(wall, *moved)
     if bounds.shape[1] == 2:
         return [Part(meshes.rods(in_3d(_segments(wall, bounds)), width), poses, _LINE, name, backdrop=True)]
     mesh = _surface(wall, bounds)

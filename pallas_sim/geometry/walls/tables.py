@@ -3,17 +3,22 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from pallas_sim.geometry import twofold
 from pallas_sim.geometry.distances import NEAREST, Nearest, from_face
+from pallas_sim.geometry.quaternions import rotation
 from pallas_sim.geometry.twofold import Twofold, exactly
-from pallas_sim.geometry.vectors import spin_shape
+from pallas_sim.geometry.vectors import dot, matvec, spin_cross, spin_shape
+from pallas_sim.geometry.walls.schedules import Schedule
 from pallas_sim.geometry.walls.shapes import Mesh, Wall
 from pallas_sim.kernels import builtin_kernel, row
 from pallas_sim.pytree import Struct, static
+
+_NEVER = 1e30  # a time
 
 
 class Estimate(NamedTuple):
@@ -63,6 +68,10 @@ class Faces(Struct):
     corners: Array  # (faces, d) int32
     wall: Array  # (faces,)
     wall_of_vertex: Array  # (vertices,)
+    active: Array | None = None  # (walls,) as in `Walls`
+
+    def is_on(self, k: Array) -> Array | bool:
+        return True if self.active is None else row(self.active, row(self.wall, k))
 
     def corners_of(self, k: Array) -> Twofold:
         return twofold.stack([row(self.vertices, j) for j in row(self.corners, k)])
@@ -80,15 +89,29 @@ class Pose(Struct):
 
     shift: Twofold  # (walls, d)
     turn: Twofold  # (walls, 4) quaternions
+    lag: Array | None = None  # (walls, travel_size) behind their schedules; None follows every rounding
+
+
+class Switches(NamedTuple):
+    allowed: Array  # (walls,) bool
+    on_at: Twofold  # (walls,)
+    off_at: Twofold
 
 
 class Walls(Struct):
+    """`motion.at_time` gives those of one instant."""
+
     parts: tuple[Parts, ...]
     faces: Faces | None
     pivot: Twofold  # (walls, d)
     velocity: Twofold | None  # (walls, d); None if no wall moves
     omega: Array | None
     material: Array | None  # (walls,); None if all are 0
+    surface_velocity: Array | None = None  # (walls, d); None if no surface slides
+    surface_omega: Array | None = None
+    motions: tuple[tuple[Schedule, ...], ...] = ()  # for each wall, if any has one
+    switches: Switches | None = None
+    active: Array | None = None  # (walls,) by those, at one instant
 
     def __len__(self) -> int:
         return len(self.pivot.high)
@@ -96,6 +119,32 @@ class Walls(Struct):
     @property
     def part_count(self) -> int:
         return sum(len(parts.wall) for parts in self.parts)
+
+    def is_on(self, wall: Array) -> Array | bool:
+        return True if self.active is None else row(self.active, wall)
+
+    def surface_motion(self, wall: Array, arm: Array, normal: Array) -> tuple[Array, Array]:
+        """The velocity and spin of a wall's surface, at `arm` from its pivot where it has this normal."""
+        velocity, omega = jnp.zeros_like(arm), jnp.zeros(spin_shape(len(arm)), arm.dtype)
+        if self.velocity is not None:
+            omega = row(self.omega, wall)
+            velocity = row(self.velocity.high, wall) + spin_cross(omega, arm)
+        if self.surface_velocity is not None:
+            circling = row(self.surface_omega, wall)
+            sliding = row(self.surface_velocity, wall) + spin_cross(circling, arm)
+            velocity, omega = velocity + sliding - dot(sliding, normal) * normal, omega + circling
+        return velocity, omega
+
+    def velocity_at(self, wall: Array, point: Twofold, normal: Array) -> Array:
+        """Of a wall's surface."""
+        return self.surface_motion(wall, (point - row(self.pivot, wall)).high, normal)[0]
+
+    def _with_surfaces_turned(self, turn: Array) -> "Walls":
+        if self.surface_velocity is None or self.surface_omega is None:
+            return self
+        matrix = jax.vmap(lambda quat: rotation(quat, self.pivot.high.shape[1]))(turn)
+        omega = self.surface_omega if self.surface_omega.ndim == 1 else matvec(matrix, self.surface_omega)
+        return self.replace(surface_velocity=matvec(matrix, self.surface_velocity), surface_omega=omega)
 
     def posed(self, pose: Pose) -> "Walls":
         """The walls in their places. All of their points and directions pass through one kernel."""
@@ -108,7 +157,7 @@ class Walls(Struct):
         vectors = twofold.concatenate([table.reshape(len(wall), -1) for table, wall in zip(tables, owners)])
         ends = np.cumsum([len(wall) for wall in owners])
         is_point = jnp.arange(ends[-1]) < ends[len(points) - 1]
-        vectors = _pose(vectors, jnp.concatenate(owners), is_point, self.pivot, pose)
+        vectors = _pose(vectors, jnp.concatenate(owners), is_point, self.pivot, pose.replace(lag=None))
         posed = [
             vectors[end - len(wall) : end].reshape(*table.high.shape)
             for table, wall, end in zip(tables, owners, ends)
@@ -116,7 +165,7 @@ class Walls(Struct):
 
         pivot, *points = posed[: len(points)]
         all_axes = posed[len(points) + 1 :]
-        return self.replace(
+        return self._with_surfaces_turned(pose.turn.high).replace(
             pivot=pivot,
             parts=tuple(
                 p.replace(point=point, axes=axes) for p, point, axes in zip(self.parts, points, all_axes)
@@ -140,30 +189,52 @@ def tabulated(walls: Sequence[Wall]) -> Walls | None:
         return None
     walls = [wall._completed() for wall in walls]
     pivot = twofold.stack([wall._pivot() for wall in walls])
-    velocity = omega = None
-    if any(wall.velocity is not None or wall.omega is not None for wall in walls):
-        still = exactly(jnp.zeros_like(pivot.high[0]))
-        velocity = twofold.stack([still if w.velocity is None else w._precise("velocity") for w in walls])
-        upright = jnp.zeros(spin_shape(len(still.high)), still.high.dtype)
-        omega = jnp.stack([upright if wall.omega is None else wall.omega for wall in walls])
+    still = jnp.zeros_like(pivot.high[0])
+    upright = jnp.zeros(spin_shape(len(still)), still.dtype)
     material = np.array([wall.material for wall in walls], np.int32)
+    moves, slides = any(wall._moves for wall in walls), _any_has(walls, "surface_velocity", "surface_omega")
     return Walls(
         parts=_parts(walls),
         faces=_faces(walls),
         pivot=pivot,
-        velocity=velocity,
-        omega=omega,
+        velocity=column(walls, "velocity", still) if moves else None,
+        omega=column(walls, "omega", upright).high if moves else None,
         material=jnp.array(material) if material.any() else None,
+        surface_velocity=column(walls, "surface_velocity", still).high if slides else None,
+        surface_omega=column(walls, "surface_omega", upright).high if slides else None,
+        motions=tuple(wall._motions for wall in walls) if _any_has(walls, "motion") else (),
+        switches=_switches(walls, still[0]) if _any_has(walls, "active", "on_at", "off_at") else None,
+    )
+
+
+def _any_has(walls: Sequence[Wall], *names: str) -> bool:
+    return any(getattr(wall, name) is not None for wall in walls for name in names)
+
+
+def column(walls: Sequence[Wall], name: str, default: Array) -> Twofold:
+    """One field of all walls."""
+    return twofold.stack(
+        [exactly(default) if getattr(x, name, None) is None else x._completed()._precise(name) for x in walls]
+    )
+
+
+def _switches(walls: Sequence[Wall], zero: Array) -> Switches:
+    return Switches(
+        allowed=jnp.stack(
+            [jnp.asarray(True if wall.active is None else wall.active, bool) for wall in walls]
+        ),
+        on_at=column(walls, "on_at", zero - _NEVER),
+        off_at=column(walls, "off_at", zero + _NEVER),
     )
 
 
 def clearance(walls: Walls, r: Twofold) -> Array:
-    """From a point to the nearest wall, by trying every surface; negative inside a solid."""
+    """From a point to the nearest wall that is on, by trying every surface; negative inside a solid."""
 
     def least_of(table: Parts | Faces, least: Array) -> Array:
         def attempt(k: Array, least: Array) -> Array:
             return lax.cond(
-                table.estimate(k, r).at_least < least,
+                (table.estimate(k, r).at_least < least) & walls.is_on(row(table.wall, k)),
                 lambda: jnp.minimum(least, table.nearest(k, r).distance.high),
                 lambda: least,
             )

@@ -237,10 +237,9 @@ def over_pairs(
 def _wall_as_grain(own: Grain, normal: Array, wall: Array, walls: Walls) -> Grain:
     """An infinitely heavy point that moves as the wall does where they touch."""
     zero, velocity, omega = jnp.zeros_like(own.rad), jnp.zeros_like(own.v), jnp.zeros_like(own.omega)
-    if walls.velocity is not None:
-        omega = row(walls.omega, wall)
+    if walls.velocity is not None or walls.surface_velocity is not None:
         arm = (own.position - row(walls.pivot, wall)).high - own.rad * normal
-        velocity = row(walls.velocity.high, wall) + spin_cross(omega, arm)
+        velocity, omega = walls.surface_motion(wall, arm, normal)
     return Grain(
         r=own.r, rad=zero, v=velocity, inverse_mass=zero, omega=omega, material=row(walls.material, wall)
     )
@@ -266,6 +265,8 @@ def _against_wall(
 
     feels = own.inverse_mass > 0 if own.fields is None else own.is_present
     touches = ((nearest.distance - own.reach).high < 0) & feels
+    if walls.active is not None:
+        touches &= walls.is_on(wall)
     return lax.cond(touches, touch, lambda: (tally.nothing(), jax.tree.map(jnp.zeros_like, history)))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from pallas_sim import checks
 from pallas_sim.checks import NOT_NEGATIVE, POSITIVE
 from pallas_sim.geometry.vectors import spin_shape
+from pallas_sim.geometry.walls import validation
 from pallas_sim.geometry.walls.shapes import Wall
 from pallas_sim.geometry.walls.tables import tabulated
 from pallas_sim.particles.forces.contacts import history_length
@@ -92,11 +93,7 @@ def _check_fields(system: System) -> None:
 
 
 def _check_wall_shapes(name: str, wall: Wall, dim: int, materials: int | None) -> None:
-    for field, value in wall._numbers().items():
-        if value is not None:
-            shape = wall._shapes(dim).get(field, ())
-            checks.require_shape(f"{name}.{field}", value, shape, f"the simulation is in {dim}D")
-    checks.require_count(f"{name}.material", wall.material, 0)
+    validation.check_shapes(name, wall, dim)
     if materials and wall.material >= materials:
         raise ValueError(
             f"{name}.material is {wall.material}, but the law has materials 0 to {materials - 1}"
@@ -117,7 +114,7 @@ def check_system_values(system: System) -> None:
             "strain_rate", system.strain_rate, lambda x: np.array(system.periodic) | (x == 0), rule
         )
     for k, wall in enumerate(system.walls):
-        wall._check_values(f"walls[{k}]")
+        validation.check_values(f"walls[{k}]", wall)
     for name, value in _parameters(system, "law", "thermostat", "bond", "conduction").items():
         checks.require(name, value, *_RANGES.get(name.partition(".")[2], NOT_NEGATIVE))
         if value.ndim == 2:

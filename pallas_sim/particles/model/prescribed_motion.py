@@ -9,8 +9,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_sim.geometry import twofold
-from pallas_sim.geometry.quaternions import UPRIGHT, turning
+from pallas_sim.geometry.quaternions import UPRIGHT
 from pallas_sim.geometry.twofold import Twofold
+from pallas_sim.geometry.walls import motion
 from pallas_sim.geometry.walls.shapes import Wall
 from pallas_sim.geometry.walls.tables import Pose, Walls, tabulated
 from pallas_sim.kernels import builtin_kernel
@@ -72,7 +73,7 @@ def started(walls: int, dim: int, dtype: DTypeLike, seed: Array | int) -> Clock:
         steps=jnp.uint32(0),
         seed=jnp.asarray(seed).astype(jnp.uint32),
         torn=jnp.zeros((), bool),
-    )
+    )._completed()
 
 
 def _in_precision(system: System, dtype: DTypeLike) -> System:
@@ -123,7 +124,9 @@ def present(start: Instant, clock: Clock) -> Instant:
         now = _with_box_strained(now, clock)
     if start.sizes and start.box.deforms:
         now = tiled(now, start.sizes)
-    return _with_walls_posed(now, clock) if start.walls_move else now
+    if start.walls_move:
+        return _with_walls_posed(now, clock)
+    return now.replace(walls=now.walls and motion.switched(now.walls, clock.reading("time")))
 
 
 def tiled(now: Instant, sizes: Sizes) -> Instant:
@@ -139,9 +142,11 @@ def instant_of(state: State, system: System) -> Instant:
 def _with_walls_posed(start: Instant, clock: Clock) -> Instant:
     if start.walls is None:
         return start
-    return start.replace(
-        walls=start.walls.posed(Pose(shift=clock.reading("shift"), turn=clock.reading("turn")))
-    )
+    return start.replace(walls=motion.at_time(start.walls, _pose(clock), clock.reading("time")))
+
+
+def _pose(clock: Clock) -> Pose:
+    return Pose(shift=clock.reading("shift"), turn=clock.reading("turn"), lag=clock.lag)
 
 
 def _strained_axis(anchor: Twofold, length: Twofold, strain: Twofold) -> tuple[Twofold, Twofold]:
@@ -164,11 +169,10 @@ def ticked(clock: Clock, start: Instant, dt: Array) -> Clock:
     """The clock `dt` later. `start` is a `prepared` system."""
     box, walls = start.box, start.walls
     readings = {"time": clock.reading("time").plus_small(dt)}
-    if walls and walls.velocity is not None and walls.omega is not None:
-        readings["shift"] = clock.reading("shift") + walls.velocity * dt
-        readings["turn"] = clock.reading("turn").plus_small(
-            jax.vmap(turning)(clock.moved.turn, walls.omega * dt)
-        )
+    if walls and start.walls_move:
+        pose = motion.advanced(walls, _pose(clock), clock.reading("time"), dt)
+        readings |= {"shift": pose.shift, "turn": pose.turn}
+        clock = clock.replace(lag=pose.lag)
     sides = box.length.high
     if box.strain_rate is not None:
         readings["strain"] = clock.reading("strain").plus_small(box.strain_rate * dt)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from pallas_sim import checks
 from pallas_sim.geometry.digits import Lows, Precise
 from pallas_sim.geometry.twofold import Twofold
+from pallas_sim.geometry.walls.schedules import travel_size
 from pallas_sim.geometry.walls.shapes import Wall
 from pallas_sim.health import Buffer, Monitored
 from pallas_sim.kernels import Members, Packed, unpack
@@ -193,6 +194,19 @@ class Clock(Struct):
     steps: Array  # () uint32
     seed: Array  # () uint32
     torn: Array  # () bool: a sheared box was stepped as an upright one
+    # These are always there, so that a state fits whatever later moves its walls or its box.
+    lag: Array = None  # type: ignore[assignment]  # (walls, travel_size) as in a `Pose`
+
+    def _completed(self) -> Self:
+        if not hasattr(shift := self.moved.shift, "dtype"):  # a tree of its form, such as `in_axes`
+            return self
+        *worlds, walls, dim = shift.shape
+        blanks = {"lag": ((walls, travel_size(dim)), shift.dtype)}
+        zeros = jnp.zeros_like if isinstance(shift, Array) else np.zeros_like
+        missing = {name: blank for name, blank in blanks.items() if getattr(self, name) is None}
+        return self.replace(
+            **{name: zeros(shift, kind, shape=(*worlds, *shape)) for name, (shape, kind) in missing.items()}
+        )
 
     def reading(self, name: str) -> Twofold:
         """A field of `moved`, with all of its digits."""

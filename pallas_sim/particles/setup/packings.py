@@ -198,7 +198,7 @@ def random_packing(
     if not len(rad):
         return np.zeros((0, dim))
     walls = [
-        wall.replace(fields=None) if isinstance(wall, Wall) else wall
+        wall._at_rest().replace(fields=None) if isinstance(wall, Wall) else wall
         for wall in ([walls] if isinstance(walls, Wall) else walls)
     ]
     system = make_system(0.15, anchor, length, Law(_spring), periodic, walls=walls)

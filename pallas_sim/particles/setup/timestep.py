@@ -112,6 +112,15 @@ def _on_host(state: State, system: System) -> tuple[_Grains, Any]:
 _mixed = jax.jit(lambda law: law._mixed())
 
 
+def _fastest_point(wall: Any, box: np.ndarray) -> float:
+    """The speed of a wall's surface within a box of these sides, at most."""
+    rates = [motion._fastest(len(box)) for motion in wall._motions]
+    linear = [wall.velocity, wall.surface_velocity, wall.max_speed, *(x[: len(box)] for x in rates)]
+    angular = [wall.omega, wall.surface_omega, *(x[len(box) :] for x in rates)]
+    speed, spin = (sum(np.linalg.norm(x) for x in given if x is not None) for given in (linear, angular))
+    return float(speed + spin * np.linalg.norm(box) / 2)
+
+
 def _impact_speed(grains: _Grains, system: Any) -> float:
     """The closing speed of two grains that each have all the energy that one could gain."""
     box = np.stack([system.box_anchor, system.box_anchor + system.box_length])
@@ -122,11 +131,7 @@ def _impact_speed(grains: _Grains, system: Any) -> float:
         spread[:, 0] -= system.shear_rate * (grains.r[:, 1] - box[:, 1].mean())
     speed = 2 * np.sqrt((spread**2).sum(1).max() + heat) + np.sqrt(2 * fall)
     rates = [np.abs(rate).max() for rate in (system.shear_rate, system.strain_rate) if rate is not None]
-    sweeps = [
-        np.linalg.norm(0 if wall.velocity is None else wall.velocity)
-        + np.linalg.norm(0 if wall.omega is None else wall.omega) * np.linalg.norm(system.box_length) / 2
-        for wall in system.walls
-    ]
+    sweeps = [_fastest_point(wall, np.asarray(system.box_length)) for wall in system.walls]
     return float(speed + max(sweeps, default=0) + 4 * sum(rates) * grains.rad.max())
 
 

@@ -127,6 +127,8 @@ def _within(
             rank = distance.high - jnp.where(over, rounding, 0)  # a face's own normal is the exact one
             entry = _Candidate(face=face, normal=normal, distance=distance.high, rank=rank)
             is_within = (distance - extent).high < 0
+            if faces.active is not None:  # or a face that is off would hide one that is on
+                is_within &= faces.is_on(face)
             return lax.cond(is_within, lambda: (with_row(table, count, entry), count + 1), lambda: found)
 
         return (
