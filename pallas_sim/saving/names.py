@@ -76,4 +76,10 @@ def find(name: str, fields: Collection[str] = ()) -> Any | None:
     found = [thing for thing in namesakes if own_name(thing) == name]
     if not fields:
         return next(iter(found), None)
-    return min(found, key=lambda kind: len(set(fields) ^ set(field_names(kind))), default=None)
+
+    def misfit(kind: Any) -> tuple[int, int]:
+        """A type may have gained many fields since, so those that it lacks count first."""
+        known = set(field_names(kind))
+        return len(set(fields) - known), len(known - set(fields))
+
+    return min(found, key=misfit, default=None)
