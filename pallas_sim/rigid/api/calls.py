@@ -97,7 +97,7 @@ def inverse(state: State, system: System, qacc: ArrayLike) -> Array:
     """
     state, system = checked(state, system)
     qacc = per_env("qacc", qacc, state.qpos.shape[:-1], (system.nv,), state.qpos.dtype)
-    return _inverse(state.replace(qacc_warmstart=qacc), system)
+    return inverted(state.replace(qacc_warmstart=qacc), system)
 
 
 def mass_matrix(state: State, system: System) -> Array:
@@ -184,7 +184,8 @@ def solved(state: State, system: System) -> Data:
 
 
 @jax.jit
-def _inverse(state: State, system: System) -> Array:
+def inverted(state: State, system: System) -> Array:
+    """`inverse` of the acceleration in `qacc_warmstart`, for arguments that are checked already."""
     return run(inverse_dynamics, state, weighed(system))
 
 

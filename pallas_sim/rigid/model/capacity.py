@@ -20,7 +20,7 @@ _USUAL_CONTACTS = {PLANE: 0, HFIELD: 0, SPHERE: 5, CAPSULE: 3, ELLIPSOID: 5, CYL
 MOST_ON_TERRAIN = 50  # contacts of one geom with a height field, as in MuJoCo
 
 
-def _most_contacts(kind: tuple[int, int]) -> int:
+def most_contacts(kind: tuple[int, int]) -> int:
     if kind == (BOX, BOX):
         return 8
     if kind[0] == HFIELD:
@@ -29,7 +29,7 @@ def _most_contacts(kind: tuple[int, int]) -> int:
 
 
 def default_capacity(tree: Topology) -> int:
-    possible = sum(len(pairs.table) * _most_contacts(pairs.shapes) for pairs in tree.pairs)
+    possible = sum(len(pairs.table) * most_contacts(pairs.shapes) for pairs in tree.pairs)
     geoms = np.unique(geoms_of(tree.all_pairs))
     moving = geoms[tree.geom_lastdof[geoms] >= 0]
     usual = max(32, sum(_USUAL_CONTACTS[shape] for shape in tree.geom_type[moving]))

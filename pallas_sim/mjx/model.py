@@ -1,0 +1,234 @@
+"""MJX's Model, and the System that it stands for."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_sim.mjx import binding, enums
+from pallas_sim.mjx.enums import BiasType, GainType, Impl, mujoco
+from pallas_sim.mjx.node import PyTreeNode, lacking
+from pallas_sim.mjx.structure import LEAVES, SIMULATED, STATIC, Choices, Structure
+from pallas_sim.pytree import static
+from pallas_sim.rigid.model.system import Options, System, Weights, declared_leaves
+from pallas_sim.rigid.smooth.invweight import with_actuator_shares
+
+if TYPE_CHECKING:
+    from mujoco import MjModel
+
+# Leaves whose feature is left out of the step if they are all zero in the MjModel.
+_SWITCHES = ("density", "viscosity", "wind", "tendon_armature", "geom_fluid")
+_SWITCHES += ("actuator_armature", "actuator_damping", "actuator_dampingpoly")
+
+
+class Option(PyTreeNode):
+    """MuJoCo's options, as `model.opt`. The real numbers are leaves, and the rest is static."""
+
+    timestep: Array
+    gravity: Array
+    wind: Array
+    magnetic: Array
+    density: Array
+    viscosity: Array
+    impratio: Array
+    tolerance: Array
+    ls_tolerance: Array
+    noslip_tolerance: Array
+    o_margin: Array
+    o_solref: Array
+    o_solimp: Array
+    o_friction: Array
+    iterations: int = static()
+    ls_iterations: int = static()
+    noslip_iterations: int = static()
+    disableactuator: int = static()
+    disableflags: enums.DisableBit = static()
+    enableflags: enums.EnableBit = static()
+    integrator: enums.IntegratorType = static()
+    solver: enums.SolverType = static()
+    cone: enums.ConeType = static()
+    jacobian: enums.JacobianType = static()
+    fricmix: enums.FricMix = static()
+    solmix: enums.SolMix = static()
+
+    @property
+    def _choices(self) -> Choices:
+        names = [field.name for field in Option.fields() if field.metadata]
+        return tuple((name, int(getattr(self, name))) for name in names)
+
+
+class Statistic(PyTreeNode):
+    """MuJoCo's statistics of a model, as `model.stat`."""
+
+    meaninertia: Array
+    meanmass: Array
+    meansize: Array
+    extent: Array
+    center: Array
+
+
+class _Leaves(PyTreeNode):
+    __annotations__ = dict.fromkeys(LEAVES, Array)
+
+
+class Model(_Leaves):
+    """A model from `put_model`. It has the fields of `mujoco.MjModel`, in the same shapes.
+
+    As in MJX, physical numbers are leaves, which can be batched and differentiated, and sizes and index
+    arrays are static. What MuJoCo's compiler has derived, such as `body_invweight0`, does not follow when
+    another field is replaced.
+
+    Attributes:
+        opt: the time step, gravity and the solver's settings.
+        stat: the statistics.
+    """
+
+    opt: Option
+    stat: Statistic
+    _structure: Structure = static()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in STATIC:
+            raise lacking(self, name)
+        return self._structure.field(name)
+
+    @property
+    def impl(self) -> Impl:
+        """Always `Impl.JAX`."""
+        return Impl.JAX
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed.
+
+        Args:
+            **changes: new values by field name. A static field takes a NumPy array, and compiles anew.
+
+        Returns:
+            The new model.
+
+        Raises:
+            NotImplementedError: the change asks for a feature that the MjModel was put without.
+        """
+        if fixed := {name: changes.pop(name) for name in changes.keys() & STATIC}:
+            changes["_structure"] = self._structure.with_fields(fixed)
+        changed = super().replace(**changes)
+        loaded = changed._structure.system(changed.opt._choices)
+        _refuse_switching_on(self, changed, loaded)
+        _refuse_switching_on(self.opt, changed.opt, loaded.opt)
+        return changed
+
+    def bind(self, obj: Any) -> binding.BoundModel:
+        """The fields of some elements, such as `model.bind(spec.body("hand")).mass`.
+
+        Args:
+            obj: an element of the `mujoco.MjSpec` that the model was compiled from, or a list of one kind.
+
+        Returns:
+            An object whose attributes are the model's rows for those elements.
+        """
+        return binding.BoundModel(self, obj)
+
+    def _headline(self) -> str:
+        return f"{self.nbody - 1} bodies, {self.nv} DoFs, {self.nu} actuators, {self.ngeom} geoms"
+
+
+def _refuse_switching_on(old: object, new: object, loaded: object) -> None:
+    for name in _SWITCHES:
+        value = getattr(new, name, None)
+        if value is None or value is getattr(old, name) or getattr(loaded, name, None) is not None:
+            continue
+        if isinstance(value, jax.core.Tracer) or np.any(value):
+            raise NotImplementedError(
+                f"{name} cannot be changed in this model, because it was zero in the MjModel and is left out "
+                "of the step; give it a value there, however small, and call put_model again"
+            )
+
+
+def check_impl(impl: Impl | str | None) -> None:
+    if impl:
+        Impl(impl)
+
+
+def put_model(
+    m: "MjModel",
+    device: Any = None,
+    impl: Impl | str | None = None,
+    graph_mode: Any = None,
+    keepalive_refs: Any = None,
+    batch_sizes: Any = None,
+) -> Model:
+    """Copies a MuJoCo model to the device. Its precision follows `jax_enable_x64`.
+
+    Args:
+        m: the `mujoco.MjModel`.
+        device: where the arrays go. By default, that is JAX's default device.
+        impl: "jax", "warp" or "cpp". They all run on this library's kernels.
+        graph_mode: has no effect; it is a setting of MJX's Warp engine.
+        keepalive_refs: has no effect; it is a setting of MJX's C engine.
+        batch_sizes: has no effect, since `vmap` can batch any leaf.
+
+    Returns:
+        The model.
+
+    Raises:
+        NotImplementedError: the model has features that are not simulated. The message lists them.
+    """
+    if not isinstance(m, mujoco.MjModel):
+        raise TypeError(f"put_model needs a mujoco.MjModel, not {type(m).__name__}")
+    check_impl(impl)
+    structure = Structure(m)
+    structure.system()  # refuses what is not simulated
+    leaves = {name: copied(getattr(m, name)) for name in LEAVES}
+    leaves["cam_mat0"] = leaves["cam_mat0"].reshape(-1, 3, 3)
+    model = Model(opt=_filled(Option, m.opt), stat=_filled(Statistic, m.stat), _structure=structure, **leaves)
+    return jax.device_put(model, device)
+
+
+def copied(value: Any) -> np.ndarray:
+    """A copy in JAX's default precision, which later edits of MuJoCo's array do not reach."""
+    array = np.asarray(value)
+    return np.array(array, jax.dtypes.canonicalize_dtype(float if array.dtype.kind == "f" else array.dtype))
+
+
+def _filled(kind: Any, original: object) -> Any:
+    converters = {field.name: field.type if field.metadata else copied for field in kind.fields()}
+    return kind(**{name: convert(getattr(original, name)) for name, convert in converters.items()})
+
+
+def system_of(m: Model) -> System:
+    """The System with the model's leaves. It lacks the derived constants: see `with_constants`."""
+    loaded = m._structure.system(m.opt._choices)
+    real = jnp.result_type(m.qpos0, float)
+    loaded = jax.tree.map(lambda x: x.astype(real) if x.dtype.kind == "f" else x, loaded)
+    options = {name: getattr(m.opt, name) for name in _present(loaded.opt, declared_leaves(Options))}
+    leaves = {name: getattr(m, name) for name in _present(loaded, SIMULATED)}
+    return loaded.replace(opt=loaded.opt.replace(**options), **leaves | _actuator_laws(m, loaded))
+
+
+def _present(loaded: object, names: Any) -> list[str]:
+    return [name for name in names if getattr(loaded, name) is not None]
+
+
+def _actuator_laws(m: Model, loaded: System) -> dict[str, Array]:
+    """A System has fewer columns than MuJoCo, and zeros for the terms that an actuator's type ignores."""
+    names = ("actuator_gainprm", "actuator_biasprm", "actuator_dynprm")
+    gain, bias, dynamics = (jnp.asarray(getattr(m, x))[..., : getattr(loaded, x).shape[-1]] for x in names)
+    is_fixed = (m.actuator_gaintype == GainType.FIXED)[:, None] & (np.arange(gain.shape[-1]) > 0)[None]
+    is_unbiased = (m.actuator_biastype == BiasType.NONE)[:, None]
+    return dict(zip(names, (jnp.where(is_fixed, 0, gain), jnp.where(is_unbiased, 0, bias), dynamics)))
+
+
+def with_constants(system: System, m: Model) -> System:
+    """In place of `weighed`, which would derive them anew from the other leaves."""
+    body = jnp.asarray(m.body_invweight0)
+    weights = Weights(
+        body=body[..., 0],
+        turning=body[..., 1],
+        dof=m.dof_invweight0,
+        tendon=m.tendon_invweight0,
+        tendon_length=m.tendon_length0,
+        eq_data=system.eq_data.reshape(*system.eq_data.shape[:-2], 12 * m.neq),
+    )
+    return with_actuator_shares(system).replace(_weights=jax.tree.map(jnp.asarray, weights))
