@@ -21,6 +21,7 @@ PACKAGES = [
     "pallas_sim.rigid",
     "pallas_sim.learning",
     "pallas_sim.casadi",
+    "pallas_sim.toolkit",
 ]
 # Users get these from a call, so their constructors are not public.
 MADE_BY_CALLS = {"Contact", "Data", "Episodes", "Function", "Interrupted", "Slabs", "State", "System"}

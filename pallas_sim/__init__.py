@@ -4,9 +4,11 @@ import importlib
 import typing
 
 from pallas_sim import casadi as casadi
+from pallas_sim import toolkit as toolkit
 from pallas_sim.casadi import from_casadi
 from pallas_sim.convert import to_numpy, to_torch
 from pallas_sim.dispatching import dispatch
+from pallas_sim.geometry.neighbors import neighbors
 from pallas_sim.health import SimulationError, check
 from pallas_sim.kernels import backend, cache_info, kernel, pack, pallas_call, unpack
 from pallas_sim.running import Interrupted, rollout
@@ -25,6 +27,7 @@ __all__ = [
     "from_casadi",
     "kernel",
     "load",
+    "neighbors",
     "pack",
     "pallas_call",
     "rollout",
@@ -46,4 +49,4 @@ def __getattr__(name: str) -> typing.Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "casadi", "learning", "particles", "rigid"]
+    return [*__all__, "casadi", "learning", "particles", "rigid", "toolkit"]

@@ -14,13 +14,22 @@ class SimulationError(RuntimeError):
 
 
 class Buffer(NamedTuple):
-    """A buffer of static size inside a state."""
+    """A buffer of static size inside a state, as `ps.check` and `ps.rollout` see it.
 
-    name: str  # what it holds, such as "neighbours per particle"
-    option: str  # the argument that sets its size
+    Attributes:
+        name: what it holds, for messages, such as "neighbours per particle".
+        option: the name of the argument that sets its size.
+        capacity: how many entries it has room for.
+        needed: the most room that any step so far needed: integers of any shape. Above `capacity`, entries
+            were dropped.
+        maker: the name of the function that takes `option`, for messages.
+    """
+
+    name: str
+    option: str
     capacity: int
-    needed: jax.Array  # the most room ever needed, of any shape; above capacity, entries were dropped
-    maker: str = "make_state"  # the function that takes the option
+    needed: jax.Array
+    maker: str = "make_state"
 
 
 class Monitored:
@@ -79,11 +88,13 @@ def overflows(state: Monitored) -> list[tuple[Buffer, int]]:
 
 def lacking_room(state: Any) -> list[dict[str, int]]:
     """For each monitored part of a pytree, the room to give each of its buffers that overflowed."""
-    # Once entries are dropped the physics is wrong, and so may be the count: grow by steps.
-    return [
-        {buffer.option: min(needed, 8 * buffer.capacity + 8) for buffer, needed in overflows(part)}
-        for part in monitored(state)
-    ]
+
+    def lacking(part: Monitored) -> dict[str, int]:
+        # Once entries are dropped the physics is wrong, and so may be the count: grow by steps.
+        wanted = [(buffer.option, min(needed, 8 * buffer.capacity + 8)) for buffer, needed in overflows(part)]
+        return dict(sorted(wanted))  # of two buffers with one option, the larger wish counts
+
+    return list(map(lacking, monitored(state)))
 
 
 def with_room(state: Any, rooms: list[dict[str, int]]) -> Any:

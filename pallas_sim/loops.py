@@ -39,6 +39,26 @@ def checkpointed_scan(f: Callable[[Any, Array], tuple[Any, Any]], carry: Any, le
     return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), rows, rest)
 
 
+def iterate(f: Callable[[Any], Any], state: Any, n: int | Array) -> Any:
+    """Applies `f` to a state `n` times, in a compiled loop. A gradient's memory grows as the root of `n`.
+
+    Args:
+        f: a function from a state to the next, of the same types.
+        state: any pytree.
+        n: how many times. Under `grad` it must not be traced.
+
+    Returns:
+        The last state.
+    """
+    if jnp.ndim(n) or not jnp.issubdtype(jnp.result_type(n), jnp.integer):
+        raise TypeError(f"n must be a whole number of steps, but is {n!r}")
+    if isinstance(n, jax.core.Tracer):
+        return lax.fori_loop(jnp.zeros_like(n), n, lambda _, state: f(state), state)
+    if n < 0:
+        raise ValueError(f"n is {n}, but a number of steps cannot be negative")
+    return checkpointed_scan(lambda state, _: (f(state), None), state, int(n))[0]
+
+
 def alike(tree: Any, *others: Any) -> Any:
     """Inside a `shard_map`, where a carry's type must not change: as if all leaves varied alike."""
     leaves, structure = kernels.flatten(tree)
@@ -46,7 +66,16 @@ def alike(tree: Any, *others: Any) -> Any:
 
 
 def when(condition: Array, change: Callable[..., Any], x: Any, *rest: Any) -> Any:
-    """`change(x, *rest)` if the condition holds, or else `x`. Unlike `cond`, it allows `grad` of `vmap`."""
+    """`change(x, *rest)` if the condition holds, or else `x`. Unlike `cond`, it allows `grad` of `vmap`.
+
+    Under `vmap` the work is skipped if no member of the batch needs it.
+
+    Args:
+        condition: one boolean.
+        change: a function that returns a new `x`, of the same types.
+        x: any pytree.
+        *rest: further arguments for `change`.
+    """
 
     def changed(x: Any, *rest: Any) -> Any:
         new = jax.checkpoint(change, prevent_cse=False)(x, *rest)
@@ -56,7 +85,14 @@ def when(condition: Array, change: Callable[..., Any], x: Any, *rest: Any) -> An
 
 
 def rarely(condition: Array, change: Callable[..., Any], x: Any, *rest: Any) -> Any:
-    """`when`, as a loop of no trip or one, because XLA copies whatever passes through a `cond`."""
+    """`when`, as a loop of no trip or one, because XLA copies whatever passes through a `cond`.
+
+    Args:
+        condition: one boolean.
+        change: a function that returns a new `x`, of the same types.
+        x: any pytree.
+        *rest: further arguments for `change`: every traced value that it reads.
+    """
 
     def looped(condition: Array, x: Any, *rest: Any) -> Any:
         def trip(carry: Any) -> Any:
@@ -74,7 +110,11 @@ def differentiated_as(
 ) -> Callable[..., Any]:
     """`f`, with the derivative of `twin`: the same function in a slower form that reverse mode can follow.
 
-    `keep` takes the value from `f` even then, which pays if the derivative does not need the twin's value.
+    Args:
+        twin: the function to differentiate.
+        f: the function to run otherwise.
+        keep: takes the value from `f` even under a derivative, which pays if that does not need the
+            twin's value.
     """
 
     def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:

@@ -9,13 +9,17 @@ from pallas_sim.summary import summary
 
 
 def static(**options: Any) -> Any:
-    """A field that is part of the tree's structure, so that changing it recompiles."""
+    """A field that is part of the tree's structure, so that changing it recompiles.
+
+    Args:
+        **options: those of `dataclasses.field`, such as `default`.
+    """
     return dataclasses.field(metadata={"static": True}, **options)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 class Struct:
-    """Subclasses become frozen, registered dataclasses."""
+    """A base class. Its subclasses become frozen dataclasses and pytrees, with `.replace(field=value)`."""
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, repr=False)(cls))

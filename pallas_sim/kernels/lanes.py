@@ -63,6 +63,12 @@ def ragged_loop(count: Any, bound: int, body: Callable[[jax.Array, Any], Any], i
 
     Plain XLA has no reverse mode for a loop of unknown length, so there `body` runs `bound` times and the
     extra results are dropped.
+
+    Args:
+        count: how many trips this item takes.
+        bound: the most that any item takes. It is static.
+        body: a function `body(k, carry)` that returns the next carry.
+        init: the first carry.
     """
     if backends.requested("auto") != "xla":
         return lax.fori_loop(np.int32(0), count, body, init)

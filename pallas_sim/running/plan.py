@@ -17,7 +17,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def repeats(step: F) -> F:
-    """Marks a `step(state, system, n)` whose n steps in one call equal n calls, also for a traced n."""
+    """Marks a `step(state, system, n)` whose n steps in one call equal n calls, also for a traced n.
+
+    `ps.rollout` then takes all the steps between two frames in one call.
+
+    Args:
+        step: the step function.
+
+    Returns:
+        The same function.
+    """
     step._repeats = step  # type: ignore[attr-defined]  # a wrapper that copies the mark is not the function it names
     return step
 

@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import html
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -75,7 +75,9 @@ def show(
     Args:
         state: a state, or the frames of a rollout. For grains, any dict or object with `r` and `rad` will
             do. For a robot, so will an array of `qpos`, (frames, nq).
-        system: the system, which holds the walls or the robot's shapes. Grains can be drawn without it.
+        system: the system, which holds the walls or the robot's shapes. Grains can be drawn without it. Of
+            your own solver's system, the fields `rad`, `walls`, `gravity`, `box_anchor`, `box_length` and
+            `periodic` are used if it has them.
         path: a file to write. It ends in .html for a page that works offline, .png for the last frame, or
             .gif for an animation.
         color: what colours the grains: "speed", "x", "y", "z", the name of a field, an array of shape (n,)
@@ -151,6 +153,10 @@ def _chooser(suffix: str | None) -> Any:
     return choose
 
 
+def _has_fields(system: Any) -> bool:
+    return dataclasses.is_dataclass(system) or hasattr(system, "_fields")
+
+
 def _scene(state: Any, system: Any, choose: Any, envs: Any, *coloring: Any) -> Scene:
     state = particles.join(state) if isinstance(state, particles.Slabs) else state
     if isinstance(system, rigid.System):
@@ -159,9 +165,9 @@ def _scene(state: Any, system: Any, choose: Any, envs: Any, *coloring: Any) -> S
         return robots.scene(state, system, envs, choose)
     if hasattr(state, "qpos"):
         raise TypeError("a robot's shapes are in its system; call ps.show(state, system)")
-    if not isinstance(system, particles.System | None):
+    if not (system is None or isinstance(system, Mapping) or _has_fields(system)):
         raise TypeError(f"system is a {type(system).__name__}; call ps.show(state, system, path)")
-    if grains.field(state, "r") is None or grains.field(state, "rad") is None:
+    if grains.field(state, "r") is None or grains.radii(state, system) is None:
         raise TypeError(
             f"expected a state, frames, or a dict with r and rad, but found a {type(state).__name__}"
         )

@@ -1,7 +1,7 @@
 """A granular state, or frames of one, as a Scene."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -49,16 +49,52 @@ def field(source: Any, name: str) -> Any:
     return source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
 
 
+class Setting(NamedTuple):
+    """What is drawn of a system. That of a user's own solver may lack any of it."""
+
+    box_anchor: np.ndarray
+    box_length: np.ndarray
+    periodic: np.ndarray
+    gravity: np.ndarray
+    walls: tuple[Any, ...]
+    is_straining: bool
+
+
+def _setting(system: Any, r: np.ndarray, rad: np.ndarray) -> Setting | None:
+    """Without a box of its own, a system gets one around the grains."""
+    if system is None:
+        return None
+
+    def along_axes(name: str, default: Any) -> np.ndarray:
+        given = field(system, name)
+        value = np.asarray(default) if given is None else on_host(given)
+        return np.broadcast_to(value, r.shape[2]) if value.ndim == 0 else value
+
+    low, high = _bounds(r, rad, None)
+    return Setting(
+        box_anchor=along_axes("box_anchor", low if field(system, "box_length") is None else 0.0),
+        box_length=along_axes("box_length", high - low),
+        periodic=along_axes("periodic", False),
+        gravity=along_axes("gravity", 0.0),
+        walls=tuple(to_numpy(field(system, "walls") or ())),
+        is_straining=field(system, "strain_rate") is not None,
+    )
+
+
+def radii(state: Any, system: Any) -> Any:
+    return field(system, "rad") if field(state, "rad") is None else field(state, "rad")
+
+
 def scene(frames: Frames, system: Any, color: Any, cmap: Any, limits: Any) -> Scene:
     r = frames.pick(field(frames.source, "r")).astype(np.float32)
     shown = np.asarray(np.isfinite(r).all(2))
     if (active := field(frames.source, "active")) is not None:
         shown &= frames.per_grain(active, "active") > 0
-    rad = np.where(shown, frames.per_grain(field(frames.source, "rad"), "rad"), 0)
+    rad = np.where(shown, frames.per_grain(radii(frames.source, system), "rad"), 0)
     label, values = _coloring(frames, color, r)
     shade, legend = colors.shades(np.broadcast_to(values, shown.shape), shown, label, limits)
 
-    system = to_numpy(system)
+    system = _setting(system, r, rad)
     bounds, axes = _bounds(r, rad, system), _axes(system, frames.dim)
     r = walls.in_3d(np.where(shown[..., None], r, bounds.mean(0).astype(np.float32))) @ axes.T
     parts = [p._replace(poses=axes @ p.poses) for p in _walls(frames, system, bounds) if len(p.mesh.faces)]
@@ -104,7 +140,7 @@ def _all(count: int, _: int) -> np.ndarray:
     return np.arange(count)
 
 
-def _bounds(r: np.ndarray, rad: np.ndarray, system: Any) -> np.ndarray:
+def _bounds(r: np.ndarray, rad: np.ndarray, system: Setting | None) -> np.ndarray:
     """The grains and the walls near them. Grains that fly far out of the box are let go."""
     shown, reach, unit = rad > 0, rad.max(initial=0), np.array([[0.0], [1.0]]).repeat(r.shape[2], 1)
     box = unit if system is None else system.box_anchor + unit * system.box_length
@@ -123,7 +159,7 @@ def _box_around(groups: list[np.ndarray], pad: Any) -> np.ndarray:
     return np.array([points.min(0) - pad, points.max(0) + pad], float)
 
 
-def _axes(system: Any, dim: int) -> np.ndarray:
+def _axes(system: Setting | None, dim: int) -> np.ndarray:
     """The rotation that makes z point up: against gravity, or along y in 2D."""
     if dim == 2:
         return np.array([[1, 0, 0], [0, 0, -1], [0, 1, 0]], np.float32)
@@ -131,15 +167,17 @@ def _axes(system: Any, dim: int) -> np.ndarray:
     return np.roll(np.eye(3, dtype=np.float32), 2 - up, axis=0)
 
 
-def _walls(frames: Frames, system: Any, bounds: np.ndarray) -> list[Part]:
+def _walls(frames: Frames, system: Setting | None, bounds: np.ndarray) -> list[Part]:
     if system is None:
         return []
     width, clock = 0.006 * np.ptp(bounds, axis=0).max(), field(frames.source, "clock")
     parts = []
     for k, wall in enumerate(system.walls):
-        moved = clock and [frames.pick(x)[:, k] for x in (clock.moved.shift, clock.moved.turn)]
+        moved = field(clock, "moved") and [
+            frames.pick(x)[:, k] for x in (clock.moved.shift, clock.moved.turn)
+        ]
         parts += walls.parts(wall, f"walls[{k}]: {type(wall).__name__}", bounds, width, moved)
-    if any(system.periodic) and system.strain_rate is None:
+    if any(system.periodic) and not system.is_straining:
         box = np.array([system.box_anchor, system.box_anchor + system.box_length])
         parts.append(walls.outline(np.where(system.periodic, box, bounds), width))
     return parts

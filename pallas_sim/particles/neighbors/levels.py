@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_sim.geometry.cells import Cells, Region, laid_out
 from pallas_sim.geometry.sweep import Consider
 from pallas_sim.kernels import builtin_kernel, row, sort_into_bins
-from pallas_sim.particles.neighbors.cells import Cells, Region, laid_out
 from pallas_sim.pytree import Struct, static
 
 T = TypeVar("T")

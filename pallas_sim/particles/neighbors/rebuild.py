@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.geometry import sweep
+from pallas_sim.geometry import cells, sweep
+from pallas_sim.geometry.cells import Region
 from pallas_sim.geometry.walls.tables import tabulated
 from pallas_sim.kernels import builtin_kernel, pack, ragged_loop, row, unpack, with_row
 from pallas_sim.particles.forces.contacts import history_length
@@ -18,8 +19,7 @@ from pallas_sim.particles.model.neighbor_list import Anchor, Frame, Large, Links
 from pallas_sim.particles.model.periodic_box import PeriodicBox
 from pallas_sim.particles.model.prescribed_motion import Instant
 from pallas_sim.particles.model.types import System
-from pallas_sim.particles.neighbors import cells, levels, validity
-from pallas_sim.particles.neighbors.cells import Region
+from pallas_sim.particles.neighbors import levels, validity
 from pallas_sim.particles.walls import meshes
 from pallas_sim.pytree import Struct, static
 

@@ -1,4 +1,4 @@
-"""Cell lists. Space folds onto a table of bounded size, so cells stay small however far grains spread.
+"""Cell lists. Space folds onto a table of bounded size, so cells stay small however far points spread.
 
 Cells are counted and folded in integers: where division is approximate, floor(47 / 47) can be 0.
 """
@@ -14,7 +14,7 @@ from pallas_sim.kernels import builtin_kernel, row, sort_into_bins
 from pallas_sim.pytree import Struct, static
 
 T = TypeVar("T")
-_CELLS_PER_GRAIN = 4
+_CELLS_PER_POINT = 4
 _MOST_CELLS = 2**29  # along an axis, either way, so that a difference of two fits int32
 
 
@@ -28,6 +28,11 @@ class Region(Struct):
     @property
     def period(self) -> Array:
         return jnp.where(np.array(self.periodic), self.length, 0)
+
+    def nearest(self, offset: Array) -> Array:
+        """The shortest of an offset's periodic images."""
+        sides = zip(offset, self.length, self.periodic)
+        return jnp.stack([x - side * jnp.round(x * (1 / side)) if wraps else x for x, side, wraps in sides])
 
 
 def _whole(x: Array) -> Array:
@@ -59,7 +64,7 @@ class Cells(Struct):
         return self.entry(self.folded(self.cell(r)))
 
     def visit(self, slot: Array, r: Array, reach: Array, consider: Consider, found: T) -> T:
-        """Considers the cells around `r`. Along x their grains are one run of slots, or two at a seam."""
+        """Considers the cells around `r`. Along x their points are one run of slots, or two at a seam."""
         span = jnp.minimum(self.shape, 3)  # a table under three cells wide must not be visited twice
         low = jnp.where(self.shape > 3, self.folded(self.cell(r)) - 1, 0)
         first, end, across = low[0], low[0] + span[0], self.shape[0]
@@ -97,7 +102,7 @@ def _fitted(wanted: Array, entries: int) -> Array:
 
 
 def laid_out(spread: Array, reach: Array, entries: int, region: Region) -> Cells:
-    """Cells no narrower than `reach`, for grains that are `spread` so far along each axis."""
+    """Cells no narrower than `reach`, for points that are `spread` so far along each axis."""
     periodic = np.array(region.periodic)
     occupied = spread + 2 * reach
     extent = jnp.where(periodic, region.length, occupied)
@@ -118,9 +123,12 @@ def _key(r: Array, cells: Cells) -> Array:
 _keys = builtin_kernel(_key, (0, None))
 
 
-def prepare(r: Array, reach: Array, region: Region) -> tuple[Array, Array, Cells]:
-    """The grains in the order of their cells, its inverse, and the table."""
-    entries = _CELLS_PER_GRAIN * len(r) + 64
-    cells = laid_out(jnp.ptp(r, 0), reach, entries, region)
-    order, rank, starts = sort_into_bins(_keys(r, cells), entries)
+def prepare(
+    r: Array, reach: Array, region: Region, spread: Array | None = None, present: Array | None = None
+) -> tuple[Array, Array, Cells]:
+    """The points in the order of their cells, with any that are not `present` last; its inverse; the table."""
+    entries = _CELLS_PER_POINT * len(r) + 64
+    cells = laid_out(jnp.ptp(r, 0) if spread is None else spread, reach, entries, region)
+    keys = _keys(r, cells)
+    order, rank, starts = sort_into_bins(keys if present is None else jnp.where(present, keys, -1), entries)
     return order, rank, cells.replace(starts=starts)

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_sim.particles.neighbors.cells import Cells
+from pallas_sim.geometry.cells import Cells
 
 
 def cells(width):
