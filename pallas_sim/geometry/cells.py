@@ -126,7 +126,7 @@ _keys = builtin_kernel(_key, (0, None))
 def prepare(
     r: Array, reach: Array, region: Region, spread: Array | None = None, present: Array | None = None
 ) -> tuple[Array, Array, Cells]:
-    """The points in the order of their cells, with any that are not `present` last; its inverse; the table."""
+    """The points in the order of their cells, with those not `present` last; its inverse; the table."""
     entries = _CELLS_PER_POINT * len(r) + 64
     cells = laid_out(jnp.ptp(r, 0) if spread is None else spread, reach, entries, region)
     keys = _keys(r, cells)

@@ -53,6 +53,14 @@ def without_dead_code(jaxpr: Jaxpr, used_outputs: Sequence[bool]) -> tuple[Jaxpr
     return ClosedJaxpr(pruned, [c for c, used in zip(consts, used_consts) if used]), list(used_inputs)
 
 
+def with_results(jaxpr: Jaxpr, variables: Sequence[Any]) -> Jaxpr:
+    """A closed jaxpr whose results are some of the variables of another."""
+    bare, consts = opened(jaxpr)
+    return ClosedJaxpr(
+        bare.replace(outvars=list(variables), debug_info=bare.debug_info.with_unknown_names()), consts
+    )
+
+
 def inner_jaxprs(equation: Equation) -> list[Jaxpr]:
     return list(core.jaxprs_in_params(equation.params))
 

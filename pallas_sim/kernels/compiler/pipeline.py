@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ from pallas_sim.kernels.compiler.scalar.uniformity import find_varying
 from pallas_sim.kernels.compiler.scalarise import is_supported, scalarise
 from pallas_sim.kernels.compiler.sums import accumulate_into
 from pallas_sim.kernels.compiler.vectorise import vectorise
+
+UNKNOWN_TRIPS = 16  # a guess for a loop whose length is known only at run time
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +93,7 @@ class Form(NamedTuple):
     outputs: Sequence[tuple[Sequence[int], str]]  # shape and dtype, for one item
     lanes: int
     widest: int  # the most elements that one item has in an argument or a result
+    cycles: int  # about how long one item takes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +131,9 @@ def compile_items(
     ]
     sums = [buffer for buffer in outputs if buffer.layout is None]
     for buffer in sums:
-        accumulate_into(graph, graph.outs[buffer.number], buffer)
+        dense = accumulate_into(graph, graph.outs[buffer.number], buffer)
+        if dense and "_vjp" not in name:  # the form of a derivative is not the user's to change
+            _warn_of_dense_scatter(name, dense[0])
     graph.outs = [var for var, how in results if how != SUMMED]
     sink_additions(graph)
     donated = [
@@ -153,6 +159,7 @@ def compile_items(
         [((2,) * x.is_compensated + var.shape, var.dtype.name) for x, (var, _) in zip(outputs, results)],
         lanes,
         max((x.size for x in program.buffers if x.layout and x.kind != "scratch"), default=0),
+        round(_cycles(program.root, lanes)),
     )
     operands += [dataclasses.replace(buffer, kind="input") for buffer in sums]
 
@@ -198,10 +205,33 @@ def instantiate(
     return kernel, [*inputs, *(jnp.zeros_like(types[k]) for k in sums)]
 
 
+def _warn_of_dense_scatter(name: str, node: graphs.Node) -> None:
+    warnings.warn(
+        f"each item of the kernel {name} adds all {node.outs[0].size:,} entries of a scatter to a sum, "
+        f"because of the '{node.name}' at {compat.source_line(node.source)}; that is slow. Return "
+        "zeros.at[j].add(v) as it is, and do other work on v before, or on the sum afterwards",
+        stacklevel=1,
+    )
+
+
+def _cycles(region: ir.Region, lanes: int) -> float:
+    """The lanes share an operation, but add their terms to a sum one by one."""
+
+    def of(op: ir.Op) -> float:
+        trips = (op.attr or UNKNOWN_TRIPS) if op.name == "loop" else 1
+        return (1 if op.name == "accumulate" else 1 / lanes) + trips * sum(
+            _cycles(x, lanes) for x in op.regions
+        )
+
+    return sum(map(of, region.ops))
+
+
 def _compensate(program: ir.Region, varying: set[ir.Value]) -> None:
     """Gives a second word to each sum with elements that every item adds to, where digits would be lost."""
     additions = (op for op in ir.walk(program) if op.name == "accumulate")
-    for buffer in {op.attr[0] for op in additions if op.args[0] not in varying}:
+    for buffer in {
+        op.attr[0] for op in additions if op.args[0] not in varying and op.attr[0].dtype.kind == "f"
+    }:
         buffer.is_compensated, buffer.size = True, 2 * buffer.size
 
 

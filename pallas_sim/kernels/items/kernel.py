@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import keystr
 
 from pallas_sim.kernels.base import compat, layouts
@@ -23,6 +24,7 @@ from pallas_sim.kernels.targets import backends
 def kernel(
     f: Callable[..., Any] | None = None,
     in_axes: Any = 0,
+    out_axes: Any = 0,
     *,
     backend: str = "auto",
     out_layout: Any = "batch_first",
@@ -36,6 +38,9 @@ def kernel(
         in_axes: For each positional argument, the axis that counts the items, or None if all items share
             the argument. `f` may index shared data, as in `state.r[j]`. An entry may also be a pytree of
             entries, and one entry may stand for all arguments. Keyword arguments are per item, on axis 0.
+        out_axes: For each result, the axis that will count the items, or "sum" to add it over them, as
+            `jax.vmap(f)(...).sum(0)` does. A sum of `zeros.at[j].add(v)` costs only the entries touched.
+            One entry may stand for all results, or for any part of them.
         backend: "auto", "cpu", "triton", "mosaic_gpu", "interpret" or "xla". Where `f` cannot be compiled,
             "auto" falls back to XLA with a warning, and the others raise.
         out_layout: The memory layout of the results, by a name that `pack` takes, or a pytree prefix of
@@ -46,24 +51,25 @@ def kernel(
 
     Returns:
         A function that takes the arguments for all items. Each array of its result has a leading axis
-        for the items, unless `out_layout` packs it.
+        for the items, unless `out_axes` or `out_layout` says otherwise.
     """
     if f is None:
         return functools.partial(
-            kernel, in_axes=in_axes, backend=backend, out_layout=out_layout, donate=donate
+            kernel, in_axes=in_axes, out_axes=out_axes, backend=backend, out_layout=out_layout, donate=donate
         )
-    return _Kernel(f, in_axes, backend, out_layout, donate, may_fall_back=True).as_function()
+    return _Kernel(f, in_axes, out_axes, backend, out_layout, donate, may_fall_back=True).as_function()
 
 
 def builtin_kernel(
     f: Callable[..., Any],
     in_axes: Any = 0,
+    out_axes: Any = 0,
     *,
     out_layout: Any = "batch_first",
     donate: int | Sequence[int] = (),
 ) -> Any:
     """`kernel` for the library's own steps, which raise where a user's kernel would fall back to XLA."""
-    return _Kernel(f, in_axes, "auto", out_layout, donate, may_fall_back=False).as_function()
+    return _Kernel(f, in_axes, out_axes, "auto", out_layout, donate, may_fall_back=False).as_function()
 
 
 def name_of(f: Any) -> str:
@@ -72,9 +78,26 @@ def name_of(f: Any) -> str:
     return re.sub(r"\W", "", getattr(f, "__name__", type(f).__name__), flags=re.ASCII).lstrip("_") or "kernel"
 
 
+def _checked_out_axes(out_axes: Any) -> tuple[Any, tuple[int | str, ...]]:
+    """Its structure and its entries."""
+    entries, structure = compat.flatten(out_axes, is_leaf=lambda entry: entry is None)
+    for entry in entries:
+        is_axis = isinstance(entry, int | np.integer) and not isinstance(entry, bool)
+        if not (is_axis or (isinstance(entry, str) and entry == "sum")):
+            raise ValueError(f'out_axes has the entry {entry!r}; give an axis number or "sum"')
+    return structure, tuple(entry if isinstance(entry, str) else int(entry) for entry in entries)
+
+
 class _Kernel:
     def __init__(
-        self, f: Any, in_axes: Any, backend: str, out_layout: Any, donate: Any, may_fall_back: bool
+        self,
+        f: Any,
+        in_axes: Any,
+        out_axes: Any,
+        backend: str,
+        out_layout: Any,
+        donate: Any,
+        may_fall_back: bool,
     ) -> None:
         if not callable(f):
             raise TypeError(
@@ -84,6 +107,7 @@ class _Kernel:
         for layout in jax.tree.leaves(out_layout) or [out_layout]:
             layouts.check_layout(layout)
         self.f, self.in_axes, self.backend, self.out_layout = f, in_axes, backend, out_layout
+        self.out_axes = _checked_out_axes(out_axes)
         self.donate = tuple(donate) if isinstance(donate, Iterable) else (donate,)
         if not all(map(arguments.is_size, self.donate)):
             raise ValueError(f"donate must hold positions of arguments, counted from 0, not {donate!r}")
@@ -155,18 +179,34 @@ class _Kernel:
         )
         names, prefix = compat.flatten(self.out_layout)
         packs = set(names) != {"batch_first"}
-        call = Call(tree, given.static(), prefix, tuple(names), given.count if packs else 0)
+        call = Call(
+            tree,
+            given.static(),
+            prefix,
+            tuple(names),
+            given.count if packs else 0,
+            self.out_axes,
+            tuple(x is None for x in given.layouts),
+        )
         item = item_of(self.f, call, given.item_types(), options)
-        (template, out_layouts, captured), item.notes = item.notes, None
+        (template, out_layouts, axes, bases, captured), item.notes = item.notes, None
         inputs = (None,) * len(captured) + tuple(given.layouts)
         donations = (False,) * len(captured) + tuple(donated[owner] for owner in given.owners)
         signature = Signature(given.count, inputs, tuple(out_layouts), donations)
         arrays = [*captured, *map(jnp.asarray, given.arrays)]
+        results = self._run(item, signature, options, arrays)
+        for result, argument in bases:
+            results[result] = results[result] + given.count * arrays[argument]
+        return template.unflatten([jnp.moveaxis(x, 0, axis) if axis else x for x, axis in zip(results, axes)])
+
+    def _run(
+        self, item: Item, signature: Signature, options: backends.Options, arrays: list[Any]
+    ) -> list[Any]:
         if options.backend != "xla" and item.effect:
             backends.refuse_or_warn(Unsupported(*item.effect), options, options.backend)
         elif options.backend != "xla" or (self._hides_float64(item) and not item.effect):
-            return template.unflatten(primitive.call(item, signature, options, arrays))
-        return template.unflatten(primitive.with_vmap(*arrays, item=item, signature=signature))
+            return primitive.call(item, signature, options, arrays)
+        return primitive.with_vmap(*arrays, item=item, signature=signature)
 
     def _hides_float64(self, item: Item) -> bool:
         """A built-in kernel that is float64 only inside. Inlined, JAX would transpose it with x64 off."""

@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from pallas_sim.kernels.base import compat, layouts, sharding
 from pallas_sim.kernels.compiler.pipeline import SUMMED, Signature
 from pallas_sim.kernels.compiler.rewrites import REWRITES
+from pallas_sim.kernels.items import scatters
 from pallas_sim.kernels.items.cooperative.split import is_splittable, run_split
 from pallas_sim.kernels.items.item import Item
 from pallas_sim.kernels.items.launches import Launch
@@ -58,10 +59,9 @@ def with_vmap(*args: Any, item: Item, signature: Signature, options: Options | N
     """The definition of a kernel's result."""
     plain = [layouts.restore(x, signature.count, how) if how else x for x, how in zip(args, signature.inputs)]
     in_axes = tuple(0 if layout else None for layout in signature.inputs)
-    results = jax.vmap(item, in_axes, axis_size=signature.count)(*plain)
-    return [
-        x.sum(0) if how == SUMMED else layouts.store(x, how) for x, how in zip(results, signature.outputs)
-    ]
+    sums = [k for k, how in enumerate(signature.outputs) if how == SUMMED]
+    results = scatters.mapped(item.jaxpr, plain, in_axes, signature.count, sums)
+    return [x if how == SUMMED else layouts.store(x, how) for x, how in zip(results, signature.outputs)]
 
 
 REWRITES[kernel_p.name] = with_vmap  # a kernel called for one item of another
@@ -114,7 +114,7 @@ def _on_platform(platform: str, *args: Any, item: Item, signature: Signature, op
     if found is None:
         return with_vmap(*args, item=item, signature=signature)
     results = (
-        x.sum(-1) if outside else _total(x.reshape(-1, *aval.shape)) if how == SUMMED else x
+        x.sum(-1, dtype=x.dtype) if outside else _total(x.reshape(-1, *aval.shape)) if how == SUMMED else x
         for x, aval, outside, how in zip(found, pruned.out_avals, small, outputs)
     )
     return [

@@ -54,6 +54,27 @@ class _Digits:
             rest = rest - digit.astype(value.dtype)
 
 
+@dataclasses.dataclass
+class _Whole:
+    """A sum of integers is exact as it is."""
+
+    total: Memory
+
+    def add(self, index: Any, offset: int, value: Array) -> None:
+        self.total.combine("add", index + np.int32(offset), value, value != 0)
+
+
+def _with_atomic_integers(kernel: FlatKernel) -> FlatKernel:
+    """The kernel with only its float sums left to see to."""
+    floats = [k for k in kernel.sums if kernel.outputs[k].dtype.kind == "f"]
+
+    def body(dialect: Dialect, program_id: Any, ins: Any, outs: Sequence[Memory], scratch: Any) -> None:
+        sinks: Any = [_Whole(x) if k in kernel.sums and k not in floats else x for k, x in enumerate(outs)]
+        kernel.body(dialect, program_id, ins, sinks, scratch)
+
+    return dataclasses.replace(kernel, body=body, sums=floats)
+
+
 def _redirected(
     launch: Launch,
     kernel: FlatKernel,
@@ -105,6 +126,7 @@ def _power_of_two(exponent: Array, dtype: Any) -> Array:
 
 
 def launch_with_exact_sums(launch: Launch, kernel: FlatKernel, inputs: Sequence[Any]) -> list[Array]:
+    kernel = _with_atomic_integers(kernel)
     if not kernel.sums:
         return launch(kernel, inputs)
     _, surveys = _redirected(launch, kernel, inputs, [[]], "fi", lambda _, counters: _Survey(*counters))

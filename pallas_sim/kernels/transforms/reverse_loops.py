@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.extend.core import Literal
 
 from pallas_sim.kernels.base import compat
+from pallas_sim.kernels.base.interpreting import interpret
 from pallas_sim.kernels.lanes import lowest_in_block
 
 _TAPE = 32  # carries; a loop of T trips is recomputed for about T^2 / 64
@@ -35,16 +36,7 @@ def _contains(equation: compat.Equation, *names: str) -> bool:
 
 
 def _evaluate(jaxpr: compat.Jaxpr, *args: Any) -> list[Array]:
-    bare, consts = compat.opened(jaxpr)
-    env = dict(zip([*bare.constvars, *bare.invars], [*consts, *args], strict=True))
-
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, Literal) else env[var]
-
-    for equation in bare.eqns:
-        with compat.at_source(equation.source_info):
-            env.update(zip(equation.outvars, _apply(equation, [read(var) for var in equation.invars])))
-    return [jnp.asarray(read(var)) for var in bare.outvars]
+    return list(map(jnp.asarray, interpret(jaxpr, args, _apply)))
 
 
 def _apply(equation: compat.Equation, args: list[Any]) -> Sequence[Any]:

@@ -12,6 +12,7 @@ import jax
 from jax.extend.core import Literal
 
 from pallas_sim.kernels.base import compat
+from pallas_sim.kernels.base.interpreting import flattened, inlining, run
 from pallas_sim.kernels.compiler.hoist import is_heavy
 from pallas_sim.kernels.compiler.pipeline import Signature
 from pallas_sim.kernels.items.item import Item
@@ -51,7 +52,7 @@ def with_shared_work_outside(
 
 def _split(item: Item, shared: Sequence[int], moving: Sequence[int]) -> tuple[Any, compat.Jaxpr | None]:
     """A function of the shared inputs, and the item's jaxpr with that function's results as last inputs."""
-    bare, consts = compat.opened(jax.make_jaxpr(lambda *args: _inlined(item.jaxpr, args))(*item.in_avals))
+    bare, consts = compat.opened(flattened(item.jaxpr))
     common, changing = {*bare.constvars, *(bare.invars[k] for k in shared)}, {bare.invars[k] for k in moving}
     before, taken = [], []
     for equation in bare.eqns:
@@ -71,28 +72,10 @@ def _split(item: Item, shared: Sequence[int], moving: Sequence[int]) -> tuple[An
 
     def outside(*values: Any) -> list[Any]:
         given = dict(zip([*bare.constvars, *(bare.invars[k] for k in shared)], [*consts, *values]))
-        return _run(before, given, outs)
+        return run(before, given, outs, inlining)
 
     def inside(*values: Any) -> list[Any]:
         given = dict(zip([*bare.constvars, *bare.invars, *outs], [*consts, *values]))
-        return _run([x for x in bare.eqns if not any(x is y for y in taken)], given, bare.outvars)
+        return run([x for x in bare.eqns if not any(x is y for y in taken)], given, bare.outvars, inlining)
 
     return outside, jax.make_jaxpr(inside)(*item.in_avals, *(var.aval for var in outs)) if outs else None
-
-
-def _inlined(jaxpr: compat.Jaxpr, args: Sequence[Any]) -> list[Any]:
-    bare, consts = compat.opened(jaxpr)
-    return _run(bare.eqns, dict(zip([*bare.constvars, *bare.invars], [*consts, *args])), bare.outvars)
-
-
-def _run(equations: Sequence[compat.Equation], env: dict[Any, Any], outs: Sequence[Any]) -> list[Any]:
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, Literal) else env[var]
-
-    for equation in equations:
-        primitive, params, args = equation.primitive, dict(equation.params), list(map(read, equation.invars))
-        with compat.at_source(equation.source_info):
-            is_call = primitive.name in ("jit", "remat2")
-            results = _inlined(params["jaxpr"], args) if is_call else compat.rebind(primitive, params, args)
-        env.update(zip(equation.outvars, results))
-    return list(map(read, outs))

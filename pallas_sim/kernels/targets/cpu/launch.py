@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import importlib.resources
+import math
 import os
 import threading
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ import numpy as np
 
 from pallas_sim.kernels.base import stages
 from pallas_sim.kernels.base.allowance import thread_count
-from pallas_sim.kernels.base.flat import Dialect, FlatKernel
+from pallas_sim.kernels.base.flat import MAX_ELEMENTS, Dialect, FlatKernel
 from pallas_sim.kernels.base.memory_limit import bytes_of, require_memory
 from pallas_sim.kernels.base.products import rounded_mul
 from pallas_sim.kernels.base.sharding import SUMMED
@@ -23,7 +24,7 @@ from pallas_sim.kernels.cache.store import Absent
 from pallas_sim.kernels.compiler import refs
 from pallas_sim.kernels.compiler.element_loops import one_element_at_a_time
 from pallas_sim.kernels.compiler.graph import Graph
-from pallas_sim.kernels.compiler.pipeline import Form, Signature
+from pallas_sim.kernels.compiler.pipeline import UNKNOWN_TRIPS, Form, Signature
 from pallas_sim.kernels.compiler.scalar import ir
 from pallas_sim.kernels.compiler.scalar.operations import FUNCTIONS
 from pallas_sim.kernels.targets.cpu import machine
@@ -31,7 +32,7 @@ from pallas_sim.kernels.targets.cpu.module import HANDLER, module_text, plan
 from pallas_sim.kernels.targets.cpu.translate import is_lane_form
 
 _WORK_PER_THREAD = 40_000  # instructions: less is done sooner than another thread wakes up
-_UNKNOWN_TRIPS = 16
+_MOST_RUNS, _SHORTEST_RUN = 64, 2**14  # parts, and items in each
 _USUAL_PARTS = 8
 _PARTIAL_SUM_BYTES = 2**28  # beyond the usual parts, no more are made than fit in this
 _DIALECT = Dialect(
@@ -65,13 +66,17 @@ def choose_lanes(program: ir.Region, varying: set[ir.Value], width: float = 1) -
 def parts_of_sums(form: Form, signature: Signature) -> int:
     """How many partial sums a kernel makes. One thread adds to each, in the items' order.
 
-    Up to the usual number, it does not depend on the threads, and so neither does the rounding.
+    It does not depend on the threads, and so neither do the rounding and the memory.
     """
-    sums = [output for output, how in zip(form.outputs, signature.outputs) if how == SUMMED]
-    size = bytes_of([jax.ShapeDtypeStruct(*output) for output in sums])
-    programs = signature.count // form.lanes
-    usual = min(os.cpu_count() or 1, _USUAL_PARTS)
-    return max(usual, min(thread_count(), programs, _PARTIAL_SUM_BYTES // max(size, 1)))
+    sums = [jax.ShapeDtypeStruct(*x) for x, how in zip(form.outputs, signature.outputs) if how == SUMMED]
+    elements = max(1, sum(x.size for x in sums))
+    # p parts share the work, but each is cleared and added: work / p + p * elements is least at the root.
+    worthwhile = math.isqrt(signature.count * form.cycles // elements)
+    affordable = max(_USUAL_PARTS, _PARTIAL_SUM_BYTES // max(1, bytes_of(sums)))
+    for_speed = min(os.cpu_count() or 1, worthwhile, affordable)
+    # Many terms in few entries lose fewer digits in short runs.
+    for_accuracy = min(_MOST_RUNS, signature.count // max(_SHORTEST_RUN, _MOST_RUNS * elements))
+    return max(1, min(max(for_speed, for_accuracy), MAX_ELEMENTS // elements))
 
 
 def launch(kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:
@@ -109,7 +114,7 @@ def _work(graph: Graph) -> int:
     """A rough count of the instructions that one program executes."""
     total = 0
     for node in graph.nodes:
-        trips = (node.params["trips"] or _UNKNOWN_TRIPS) if node.name == "loop" else 1
+        trips = (node.params["trips"] or UNKNOWN_TRIPS) if node.name == "loop" else 1
         slow = node.name in FUNCTIONS or (node.name in ("read", "write") and node.ins[1].shape)
         total += (16 if slow else 1) + trips * sum(map(_work, node.bodies))
     return total

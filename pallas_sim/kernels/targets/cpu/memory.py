@@ -196,9 +196,10 @@ def store_records(
 
 def add_records(f: Function, ref: Pointer, index: Operand, terms: dict[int, Operand]) -> None:
     """Adds `terms[offset]` at `index + offset`, lane after lane, because lanes may share an index."""
+    addition = "fadd" if ref.dtype.kind == "f" else "add"
 
     def add(own: Operand, offset: int, term: Operand) -> None:
-        total = f.binary("fadd", load(f, ref, own, offset, term.type.lanes, None), term)
+        total = f.binary(addition, load(f, ref, own, offset, term.type.lanes, None), term)
         store(f, ref, own, offset, total, None, False)
 
     lanes = index.type.lanes
