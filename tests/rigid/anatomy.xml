@@ -1,5 +1,5 @@
 <mujoco model="anatomy">
-  <!-- Muscles on tendons that wrap, a slider-crank, tendon armature, wings in a fluid, and adhesion. -->
+  <!-- Muscles on tendons that wrap, a slider-crank, tendon armature, wings in a fluid, adhesion and a moving floor. -->
   <option timestep="0.002" density="40" viscosity="0.05" wind="0.5 -0.3 0.1"/>
   <default>
     <geom contype="0" conaffinity="0"/>
@@ -7,7 +7,7 @@
     <default class="solid"><geom contype="1" conaffinity="0" margin="0.002" gap="0.02"/></default>
   </default>
   <worldbody>
-    <geom name="floor" type="plane" size="0 0 1" conaffinity="1" euler="3 -2 0"/>
+    <geom name="floor" type="plane" size="0 0 1" conaffinity="1" euler="3 -2 0" surfacevel="0.1 0 0.3 0 0 0.05"/>
     <site name="shoulder" pos="-0.1 0.01 1.05"/>
     <site name="back" pos="-0.12 -0.02 0.97"/>
     <site name="above" pos="0.01 0 1.1"/>
@@ -57,10 +57,17 @@
       <geom name="pad" class="solid" type="capsule" size="0.04 0.06" zaxis="1 0 0.1"/>
       <body name="toe" pos="0.15 0 0">
         <joint name="toe" axis="0 1 0"/>
-        <geom name="toe" class="solid" size="0.04" adhesion="3"/>
+        <site name="toe"/>
+        <geom name="toe" class="solid" size="0.04" adhesion="3" condim="4" surfacevel="0 0 0 1 2 3"/>
       </body>
     </body>
+    <body name="magnet" pos="0 -1 -0.005">
+      <joint type="slide" axis="0 0 1" stiffness="150" springref="0.05"/>
+      <joint type="slide" axis="1 0 0"/>
+      <geom name="magnet" size="0.04"/>
+    </body>
   </worldbody>
+  <contact><pair geom1="floor" geom2="magnet" gap="0.03" adhesion="3"/></contact>
   <tendon>
     <spatial name="deltoid" damping="0.5">
       <site site="shoulder"/><geom geom="head" sidesite="above"/><site site="deltoid"/>
@@ -92,6 +99,6 @@
   </actuator>
   <sensor>
     <force site="radius"/><torque site="deltoid"/><tendonvel tendon="biceps"/>
-    <actuatorvel actuator="suction"/><actuatorvel actuator="piston"/><e_kinetic/>
+    <actuatorvel actuator="suction"/><actuatorvel actuator="piston"/><e_kinetic/><force site="toe"/>
   </sensor>
 </mujoco>

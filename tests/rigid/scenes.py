@@ -1,6 +1,7 @@
 """Models for the tests: stacks of boxes, and seeded random trees that use every supported feature."""
 
 import pathlib
+import warnings
 
 import mujoco
 import numpy as np
@@ -132,3 +133,13 @@ def scattered_boxes(count, option=""):
         for k in range(count)
     ]
     return model_of(FLOOR + "".join(bodies), option=option)
+
+
+def anatomy(change=lambda spec: None, **option):
+    spec = mujoco.MjSpec.from_file(str(WORKSHOP.with_name("anatomy.xml")))
+    change(spec)
+    for name, value in option.items():
+        setattr(spec.option, name, value)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*spanning multiple kinematic branches")
+        return spec.compile()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, ds, lax
 
-from pallas_sim.geometry.vectors import cross, matvec, ratio
+from pallas_sim.geometry.vectors import cross, dot, matvec, ratio
 from pallas_sim.kernels import Index, empty, loop, row, with_row
 from pallas_sim.rigid.collision import ContactBuffer, Touch, contact_frame
 from pallas_sim.rigid.constraints.costs import Cone, Pyramid
@@ -21,7 +21,7 @@ from pallas_sim.rigid.constraints.impedance import (
 from pallas_sim.rigid.constraints.rows import ContactRows
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.topology import TILE, Topology
-from pallas_sim.rigid.smooth.kinematics import Poses
+from pallas_sim.rigid.smooth.kinematics import Poses, geom_frame
 
 
 class Contact(NamedTuple):
@@ -35,6 +35,7 @@ class Contact(NamedTuple):
     soft: Softness
     law: Pyramid | Cone
     pull: Array | None  # of sticky geoms. It acts as a passive force, and the rows push back by as much more.
+    conveying: Array | None  # (axes,) how fast the geoms' surfaces move on each other while the geoms rest
 
     def directions(self) -> tuple[Array, Array]:
         """The scaled axes for sliding (3, 3) and those for turning (axes - 3, 3)."""
@@ -42,6 +43,8 @@ class Contact(NamedTuple):
 
     def reference(self, velocity: Array) -> Array:
         """The rows' aref, from the velocity along the axes."""
+        if self.conveying is not None:
+            velocity += self.scale * self.conveying
         return self.soft.reference(self.law.spread(velocity))
 
 
@@ -51,7 +54,7 @@ def along_axes(directions: tuple[Array, Array], angular: Array, linear: Array) -
     return jnp.concatenate([along, matvec(turning, angular)]) if len(turning) else along
 
 
-def contact_terms(system: System, number: Index, touch: Touch) -> Contact:
+def contact_terms(system: System, poses: Poses, number: Index, touch: Touch) -> Contact:
     """For the pair of this number in `Topology.all_pairs`."""
     tree = system.topology
     pair = tree.all_pairs[number]
@@ -81,16 +84,35 @@ def contact_terms(system: System, number: Index, touch: Touch) -> Contact:
     if pull is not None:
         soft = soft._replace(push=soft.push + _shift(law, surface, pull))
     exists = jnp.arange(1, tree.condim, dtype=jnp.int32) < surface.condim
+    frame = contact_frame(touch)
     return Contact(
         pos=touch.pos,
-        frame=contact_frame(touch),
+        frame=frame,
         scale=jnp.concatenate([jnp.ones(1, lengths.dtype), jnp.where(exists, lengths, 0)]),
         geoms=geoms,
         lastdofs=(last1, last2),
         soft=soft,
         law=law,
         pull=pull,
+        conveying=_conveying(system, poses, geoms, touch.pos, frame),
     )
+
+
+def _conveying(
+    system: System, poses: Poses, geoms: tuple[Index, Index], pos: Array, frame: Array
+) -> Array | None:
+    """A moving surface drives sliding and twisting, but it neither pushes nor rolls."""
+    if system.geom_surfacevel is None:
+        return None
+
+    def of_geom(geom: Index, own: Array) -> Array:
+        center, axes = geom_frame(system, poses, geom)
+        spin = matvec(axes, own[3:])
+        sliding = matvec(frame[1:], matvec(axes, own[:3]) + cross(spin, pos - center))
+        return jnp.pad(jnp.append(sliding, dot(frame[0], spin)), (1, 2))
+
+    first, second = (of_geom(geom, system.geom_surfacevel[geom]) for geom in geoms)
+    return (second - first)[: system.topology.condim]
 
 
 def _shift(law: Pyramid | Cone, surface: Surface, pull: Array) -> Array:
@@ -127,6 +149,7 @@ def _cone_softness(system: System, surface: Surface, explicit: Index, soft: Soft
 class Columns(NamedTuple):
     """The DoFs over which Jacobians are laid out: all of them, or those of one island."""
 
+    poses: Poses
     motion: Array  # (n, 6)
     origin: Array  # (n, 3)
     qvel: Array  # (n,)
@@ -138,7 +161,9 @@ class Columns(NamedTuple):
         def subtree(dof: Index) -> tuple[Index, Index]:
             return dof, tree.dof_end[dof]
 
-        return Columns(motion=poses.motion, origin=poses.origin, qvel=qvel, subtree=subtree, tiles=None)
+        return Columns(
+            poses=poses, motion=poses.motion, origin=poses.origin, qvel=qvel, subtree=subtree, tiles=None
+        )
 
 
 def jacobian_column(
@@ -186,7 +211,7 @@ def with_contact(
     system: System, found: ContactBuffer, columns: Columns, k: Index, slot: Index, rows: ContactRows
 ) -> ContactRows:
     """The rows with contact k in this slot."""
-    contact = contact_terms(system, found.pair[k], row(found.touch, k))
+    contact = contact_terms(system, columns.poses, found.pair[k], row(found.touch, k))
     filled = _fill_jacobian(system, columns, contact, slot, rows)
     return rows.replace(
         aref=rows.aref.at[slot].set(contact.reference(filled.velocity)),

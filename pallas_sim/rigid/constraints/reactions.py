@@ -129,7 +129,7 @@ class Reactions(NamedTuple):
             touch = row(found.touch, k)
             if self.differentiable:
                 touch = with_tangent(touch, touch_again(system, poses, found, k))
-            contact = contact_terms(system, found.pair[k], touch)
+            contact = contact_terms(system, poses, found.pair[k], touch)
             residual = self._residual("contacts", k, lambda: computed(contact))
             load = contact.law.collect(contact.law.force(residual)) * contact.scale
             if contact.pull is not None:

@@ -43,6 +43,7 @@ def _optional_leaves(model: mujoco.MjModel, source: Source) -> tuple[str, ...]:
         _FLUID: in_fluid,
         _SHARES: any(np.any(getattr(model, name)) for name in _SHARES),
         ("geom_fluid",): in_fluid and source.geom_fluidshape.any(),
+        ("geom_surfacevel",): model.geom_surfacevel.any(),
         ("geom_adhesion", "pair_adhesion"): model.geom_adhesion.any() or model.pair_adhesion.any(),
         ("tendon_armature",): model.tendon_armature.any() or model.actuator_armature[on_tendons].any(),
         ("actuator_lengthrange", "actuator_acc0"): source.has_muscles,

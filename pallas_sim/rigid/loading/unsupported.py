@@ -120,4 +120,3 @@ def _contacts(model: mujoco.MjModel, source: Source) -> Iterator[Finding]:
     pairs = joined(geom_pairs(source))
     geoms = np.unique(geoms_of(pairs))
     yield "collisions with sdf geoms", Obj.mjOBJ_GEOM, geoms[model.geom_type[geoms] > MESH]
-    yield "surface velocity on geoms", Obj.mjOBJ_GEOM, geoms[model.geom_surfacevel[geoms].any(axis=1)]

@@ -161,6 +161,8 @@ class System(Struct):
         geom_fluid: (ngeom, 6) a factor on the ellipsoid fluid model's forces, and then its coefficients of
             blunt, slender and angular drag and of Kutta and Magnus lift. It counts for the geoms with
             `fluidshape="ellipsoid"`, and is None without any. Their added mass follows from `geom_size`.
+        geom_surfacevel: (ngeom, 6) how the surface moves while the geom rests, as a belt's does: in m/s and
+            then in rad/s, in the geom's frame. None if it was zero when the model was loaded.
         geom_adhesion: (ngeom,) the force in N with which each contact can pull. This and `pair_adhesion` are
             None if both were zero when the model was loaded.
         hfield_size: (nhfield, 4) the half-widths in x and y, the height and the depth of the base, in m.
@@ -267,6 +269,7 @@ class System(Struct):
     geom_solref: Annotated[Array, ("ngeom", 2)]
     geom_solimp: Annotated[Array, ("ngeom", 5)]
     geom_fluid: Annotated[Array | None, ("ngeom", 6)] = _absent()
+    geom_surfacevel: Annotated[Array | None, ("ngeom", 6)] = _absent()
     geom_adhesion: Annotated[Array | None, ("ngeom",)] = _absent()
 
     hfield_size: Annotated[Array, ("nhfield", 4)]

@@ -11,6 +11,7 @@ _OPTIONAL = {
     ("actuator_armature", "actuator_damping", "actuator_dampingpoly"): "these; give an actuator some",
     ("tendon_armature",): "it; give a tendon some armature",
     ("geom_fluid",): 'it; give a geom fluidshape="ellipsoid" and the <option> a density or a viscosity',
+    ("geom_surfacevel",): "it; give a geom a surfacevel",
     ("geom_adhesion", "pair_adhesion"): "adhesion; give a geom or a pair some",
     ("actuator_lengthrange", "actuator_acc0"): "muscles; give it a <muscle>",
     ("actuator_cranklength",): "a slider-crank; give an actuator a cranksite and a slidersite",

@@ -181,7 +181,9 @@ def _local_contacts(scene: Scene, slots: Members, dofs: _Dofs) -> ContactRows:
     def subtree(i: Index) -> tuple[Index, Index]:
         return dofs.whole[i], jnp.where(i < dofs.size, ends[i], 0)
 
-    columns = contacts.Columns(motion=motion, origin=origin, qvel=qvel, subtree=subtree, tiles=dofs.tiles)
+    columns = contacts.Columns(
+        poses=scene.poses, motion=motion, origin=origin, qvel=qvel, subtree=subtree, tiles=dofs.tiles
+    )
 
     def fill(slot: Index, rows: ContactRows) -> ContactRows:
         return contacts.with_contact(system, scene.found, columns, slots.items[slot], slot, rows)

@@ -48,7 +48,7 @@ def test_later_edits_of_the_model_do_not_reach_the_system(x64):
 
 
 def test_every_unsupported_feature_is_listed_in_one_message():
-    bodies = """<body><freejoint/><geom name="belt" size="0.1" surfacevel="1 0 0 0 0 0"/></body>
+    bodies = """
         <site name="end" pos="3 0 0"/><site name="above" pos="1 1 0"/><site name="below" pos="2 -1 0"/>
         <geom name="near" type="cylinder" size="0.1 1" pos="1 0 0"/>
         <geom name="far" type="cylinder" size="0.1 1" pos="2 0 0"/>"""
@@ -66,7 +66,6 @@ def test_every_unsupported_feature_is_listed_in_one_message():
         "discrete": "",
         "noslip": "",
         "sleep": "",
-        "surface": "belt",
         "wrap": "loop",
         "user": "odd",
         "delay": "late",
