@@ -11,6 +11,7 @@ from pallas_sim.rigid.api.calls import (
 )
 from pallas_sim.rigid.api.mjdata import from_mujoco, to_mujoco
 from pallas_sim.rigid.api.planning import clearance, forward_kinematics, inverse_kinematics, jacobian
+from pallas_sim.rigid.api.stacking import stack
 from pallas_sim.rigid.api.states import make_state, reset
 from pallas_sim.rigid.loading.mjcf import load
 from pallas_sim.rigid.loading.urdf.reading import read_urdf
@@ -39,6 +40,7 @@ __all__ = [
     "reset",
     "set_actuator",
     "solve_mass",
+    "stack",
     "step",
     "step_with_data",
     "to_mujoco",

@@ -24,14 +24,17 @@ _FINE = 4000  # faces: a mesh with more is coarsened
 def scene(source: Any, system: System, envs: Any, choose: Callable[[int, int], np.ndarray]) -> Scene:
     qpos, time = _timeline(source, system)
     envs = _chosen_envs(envs, qpos.shape[1])
-    chosen, geoms = choose(len(qpos), 48 * len(envs) * system.topology.ngeom), _visible(system)
+    chosen = choose(len(qpos), 48 * len(envs) * system.topology.ngeom)
     mocap = _mocap(source, qpos.shape[:2])
-    robots, mesh_of = [], functools.cache(functools.partial(_mesh, system))
+    robots = []
+    makers: dict[float, Callable[..., Mesh]] = {}  # for each model of a stack
     for env in envs:
         own, items = _of_env(system, env), [x[chosen, env] for x in (qpos, *mocap)]
         positions, rotations = map(np.asarray, _poses(items, own))
         poses = np.concatenate([rotations, positions[..., None]], 3)
-        robots.append({geom: _part(own, geom, poses[:, geom], mesh_of) for geom in geoms})
+        variant = 0 if own._variant is None else float(own._variant)
+        mesh_of = makers.setdefault(variant, functools.cache(functools.partial(_mesh, own)))
+        robots.append({geom: _part(own, geom, poses[:, geom], mesh_of) for geom in _visible(own)})
     parts, bounds, shift = arranged(robots, system)
     seconds = 0 if time is None else abs(float(time[chosen[-1]] - time[chosen[0]]))
     rate = float(np.clip((len(chosen) - 1) / seconds, 10, 2000)) if seconds > 0 else 25.0
@@ -82,7 +85,9 @@ def _visible(system: System) -> np.ndarray:
     if looks is None:
         return np.arange(len(bodies))
     shown = (looks.geom_rgba[:, 3] > 0) & (looks.geom_group <= 2)
-    return np.flatnonzero(shown if shown[bodies > 0].any() else shown | (bodies > 0))
+    return np.flatnonzero(
+        shown if shown[bodies > 0].any() else shown | ((bodies > 0) & (looks.geom_type != tables.ABSENT))
+    )
 
 
 def _of_env(system: System, env: int) -> System:
@@ -114,7 +119,8 @@ def _part(system: System, geom: int, poses: np.ndarray, mesh_of: Callable[..., M
 
 
 def _mesh(system: System, geom: int, x: float, y: float, z: float) -> Mesh:
-    kind, size, looks = system.topology.geom_type[geom], np.array([x, y, z]), system._appearance
+    size, looks = np.array([x, y, z]), system._appearance
+    kind = looks.geom_type[geom]
     if kind in (tables.SPHERE, tables.ELLIPSOID):
         ball = meshes.capsule(1, 0)
         return ball._replace(vertices=ball.vertices * (x if kind == tables.SPHERE else size))

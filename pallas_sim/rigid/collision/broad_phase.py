@@ -30,6 +30,7 @@ from pallas_sim.rigid.model.tables import (
     table,
 )
 from pallas_sim.rigid.model.topology import Topology
+from pallas_sim.rigid.model.variants import geom_types, own_rows
 
 T = TypeVar("T")
 _SHORTEST_RUN = 4  # below this, the test of the run costs about what it saves
@@ -58,17 +59,17 @@ class Plan(NamedTuple):
 
 
 def bounding_radii(system: System) -> Array:
-    shape, size = system.topology.geom_type, system.geom_size
+    shape, size = geom_types(system), system.geom_size
     corner = jnp.sqrt(jnp.sum(jnp.where((shape == BOX)[:, None], size, 1) ** 2, axis=1))
     round_shape = size[:, 0] + jnp.where(shape == CAPSULE, size[:, 1], 0)
     radii = jnp.where(shape == PLANE, 0, jnp.where(shape == BOX, corner, round_shape))
     if (hulls := system.topology.hulls) is None:
         return radii
-    stretch = jnp.max(size / hulls.loaded_size.astype(size.dtype), axis=1)
+    stretch = jnp.max(size / own_rows(system, hulls.loaded_size.astype(size.dtype)), axis=1)
     for kind, radius in (
         (ELLIPSOID, jnp.max(size, axis=1)),
         (CYLINDER, jnp.hypot(size[:, 0], size[:, 1])),
-        (MESH, hulls.loaded_radius.astype(size.dtype) * stretch),
+        (MESH, own_rows(system, hulls.loaded_radius.astype(size.dtype)) * stretch),
         (HFIELD, jnp.sqrt(jnp.sum(bounding_boxes(system) ** 2, axis=1))),
     ):
         radii = jnp.where(shape == kind, radius, radii)
@@ -77,9 +78,9 @@ def bounding_radii(system: System) -> Array:
 
 def bounding_boxes(system: System) -> Array:
     """(ngeom, 3): the half-widths of a box about each geom's centre, along its own axes."""
-    shape = system.topology.geom_type
+    shape = geom_types(system)
     x, y, z = system.geom_size.T
-    is_tube = np.isin(shape, (CAPSULE, CYLINDER))
+    is_tube = (shape == CAPSULE) | (shape == CYLINDER)
     length = jnp.where(shape == CAPSULE, x + y, jnp.where(is_tube, y, jnp.where(shape == SPHERE, x, z)))
     halves = jnp.stack([x, jnp.where(is_tube | (shape == SPHERE), x, y), length], axis=1)
     if not len(system.hfield_size):

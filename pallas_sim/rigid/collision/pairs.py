@@ -8,7 +8,7 @@ from pallas_sim.geometry.colliders.shapes import Touch
 from pallas_sim.geometry.vectors import TINY, cross, dot, unit
 from pallas_sim.rigid.model.records import GeomPair
 from pallas_sim.rigid.model.system import System
-from pallas_sim.rigid.model.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, PLANE, SPHERE
+from pallas_sim.rigid.model.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, PLANE, SPHERE, Pairs
 
 # The collider of each pair of shapes that has a closed form.
 COLLIDERS = {
@@ -27,9 +27,9 @@ COLLIDERS = {
 }
 
 
-def is_general(kind: tuple[int, int]) -> bool:
-    """Whether a pair of shapes goes to the general collider."""
-    return kind not in COLLIDERS and kind[0] != PLANE
+def is_general(pairs: Pairs) -> bool:
+    """Whether they go to the general collider."""
+    return pairs.is_searched or (pairs.shapes not in COLLIDERS and pairs.shapes[0] != PLANE)
 
 
 def pair_margin(system: System, pair: GeomPair) -> Array:

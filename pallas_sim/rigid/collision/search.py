@@ -5,6 +5,7 @@ collider it goes straight on, if it passes in some environment of the block. The
 collider, and those of a crowd that is swept, are put in a bitset first and collided after.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from jax import Array, lax
 from pallas_sim.geometry import sweep
 from pallas_sim.geometry.colliders.shapes import Shape, Touch
 from pallas_sim.geometry.vectors import dot
-from pallas_sim.kernels import Index, Records, Table, choose, indexed, over, plain, row, when
+from pallas_sim.kernels import Index, Records, Table, choose, indexed, loop, over, plain, row, when, with_row
 from pallas_sim.rigid.collision import bitset, broad_phase
 from pallas_sim.rigid.collision.broad_phase import Bounds, Plan
 from pallas_sim.rigid.collision.contact_buffer import ContactBuffer, empty_buffer
@@ -27,6 +28,7 @@ from pallas_sim.rigid.model.records import GeomPair
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import HFIELD, MESH, PLANE, Hulls, geoms_of, table
 from pallas_sim.rigid.model.topology import Topology
+from pallas_sim.rigid.model.variants import if_paired, is_always_paired, shape_number
 from pallas_sim.rigid.smooth.kinematics import Poses, geom_frame, geom_frames
 
 Kind = tuple[int, int] | None  # the shapes, or None for all pairs of the general collider
@@ -48,7 +50,7 @@ class _Group(NamedTuple):
 
 def _kinds(tree: Topology) -> tuple[list[Kind], Table]:
     """The colliders in use, and which of them each pair has."""
-    each = [None if is_general(pairs.shapes) else pairs.shapes for pairs in tree.pairs]
+    each = [None if is_general(pairs) else pairs.shapes for pairs in tree.pairs]
     kinds = list(dict.fromkeys(each))
     counts = [len(pairs.table) for pairs in tree.pairs]
     return kinds, table(np.repeat([kinds.index(kind) for kind in each], counts))
@@ -88,12 +90,15 @@ class _Scene(NamedTuple):
         """The distance up to which a contact is listed."""
         return pair_margin(self.system, pair) + pair_gap(self.system, pair)
 
-    def is_near(self, group: _Group, pair: GeomPair) -> Array:
+    def is_near(self, group: _Group, k: Index) -> Array:
+        pair = group.pairs[k]
         reach = self.radii[pair.geom1] + self.radii[pair.geom2] + self.reach(pair)
         offset = self.xpos[pair.geom2] - self.xpos[pair.geom1]
         if group.on_plane:
-            return dot(offset, self.shape(pair.geom1).axis) <= reach
-        return dot(offset, offset) <= reach**2
+            is_near = dot(offset, self.shape(pair.geom1).axis) <= reach
+        else:
+            is_near = dot(offset, offset) <= reach**2
+        return if_paired(self.system, group.numbers[k], is_near)
 
     def narrow_phase(self, kind: Kind, number: Index, pair: GeomPair, found: ContactBuffer) -> ContactBuffer:
         reach = self.reach(pair)
@@ -107,14 +112,14 @@ class _Scene(NamedTuple):
         if kind is None:
             collider = GeneralCollider(system=self.system, hulls=self.hulls)
             return collider.collide(number, (pair.geom1, pair.geom2), (first, second), reach, found)
-        mesh = planes.mesh_solid(self.hulls, pair.geom2, second)
+        mesh = planes.mesh_solid(self.hulls, shape_number(self.system, pair.geom2), second)
         return planes.plane_mesh(number, first, mesh, reach, found)
 
     def collide_directly(self, group: _Group, bounds: Bounds, found: ContactBuffer) -> ContactBuffer:
         def test(k: Index, found: ContactBuffer) -> ContactBuffer:
             pair = group.pairs[k]
             collide = functools.partial(self.narrow_phase, group.kind, group.numbers[k], pair)
-            return when(self.is_near(group, pair), collide, found)
+            return when(self.is_near(group, k), collide, found)
 
         return broad_phase.over_candidates(group.plan, bounds, test, found)
 
@@ -128,7 +133,7 @@ class _Scene(NamedTuple):
                 bits, 32 * first_word + k, broad_phase.box_clearance(a, b) <= self.reach(pair)
             )
 
-        return when(self.is_near(group, pair), try_boxes, bits)
+        return when(self.is_near(group, k), try_boxes, bits)
 
     def collide_set(self, group: _Group, bits: Array, words: range, found: ContactBuffer) -> ContactBuffer:
         def collide(k: Index, found: ContactBuffer) -> ContactBuffer:
@@ -137,19 +142,27 @@ class _Scene(NamedTuple):
         return bitset.over_set_bits(bits, words, collide, found)
 
 
-def collide(system: System, poses: Poses, capacity: int) -> ContactBuffer:
+def _room(tree: Topology, capacity: int, dtype: np.dtype) -> ContactBuffer:
+    return empty_buffer(capacity, dtype, with_features=any(map(is_general, tree.pairs)))
+
+
+def _scene(system: System, poses: Poses) -> _Scene:
     tree, dtype = system.topology, poses.xpos.dtype
-    with_features = any(is_general(pairs.shapes) for pairs in tree.pairs)
-    found = empty_buffer(capacity, dtype, with_features=with_features)
-    if not tree.pairs:
-        return found
     xpos, xmat = geom_frames(system, poses, np.unique(geoms_of(tree.all_pairs)))
     xpos = _planes_brought_near(tree, xpos, xmat)
     radii = indexed(broad_phase.bounding_radii(system))
-    scene = _Scene(system=system, hulls=in_precision(tree.hulls, dtype), xpos=xpos, xmat=xmat, radii=radii)
+    return _Scene(system=system, hulls=in_precision(tree.hulls, dtype), xpos=xpos, xmat=xmat, radii=radii)
+
+
+def collide(system: System, poses: Poses, capacity: int) -> ContactBuffer:
+    tree = system.topology
+    found = _room(tree, capacity, poses.xpos.dtype)
+    if not tree.pairs:
+        return found
+    scene = _scene(system, poses)
     groups = _groups(tree)
     swept = is_swept(tree)
-    bounds = broad_phase.make_bounds(system, xpos, [x.plan for x in groups if x.on_plane or not swept])
+    bounds = broad_phase.make_bounds(system, scene.xpos, [x.plan for x in groups if x.on_plane or not swept])
 
     later = []
     for group in groups:
@@ -163,6 +176,42 @@ def collide(system: System, poses: Poses, capacity: int) -> ContactBuffer:
         for group, start, stop in zip(later, starts, starts[1:]):
             found = scene.collide_set(group, bits, range(start, stop), found)
     return found
+
+
+def nearest_of_each(system: System, poses: Poses, reaches: Array) -> ContactBuffer:
+    """In slot k, the nearest pair whose `explicit` is k, or the pair -1 if none is within reaches[k]."""
+    tree, dtype = dataclasses.replace(system.topology, override=False), poses.xpos.dtype
+    best = _room(tree, len(reaches), dtype)
+    best = best._replace(
+        pair=indexed(jnp.full(len(reaches), -1, jnp.int32)), touch=best.touch._replace(dist=reaches)
+    )
+    if not tree.pairs:
+        return best
+    unused = jnp.zeros(tree.ngeom, dtype)
+    margins = {
+        "pair_margin": reaches,
+        "pair_gap": jnp.zeros_like(reaches),
+        "geom_margin": unused,
+        "geom_gap": unused,
+    }
+    scene = _scene(system.replace(topology=tree, **indexed(margins)), poses)
+
+    def try_pair(group: _Group, k: Index, best: ContactBuffer) -> ContactBuffer:
+        pair = group.pairs[k]
+
+        def collide(best: ContactBuffer) -> ContactBuffer:
+            one = scene.narrow_phase(group.kind, group.numbers[k], pair, _room(tree, 1, dtype))
+
+            def keep(best: ContactBuffer) -> ContactBuffer:
+                return ContactBuffer(best.total, *with_row(best[1:], pair.explicit, row(one[1:], 0)))
+
+            return when((one.total > 0) & (one.touch.dist[0] < best.touch.dist[pair.explicit]), keep, best)
+
+        return when(scene.is_near(group, k), collide, best)
+
+    for group in _groups(tree):
+        best = loop(0, len(group.pairs), functools.partial(try_pair, group), best)
+    return best
 
 
 def _planes_brought_near(tree: Topology, xpos: Array, xmat: Array) -> Array:
@@ -193,6 +242,7 @@ def _near_by_sweep(scene: _Scene, bounds: Bounds, groups: list[_Group], starts: 
         pairs = group.pairs.columns
         # An explicit pair has a margin of its own, and a height field spans the whole sweep.
         apart = (pairs.explicit >= 0) | (scene.system.topology.geom_type[pairs.geom1] == HFIELD)
+        apart |= ~is_always_paired(scene.system)[group.numbers]  # and two geoms have only one bit here
         bits = over(table(np.flatnonzero(apart)), functools.partial(scene.set_if_near, group, start), bits)
         swept_geoms.append(geoms_of(group.pairs)[~apart])
         swept_bits.append(32 * start + np.flatnonzero(~apart))
@@ -231,7 +281,9 @@ def touch_again(system: System, poses: Poses, found: ContactBuffer, slot: Index)
             return plain(chosen)
         assert hulls is not None
         if kind == (PLANE, MESH):
-            return planes.plane_vertex(a, planes.mesh_solid(hulls, pair.geom2, b), candidate)
+            return planes.plane_vertex(
+                a, planes.mesh_solid(hulls, shape_number(system, pair.geom2), b), candidate
+            )
         collider = GeneralCollider(system=system, hulls=hulls)
         return plain(collider.touch_again(geoms, (a, b), candidate, row(found.feature, slot)))
 

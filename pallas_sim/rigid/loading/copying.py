@@ -9,13 +9,14 @@ import numpy as np
 
 from pallas_sim.rigid.loading.anchors import edited_equalities
 from pallas_sim.rigid.loading.building.patterns import TRN_SLIDERCRANK, TRN_TENDON
+from pallas_sim.rigid.loading.building.sensors import uses_cameras
 from pallas_sim.rigid.loading.building.topology import build_topology
 from pallas_sim.rigid.loading.conditioning import needs_float64
 from pallas_sim.rigid.loading.extraction import enum_name, source_of
 from pallas_sim.rigid.loading.unsupported import unsupported_features, unsupported_sensors
 from pallas_sim.rigid.model.source import Source
-from pallas_sim.rigid.model.system import Options, System, declared_leaves
-from pallas_sim.rigid.model.tables import AFFINE_LAW, MUSCLE_LAW
+from pallas_sim.rigid.model.system import CAMERA_LEAVES, Options, System, declared_leaves
+from pallas_sim.rigid.model.tables import AFFINE_LAW, MUSCLE_LAW, TRACK_COM
 
 _FLUID = ("density", "viscosity", "wind")
 _SHARES = ("actuator_armature", "actuator_damping", "actuator_dampingpoly")
@@ -48,6 +49,7 @@ def _optional_leaves(model: mujoco.MjModel, source: Source) -> tuple[str, ...]:
         ("tendon_armature",): model.tendon_armature.any() or model.actuator_armature[on_tendons].any(),
         ("actuator_lengthrange", "actuator_acc0"): source.has_muscles,
         ("actuator_cranklength",): TRN_SLIDERCRANK in model.actuator_trntype,
+        CAMERA_LEAVES: uses_cameras(source),
     }
     return tuple(name for names, is_used in uses.items() if is_used for name in names)
 
@@ -96,7 +98,7 @@ def _leaves(
             leaves[name] = None
         else:
             # The copy keeps later edits of the MjModel out of the System.
-            leaves[name] = np.array(adapted.get(name, getattr(owner, name)), real)
+            leaves[name] = np.array(adapted[name] if name in adapted else getattr(owner, name), real)
     return leaves
 
 
@@ -115,4 +117,13 @@ def _adapted(model: mujoco.MjModel, source: Source) -> dict[str, np.ndarray]:
         "actuator_dynprm": model.actuator_dynprm[:, : source.ndyn],
         "geom_fluid": model.geom_fluid[:, :6],
         "eq_data": eq_data,
+        "cam_pos0": np.where(model.cam_mode[:, None] == TRACK_COM, model.cam_poscom0, model.cam_pos0),
+        "cam_quat0": _quaternions(model.cam_mat0),
     }
+
+
+def _quaternions(matrices: np.ndarray) -> np.ndarray:
+    quats = np.zeros((len(matrices), 4))
+    for quat, matrix in zip(quats, matrices):
+        mujoco.mju_mat2Quat(quat, matrix)
+    return quats

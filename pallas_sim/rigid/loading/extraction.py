@@ -8,9 +8,10 @@ import mujoco
 import numpy as np
 
 from pallas_sim.rigid.loading.building.patterns import WRAP_GEOMS
+from pallas_sim.rigid.loading.building.probes import DISTANCES
 from pallas_sim.rigid.loading.building.sensors import SUPPORTED
 from pallas_sim.rigid.model.source import Source
-from pallas_sim.rigid.model.tables import BOX, MESH
+from pallas_sim.rigid.model.tables import MESH
 
 # The kinds of element that have names, with the mjModel field that counts each.
 _COUNTS = {
@@ -56,6 +57,8 @@ def source_of(model: mujoco.MjModel) -> Source:
         "wrap_sidesite": np.where(np.isin(model.wrap_type, WRAP_GEOMS), model.wrap_prm, -1)
         .round()
         .astype(int),
+        "varied": {},
+        "taxels": _taxels(model, is_unknown),
         "sensor_type": np.where(is_unknown, "unknown", _enum_names(mujoco.mjtSensor, model.sensor_type)),
         "sensor_objtype": _enum_names(mujoco.mjtObj, model.sensor_objtype),
         "sensor_reftype": _enum_names(mujoco.mjtObj, model.sensor_reftype),
@@ -66,6 +69,17 @@ def source_of(model: mujoco.MjModel) -> Source:
             copy = int if field.type is int else np.array
             fields[field.name] = copy(getattr(model, field.name))
     return Source(**fields)
+
+
+def _taxels(model: mujoco.MjModel, is_unknown: np.ndarray) -> np.ndarray | None:
+    pads = []
+    for mesh in model.sensor_objid[(model.sensor_type == mujoco.mjtSensor.mjSENS_TACTILE) & ~is_unknown]:
+        count = model.mesh_vertnum[mesh]
+        pads.append(np.zeros((count, 3, 3)))
+        if model.mesh_normalnum[mesh] == 3 * count:  # each vertex has a normal and two tangents
+            pads[-1][:] = model.mesh_normal[model.mesh_normaladr[mesh] :][: 3 * count].reshape(-1, 3, 3)
+        pads[-1][:, 0] = model.mesh_vert[model.mesh_vertadr[mesh] :][:count]
+    return np.concatenate(pads) if pads else None
 
 
 def _names(model: mujoco.MjModel, kind: str) -> tuple[str, ...]:
@@ -79,19 +93,8 @@ def unreadable_sensors(model: mujoco.MjModel) -> Iterator[tuple[str, np.ndarray]
     for kind in sorted(set(kinds) - SUPPORTED):
         yield f"{kind} sensors", kinds == kind
 
-    is_ray = kinds == "rangefinder"
-    is_on_site = model.sensor_objtype == mujoco.mjtObj.mjOBJ_SITE
-    is_plain = is_on_site & (model.sensor_intprm[:, 0] == 1)
-    yield "rangefinders on cameras, or with data other than dist", is_ray & ~is_plain
-    yield "rangefinders among sdf geoms", is_ray & np.any(model.geom_type > MESH)
-
-    on_mesh = np.isin(model.sensor_objid, np.flatnonzero(model.site_type > BOX))
-    yield "touch sensors on mesh sites", (kinds == "touch") & on_mesh
-    yield "contact sensors on mesh sites", (kinds == "contact") & on_mesh & is_on_site
-
-    targets = (model.sensor_objtype, model.sensor_objid)
-    references = (model.sensor_reftype, model.sensor_refid)
-    for types, ids in (targets, references):
-        tracks = (types == mujoco.mjtObj.mjOBJ_CAMERA) & np.isin(ids, np.flatnonzero(model.cam_mode))
-        yield "sensors on cameras that track a body", tracks
+    has_sdf = np.any(model.geom_type > MESH)
+    yield "rangefinders among sdf geoms", (kinds == "rangefinder") & has_sdf
+    yield "distances among sdf geoms", np.isin(kinds, DISTANCES) & has_sdf
+    yield "tactile sensors among meshes with an sdf", (kinds == "tactile") & np.any(model.mesh_octadr >= 0)
     yield "sensors with a delay or an interval", (model.sensor_delay != 0) | (model.sensor_interval[:, 0] > 0)

@@ -11,6 +11,7 @@ _NO_COLOR = (0.5, 0.5, 0.5, 1)  # MuJoCo's default, which gives way to a materia
 
 class Appearance(NamedTuple):
     name: str
+    geom_type: np.ndarray  # (ngeom,)
     geom_rgba: np.ndarray  # (ngeom, 4), the material's if the geom has no colour of its own
     geom_group: np.ndarray  # (ngeom,)
     geom_dataid: np.ndarray  # (ngeom,) which mesh
@@ -27,6 +28,7 @@ def appearance_of(source: Source) -> Appearance:
     spans = [source.mesh_vertadr, source.mesh_vertnum, source.mesh_faceadr, source.mesh_facenum]
     return Appearance(
         name=source.name,
+        geom_type=source.geom_type,
         geom_rgba=rgba,
         geom_group=source.geom_group,
         geom_dataid=source.geom_dataid,

@@ -9,14 +9,13 @@ from pallas_sim.rigid.model.tables import (
     ELLIPSOID,
     HFIELD,
     MESH,
-    PLANE,
     SPHERE,
     geoms_of,
 )
 from pallas_sim.rigid.model.topology import Topology
 
 # Contacts per moving geom in a dense pile, with some to spare.
-_USUAL_CONTACTS = {PLANE: 0, HFIELD: 0, SPHERE: 5, CAPSULE: 3, ELLIPSOID: 5, CYLINDER: 8, BOX: 12, MESH: 8}
+_USUAL_CONTACTS = {SPHERE: 5, CAPSULE: 3, ELLIPSOID: 5, CYLINDER: 8, BOX: 12, MESH: 8}
 MOST_ON_TERRAIN = 50  # contacts of one geom with a height field, as in MuJoCo
 
 
@@ -32,7 +31,8 @@ def default_capacity(tree: Topology) -> int:
     possible = sum(len(pairs.table) * most_contacts(pairs.shapes) for pairs in tree.pairs)
     geoms = np.unique(geoms_of(tree.all_pairs))
     moving = geoms[tree.geom_lastdof[geoms] >= 0]
-    usual = max(32, sum(_USUAL_CONTACTS[shape] for shape in tree.geom_type[moving]))
+    variants = tree.geom_type[None] if tree.variants is None else tree.variants.geom_type
+    usual = max(32, *(sum(_USUAL_CONTACTS.get(shape, 0) for shape in types[moving]) for types in variants))
     # A flat side that rests on a height field has contacts at every seam.
     flat = sum(
         len(x.table) for x in tree.pairs if x.shapes[0] == HFIELD and x.shapes[1] not in (SPHERE, ELLIPSOID)

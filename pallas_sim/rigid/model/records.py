@@ -101,7 +101,7 @@ class FaceCorner(NamedTuple):
 
 
 class VisibleGeom(NamedTuple):
-    geom: Index
+    is_visible: Index
     start: Index  # a mesh's span of `Scenery.triangles`
     stop: Index
 
@@ -359,6 +359,65 @@ class ContactSlot(NamedTuple):
     fields: Index  # a bit for each of `CONTACT_FIELDS`
     reduce: Index
     rank: Index  # among the sensor's slots
+
+
+class RaySensor(NamedTuple):
+    """One ray of a rangefinder."""
+
+    address: Index
+    fields: Index  # a bit for each of `RAY_FIELDS`
+    frame: Index
+    camera: Index  # or -1 on a site
+    column: Index  # of its pixel
+    row: Index
+
+
+class Projection(NamedTuple):
+    address: Index
+    site: Index
+    frame: Index  # the camera's
+    camera: Index
+
+
+class InsideSensor(NamedTuple):
+    address: Index
+    frame: Index
+    site: Index
+    body: Index  # whose subtree's centre of mass stands in if it has no mass itself, or 0
+
+
+class Enclosure(NamedTuple):
+    """One of the shapes that a site is to enclose, as `Probes` counts them."""
+
+    address: Index
+    inner: Index
+    outer: Index
+    is_first: Index  # of its sensor
+
+
+class DistanceSensor(NamedTuple):
+    address: Index
+    size: Index  # 1 for the distance, 3 for the normal, 6 for the two points
+    sensor: Index
+    start: Index  # the span of the shapes from which it measures, as `Probes` counts them
+    stop: Index
+
+
+class TactileSensor(NamedTuple):
+    address: Index
+    geom: Index
+    start: Index  # in `Pads.taxels`
+    points: Index  # how many
+
+
+class Camera(NamedTuple):
+    camera: Index
+    body: Index
+    mode: Index
+    target: Index  # a body, or -1
+    width: Index  # in pixels
+    height: Index
+    is_orthographic: Index
 
 
 class Cutoff(NamedTuple):

@@ -75,6 +75,7 @@ class Source:
     jnt_qposadr: ndarray = _rows("njnt")
     jnt_dofadr: ndarray = _rows("njnt")
     jnt_limited: ndarray = _rows("njnt")
+    jnt_range: ndarray = _rows("njnt", 2, fill=np.nan)  # as loaded
     jnt_actfrclimited: ndarray = _rows("njnt")
     jnt_actgravcomp: ndarray = _rows("njnt")
 
@@ -98,10 +99,18 @@ class Source:
     geom_rgba: ndarray = _rows("ngeom", 4)
     geom_matid: ndarray = _rows("ngeom")
     mat_rgba: ndarray = _rows("nmat", 4)
+    # Not MuJoCo's. In a stack of models, the fields of geoms that differ, with a first axis of variants.
+    varied: dict[str, ndarray] = dataclasses.field(default_factory=dict)
 
     site_type: ndarray = _rows("nsite")
     site_bodyid: ndarray = _rows("nsite")
+    site_dataid: ndarray = _rows("nsite", fill=-1)
+    site_size: ndarray = _rows("nsite", 3, fill=1.0)  # as loaded
     cam_bodyid: ndarray = _rows("ncam")
+    cam_mode: ndarray = _rows("ncam", fill=0)
+    cam_targetbodyid: ndarray = _rows("ncam", fill=-1)
+    cam_projection: ndarray = _rows("ncam", fill=0)
+    cam_resolution: ndarray = _rows("ncam", 2, fill=1)
 
     mesh_vertadr: ndarray = _rows("nmesh")
     mesh_vertnum: ndarray = _rows("nmesh")
@@ -109,6 +118,8 @@ class Source:
     mesh_facenum: ndarray = _rows("nmesh")
     mesh_polyadr: ndarray = _rows("nmesh")
     mesh_polynum: ndarray = _rows("nmesh")
+    mesh_pos: ndarray = _rows("nmesh", 3, fill=0.0)
+    mesh_quat: ndarray = _rows("nmesh", 4, fill=1.0)
     mesh_vert: ndarray = _rows("nmeshvert", 3)
     mesh_face: ndarray = _rows("nmeshface", 3)
     mesh_polynormal: ndarray = _rows("nmeshpoly", 3)
@@ -136,6 +147,7 @@ class Source:
     tendon_adr: ndarray = _rows("ntendon")
     tendon_num: ndarray = _rows("ntendon")
     tendon_limited: ndarray = _rows("ntendon")
+    tendon_range: ndarray = _rows("ntendon", 2, fill=np.nan)  # as loaded
     tendon_actfrclimited: ndarray = _rows("ntendon")
     wrap_type: ndarray = _rows("nwrap")
     wrap_objid: ndarray = _rows("nwrap")
@@ -165,6 +177,8 @@ class Source:
     sensor_adr: ndarray = _rows("nsensor")
     sensor_dim: ndarray = _rows("nsensor")
     sensor_intprm: ndarray = _rows("nsensor", 3, fill=0)
+    # Not MuJoCo's. (n, 3, 3) each point of each tactile sensor in turn, and its two tangents or zeros.
+    taxels: ndarray | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -180,6 +194,26 @@ class Source:
             self.body_parentid > np.arange(self.nbody)
         ).any():
             raise ValueError("a body or a DoF comes before its parent")
+
+    @classmethod
+    def rows_of(cls, count: str) -> list[str]:
+        """The fields that have a row for each of `count` elements."""
+        return [field.name for field in dataclasses.fields(cls) if field.metadata.get("count") == count]
+
+    @property
+    def nvariant(self) -> int:
+        return max(map(len, self.varied.values()), default=1)
+
+    def variant(self, k: int) -> "Source":
+        own: dict[str, Any] = {name: values[k] for name, values in self.varied.items()}
+        return dataclasses.replace(self, varied={}, **own) if own else self
+
+    def shapes(self, name: str) -> ndarray:
+        """A field of the geoms, for one variant after another."""
+        return np.concatenate(self.varied.get(name, [getattr(self, name)] * self.nvariant))
+
+    def vertices_of(self, mesh: int) -> ndarray:
+        return self.mesh_vert[self.mesh_vertadr[mesh] :][: self.mesh_vertnum[mesh]].astype(float)
 
     @property
     def has_muscles(self) -> bool:

@@ -4,19 +4,21 @@ import dataclasses
 import difflib
 import numbers
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, Self, get_args, get_origin
 
 import jax
 from jax.typing import ArrayLike
 
 from pallas_sim.pytree import Struct, static
 from pallas_sim.rigid.model.appearance import Appearance, appearance_of
+from pallas_sim.rigid.model.ranges import RANGES, check_range
 from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.topology import Topology
 
 Array = jax.Array
 
 INDEXED = {"qpos": "joint", "qvel": "joint", "act": "actuator", "sensordata": "sensor"}
+CAMERA_LEAVES = ("cam_pos0", "cam_quat0", "cam_fovy", "cam_sensorsize", "cam_intrinsic")
 CHOICES = {
     "integrator": ("euler", "implicitfast", "implicit", "rk4"),
     "solver": ("newton", "cg"),
@@ -172,6 +174,13 @@ class System(Struct):
         site_size: (nsite, 3) as `geom_size`.
         cam_pos: (ncam, 3) in the body's frame, in m.
         cam_quat: (ncam, 4) the orientation in the body's frame.
+        cam_pos0: (ncam, 3) the offset, along the world's axes, that a tracking camera keeps from its body or
+            from that body's subtree's centre of mass, in m. This and the next four are None unless a sensor
+            uses a camera's image, or a camera that is not fixed.
+        cam_quat0: (ncam, 4) the orientation in the world that a tracking camera keeps.
+        cam_fovy: (ncam,) the vertical field of view: in degrees, or in m for an orthographic camera.
+        cam_sensorsize: (ncam, 2) the width and the height of the image sensor, in m; zeros to use `cam_fovy`.
+        cam_intrinsic: (ncam, 4) with a sensor size: two focal lengths and the principal point, in m.
         pair_friction: (npair, 5) of an explicit pair of geoms: two coefficients of sliding friction, then in
             m one of twisting and two of rolling.
         pair_margin: (npair,) as `geom_margin`.
@@ -280,6 +289,11 @@ class System(Struct):
     site_size: Annotated[Array, ("nsite", 3)]
     cam_pos: Annotated[Array, ("ncam", 3)]
     cam_quat: Annotated[Array, ("ncam", 4)]
+    cam_pos0: Annotated[Array | None, ("ncam", 3)] = _absent()
+    cam_quat0: Annotated[Array | None, ("ncam", 4)] = _absent()
+    cam_fovy: Annotated[Array | None, ("ncam",)] = _absent()
+    cam_sensorsize: Annotated[Array | None, ("ncam", 2)] = _absent()
+    cam_intrinsic: Annotated[Array | None, ("ncam", 4)] = _absent()
 
     pair_friction: Annotated[Array, ("npair", 5)]
     pair_margin: Annotated[Array, ("npair",)]
@@ -333,11 +347,31 @@ class System(Struct):
     key_mpos: Annotated[Array, ("nkey", "nmpos")]
     key_mquat: Annotated[Array, ("nkey", "nmquat")]
 
+    # In a stack of models whose geoms differ, the number of each environment's variant.
+    _variant: Annotated[Array | None, ()] = _absent()
+
     params: dict[str, Any]
     topology: Topology = static()
     _custom: tuple[Custom, ...] = static(default=())
     # Only inside a call. They are derived there, so that they follow the other leaves.
     _weights: Weights | None = None
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed.
+
+        Args:
+            **changes: new values by field name.
+
+        Returns:
+            The new system.
+
+        Raises:
+            ValueError: a range is set for a joint or a tendon that was loaded without limits.
+        """
+        system = super().replace(**changes)
+        for name in changes.keys() & RANGES.keys():
+            check_range(system.topology.source, name, changes[name])
+        return system
 
     @property
     def _invweight(self) -> Weights:
@@ -366,7 +400,11 @@ class System(Struct):
 
     @property
     def _appearance(self) -> Appearance:
-        return appearance_of(self.topology.source)
+        """Of one environment, or else of the first."""
+        source = self.topology.source
+        return appearance_of(
+            source if self._variant is None else source.variant(int(self._variant.ravel()[0]))
+        )
 
     def _headline(self) -> str:
         sizes = f"{self.nbody - 1} bodies, {self.nv} DoFs, {self.nu} actuators, {self.topology.ngeom} geoms"

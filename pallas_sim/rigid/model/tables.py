@@ -10,6 +10,8 @@ from pallas_sim.rigid.model import records
 
 FREE, BALL, SLIDE, HINGE = range(4)  # mjtJoint
 PLANE, HFIELD, SPHERE, CAPSULE, ELLIPSOID, CYLINDER, BOX, MESH = range(8)  # mjtGeom
+ABSENT = -1  # the type of a geom that only other variants of a stack have
+TRACK_BODY, TRACK_COM, TARGET_BODY, TARGET_COM = 1, 2, 3, 4  # mjtCamLight
 TUBE_VERTEX, CUBE_VERTEX, PRISM_VERTEX = 1, 3, 11  # the first of each in Hulls.vertices
 INTEGRATOR, FILTER, FILTEREXACT, MUSCLE = 1, 2, 3, 4  # mjtDyn
 AFFINE_LAW, MUSCLE_LAW = 1, 2  # mjtGain and mjtBias
@@ -17,6 +19,7 @@ MINDIST, MAXFORCE, NETFORCE = 1, 2, 3  # a contact sensor's reductions
 # What a contact sensor may report, in the order of mjtConDataField, and in how many numbers.
 CONTACT_FIELDS = {"found": 1, "force": 3, "torque": 3, "dist": 1}
 CONTACT_FIELDS |= dict.fromkeys(("pos", "normal", "tangent", "linvel", "angvel"), 3)
+RAY_FIELDS = {"dist": 1, "dir": 3, "origin": 3, "point": 3, "normal": 3, "depth": 1}  # mjtRayDataField
 
 
 def chosen_fields(fields: dict[str, int], bits: int) -> dict[str, int]:
@@ -32,6 +35,15 @@ class Pairs(NamedTuple):
 
     shapes: tuple[int, int]
     table: Records[records.GeomPair]
+    is_searched: bool = False  # by the general collider, even if there is a closed form
+
+
+class Variants(NamedTuple):
+    """How the geoms differ between the models of a stack. A table of *shapes* has ngeom rows for each."""
+
+    geom_type: Table  # (variants, ngeom)
+    pair_rule: Table  # for each of `Topology.all_pairs`, its column in `has_rule`
+    has_rule: Table  # (variants, rules) whether the variant has the pairs of that rule
 
 
 def joined(groups: tuple[Pairs, ...]) -> Records[records.GeomPair]:
@@ -104,9 +116,9 @@ class SparseRowTables(NamedTuple):
 class Hulls(NamedTuple):
     """Convex forms, scaled to fit the cube from -1 to 1. A geom's size stretches its form."""
 
-    geom_guide: Records[records.CubeMap]  # (ngeom,)
-    loaded_size: Table  # (ngeom, 3) floats: a mesh's size as loaded
-    loaded_radius: Table  # (ngeom,) floats: its bounding radius then
+    geom_guide: Records[records.CubeMap]  # (shapes,)
+    loaded_size: Table  # (shapes, 3) floats: a mesh's size as loaded
+    loaded_radius: Table  # (shapes,) floats: its bounding radius then
     guide: Table  # for each cell of a cube map of directions, the vertex that reaches furthest that way
     vertices: Table  # (n, 3) floats: those of a ball, a tube, a cube and a prism, and then the meshes'
     neighbor_spans: Table  # (vertices, 2) the start and the stop in `neighbors`
@@ -123,8 +135,29 @@ class Hulls(NamedTuple):
 class Scenery(NamedTuple):
     """What a rangefinder can see."""
 
-    geoms: Records[records.VisibleGeom]
+    geoms: Table  # that some variant shows
+    kinds: tuple[int, ...]  # their types
+    shapes: Records[records.VisibleGeom]
     triangles: Table  # (n, 3, 3) floats, scaled as the hulls are, and each mesh's along a Z-curve
+
+
+class Probes(NamedTuple):
+    """Shapes that sensors measure. They are counted through the geoms, and then the sites."""
+
+    site_offsets: Table  # (nsite, 7) floats: the position and the orientation of a mesh in its site
+    topology: dict[str, Any]  # the fields of a Topology in which all of them are geoms
+
+
+class MeshSites(NamedTuple):
+    spans: Table  # (nsite, 2) the start and the stop in `planes`
+    planes: Table  # (n, 4) floats: the outward normal of a face, and the height of the site's origin over it
+
+
+class Pads(NamedTuple):
+    """What tactile sensors share."""
+
+    taxels: Table  # (n, 3, 3) floats: a point and its two tangents, in the frame of the sensor's geom
+    geom_weldid: Table
 
 
 class SensorTables(NamedTuple):
@@ -132,4 +165,8 @@ class SensorTables(NamedTuple):
     groups: dict[str, Records[Any]]  # the sensors that are read alike, by the name of their reader
     cutoffs: Records[records.Cutoff]
     frame_bodyid: Table  # the world's or a body's own frame, then those of inertias, geoms, sites and cameras
+    cameras: Records[records.Camera]  # all of them, or none if no sensor needs more than their fixed poses
     scenery: Scenery | None
+    probes: dict[str, Probes]  # by the name of their group
+    mesh_sites: MeshSites | None
+    pads: Pads | None

@@ -18,6 +18,7 @@ from pallas_sim.rigid.model.tables import (
     SensorTables,
     SparseRowTables,
     TendonTables,
+    Variants,
     joined,
 )
 
@@ -88,6 +89,7 @@ class Topology:
     pairs: tuple[Pairs, ...]
     condim: int  # the most axes that a contact can have, and at least 3
     hulls: Hulls | None
+    variants: Variants | None  # if there are several, `geom_type` is only the first one's
 
     joint_drives: JointDrives
     body_drives: Records[records.BodyDrive]
@@ -121,9 +123,7 @@ class Topology:
     def _digest(self) -> bytes:
         # Without the source, so that other colours compile nothing.
         names = [field.name for field in dataclasses.fields(self) if field.name != "source"]
-        values = jax.tree.leaves([getattr(self, name) for name in names])
-        plain = [(v.shape, _sha(v.tobytes())) if isinstance(v, np.ndarray) else v for v in values]
-        return _sha(repr([plain, *self.sensors.groups]).encode())
+        return _digest_of([*(getattr(self, name) for name in names), *self.sensors.groups])
 
     def _cache_key(self) -> bytes:
         return self._digest
@@ -135,7 +135,21 @@ class Topology:
         return isinstance(other, Topology) and self._digest == other._digest
 
     def __repr__(self) -> str:
-        return f"Topology(nq={self.nq}, nv={self.nv}, nu={self.nu}, nbody={self.nbody}, ngeom={self.ngeom})"
+        """JAX prints this where a tree.map meets two that differ, so it has a mark for each likely cause."""
+        sizes = f"nq={self.nq}, nv={self.nv}, nu={self.nu}, nbody={self.nbody}, ngeom={self.ngeom}"
+        parts = {
+            "joints": (self.jnt_type, self.dof_parentid),
+            "limits": self.scalar_limits,
+            "geom types": self.geom_type,
+            "meshes": self.hulls,
+            "colliding pairs": self.pairs,
+            "names": self.names,
+            "all": self._digest,
+        }
+        marks = ", ".join(f"{name} #{_digest_of(part).hex()[:4]}" for name, part in parts.items())
+        return (
+            f"Topology({sizes}; {marks}; rigid.stack joins models whose geoms differ, or says what else does)"
+        )
 
     @property
     def padded_nv(self) -> int:
@@ -157,6 +171,13 @@ class Topology:
     @property
     def key_names(self) -> tuple[str, ...]:
         return self.names["key"]
+
+
+def _digest_of(tables: object) -> bytes:
+    values = jax.tree.leaves(tables)
+    return _sha(
+        repr([(v.shape, _sha(v.tobytes())) if isinstance(v, np.ndarray) else v for v in values]).encode()
+    )
 
 
 def _sha(data: bytes) -> bytes:

@@ -50,7 +50,7 @@ def _side(tree: Topology, sensor: ContactSlot, number: Index) -> Array:
 
 def _matcher(now: Readings, sensors: Records[ContactSlot]) -> Callable[[ContactSlot, Index], Array]:
     """A function that gives the `_side` of a listed contact, or 0 if that is outside the sensor's site."""
-    system, poses, found = lax.stop_gradient((now.system, now.poses, now.reactions.found))
+    system, poses, found = now.system, now.poses, now.reactions.found
 
     def match(sensor: ContactSlot, k: Index) -> Array:
         def in_zone(side: Array) -> Array:

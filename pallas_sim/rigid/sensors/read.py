@@ -8,17 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ds
 
-from pallas_sim.geometry.colliders.shapes import Shape
-from pallas_sim.geometry.quaternions import conjugate, quat_mul, quat_to_mat, rotate
-from pallas_sim.geometry.rays import MISS, seen_from
-from pallas_sim.geometry.vectors import cross
+from pallas_sim.geometry.quaternions import conjugate, quat_mul, rotate
+from pallas_sim.geometry.vectors import TINY, cross
 from pallas_sim.kernels import Index, Records, indexed, over, when
 from pallas_sim.rigid.constraints.assemble import limit_violation
 from pallas_sim.rigid.constraints.reactions import Pressed
-from pallas_sim.rigid.model.records import Cutoff, FrameSensor, JointLimitSensor, RowLimitSensor, Sensor
-from pallas_sim.rigid.sensors import contacts, rays
+from pallas_sim.rigid.model.records import (
+    Cutoff,
+    FrameSensor,
+    InsideSensor,
+    JointLimitSensor,
+    Projection,
+    RaySensor,
+    RowLimitSensor,
+    Sensor,
+)
+from pallas_sim.rigid.model.tables import RAY_FIELDS, chosen_fields
+from pallas_sim.rigid.sensors import cameras, contacts, distances, rays, tactile, zones
 from pallas_sim.rigid.sensors.readings import Readings
-from pallas_sim.rigid.smooth.kinematics import quat_at, site_pose
+from pallas_sim.rigid.smooth.kinematics import Pose, quat_at, site_pose
 from pallas_sim.rigid.smooth.motion import carried
 
 # From a record of its group to that sensor's value: a number or a vector. Each function below that makes a
@@ -36,7 +44,9 @@ def _ball_quat(now: Readings, _: str) -> Reader:
 
 
 def _frame_pose(now: Readings, kind: str) -> Reader:
-    frames = now.frames
+    # As in MuJoCo, the quaternion of a tracking camera is that of its mount.
+    mounts = Pose(pos=now.system.cam_pos, quat=now.system.cam_quat)
+    frames = now.frames_with(mounts) if kind == "framequat" else now.frames
 
     def read(sensor: FrameSensor) -> Array:
         own, reference = frames(sensor.frame).pose, frames(sensor.reference).pose
@@ -98,11 +108,24 @@ def _on_site(now: Readings, kind: str) -> Reader:
     return read
 
 
-def _rangefinder(now: Readings, _: str) -> Reader:
-    def read(sensor: Sensor) -> Array:
-        site = site_pose(now.system, now.poses, sensor.source)
-        body = now.system.topology.site_bodyid[sensor.source]
-        return rays.cast(now.system, now.poses, site.pos, quat_to_mat(site.quat)[:, 2], body)
+def _projection(now: Readings, _: str) -> Reader:
+    system, frames = now.system, now.frames
+
+    def read(sensor: Projection) -> Array:
+        eye, site = frames(sensor.frame).pose, site_pose(system, now.poses, sensor.site)
+        camera = system.topology.sensors.cameras[sensor.camera]
+        return cameras.projected(system, camera, rotate(conjugate(eye.quat), site.pos - eye.pos))
+
+    return read
+
+
+def _inside(now: Readings, _: str) -> Reader:
+    frames, centers = now.frames, now.subtree_centers
+
+    def read(sensor: InsideSensor) -> Array:
+        is_massless = (sensor.body > 0) & (now.system.body_mass[sensor.body] < TINY)
+        point = jnp.where(is_massless, centers[sensor.body], frames(sensor.frame).pose.pos)
+        return zones.is_in_site(now.system, now.poses, sensor.site, point).astype(point.dtype)
 
     return read
 
@@ -130,7 +153,8 @@ def _scalar_limit(now: Readings, _: str) -> Reader:
 _READERS: dict[str, Callable[[Readings, str], Reader]] = {
     "unknown": lambda now, _: lambda sensor: jnp.full((), jnp.nan),
     "ballquat": _ball_quat,
-    "rangefinder": _rangefinder,
+    "camprojection": _projection,
+    "insidesite": _inside,
     "scalar_limit": _scalar_limit,
     **dict.fromkeys(("framepos", "framequat", "frameaxis"), _frame_pose),
     **dict.fromkeys(("framelinvel", "frameangvel"), _frame_velocity),
@@ -164,11 +188,8 @@ def _touches(now: Readings, sensors: Records[Sensor], values: Array) -> Array:
             body = tree.site_bodyid[site]
 
             def test(values: Array) -> Array:
-                pos, quat = site_pose(system, now.poses, site)
-                zone = Shape(pos=pos, mat=quat_to_mat(quat), size=system.site_size[site])
                 outwards = jnp.where(body == second, -1, 1) * pressed.touch.normal
-                start, way = seen_from(zone, pressed.touch.pos, outwards)
-                meets = rays.to_primitive(tree.site_type[site], zone.size, start, way) < MISS
+                meets = zones.meets_site(system, now.poses, site, pressed.touch.pos, outwards)
                 return values.at[sensor.address].add(jnp.where(meets, pressed.force[0], 0))
 
             return when((body == first) | (body == second), test, values)
@@ -178,6 +199,30 @@ def _touches(now: Readings, sensors: Records[Sensor], values: Array) -> Array:
     return now.reactions.over_contacts(press, values)
 
 
+def _rangefinders(now: Readings, sensors: Records[RaySensor], values: Array) -> Array:
+    system, tables, frames = now.system, now.system.topology.sensors, now.frames
+    names = chosen_fields(RAY_FIELDS, sensors.columns.fields[0])
+    on_camera = sensors.columns.camera[0] >= 0
+
+    def read(sensor: RaySensor) -> Array:
+        pos, quat = frames(sensor.frame).pose
+        start, way = jnp.zeros_like(pos), jnp.array([0, 0, 1], pos.dtype)
+        if on_camera:
+            start, way = cameras.pixel_ray(system, tables.cameras[sensor.camera], sensor.column, sensor.row)
+        ahead, start, way = abs(way[2]), pos + rotate(quat, start), rotate(quat, way)
+        dist, normal = rays.cast(system, now.poses, start, way, tables.frame_bodyid[sensor.frame])
+        origin, is_hit = now.poses.in_world(start), dist >= 0
+        lengths = {"dist": dist[None], "depth": dist[None] * ahead}
+        vectors = {"dir": way, "point": origin + dist * way, "normal": normal}
+        fields = {
+            name: jnp.where(is_hit, x, -1 if name in lengths else 0)
+            for name, x in (lengths | vectors).items()
+        }
+        return jnp.concatenate([fields.get(name, origin) for name in names])
+
+    return over(sensors, functools.partial(_store, read), values)
+
+
 # The groups that fill in their values themselves. After a space, a group's name may say which form it has.
 _FILLERS: dict[str, Callable[[Readings, Records[Any], Array], Array]] = {
     "touch": _touches,
@@ -185,10 +230,14 @@ _FILLERS: dict[str, Callable[[Readings, Records[Any], Array], Array]] = {
     "contact_count": contacts.counts,
     "contact_slot": contacts.slots,
     "contact_net": contacts.net_forces,
+    "tactile": tactile.tactile,
+    "rangefinder": _rangefinders,
+    "distance": distances.distances,
+    "enclosure": distances.enclosures,
 }
 
 
-def _store(read: Reader, sensor: Sensor | FrameSensor | JointLimitSensor, values: Array) -> Array:
+def _store(read: Reader, sensor: Any, values: Array) -> Array:
     value = read(sensor)
     return values.at[ds(sensor.address, len(value)) if value.ndim else sensor.address].set(value)
 
@@ -198,7 +247,7 @@ def read_sensors(now: Readings) -> Array:
     values = indexed(jnp.zeros(tables.size, now.state.qpos.dtype))
     for name, sensors in tables.groups.items():
         kind = name.partition(" ")[0]
-        if kind.startswith("contact") and not now.system.topology.pairs:
+        if kind.startswith(("contact", "tactile")) and not now.system.topology.pairs:
             continue
         if kind in _FILLERS:
             values = _FILLERS[kind](now, sensors, values)

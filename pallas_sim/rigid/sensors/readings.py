@@ -10,12 +10,14 @@ from jax import Array, ds
 
 from pallas_sim.geometry.quaternions import UPRIGHT
 from pallas_sim.geometry.vectors import TINY, cross, dot, matvec, vecmat
-from pallas_sim.kernels import Index, empty, indexed, loop, over, row
+from pallas_sim.kernels import Index, empty, indexed, loop, over, row, with_row
 from pallas_sim.rigid.constraints.reactions import Pressed, Reactions
-from pallas_sim.rigid.model.records import BodyLoad, Branch, TendonDrive, TendonPull
+from pallas_sim.rigid.model.records import BodyLoad, Branch, Camera, TendonDrive, TendonPull
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import Pattern
+from pallas_sim.rigid.sensors.cameras import tracking_pose
+from pallas_sim.rigid.sensors.energy import potential_energy
 from pallas_sim.rigid.smooth import sparse_jacobian
 from pallas_sim.rigid.smooth.dynamics import Smooth
 from pallas_sim.rigid.smooth.forces import gravity_of, mass_times, tendon_drift
@@ -69,15 +71,26 @@ class Readings:
     @functools.cached_property
     def frames(self) -> Callable[[Index], SensedFrame]:
         """A function of a frame's number, as `SensorTables.frame_bodyid` counts them."""
+        system, cameras = self.system, self.system.topology.sensors.cameras
+        mounts = Pose(pos=system.cam_pos, quat=system.cam_quat)
+        if not len(tracking := cameras.select(cameras.columns.mode != 0)):
+            return self.frames_with(mounts)
+        centers = self.subtree_centers
+
+        def track(camera: Camera, mounts: Pose) -> Pose:
+            return with_row(mounts, camera.camera, tracking_pose(system, self.poses, centers, camera))
+
+        return self.frames_with(over(tracking, track, mounts))
+
+    def frames_with(self, cameras: Pose) -> Callable[[Index], SensedFrame]:
+        """`frames`, if the cameras have these poses on their bodies."""
         system, tree = self.system, self.system.topology
         origins = jnp.zeros_like(system.body_pos)
         upright = jnp.tile(jnp.array(UPRIGHT, origins.dtype), (tree.nbody, 1))
         local = Pose(
-            pos=jnp.concatenate(
-                [origins, system.body_ipos, system.geom_pos, system.site_pos, system.cam_pos]
-            ),
+            pos=jnp.concatenate([origins, system.body_ipos, system.geom_pos, system.site_pos, cameras.pos]),
             quat=jnp.concatenate(
-                [upright, system.body_iquat, system.geom_quat, system.site_quat, system.cam_quat]
+                [upright, system.body_iquat, system.geom_quat, system.site_quat, cameras.quat]
             ),
         )
 
@@ -163,6 +176,11 @@ class Readings:
     def kinetic_energy(self) -> Array:
         qvel = self.state.qvel
         return dot(qvel, mass_times(self.system, self.poses, self.smooth.links, qvel)) / 2
+
+    @property
+    def potential_energy(self) -> Array:
+        tendons = self.smooth.tendons
+        return potential_energy(self.system, self.poses, self.state.qpos, tendons and tendons.length)
 
     @property
     def ten_actuator_force(self) -> Array:

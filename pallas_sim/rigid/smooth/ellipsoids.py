@@ -16,6 +16,7 @@ from pallas_sim.kernels import Index, empty, indexed, loop, over, over_numbered
 from pallas_sim.rigid.model.records import Immersed
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import CAPSULE, CYLINDER, SPHERE, table
+from pallas_sim.rigid.model.variants import batch_geom_types, geom_type
 from pallas_sim.rigid.smooth.forces import joint_forces
 from pallas_sim.rigid.smooth.inertia import link_motions
 from pallas_sim.rigid.smooth.kinematics import Poses, geom_frame
@@ -45,8 +46,9 @@ def added_masses(system: System) -> Array | None:
     geoms = np.asarray(system.topology.immersed_geoms.columns.geom)
     if not len(geoms):
         return None
-    size = system.geom_size[..., geoms, :]
-    kind = np.broadcast_to(np.asarray(system.topology.geom_type)[geoms], size.shape[:-1])
+    size, kind = system.geom_size[..., geoms, :], batch_geom_types(system)[..., geoms]
+    shape = np.broadcast_shapes(size.shape[:-1], kind.shape)
+    size, kind = jnp.broadcast_to(size, (*shape, 3)), jnp.broadcast_to(kind, shape)
     a = jnp.stack(_semi_axes(kind, size), axis=-1)
     b, c = (jnp.roll(a, -k, axis=-1) for k in (1, 2))
     kappa = _shape_integral(b / a, c / a)
@@ -79,7 +81,7 @@ def _load(system: System, k: Index, immersed: Immersed, flow: Array) -> Array:
     assert density is not None and viscosity is not None and added is not None
     assert system.geom_fluid is not None
     interaction, blunt, slender, angular, kutta, magnus = system.geom_fluid[immersed.geom]
-    sizes = jnp.stack(_semi_axes(system.topology.geom_type[immersed.geom], system.geom_size[immersed.geom]))
+    sizes = jnp.stack(_semi_axes(geom_type(system, immersed.geom), system.geom_size[immersed.geom]))
     # Powers of the sizes of an insect's wing would underflow, so they are in units of the largest.
     largest = jnp.max(sizes)
     x, y, z = shape = sizes / largest

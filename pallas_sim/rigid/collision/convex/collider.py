@@ -21,6 +21,7 @@ from pallas_sim.rigid.collision.terrain import Terrain, terrain_of
 from pallas_sim.rigid.model.capacity import MOST_ON_TERRAIN
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import ELLIPSOID, HFIELD, SPHERE, Hulls
+from pallas_sim.rigid.model.variants import geom_type, shape_number
 
 _ROUND = frozenset([SPHERE, ELLIPSOID])
 _Listed = tuple[Array, Feature]  # a count, and room for four
@@ -53,11 +54,13 @@ class GeneralCollider(NamedTuple):
     def _pair(self, geoms: tuple[Index, Index], shapes: tuple[Shape, Shape]) -> _Pair:
         tree = self.system.topology
         center = lax.stop_gradient(shapes[1].pos)
-        general = [pairs.shapes for pairs in tree.pairs if is_general(pairs.shapes)]
+        general = [pairs.shapes for pairs in tree.pairs if is_general(pairs)]
         kinds = [frozenset(of_side) for of_side in zip(*general)]
         near = [shape._replace(pos=shape.pos - center) for shape in shapes]
         a, b = (
-            make_solid(self.hulls, possible, tree.geom_type[geom], geom, shape)
+            make_solid(
+                self.hulls, possible, geom_type(self.system, geom), shape_number(self.system, geom), shape
+            )
             for possible, geom, shape in zip(kinds, geoms, near)
         )
         return _Pair(

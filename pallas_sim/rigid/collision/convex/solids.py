@@ -54,7 +54,7 @@ class Solid(NamedTuple):
     hulls: Hulls  # in the working precision
     kinds: frozenset[int]  # what `kind` can be; the others get no code
     kind: Array  # () int32, a geom type; a height field stands for one of its prisms
-    geom: Index
+    geom: Index  # its row in the tables of shapes
     place: Placement
     radius: Array  # ()
 

@@ -42,20 +42,21 @@ class _Form(NamedTuple):
     neighbors: list[list[int]]
 
 
-def build_hulls(model: Source, geoms: np.ndarray) -> Hulls | None:
-    """None if the colliding `geoms` are all planes, spheres, capsules and boxes."""
-    if not np.isin(model.geom_type[geoms], (HFIELD, ELLIPSOID, CYLINDER, MESH)).any():
+def build_hulls(model: Source, shapes: np.ndarray, *, always: bool) -> Hulls | None:
+    """None if the colliding `shapes` are all planes, spheres, capsules and boxes, unless `always`."""
+    kinds, dataid = model.shapes("geom_type"), model.shapes("geom_dataid")
+    if not always and not np.isin(kinds[shapes], (HFIELD, ELLIPSOID, CYLINDER, MESH)).any():
         return None
     forms = _unit_forms()
     guides: list[np.ndarray] = [table([0])]
-    cube_maps = [CubeMap(address=0, cells=1)] * model.ngeom
-    meshes = geoms[model.geom_type[geoms] == MESH]
-    sizes, radii = np.ones((model.ngeom, 3)), np.ones(model.ngeom)
-    sizes[meshes] = np.maximum(model.geom_size[meshes], 1e-15)
-    radii[meshes] = model.geom_rbound[meshes]
+    cube_maps = [CubeMap(address=0, cells=1)] * len(kinds)
+    meshes = shapes[kinds[shapes] == MESH]
+    sizes, radii = np.ones((len(kinds), 3)), np.ones(len(kinds))
+    sizes[meshes] = np.maximum(model.shapes("geom_size")[meshes], 1e-15)
+    radii[meshes] = model.shapes("geom_rbound")[meshes]
     known: dict[tuple[int, bytes], CubeMap] = {}
     for geom in meshes:
-        mesh = model.geom_dataid[geom]
+        mesh = dataid[geom]
         if (key := (mesh, sizes[geom].tobytes())) not in known:
             form = _mesh_form(model, mesh, sizes[geom])
             cells, guide = _guide(form)
@@ -177,7 +178,7 @@ def _largest_quads(outline: np.ndarray) -> np.ndarray:
 
 def _mesh_form(model: Source, mesh: int, size: np.ndarray) -> _Form:
     """MuJoCo has merged faces that are almost coplanar. As there, only their outlines count."""
-    points = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]].astype(float)
+    points = model.vertices_of(mesh)
     polygons = np.arange(model.mesh_polynum[mesh]) + model.mesh_polyadr[mesh]
     spans = zip(model.mesh_polyvertadr[polygons], model.mesh_polyvertnum[polygons])
     faces = [model.mesh_polyvert[start : start + count] for start, count in spans]

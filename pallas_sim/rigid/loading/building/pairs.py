@@ -6,7 +6,7 @@ from pallas_sim.kernels import Records, Table
 from pallas_sim.rigid.loading.building.common import last_dofs
 from pallas_sim.rigid.model.records import GeomPair
 from pallas_sim.rigid.model.source import Source
-from pallas_sim.rigid.model.tables import HFIELD, PLANE, Pairs, geoms_of, table
+from pallas_sim.rigid.model.tables import ABSENT, HFIELD, PLANE, Pairs, geoms_of, table
 
 
 def geom_pairs(model: Source) -> tuple[Pairs, ...]:
@@ -18,14 +18,19 @@ def geom_pairs(model: Source) -> tuple[Pairs, ...]:
         allowed = _filtered_pairs(model, "filterparent" not in model.disabled)
     a, b = np.concatenate([np.column_stack([model.pair_geom1, model.pair_geom2]), allowed]).T
     explicit = np.concatenate([np.arange(model.npair), np.full(len(allowed), -1)])
+    moves = last_dofs(model)[model.geom_bodyid] >= 0
+    return by_shapes(model, *(column[moves[a] | moves[b]] for column in (a, b, explicit)))
+
+
+def by_shapes(model: Source, a: np.ndarray, b: np.ndarray, explicit: np.ndarray) -> tuple[Pairs, ...]:
     swap = model.geom_type[a] > model.geom_type[b]
     pairs = Records.from_columns(
         GeomPair(geom1=np.where(swap, b, a), geom2=np.where(swap, a, b), explicit=explicit)
     )
-    moves = last_dofs(model)[model.geom_bodyid] >= 0
-    pairs = pairs.select(moves[a] | moves[b])
     shapes = model.geom_type[geoms_of(pairs)]
-    kinds = [(int(a), int(b)) for a, b in np.unique(shapes, axis=0) if b not in (PLANE, HFIELD)]
+    kinds = [
+        (int(a), int(b)) for a, b in np.unique(shapes, axis=0) if a != ABSENT and b not in (PLANE, HFIELD)
+    ]
     return tuple(Pairs(shapes=kind, table=pairs.select((shapes == [kind]).all(axis=1))) for kind in kinds)
 
 

@@ -1,35 +1,42 @@
-"""Sorts the sensors into groups that are read alike, and prepares what rangefinders see."""
+"""Sorts the sensors into groups that are read alike, and gathers the tables that they share."""
 
 import collections
 from collections.abc import Iterator
 
 import numpy as np
 
-from pallas_sim.geometry.box_tree import z_order
-from pallas_sim.kernels import Records
+from pallas_sim.kernels import Index, Records
+from pallas_sim.rigid.loading.building import probes
 from pallas_sim.rigid.model.records import (
+    Camera,
     ContactSlot,
     Cutoff,
+    DistanceSensor,
+    Enclosure,
     FrameSensor,
+    InsideSensor,
     JointLimitSensor,
+    Projection,
+    RaySensor,
     RowLimitSensor,
     Sensor,
-    VisibleGeom,
+    TactileSensor,
 )
 from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.tables import (
     BALL,
     CONTACT_FIELDS,
-    MESH,
     NETFORCE,
-    Scenery,
+    RAY_FIELDS,
+    Pads,
+    Probes,
     SensorTables,
     SparseRowTables,
     chosen_fields,
     table,
 )
 
-AnySensor = Sensor | FrameSensor | JointLimitSensor | RowLimitSensor | ContactSlot
+AnySensor = tuple[Index, ...]  # a row of one of the kinds in `records`
 
 # The sensors that copy entries of one array, with that array's name in `sensors.Readings.vector`.
 COPIES = {
@@ -48,14 +55,16 @@ COPIES = {
     "subtreeangmom": "subtree_angmom",
     "clock": "time",
     "e_kinetic": "kinetic_energy",
+    "e_potential": "potential_energy",
 }
 _QUANTITIES = ("pos", "vel", "frc")  # of a limit
 _AXES = ("framexaxis", "frameyaxis", "framezaxis")
 LIMITS = [f"{what}limit{quantity}" for what in ("joint", "tendon") for quantity in _QUANTITIES]
 FRAMES = ["framepos", "framequat", *_AXES, "framelinvel", "frameangvel", "framelinacc", "frameangacc"]
-SITES = ["accelerometer", "velocimeter", "gyro", "force", "torque", "magnetometer", "touch", "rangefinder"]
-SUPPORTED = {*COPIES, *LIMITS, *FRAMES, *SITES, "ballquat", "contact"}
-_NEVER_CUT_OFF = ("contact",)
+SITES = ["accelerometer", "velocimeter", "gyro", "force", "torque", "magnetometer", "touch"]
+_OTHERS = ["ballquat", "contact", "rangefinder", "camprojection", "insidesite", "tactile"]
+SUPPORTED = {*COPIES, *LIMITS, *FRAMES, *SITES, *probes.DISTANCES, *_OTHERS}
+_NEVER_CUT_OFF = ("contact", "geomfromto")
 _REAL, _POSITIVE = 0, 1  # mjtDataType; only these have a cutoff
 
 
@@ -79,8 +88,50 @@ def sensor_tables(model: Source, sparse_rows: SparseRowTables | None) -> SensorT
         groups={name: Records.of(type(rows[0]), rows) for name, rows in sorted(groups.items())},
         cutoffs=Records.of(Cutoff, cutoffs),
         frame_bodyid=table(owners),
-        scenery=_scenery(model) if "rangefinder" in groups else None,
+        cameras=_cameras(model) if uses_cameras(model) else Records.of(Camera, []),
+        scenery=probes.scenery(model) if any(name.startswith("rangefinder") for name in groups) else None,
+        probes=_probes(model, set(groups)),
+        mesh_sites=probes.mesh_sites(model) if groups else None,
+        pads=_pads(model) if "tactile" in groups else None,
     )
+
+
+def uses_cameras(model: Source) -> bool:
+    """Whether a sensor needs more of a camera than its pose on its body."""
+    kinds = np.concatenate([model.sensor_objtype, model.sensor_reftype])
+    used = np.concatenate([model.sensor_objid, model.sensor_refid])[kinds == "camera"]
+    has_image = np.isin(np.tile(model.sensor_type, 2), ("camprojection", "rangefinder"))[kinds == "camera"]
+    return bool(has_image.any() or model.cam_mode[used].any())
+
+
+def _cameras(model: Source) -> Records[Camera]:
+    columns = Camera(
+        camera=np.arange(model.ncam),
+        body=model.cam_bodyid,
+        mode=model.cam_mode,
+        target=model.cam_targetbodyid,
+        width=model.cam_resolution[:, 0],
+        height=model.cam_resolution[:, 1],
+        is_orthographic=model.cam_projection == 1,
+    )
+    return Records.from_columns(columns)
+
+
+def _probes(model: Source, groups: set[str]) -> dict[str, Probes]:
+    found = {}
+    if "distance" in groups:
+        found["distance"] = probes.distance_probes(
+            model, np.flatnonzero(np.isin(model.sensor_type, probes.DISTANCES))
+        )
+    if "enclosure" in groups:
+        encloses = (model.sensor_type == "insidesite") & (model.sensor_intprm[:, 0] != 0)
+        found["enclosure"] = probes.enclosure_probes(model, np.flatnonzero(encloses))
+    return found
+
+
+def _pads(model: Source) -> Pads:
+    assert model.taxels is not None
+    return Pads(taxels=table(model.taxels, float), geom_weldid=table(model.body_weldid[model.geom_bodyid]))
 
 
 def _records(
@@ -89,7 +140,7 @@ def _records(
     """A sensor's records, each with the name of its group. One that has none reads zero."""
     kind = str(model.sensor_type[sensor])
     address, size = model.sensor_adr[sensor], model.sensor_dim[sensor]
-    target = max(model.sensor_objid[sensor], 0)
+    target, reference = max(model.sensor_objid[sensor], 0), model.sensor_refid[sensor]
     if kind in COPIES:
         vector = COPIES[kind]
         starts = {"qpos": model.jnt_qposadr, "qvel": model.jnt_dofadr, "qfrc_actuator": model.jnt_dofadr}
@@ -99,7 +150,7 @@ def _records(
         record = FrameSensor(
             address=address,
             frame=_frame(model, model.sensor_objtype[sensor], target),
-            reference=_frame(model, model.sensor_reftype[sensor], model.sensor_refid[sensor]),
+            reference=_frame(model, model.sensor_reftype[sensor], reference),
             axis=_AXES.index(kind) if kind in _AXES else 0,
         )
         yield "frameaxis" if kind in _AXES else kind, record
@@ -111,14 +162,65 @@ def _records(
         yield from _limit_records(model, kind, address, target, sparse_rows)
     elif kind == "contact":
         yield from _contact_slots(model, sensor)
+    elif kind == "rangefinder":
+        yield from _rays(model, sensor)
+    elif kind == "insidesite":
+        yield from _inside_records(model, sensor)
+    elif kind == "camprojection":
+        frame = _frame(model, "camera", reference)
+        yield kind, Projection(address=address, site=target, frame=frame, camera=reference)
+    elif kind in probes.DISTANCES:
+        own, _ = probes.probed(model, sensor)
+        yield (
+            "distance",
+            DistanceSensor(address=address, size=size, sensor=sensor, start=own.start, stop=own.stop),
+        )
+    elif kind == "tactile":
+        start = model.sensor_dim[:sensor][model.sensor_type[:sensor] == kind].sum() // 3
+        yield kind, TactileSensor(address=address, geom=reference, start=start, points=size // 3)
+
+
+def _rays(model: Source, sensor: int) -> Iterator[tuple[str, AnySensor]]:
+    kind, target = model.sensor_objtype[sensor], model.sensor_objid[sensor]
+    fields = model.sensor_intprm[sensor, 0] or 1  # older files have only distances, and do not say so
+    size = sum(chosen_fields(RAY_FIELDS, fields).values())
+    width = model.cam_resolution[target, 0] if kind == "camera" else 1
+    frame = _frame(model, kind, target)
+    for k in range(model.sensor_dim[sensor] // size):
+        record = RaySensor(
+            address=model.sensor_adr[sensor] + k * size,
+            fields=fields,
+            frame=frame,
+            camera=target if kind == "camera" else -1,
+            column=k % width,
+            row=k // width,
+        )
+        yield f"rangefinder {kind} {fields}", record
+
+
+def _inside_records(model: Source, sensor: int) -> Iterator[tuple[str, AnySensor]]:
+    address, kind, target = model.sensor_adr[sensor], model.sensor_objtype[sensor], model.sensor_objid[sensor]
+    if model.sensor_intprm[sensor, 0]:
+        shapes, (site,) = probes.probed(model, sensor)
+        for shape in shapes:
+            yield (
+                "enclosure",
+                Enclosure(address=address, inner=shape, outer=site, is_first=shape == shapes[0]),
+            )
+    else:
+        frame, body = _frame(model, kind, target), target if kind == "body" else 0
+        yield (
+            "insidesite",
+            InsideSensor(address=address, frame=frame, site=model.sensor_refid[sensor], body=body),
+        )
 
 
 def _contact_slots(model: Source, sensor: int) -> Iterator[tuple[str, AnySensor]]:
     fields, reduce, _ = model.sensor_intprm[sensor]
     size = sum(chosen_fields(CONTACT_FIELDS, fields).values())
     kind, target = model.sensor_objtype[sensor], model.sensor_objid[sensor]
-    first = _geoms_of(model, kind, target)
-    second = _geoms_of(model, model.sensor_reftype[sensor], model.sensor_refid[sensor])
+    first = probes.geoms_in(model, kind, target)
+    second = probes.geoms_in(model, model.sensor_reftype[sensor], model.sensor_refid[sensor])
     group = "contact_count" if fields == 1 else f"contact_{'net' if reduce == NETFORCE else 'slot'} {fields}"
     for rank in range(1 if reduce == NETFORCE else model.sensor_dim[sensor] // size):
         record = ContactSlot(
@@ -133,18 +235,6 @@ def _contact_slots(model: Source, sensor: int) -> Iterator[tuple[str, AnySensor]
             rank=rank,
         )
         yield group, record
-
-
-def _geoms_of(model: Source, kind: str, index: int) -> range:
-    """Those of a geom, a body or its subtree ("xbody"), or else all. Geoms come in their bodies' order."""
-    if kind == "geom":
-        return range(index, index + 1)
-    if kind not in ("body", "xbody"):
-        return range(model.ngeom)
-    end = index + 1
-    while kind == "xbody" and end < model.nbody and model.body_parentid[end] >= index:
-        end += 1
-    return range(*np.searchsorted(model.geom_bodyid, [index, end]))
 
 
 def _limit_records(
@@ -181,27 +271,3 @@ def _frame(model: Source, kind: str, index: int) -> int:
     }
     starts = dict(zip(counts, np.cumsum([0, *counts.values()])))
     return 0 if index < 0 else int(starts[kind] + index)
-
-
-def _scenery(model: Source) -> Scenery:
-    """As in MuJoCo, a ray meets a mesh's own triangles, not its hull, and passes through invisible geoms."""
-    alpha = np.append(model.mat_rgba[:, 3], 0)[model.geom_matid]
-    visible = np.flatnonzero(np.where(model.geom_matid < 0, model.geom_rgba[:, 3], alpha) != 0)
-    triangles = [np.zeros((0, 3, 3))]
-    spans: dict[int, tuple[int, int]] = {}
-    geoms = []
-    for geom in visible:
-        mesh = model.geom_dataid[geom] if model.geom_type[geom] == MESH else None
-        if mesh is not None and mesh not in spans:
-            start = sum(map(len, triangles))
-            triangles.append(_triangles(model, mesh, model.geom_size[geom]))
-            spans[mesh] = start, start + len(triangles[-1])
-        start, stop = (0, 0) if mesh is None else spans[mesh]
-        geoms.append(VisibleGeom(geom=geom, start=start, stop=stop))
-    return Scenery(geoms=Records.of(VisibleGeom, geoms), triangles=table(np.concatenate(triangles), float))
-
-
-def _triangles(model: Source, mesh: int, size: np.ndarray) -> np.ndarray:
-    faces = model.mesh_face[model.mesh_faceadr[mesh] :][: model.mesh_facenum[mesh]]
-    corners = model.mesh_vert[model.mesh_vertadr[mesh] + faces].astype(float) / np.maximum(size, 1e-15)
-    return corners[z_order(corners)]

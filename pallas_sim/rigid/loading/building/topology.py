@@ -7,16 +7,15 @@ import numpy as np
 from pallas_sim.kernels import Records
 from pallas_sim.rigid.loading.building import patterns
 from pallas_sim.rigid.loading.building.common import last_dofs, spans_of
-from pallas_sim.rigid.loading.building.hulls import build_hulls
 from pallas_sim.rigid.loading.building.pairs import geom_pairs
 from pallas_sim.rigid.loading.building.sensors import sensor_tables
+from pallas_sim.rigid.loading.building.shapes import shape_tables
 from pallas_sim.rigid.model import records
 from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.system import leaf_shapes
 from pallas_sim.rigid.model.tables import (
     BALL,
     FREE,
-    HFIELD,
     HINGE,
     MUSCLE_LAW,
     SLIDE,
@@ -173,18 +172,13 @@ def _dof_tables(model: Source) -> Fields:
 
 
 def _contact_tables(model: Source) -> Fields:
-    groups = geom_pairs(model)
-    pairs = joined(groups)
+    fields = shape_tables(model, geom_pairs)
+    pairs = joined(fields["pairs"])
     explicit = pairs.columns.explicit
     mixed = geoms_of(pairs)[explicit < 0]
     heard = mixed[model.geom_priority[mixed] >= model.geom_priority[mixed[:, ::-1]]]
     condims = np.concatenate([model.geom_condim[heard], model.pair_dim[explicit[explicit >= 0]]])
-    return {
-        "pairs": groups,
-        "condim": int(condims.max(initial=3)),
-        "hulls": build_hulls(model, np.unique(geoms_of(pairs))),
-        "geom_grid": Records.of(records.HeightGrid, [_grid(model, geom) for geom in range(model.ngeom)]),
-    }
+    return fields | {"condim": int(condims.max(initial=3))}
 
 
 def _immersed_geoms(model: Source, *, in_fluid: bool) -> Records[records.Immersed]:
@@ -194,15 +188,6 @@ def _immersed_geoms(model: Source, *, in_fluid: bool) -> Records[records.Immerse
     is_loose = is_free & (model.tree_dofnum[model.dof_treeid[lastdof]] == 6) & (model.body_dofnum[body] == 6)
     each = records.Immersed(geom=np.arange(model.ngeom), body=body, lastdof=lastdof, is_loose=is_loose)
     return Records.from_columns(each).select((model.geom_fluidshape != 0) & (lastdof >= 0) & in_fluid)
-
-
-def _grid(model: Source, geom: int) -> records.HeightGrid:
-    if model.geom_type[geom] != HFIELD:
-        return records.HeightGrid(hfield=0, address=0, rows=2, columns=2)
-    k = model.geom_dataid[geom]
-    return records.HeightGrid(
-        hfield=k, address=model.hfield_adr[k], rows=model.hfield_nrow[k], columns=model.hfield_ncol[k]
-    )
 
 
 def _actuator_tables(model: Source) -> Fields:
