@@ -1,5 +1,6 @@
 """Every private JAX import, and everything that differs between the supported JAX versions."""
 
+import collections
 import contextlib
 import functools
 import importlib.util
@@ -71,6 +72,25 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:
         yield equation
         for inner in inner_jaxprs(equation):
             yield from all_equations(inner)
+
+
+def has_primitive(jaxpr: Jaxpr, *names: str) -> bool:
+    """At any depth. A jitted function is looked into once, however often it is called."""
+    waiting, seen = [opened(jaxpr)[0]], set()
+    while waiting:
+        for equation in waiting.pop().eqns:
+            if equation.primitive.name in names:
+                return True
+            inner = [x for x in inner_jaxprs(equation) if id(x) not in seen]
+            seen.update(map(id, inner))
+            waiting += inner
+    return False
+
+
+def uses(jaxpr: Jaxpr) -> collections.Counter[int]:
+    """How often each variable, by its `id`, is an operand or a result."""
+    bare = opened(jaxpr)[0]
+    return collections.Counter(map(id, (*bare.outvars, *(var for x in bare.eqns for var in x.invars))))
 
 
 def rebind(primitive: Any, params: dict[str, Any], args: Sequence[Any]) -> list[Any]:

@@ -204,9 +204,13 @@ class _Kernel:
     ) -> list[Any]:
         if options.backend != "xla" and item.effect:
             backends.refuse_or_warn(Unsupported(*item.effect), options, options.backend)
-        elif options.backend != "xla" or (self._hides_float64(item) and not item.effect):
+        elif options.backend != "xla" or (self._needs_own_derivatives(item) and not item.effect):
             return primitive.call(item, signature, options, arrays)
         return primitive.with_vmap(*arrays, item=item, signature=signature)
+
+    def _needs_own_derivatives(self, item: Item) -> bool:
+        """Even under XLA. JAX's are not finite at a repeated singular value or eigenvalue."""
+        return self._hides_float64(item) or compat.has_primitive(item.jaxpr, "svd", "eigh")
 
     def _hides_float64(self, item: Item) -> bool:
         """A built-in kernel that is float64 only inside. Inlined, JAX would transpose it with x64 off."""

@@ -1,6 +1,5 @@
 """Large results that are summed over the items, outside the compiler: in the item's jaxpr, and under XLA."""
 
-import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,16 +19,15 @@ _LARGE = 64  # elements of one item's result
 _AT_ONCE = 2**22  # elements: the most that XLA holds of the items' terms
 
 
-def _uses(bare: compat.Jaxpr) -> collections.Counter[int]:
-    return collections.Counter(id(var) for var in (*bare.outvars, *(x for e in bare.eqns for x in e.invars)))
-
-
 def _additions(bare: compat.Jaxpr, var: Any) -> tuple[Any, list[tuple[compat.Equation, int]]]:
     """The array from which `var` was made only by adding to it, and each step with that operand's slot.
 
     The last step comes first. No other work reads the arrays between the steps.
     """
-    makers, uses = {id(out): equation for equation in bare.eqns for out in equation.outvars}, _uses(bare)
+    makers, uses = (
+        {id(out): equation for equation in bare.eqns for out in equation.outvars},
+        compat.uses(bare),
+    )
     steps = []
     while uses[id(var)] == 1 and (equation := makers.get(id(var))):
         if (slot := _added_to(equation, equation.outvars.index(var))) is None:
@@ -43,7 +41,7 @@ def _start(jaxpr: compat.Jaxpr, result: int) -> int | None:
     """The argument that a result only adds to, if nothing else reads it."""
     bare = compat.opened(jaxpr)[0]
     var, _ = _additions(bare, bare.outvars[result])
-    return next((k for k, x in enumerate(bare.invars) if x is var and _uses(bare)[id(var)] == 1), None)
+    return next((k for k, x in enumerate(bare.invars) if x is var and compat.uses(bare)[id(var)] == 1), None)
 
 
 def _added_to(equation: compat.Equation, result: int) -> int | None:
@@ -66,7 +64,7 @@ def _added_to(equation: compat.Equation, result: int) -> int | None:
             params["cond_nconsts"],
             params["body_nconsts"],
         )
-        is_tested = _uses(test)[id(test.invars[tested + result])]
+        is_tested = compat.uses(test)[id(test.invars[tested + result])]
         is_carried = _start(params["body_jaxpr"], result) == consts + result
         return tested + consts + result if is_carried and not is_tested else None
     return None

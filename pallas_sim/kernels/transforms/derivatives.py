@@ -21,6 +21,7 @@ from pallas_sim.kernels.compiler.rewrites import REWRITES
 from pallas_sim.kernels.items.item import Item
 from pallas_sim.kernels.items.primitive import call, kernel_p
 from pallas_sim.kernels.targets.backends import Options
+from pallas_sim.kernels.transforms.repeated_values import with_values_apart
 from pallas_sim.kernels.transforms.reverse_loops import reversible
 from pallas_sim.kernels.transforms.shared_work import with_shared_work_outside
 
@@ -102,7 +103,8 @@ def _abstract(*args: Any, of: _Linearised) -> list[Any]:
 
 def forward(*args: Any, of: _Linearised) -> list[Any]:
     def item(primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-        f = of.partial(of.item, primals, of.results)
+        whole = functools.partial(compat.evaluate, with_values_apart(of.item.jaxpr))
+        f = of.partial(whole, primals, of.results)
         return jax.jvp(f, [primals[k] for k in of.moved], list(tangents))[1]
 
     primals, tangents = of.split(args)
@@ -121,7 +123,8 @@ def _transpose(cotangents: Sequence[Any], *args: Any, of: _Linearised) -> list[A
         return [None] * len(args)
 
     def item(primals: Sequence[Any], cotangents: Sequence[Any]) -> Any:
-        f = dataclasses.replace(of, moved=asked).partial(reversible(of.item.jaxpr), primals, results)
+        whole = reversible(with_values_apart(of.item.jaxpr))
+        f = dataclasses.replace(of, moved=asked).partial(whole, primals, results)
         return jax.vjp(f, *(primals[k] for k in asked))[1](list(cotangents))
 
     layouts = [None if layout == SUMMED else layout for layout in of.signature.outputs]

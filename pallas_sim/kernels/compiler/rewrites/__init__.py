@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from pallas_sim.kernels.base import compat
-from pallas_sim.kernels.compiler.rewrites import arrays, elementwise, keys, linalg, windows
+from pallas_sim.kernels.compiler.rewrites import arrays, decompositions, elementwise, keys, linalg, windows
 
 REWRITES: dict[str, Callable[..., Any]] = {
     "call_hi_primitive": compat.expand,
     **arrays.REWRITES,
+    **decompositions.REWRITES,
     **elementwise.REWRITES,
     **keys.REWRITES,
     **linalg.REWRITES,

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim.kernels.base import compat
-from pallas_sim.kernels.compiler.rewrites.loops import loop
+from pallas_sim.kernels.compiler.rewrites.loops import loop, row_at, with_row_at
 
 _UNROLLED_ROWS = 8
 
@@ -18,25 +18,19 @@ def _loop_for(*sizes: int) -> Callable[..., Any]:
     return functools.partial(loop, unroll=max(sizes) <= _UNROLLED_ROWS)
 
 
-def _row(x: Array, k: Any) -> Array:
-    return lax.dynamic_index_in_dim(x, k, keepdims=False, allow_negative_indices=False)
-
-
-def _with_row(x: Array, k: Any, row: Any) -> Array:
-    return lax.dynamic_update_index_in_dim(x, row, k, 0, allow_negative_indices=False)
-
-
 @functools.partial(jnp.vectorize, signature="(n,n)->(n,n)")
 def _cholesky(a: Array) -> Array:
     repeat, columns = _loop_for(len(a)), np.arange(len(a), dtype=np.int32)
 
     def eliminate(j: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
         upper, definite = state
-        row = _row(upper, j)
-        root = lax.sqrt(_row(row, j))
+        row = row_at(upper, j)
+        root = lax.sqrt(row_at(row, j))
         row = jnp.where(columns > j, row * (1 / root), jnp.where(columns == j, root, 0))
-        upper = repeat(j + 1, len(a), lambda k, u: _with_row(u, k, _row(u, k) - _row(row, k) * row), upper)
-        return _with_row(upper, j, row), definite & (root > 0)
+        upper = repeat(
+            j + 1, len(a), lambda k, u: with_row_at(u, k, row_at(u, k) - row_at(row, k) * row), upper
+        )
+        return with_row_at(upper, j, row), definite & (root > 0)
 
     upper, definite = repeat(0, len(a), eliminate, (a.T, jnp.array(True)))
     return jnp.where(definite, upper.T, np.nan)
@@ -47,17 +41,17 @@ def _exchanged(x: Array, j: Any, other: Array, repeat: Callable[..., Any]) -> tu
 
     def visit(k: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
         x, taken = state
-        row = _row(x, k)
-        return _with_row(x, k, jnp.where(other == k, taken, row)), jnp.where(other == k, row, taken)
+        row = row_at(x, k)
+        return with_row_at(x, k, jnp.where(other == k, taken, row)), jnp.where(other == k, row, taken)
 
-    return repeat(j + 1, len(x), visit, (x, _row(x, j)))
+    return repeat(j + 1, len(x), visit, (x, row_at(x, j)))
 
 
 def _permutation(pivots: Array, *, permutation_size: int) -> Array:
     def one(pivots: Array) -> Array:
         def exchange(j: Any, order: Array) -> Array:
-            other = _row(pivots, j)
-            return _with_row(_with_row(order, j, _row(order, other)), other, _row(order, j))
+            other = row_at(pivots, j)
+            return with_row_at(with_row_at(order, j, row_at(order, other)), other, row_at(order, j))
 
         start = jnp.arange(permutation_size, dtype=np.int32)
         return _loop_for(permutation_size)(0, len(pivots), exchange, start)
@@ -71,18 +65,18 @@ def _lu(a: Array) -> tuple[Array, Array, Array]:
 
     def eliminate(j: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
         a, pivots = state
-        largest = lax.argmax(jnp.where(rows >= j, abs(_row(a.T, j)), -1), 0, np.int32)
+        largest = lax.argmax(jnp.where(rows >= j, abs(row_at(a.T, j)), -1), 0, np.int32)
         a, top = _exchanged(a, j, largest, repeat)
-        pivot = jnp.where(_row(top, j) == 0, 1, _row(top, j))
+        pivot = jnp.where(row_at(top, j) == 0, 1, row_at(top, j))
 
         def subtract(k: Any, a: Array) -> Array:
-            row = _row(a, k)
-            factor = _row(row, j) / pivot
-            return _with_row(
+            row = row_at(a, k)
+            factor = row_at(row, j) / pivot
+            return with_row_at(
                 a, k, jnp.where(columns > j, row - factor * top, jnp.where(columns == j, factor, row))
             )
 
-        return repeat(j + 1, len(a), subtract, _with_row(a, j, top)), _with_row(pivots, j, largest)
+        return repeat(j + 1, len(a), subtract, with_row_at(a, j, top)), with_row_at(pivots, j, largest)
 
     factors, pivots = repeat(0, min(a.shape), eliminate, (a, jnp.zeros(min(a.shape), np.int32)))
     return factors, pivots, _permutation(pivots, permutation_size=len(a))
@@ -93,9 +87,9 @@ def _substitute(a: Array, b: Array, *, unit_diagonal: bool) -> Array:
     repeat = _loop_for(*b.shape)
 
     def solve_row(i: Any, x: Array) -> Array:
-        weights = _row(a, i)
-        row = repeat(0, i, lambda k, rest: rest - _row(weights, k) * _row(x, k), _row(x, i))
-        return _with_row(x, i, row if unit_diagonal else row / _row(weights, i))
+        weights = row_at(a, i)
+        row = repeat(0, i, lambda k, rest: rest - row_at(weights, k) * row_at(x, k), row_at(x, i))
+        return with_row_at(x, i, row if unit_diagonal else row / row_at(weights, i))
 
     return repeat(0, len(a), solve_row, b)
 

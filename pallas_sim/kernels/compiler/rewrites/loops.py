@@ -13,6 +13,14 @@ _UNROLLED_TERMS = 9
 _UNROLLED_ELEMENTS = 4  # of a long formula
 
 
+def row_at(x: Array, k: Any) -> Array:
+    return lax.dynamic_index_in_dim(x, k, keepdims=False, allow_negative_indices=False)
+
+
+def with_row_at(x: Array, k: Any, row: Any) -> Array:
+    return lax.dynamic_update_index_in_dim(x, row, k, 0, allow_negative_indices=False)
+
+
 def loop(start: Any, stop: Any, body: Callable[[Any, Any], Any], state: Any, unroll: bool) -> Any:
     """`lax.fori_loop`. Unrolled, its counter is a Python integer that inner loops may take as a bound."""
     if not unroll:
