@@ -2,7 +2,8 @@
 
 import pathlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -10,22 +11,34 @@ import numpy as np
 from pallas_sim.files import drafting
 from pallas_sim.io.records import ParticleData
 
-Surface = tuple[np.ndarray, np.ndarray]  # vertices (m, 3), and triangles or segments
+
+class Surface(NamedTuple):
+    vertices: np.ndarray  # (m, 3)
+    faces: np.ndarray  # triangles or segments
+    by_face: Mapping[str, np.ndarray]
 
 
-def _save(path: pathlib.Path, points: np.ndarray, cells: np.ndarray, **arrays: np.ndarray) -> None:
+def _save(
+    path: pathlib.Path,
+    points: np.ndarray,
+    cells: np.ndarray,
+    by_cell: Mapping[str, np.ndarray],
+    /,
+    **arrays: np.ndarray,
+) -> None:
     import meshio  # takes a third of a second
 
     kind = ("vertex", "line", "triangle")[cells.shape[1] - 1]
     with drafting(path, durable=False) as draft:
-        meshio.Mesh(points, [(kind, cells)], point_data=arrays).write(draft, file_format="vtu")
+        cell_data = {name: [values] for name, values in by_cell.items()}
+        meshio.Mesh(points, [(kind, cells)], arrays, cell_data).write(draft, file_format="vtu")
 
 
 def write_frame(path: pathlib.Path, data: ParticleData) -> None:
     arrays = {"id": data.ID, "type": data.kind, "radius": data.rad, "mass": data.mass}
     arrays |= {"velocity": data.v, "omega": data.omega, **data.extra}
     given = {name: values for name, values in arrays.items() if values is not None}
-    _save(path, data.r, np.arange(len(data.r), dtype=np.int32)[:, None], **given)
+    _save(path, data.r, np.arange(len(data.r), dtype=np.int32)[:, None], {}, **given)
 
 
 def _entries(path: pathlib.Path) -> list[ElementTree.Element]:

@@ -7,6 +7,7 @@ from pallas_sim.particles.fire import minimize
 from pallas_sim.particles.laws import DMT, JKR, WCA, Conduction, Contact, Hertz, Hooke, Law, LennardJones
 from pallas_sim.particles.measurement.angles import drum_angle, heap_angle
 from pallas_sim.particles.measurement.contact_list import contacts, coordination
+from pallas_sim.particles.measurement.faces import face_loads
 from pallas_sim.particles.measurement.measure import (
     box,
     energies,
@@ -56,6 +57,7 @@ __all__ = [
     "coordination",
     "drum_angle",
     "energies",
+    "face_loads",
     "heap_angle",
     "insert",
     "join",

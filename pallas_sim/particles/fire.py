@@ -62,6 +62,8 @@ def _stilled(system: System) -> System:
         law=system.law._undamped() if isinstance(system.law, BuiltIn) else system.law,
         shear_rate=jax.tree.map(jnp.zeros_like, system.shear_rate),
         strain_rate=None,
+        stress=None,
+        max_strain_rate=None,
         thermostat=None,
         bond=system.bond and system.bond.replace(damping=0),
     )

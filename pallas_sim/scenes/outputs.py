@@ -12,6 +12,7 @@ from pallas_sim import particles
 from pallas_sim.io import columns, formats
 from pallas_sim.io.text import write_text
 from pallas_sim.particles import State, System
+from pallas_sim.particles.measurement.faces import FaceLoads
 from pallas_sim.scenes import fields
 from pallas_sim.scenes.sections import Section
 
@@ -34,6 +35,28 @@ def _wall_loads(state: State, system: System) -> dict[str, Any]:
     return found
 
 
+def _wall_stress(state: State, system: System) -> dict[str, Any]:
+    loads = particles.wall_loads(state, system)
+    planes = [k for k, wall in enumerate(system.walls) if isinstance(wall, particles.Plane)]
+    return {f"wall{k}_{name}": getattr(loads, name)[k] for k in planes for name in ("area", "stress")}
+
+
+def _wall_shifts(state: State, system: System) -> dict[str, Any]:
+    shifts = enumerate(state.clock.moved.shift)
+    return {f"wall{k}_shift_{axis}": x for k, shift in shifts for axis, x in zip("xyz", shift)}
+
+
+def _box(state: State, system: System) -> dict[str, Any]:
+    return {f"box_length_{axis}": x for axis, x in zip("xyz", particles.box(state, system)[1])}
+
+
+def _face_loads(state: State, system: System) -> dict[str, Any]:
+    """These have a row for each face, and so are for a .pvd file and not for a table."""
+    has_faces = any(isinstance(wall, particles.Mesh) for wall in system.walls)
+    found = vars(particles.face_loads(state, system)) if has_faces else {}
+    return {name: x for name, x in found.items() if x is not None}
+
+
 def _stress(state: State, system: System) -> dict[str, Any]:
     tensor = particles.stress(state, system)
     return {f"stress_{a}{b}": value for a, row in zip("xyz", tensor) for b, value in zip("xyz", row)}
@@ -43,6 +66,10 @@ MEASURES: dict[str, Callable[[State, System], dict[str, Any]]] = {
     "amount": _amount,
     "energies": lambda *scene: {f"{name}_energy": x for name, x in vars(particles.energies(*scene)).items()},
     "wall_loads": _wall_loads,
+    "wall_stress": _wall_stress,
+    "wall_shifts": _wall_shifts,
+    "face_loads": _face_loads,
+    "box": _box,
     "stress": _stress,
     "packing_fraction": lambda *scene: {"packing_fraction": particles.packing_fraction(*scene)},
     "coordination": lambda *scene: {"coordination": particles.coordination(*scene)},
@@ -60,8 +87,9 @@ class Output:
 
     def write(self, state: State, system: System, measured: dict[str, dict[str, Any]]) -> None:
         append = self.every is not None and int(state.clock.steps) > 0 and self.path.exists()
-        if not self.measures:
-            return particles.write(self.path, state, system, append=append)
+        if self.measures in ((), ("face_loads",)):
+            faces = FaceLoads(**measured["face_loads"]) if self.measures and measured["face_loads"] else None
+            return particles.write(self.path, state, system, append=append, faces=faces)
         row = {"step": state.clock.steps, "time": state.time}
         row |= {name: x for measure in self.measures for name, x in sorted(measured[measure].items())}
         lines = columns.rows([np.asarray(x)[None] for x in row.values()], ",")
@@ -76,7 +104,12 @@ def _output(section: Section, steps: int, dt: float) -> Output:
     ]
     with section.blamed():
         kind = formats.suffix(path)
-    if measures and kind != "csv":
+    if "face_loads" in measures:
+        if kind != "pvd" or len(set(measures)) > 1:
+            raise section.bad(
+                "measure", "face_loads go with the grains into a .pvd file, and with nothing else"
+            )
+    elif measures and kind != "csv":
         raise section.bad("file", "measurements make a table, so the file's name must end in .csv")
     if kind not in formats.SERIES and (key := section.one_of("every", "interval", needed=False)):
         raise section.bad(

@@ -12,6 +12,7 @@ from pallas_sim.scenes import walls
 from pallas_sim.scenes.sections import REQUIRED, Section
 
 SYSTEM_KEYS = "dt box_anchor box_length periodic gravity search skin shear_rate strain_rate spare".split()  # noqa: SIM905
+SYSTEM_KEYS += ["stress", "max_strain_rate"]
 _LAWS = {
     "hooke": particles.Hooke,
     "hertz": particles.Hertz,
@@ -95,6 +96,8 @@ def _bare(section: Section, data: ParticleData | None) -> particles.System:
         skin=section.numbers("skin", None, ()),
         shear_rate=section.numbers("shear_rate", None, ()),
         strain_rate=section.numbers("strain_rate", None, vector),
+        stress=walls.box_stress(section, vector[0]),
+        max_strain_rate=section.positive("max_strain_rate", None),
     )
 
 

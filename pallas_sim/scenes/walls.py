@@ -1,4 +1,4 @@
-"""What a scene says of walls beyond plain numbers: their motions, and the axes along which they are free."""
+"""What a scene says of its boundaries beyond plain numbers: motions, free axes and the box's stress."""
 
 import dataclasses
 import re
@@ -15,6 +15,15 @@ _OSCILLATION = ("frequency", "amplitude", "angle", "phase")
 _TABLE = ("times", "shift", "angle")
 _ANGLES = ("angle_x", "angle_y", "angle_z")
 _OTHER_NAMES = {"t": "time", "angle": "angle_z"}
+
+
+def box_stress(section: Section, dim: int) -> Any:
+    """TOML has no None, so a table names the axes if only some hold a stress."""
+    if not isinstance(given := section.values.get("stress"), dict):
+        return section.numbers("stress", None)
+    if not set(given) <= set("xyz"[:dim]) or not all(type(x) in (int, float) for x in given.values()):
+        raise section.wrong("stress", "a number, or one for some axes, as in { x = 1e5, y = 1e5 }")
+    return [given.get(axis) for axis in "xyz"[:dim]]
 
 
 def _free_axes(section: Section, dim: int) -> tuple[bool, ...] | None:

@@ -1,6 +1,7 @@
 """Whether walls make sense. Shapes and combinations are checked under jit too, and values where known."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,6 +13,13 @@ _RANGES = {
     **dict.fromkeys(("archard", "finnie"), checks.NOT_NEGATIVE),
 }
 _ALONG = 0.99  # of a surface velocity, at least, must lie along some part of the surface
+
+
+def as_walls(walls: Wall | Sequence[Wall]) -> tuple[Wall, ...]:
+    walls = (walls,) if isinstance(walls, Wall) else tuple(walls)
+    if not all(isinstance(wall, Wall) for wall in walls):
+        raise TypeError("walls must be a sequence of particles.Plane, Box, Cylinder, Cone or Mesh")
+    return tuple(wall._as_arrays() for wall in walls)
 
 
 def check_shapes(name: str, wall: Wall, dim: int) -> None:

@@ -16,6 +16,7 @@ from pallas_sim.kernels import ragged_loop, row, with_row, with_tangent
 from pallas_sim.particles.forces import fields
 from pallas_sim.particles.forces.grains import Grain, Rates, Stored
 from pallas_sim.particles.laws import Contact, Response, history_size, respond_with_rates
+from pallas_sim.particles.model.control import Drives
 from pallas_sim.particles.model.fixed_point import Tiling
 from pallas_sim.particles.model.neighbor_list import Links
 from pallas_sim.particles.model.periodic_box import PeriodicBox
@@ -52,6 +53,10 @@ class Tally:
 
     def add(self, total: Any, effect: Any) -> Any:
         return jax.tree.map(jnp.add, total, effect)
+
+    def add_face(self, total: Any, effect: Any, face: Array, is_new: Array) -> Any:
+        """`add`, for a contact with a mesh that may have begun in this step."""
+        return self.add(total, effect)
 
     def evaluated(self, contact: Contact, other: Grain, partner: Array) -> tuple[Any, Array | None]:
         """The effect of one contact, and its new history."""
@@ -234,14 +239,17 @@ def over_pairs(
 # Against walls
 
 
-def _wall_as_grain(own: Grain, normal: Array, wall: Array, walls: Walls) -> Grain:
-    """An infinitely heavy point that moves as the wall does where they touch."""
+def _wall_as_grain(own: Grain, normal: Array, wall: Array, walls: Walls, drives: Drives | None) -> Grain:
+    """A point that moves as the wall does where they touch, and is as hard to push."""
     zero, velocity, omega = jnp.zeros_like(own.rad), jnp.zeros_like(own.v), jnp.zeros_like(own.omega)
     if walls.velocity is not None or walls.surface_velocity is not None:
         arm = (own.position - row(walls.pivot, wall)).high - own.rad * normal
         velocity, omega = walls.surface_motion(wall, arm, normal)
+    mobility = zero
+    if drives is not None:
+        mobility = jnp.where(own.inverse_mass > 0, row(drives.mobility, wall) @ normal**2, 0)
     return Grain(
-        r=own.r, rad=zero, v=velocity, inverse_mass=zero, omega=omega, material=row(walls.material, wall)
+        r=own.r, rad=zero, v=velocity, inverse_mass=mobility, omega=omega, material=row(walls.material, wall)
     )
 
 
@@ -258,7 +266,7 @@ def _against_wall(
             distance=nearest.distance.high,
             reduced_rad=own.rad,
         )
-        other = _wall_as_grain(own, nearest.normal, wall, walls)
+        other = _wall_as_grain(own, nearest.normal, wall, walls, tally.now.drives)
         other = other.replace(fields=fields.at_wall(own, wall, tally.now))
         contact = _contact(own, other, own.v - other.v, geometry, history, tally.now.dt)
         return tally.evaluated(contact.replace(is_wall=True), other, wall)
@@ -308,9 +316,12 @@ def _over_faces(total: T, links: meshes.FaceLinks, walls: Walls, tally: Tally) -
             total, remembered = carry
             face = row(index, k)
             nearest = meshes.nearest(faces, face, own.position, own.rad)
-            earlier = meshes.remembered(links, nearest.normal)
+            was = meshes.predecessor(links, nearest.normal)
+            earlier = jax.tree.map(
+                lambda x: jnp.where(was >= 0, x, 0), row(links.history, jnp.maximum(was, 0))
+            )
             effect, history = _against_wall(nearest, row(faces.wall, face), earlier, walls, tally)
-            return tally.add(total, effect), with_row(
+            return tally.add_face(total, effect, face, is_new=was < 0), with_row(
                 remembered, k, (lax.stop_gradient(nearest.normal), history)
             )
 

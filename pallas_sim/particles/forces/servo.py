@@ -16,6 +16,7 @@ from pallas_sim.geometry.vectors import dot, matvec, outer, ratio, root, unit_or
 from pallas_sim.particles.model.control import Barostat, Control, Drives, Setting
 from pallas_sim.particles.model.prescribed_motion import Instant
 
+BOX_INTERVAL = 4  # steps between looks at the box's stress, each of which costs as much as a step's forces
 # Shares of the speed that would cancel the error in one step. They are stable up to 2.7 times the impedance.
 _PROPORTIONAL, _INTEGRAL = 0.3, 0.15
 _LEAST_IMPEDANCE = 0.1  # of the load over the greatest speed, for when nothing touches
@@ -102,9 +103,7 @@ def planned_for_walls(
     loads = root(jnp.maximum((applied**2).sum(1), (borne**2).sum(1)))
     most = _greatest_speeds(loads, amount, now)
     held = jax.vmap(_regulated)(last.rate + last.memory, excess, found.impedance, loads, most)
-    # A wall so light that the time step could not follow it is given the least mass that it can.
-    inertia = jnp.maximum(drives.mass, found.impedance * dt)
-    falling = _accelerated(last, ratio(excess, inertia[:, None]), dt)
+    falling = _accelerated(last, ratio(excess, drives.mass[:, None]), dt)
 
     moves = np.array(drives.is_loaded) & (True if now.walls.active is None else now.walls.active)
     chosen = jax.tree.map(lambda x, y: jnp.where(drives.mass[:, None] > 0, x, y), falling, held)

@@ -9,11 +9,11 @@ from pallas_sim import checks
 from pallas_sim.checks import NOT_NEGATIVE, POSITIVE
 from pallas_sim.geometry.vectors import spin_shape
 from pallas_sim.geometry.walls import validation
-from pallas_sim.geometry.walls.shapes import Wall
+from pallas_sim.geometry.walls.shapes import Mesh, Wall
 from pallas_sim.geometry.walls.tables import tabulated
 from pallas_sim.particles.forces.contacts import history_length
 from pallas_sim.particles.laws import TEMPERATURE, BuiltIn, Hooke
-from pallas_sim.particles.model import fields
+from pallas_sim.particles.model import control, fields, plane_areas
 from pallas_sim.particles.model.neighbor_list import item_shapes
 from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.neighbors import rebuild
@@ -58,7 +58,7 @@ def material_count(system: System) -> int | None:
 
 def check_system_shapes(system: System, dim: int) -> None:
     shapes = dict.fromkeys(("box_length", "box_anchor", "gravity", "periodic", "strain_rate"), (dim,))
-    for name, shape in (shapes | dict.fromkeys(("dt", "skin", "shear_rate"), ())).items():
+    for name, shape in (shapes | dict.fromkeys(("dt", "skin", "shear_rate", "max_strain_rate"), ())).items():
         if (value := getattr(system, name)) is not None:
             checks.require_shape(name, value, shape, f"the simulation is in {dim}D" if shape else _ONE_NUMBER)
     for name, value in _parameters(system, "thermostat", "bond").items():
@@ -67,6 +67,7 @@ def check_system_shapes(system: System, dim: int) -> None:
     materials = material_count(system)
     for k, wall in enumerate(system.walls):
         _check_wall_shapes(f"walls[{k}]", wall, dim, materials)
+    _check_stress_shapes(system, dim)
     if system.search not in ("auto", *rebuild.SEARCHES):
         raise ValueError(
             f"search is {system.search!r}; choose 'auto', {', '.join(map(repr, rebuild.SEARCHES))}"
@@ -92,6 +93,24 @@ def _check_fields(system: System) -> None:
         checks.require_shape(name, value, np.shape(value)[:1], "it is one number, or one for each material")
 
 
+def _check_stress_shapes(system: System, dim: int) -> None:
+    enclosed = [k for k, wall in enumerate(system.walls) if control.needs_area(wall)]
+    if enclosed and (obstacle := plane_areas.why_no_areas(system.walls)):
+        raise ValueError(f"walls[{enclosed[0]}].stress needs its `area`, as the system has {obstacle}")
+    if (stress := system.stress) is None:
+        if system.max_strain_rate is not None:
+            raise ValueError("max_strain_rate is for a box that holds a `stress`")
+        return
+    each = stress if isinstance(stress, tuple) else [stress] * dim
+    if len(each) != dim or any(np.ndim(x) for x in each):
+        raise ValueError(f"stress must be one number, or one or None for each of the {dim} axes")
+    is_held = np.array([x is not None for x in each])
+    if not any(system.periodic) or (
+        isinstance(stress, tuple) and (is_held & ~np.array(system.periodic)).any()
+    ):
+        raise ValueError("stress is for periodic axes; along an open one, give a Plane a stress instead")
+
+
 def _check_wall_shapes(name: str, wall: Wall, dim: int, materials: int | None) -> None:
     validation.check_shapes(name, wall, dim)
     if materials and wall.material >= materials:
@@ -112,6 +131,14 @@ def check_system_values(system: System) -> None:
         rule = "zero along an open axis; give a wall a velocity instead"
         checks.require(
             "strain_rate", system.strain_rate, lambda x: np.array(system.periodic) | (x == 0), rule
+        )
+    if system.max_strain_rate is not None:
+        checks.require("max_strain_rate", system.max_strain_rate, *POSITIVE)
+    barostat = control.barostat_of(system.stress, None, system.periodic)
+    if barostat and system.strain_rate is not None:
+        rule = "zero along an axis that holds a stress; leave that axis out of `stress`"
+        checks.require(
+            "strain_rate", system.strain_rate, lambda x: ~np.array(barostat.holds) | (x == 0), rule
         )
     for k, wall in enumerate(system.walls):
         validation.check_values(f"walls[{k}]", wall)
@@ -158,6 +185,11 @@ def check_fit(state: State, system: System) -> None:
         )
     if state.active is not None and item_shapes(known.anchors).group is None:  # type: ignore[attr-defined]
         raise ValueError("this state was made without empty rows; give make_state spare=0 or more")
+    if state.clock.wear is None and any(isinstance(x, Mesh) and x._wears for x in system.walls):
+        raise ValueError(
+            "the state has no room for wear; make it with a system whose mesh has `archard` or `finnie`, "
+            "which may be 0 until the wear is to count"
+        )
     if state.bonds is not None and system.bond is None:
         raise ValueError(
             "the state has bonds, so the system needs their material: make_system(..., bond=Bond(...))"

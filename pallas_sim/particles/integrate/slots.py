@@ -146,6 +146,7 @@ def enter(state: State, system: System, ring: str | None = None) -> tuple[Work, 
     assert state.neighbors is not None
     known, state, clock = state.neighbors, _in_precision(state), state.clock
     start = prescribed_motion.prepared(system, clock)
+    clock = prescribed_motion.resumed(clock, start)
     start = prescribed_motion.tiled(start, _sizes(state, start, ring))
     bodies = state.clumps and clumps.refreshed(state, prescribed_motion.present(start, clock).box)
     motion = Motion(
@@ -175,7 +176,7 @@ def enter(state: State, system: System, ring: str | None = None) -> tuple[Work, 
         neighbors=_checked(known, start),
         owed=jnp.zeros_like(start.dt),
         clock=clock,
-        mass=state.mass if system.body_force or system.thermostat else None,
+        mass=state.mass if start.body_force or start.thermostat or start.drives or start.barostat else None,
         bonds=state.bonds and state.bonds._completed(),
         clumps=bodies,
     )

@@ -12,6 +12,8 @@ from pallas_sim.loops import differentiated_as, rarely
 from pallas_sim.particles.forces import bonds, clumps, contacts, fields
 from pallas_sim.particles.forces.external import Extras, with_extras
 from pallas_sim.particles.forces.grains import LAYOUT, Grain, Rates, Stored
+from pallas_sim.particles.integrate import feedback
+from pallas_sim.particles.integrate.feedback import WHOLE, Share
 from pallas_sim.particles.integrate.slots import Work, aged, kicked
 from pallas_sim.particles.model import prescribed_motion
 from pallas_sim.particles.model.fixed_point import Tiling
@@ -32,10 +34,14 @@ def advance(work: Work, start: Instant, dt: Array) -> Work:
     return evaluate_forces(work, now)
 
 
-def evaluate_forces(work: Work, now: Instant) -> Work:
+def evaluate_forces(work: Work, now: Instant, share: Share = WHOLE) -> Work:
+    work = feedback.load_walls(work, now, share)
+    work = feedback.wear_faces(work, now, share)
     work = contact_forces(work, now)
     work = other_forces(work, now)
-    return clump_forces(work, now)
+    work = clump_forces(work, now)
+    work = feedback.watch_switches(work, now, share)
+    return feedback.load_box(work, now, share)
 
 
 def move_boundaries(work: Work, start: Instant, dt: Array) -> tuple[Work, Instant]:

@@ -9,9 +9,13 @@ from jax.typing import ArrayLike
 from pallas_sim import checks
 from pallas_sim.geometry import twofold
 from pallas_sim.geometry.vectors import ratio
+from pallas_sim.geometry.walls.shapes import Plane
 from pallas_sim.particles.forces import clumps
 from pallas_sim.particles.laws.base import INERTIA
 from pallas_sim.particles.measurement.contact_sums import Survey, survey
+from pallas_sim.particles.model import plane_areas
+from pallas_sim.particles.model.control import Control
+from pallas_sim.particles.model.prescribed_motion import Instant
 from pallas_sim.particles.model.types import State, System
 from pallas_sim.pytree import Struct
 
@@ -45,12 +49,19 @@ class WallLoads(Struct):
         torque: (walls, 3), or (walls,) in 2D: about the pivot, in N m.
         pivot: (walls, dim) where that now is, in m.
         orientation: (walls, 4) quaternions (w, x, y, z) of the rotation since the state was made.
+        velocity: (walls, dim) of the pivot, in m/s.
+        area: (walls,) of a `Plane`: as given, or else as the other walls enclose it, in m^2; a length in 2D.
+            It is zero for other walls, and for a plane that is not enclosed.
+        stress: (walls,) the force against a plane's normal, over that area, in Pa; zero without an area.
     """
 
     force: Array
     torque: Array
     pivot: Array
     orientation: Array
+    velocity: Array | None = None
+    area: Array | None = None
+    stress: Array | None = None
 
 
 def positions(state: State) -> np.ndarray:
@@ -71,7 +82,7 @@ def positions(state: State) -> np.ndarray:
 
 
 def box(state: State, system: System) -> tuple[Array, Array]:
-    """The box as `strain_rate` has left it.
+    """The box as `strain_rate` or `stress` has left it.
 
     Args:
         state: the grains, whose clock knows the strain so far.
@@ -137,12 +148,37 @@ def wall_loads(state: State, system: System) -> WallLoads:
     """
     found = survey(state, system)
     sums, walls = found.sums(), found.now.walls
+    force, area = sums.wall_force.sum(0), _areas(system, found.now)
     return WallLoads(
-        force=sums.wall_force.sum(0),
+        force=force,
         torque=sums.wall_torque.sum(0),
         pivot=walls.pivot.high if walls else state.clock.moved.shift,
         orientation=state.clock.moved.turn,
+        velocity=_wall_velocities(found),
+        area=area,
+        stress=ratio(-(force * plane_areas.normals(walls)).sum(1), area) if walls else area,
     )
+
+
+def _areas(system: System, now: Instant) -> Array:
+    none = jnp.zeros(len(system.walls), now.dt.dtype)
+    if now.walls is None:
+        return none
+    found = none if plane_areas.why_no_areas(system.walls) else plane_areas.areas(now.walls, now.box)
+    areas = [
+        found[k] if x.area is None else x.area for k, x in enumerate(system.walls) if isinstance(x, Plane)
+    ]
+    return none.at[np.flatnonzero([isinstance(x, Plane) for x in system.walls])].set(
+        jnp.asarray(areas, none.dtype)
+    )
+
+
+def _wall_velocities(found: Survey) -> Array:
+    clock, walls = found.work.clock, found.now.walls
+    if walls is None or walls.velocity is None:
+        return jnp.zeros_like(clock.moved.shift)
+    control = Control.of(clock.wall_control)
+    return walls.velocity.high + (control.rate_between - control.last.rate)
 
 
 def solid_volume(rad: Array, dim: int) -> Array:

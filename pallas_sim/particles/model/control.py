@@ -4,18 +4,19 @@
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_sim.geometry.walls.shapes import Plane, Wall
+from pallas_sim.geometry.twofold import exactly
+from pallas_sim.geometry.walls.shapes import Mesh, Plane, Wall
 from pallas_sim.geometry.walls.tables import column
 from pallas_sim.pytree import Struct, static
 
 # Bits of a clock's `wall_flags`. The faults stay set.
-IS_OFF, CUT_GRAINS, HAS_NO_AREA = 1, 2, 4
+IS_OFF, CUT_GRAINS, HAS_NO_AREA, IS_TOO_LIGHT = 1, 2, 4, 8
 
 
 class Setting(NamedTuple):
@@ -100,6 +101,9 @@ def drives_of(walls: Sequence[Wall], like: Array) -> Drives | None:
     )
 
 
+Stress: TypeAlias = Array | tuple[Array | None, ...]  # for all periodic axes, or for each axis
+
+
 class Barostat(Struct):
     """The stress that a periodic box holds."""
 
@@ -108,17 +112,53 @@ class Barostat(Struct):
     holds: tuple[bool, ...] = static()
 
 
-def barostat_of(
-    stress: Sequence[Array | None] | None, max_rate: Array | None, like: Array
-) -> Barostat | None:
+def barostat_of(stress: Stress | None, max_rate: Array | None, periodic: tuple[bool, ...]) -> Barostat | None:
     if stress is None:
         return None
-    targets = jnp.stack([jnp.zeros_like(like[0]) if x is None else x for x in stress])
-    return Barostat(stress=targets, max_rate=max_rate, holds=tuple(x is not None for x in stress))
+    each = stress if isinstance(stress, tuple) else [stress if wraps else None for wraps in periodic]
+    targets = jnp.asarray([0 if x is None else x for x in each])
+    return Barostat(stress=targets, max_rate=max_rate, holds=tuple(x is not None for x in each))
 
 
 class Wear(Struct):
     """What has added up on the faces of all meshes, in their order."""
 
     total: Array  # (faces, d + 2) the impulse, and the volumes that sliding and impacts have worn away
-    lost: Array  # its low part
+    lost: Array | None  # its low part
+
+
+def wear_coefficients(walls: Sequence[Wall]) -> Array | None:
+    """What turns the loads on each face into the columns of `Wear`."""
+    meshes = [wall for wall in walls if isinstance(wall, Mesh)]
+    if not any(mesh._wears for mesh in meshes):
+        return None
+
+    def of(mesh: Mesh) -> Array:
+        dim, given = mesh.vertices.shape[1], [0 if x is None else x for x in (mesh.archard, mesh.finnie)]
+        return jnp.tile(jnp.asarray([[1] * dim + given], mesh.vertices.dtype), (len(mesh.faces), 1))
+
+    return jnp.concatenate([of(mesh) for mesh in meshes])
+
+
+def unworn(walls: Sequence[Wall]) -> Wear | None:
+    if (coefficients := wear_coefficients(walls)) is None:
+        return None
+    none = exactly(jnp.zeros_like(coefficients))
+    return Wear(total=none.high, lost=none.low)
+
+
+def faults(flags: np.ndarray) -> list[str]:
+    """From the `wall_flags` of one world or more."""
+    problems = {
+        CUT_GRAINS: "was switched on in the midst of grains, which it shot away; switch it on where there "
+        "are none, or slide it in with a `motion`",
+        HAS_NO_AREA: "has a stress, but the other walls and the periodic box do not enclose a part of it; "
+        "give its `area`",
+        IS_TOO_LIGHT: "is too light for the time step to follow, given the contacts on it; give it more "
+        "mass, or none if it is only to hold a force, or shorten dt",
+    }
+    return [
+        f"walls[{k}] {problem}"
+        for bit, problem in problems.items()
+        for k in np.unique(np.nonzero(flags & bit)[-1])
+    ]

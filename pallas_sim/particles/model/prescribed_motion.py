@@ -1,4 +1,4 @@
-"""Time, and what moves with it by prescription: walls and the box."""
+"""Time, and what moves with it: walls and the box."""
 
 from typing import Any
 
@@ -16,7 +16,8 @@ from pallas_sim.geometry.walls.shapes import Wall
 from pallas_sim.geometry.walls.tables import Pose, Walls, tabulated
 from pallas_sim.kernels import builtin_kernel
 from pallas_sim.particles.laws import BuiltIn, Conduction
-from pallas_sim.particles.model import fields
+from pallas_sim.particles.model import control, fields
+from pallas_sim.particles.model.control import Barostat, Control, Drives
 from pallas_sim.particles.model.fixed_point import Tiling, tiling
 from pallas_sim.particles.model.periodic_box import PeriodicBox
 from pallas_sim.particles.model.types import BodyForce, Bond, Clock, Langevin, Moved, State, System
@@ -53,6 +54,9 @@ class Instant(Struct):
     wall_fields: dict[str, tuple[Array, Array]] | None = (
         None  # which walls hold each field, and at what value
     )
+    drives: Drives | None = None  # if loads move any wall
+    barostat: Barostat | None = None
+    wear_coefficients: Array | None = None
 
     @property
     def walls_move(self) -> bool:
@@ -86,12 +90,13 @@ def prepared(system: System, clock: Clock) -> Instant:
     """With all in its place that does not move. `present` places the rest."""
     dtype = clock.moved.time.dtype
     system = _in_precision(system, dtype)
+    still = jnp.zeros_like(system.gravity)
     box = PeriodicBox(
         anchor=system._precise("box_anchor"),
         length=system._precise("box_length"),
         tilt=None if system.shear_rate is None else clock.reading("tilt"),
         shear_rate=system.shear_rate,
-        strain_rate=system.strain_rate,
+        strain_rate=still if system.strain_rate is None and system.stress is not None else system.strain_rate,
         periodic=system.periodic,
     )
     start = Instant(
@@ -109,15 +114,18 @@ def prepared(system: System, clock: Clock) -> Instant:
         has_fields=system.fields is not None,
         conduction=system.conduction,
         wall_fields=fields.of_walls(system.walls, system.fields),
+        drives=control.drives_of(system.walls, still),
+        barostat=control.barostat_of(system.stress, system.max_strain_rate, system.periodic),
+        wear_coefficients=control.wear_coefficients(system.walls),
     )
-    if system.strain_rate is None:
+    if box.strain_rate is None:
         start = _with_box_strained(start, clock)
     return start if start.walls_move else _with_walls_posed(start, clock)
 
 
 def present(start: Instant, clock: Clock) -> Instant:
     """A `prepared` system, with whatever moves in its place too."""
-    now = start
+    now = _controlled(start, clock)
     if start.box.tilt is not None:
         now = now.replace(box=now.box.replace(tilt=clock.reading("tilt")))
     if start.box.strain_rate is not None:
@@ -127,6 +135,33 @@ def present(start: Instant, clock: Clock) -> Instant:
     if start.walls_move:
         return _with_walls_posed(now, clock)
     return now.replace(walls=now.walls and motion.switched(now.walls, clock.reading("time")))
+
+
+def _controlled(start: Instant, clock: Clock) -> Instant:
+    """With the rates that the loads have asked for added to those that are prescribed."""
+    box, walls = start.box, start.walls
+    if start.barostat is not None:
+        box = box.replace(strain_rate=box.strain_rate + Control.of(clock.box_control).last.rate)
+    if start.drives is not None and walls is not None and walls.velocity is not None:
+        walls = walls.replace(velocity=walls.velocity + Control.of(clock.wall_control).last.rate)
+    return start.replace(box=box, walls=walls)
+
+
+def resumed(clock: Clock, start: Instant) -> Clock:
+    """Without what it remembers of walls and axes that are no longer controlled."""
+    is_loaded = np.array(start.drives.is_loaded)[:, None] if start.drives else False
+    holds = np.array(start.barostat.holds) if start.barostat else False
+
+    def kept(table: Array, where: Any) -> Array:
+        return (
+            jnp.where(np.broadcast_to(where, table.shape), table, 0)
+            if np.any(where)
+            else jnp.zeros_like(table)
+        )
+
+    return clock.replace(
+        wall_control=kept(clock.wall_control, is_loaded), box_control=kept(clock.box_control, holds)
+    )
 
 
 def tiled(now: Instant, sizes: Sizes) -> Instant:
@@ -167,6 +202,11 @@ def _with_box_strained(start: Instant, clock: Clock) -> Instant:
 
 def ticked(clock: Clock, start: Instant, dt: Array) -> Clock:
     """The clock `dt` later. `start` is a `prepared` system."""
+    if start.drives is not None:
+        clock = clock.replace(wall_control=control.carried_out(clock.wall_control, dt))
+    if start.barostat is not None:
+        clock = clock.replace(box_control=control.carried_out(clock.box_control, dt))
+    start = _controlled(start, clock)
     box, walls = start.box, start.walls
     readings = {"time": clock.reading("time").plus_small(dt)}
     if walls and start.walls_move:

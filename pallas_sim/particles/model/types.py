@@ -1,7 +1,7 @@
 """The pytrees of a granular simulation. n is the number of grains and d the number of dimensions."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -14,9 +14,11 @@ from pallas_sim.geometry.digits import Lows, Precise
 from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.walls.schedules import travel_size
 from pallas_sim.geometry.walls.shapes import Wall
+from pallas_sim.geometry.walls.validation import as_walls
 from pallas_sim.health import Buffer, Monitored
 from pallas_sim.kernels import Members, Packed, unpack
 from pallas_sim.particles.laws import BuiltIn, Conduction, Law
+from pallas_sim.particles.model import control
 from pallas_sim.particles.model import fields as user_fields
 from pallas_sim.particles.model.fields import Digits, Fields
 from pallas_sim.particles.model.neighbor_list import Neighbors, item_shapes, room, widened, with_margin
@@ -89,6 +91,8 @@ class System(Struct, Precise):
         bond: the material of bonds, or None.
         fields: the grains' fields of your own by name, each with the value that a new grain gets; or None.
         conduction: how heat flows through contacts, or None.
+        stress: what the periodic box holds, in Pa: one number, or a tuple with one or None for each axis.
+        max_strain_rate: () the fastest that it changes for that, in 1/s, or None.
     """
 
     dt: Array
@@ -107,6 +111,8 @@ class System(Struct, Precise):
     bond: Bond | None = None
     fields: Fields | None = None
     conduction: Conduction | None = None
+    stress: control.Stress | None = None
+    max_strain_rate: Array | None = None
     _low: Lows | None = None
 
     def replace(self, **changes: Any) -> Self:
@@ -122,13 +128,15 @@ class System(Struct, Precise):
 def as_system_fields(given: Mapping[str, Any], dim: int) -> dict[str, Any]:
     """What a user gave for any fields of a `System` but its box, in the form that they have there."""
     fields = dict(given)
-    for name in ("dt", "gravity", "skin", "shear_rate", "strain_rate"):
+    for name in ("dt", "gravity", "skin", "shear_rate", "strain_rate", "max_strain_rate"):
         if fields.get(name) is not None or (name == "dt" and name in fields):
             fields[name] = checks.quantity(name, fields[name])
     if "gravity" in fields and fields["gravity"] is None:
         fields["gravity"] = jnp.zeros(dim)
+    if fields.get("stress") is not None:
+        fields["stress"] = _as_stress(fields["stress"])
     if "walls" in fields:
-        fields["walls"] = _as_walls(fields["walls"])
+        fields["walls"] = as_walls(fields["walls"])
     if "periodic" in fields:
         flags = checks.flags("periodic", fields["periodic"])
         checks.require_shape("periodic", flags, flags.shape[:1], "it is one flag, or one for each axis")
@@ -151,11 +159,11 @@ def as_system_fields(given: Mapping[str, Any], dim: int) -> dict[str, Any]:
     return fields
 
 
-def _as_walls(walls: Wall | Sequence[Wall]) -> tuple[Wall, ...]:
-    walls = (walls,) if isinstance(walls, Wall) else tuple(walls)
-    if not all(isinstance(wall, Wall) for wall in walls):
-        raise TypeError("walls must be a sequence of particles.Plane, Box, Cylinder, Cone or Mesh")
-    return tuple(wall._as_arrays() for wall in walls)
+def _as_stress(given: Any) -> control.Stress | None:
+    if not isinstance(given, list | tuple) and not np.ndim(given):
+        return checks.quantity("stress", given)
+    each = tuple(None if x is None else checks.quantity("stress", x) for x in given)
+    return each if any(x is not None for x in each) else None
 
 
 def _as_law(law: Any) -> Any:
@@ -196,12 +204,21 @@ class Clock(Struct):
     torn: Array  # () bool: a sheared box was stepped as an upright one
     # These are always there, so that a state fits whatever later moves its walls or its box.
     lag: Array = None  # type: ignore[assignment]  # (walls, travel_size) as in a `Pose`
+    wall_control: Array = None  # type: ignore[assignment]  # the tables of two `Control`s
+    box_control: Array = None  # type: ignore[assignment]
+    wall_flags: Array = None  # type: ignore[assignment]  # (walls,) int32
+    wear: control.Wear | None = None  # if the state was made for a mesh that wears
 
     def _completed(self) -> Self:
         if not hasattr(shift := self.moved.shift, "dtype"):  # a tree of its form, such as `in_axes`
             return self
         *worlds, walls, dim = shift.shape
-        blanks = {"lag": ((walls, travel_size(dim)), shift.dtype)}
+        blanks = {
+            "lag": ((walls, travel_size(dim)), shift.dtype),
+            "wall_control": ((*control.TABLE_SHAPE, walls, dim), shift.dtype),
+            "box_control": ((*control.TABLE_SHAPE, dim), shift.dtype),
+            "wall_flags": ((walls,), np.int32),
+        }
         zeros = jnp.zeros_like if isinstance(shift, Array) else np.zeros_like
         missing = {name: blank for name, blank in blanks.items() if getattr(self, name) is None}
         return self.replace(
@@ -429,6 +446,7 @@ class State(Struct, Monitored, Precise):
             problems.append(
                 "a sheared state was stepped without shear_rate; to stop the shear, give shear_rate=0"
             )
+        problems += control.faults(np.asarray(self.clock.wall_flags))
         return [problem for problem in problems if problem]
 
     def _must_be_finite(self) -> Self:

@@ -20,7 +20,7 @@ from pallas_sim.particles import laws
 from pallas_sim.particles.forces import clumps
 from pallas_sim.particles.forces.contacts import history_length
 from pallas_sim.particles.integrate import consistency
-from pallas_sim.particles.model import prescribed_motion
+from pallas_sim.particles.model import control, prescribed_motion
 from pallas_sim.particles.model.fields import Digits, for_grains
 from pallas_sim.particles.model.neighbor_list import with_margin
 from pallas_sim.particles.model.types import (
@@ -63,6 +63,8 @@ def make_system(
     bond: Bond | None = None,
     fields: Mapping[str, Numbers] | None = None,
     conduction: laws.Conduction | None = None,
+    stress: Numbers | None = None,
+    max_strain_rate: ArrayLike | None = None,
 ) -> System:
     """A 2D or 3D system, by the length of `box_length`. Any consistent units will do in place of SI.
 
@@ -84,6 +86,9 @@ def make_system(
         fields: what each grain carries besides, by name, such as {"temperature": 293.0}: the number or
             vector that a grain has unless it is given another.
         conduction: lets heat flow through contacts. It needs the field "temperature".
+        stress: what the periodic box holds by growing and shrinking, in Pa, positive in compression; in N/m
+            in 2D. One number for all periodic axes, or one or None for each axis.
+        max_strain_rate: the fastest that it does so, in 1/s; by default a rate that is slow for that stress.
 
     Returns:
         The system, with every number checked and turned into an array.
@@ -108,6 +113,8 @@ def make_system(
         "body_force": body_force,
         "thermostat": thermostat,
         "bond": bond,
+        "stress": stress,
+        "max_strain_rate": max_strain_rate,
         "fields": fields,
         "conduction": conduction,
     }
@@ -199,7 +206,10 @@ def make_state(
     if clump is not None:
         state = state.replace(clumps=_clumps(clump, count, state))
 
+    state = state.replace(clock=state.clock.replace(wear=control.unworn(system.walls)))
     state = _listed(state, system, asked)
+    if (flags := checks.known(state.clock.wall_flags)) is not None and (problems := control.faults(flags)):
+        raise ValueError(problems[0])
     warn_of_long_steps(state, system)
     warn_of_lost_digits(state, system, came_rounded=getattr(r, "dtype", None) == np.float32)
     return state

@@ -14,6 +14,7 @@ from pallas_sim.geometry.walls.shapes import Mesh
 from pallas_sim.io import formats
 from pallas_sim.io.records import ParticleData
 from pallas_sim.io.vtk import Surface
+from pallas_sim.particles.measurement.faces import FaceLoads, face_loads
 from pallas_sim.particles.model.prescribed_motion import box_on_host, points_on_host
 from pallas_sim.particles.model.types import Clock, State, System
 
@@ -44,6 +45,7 @@ def write(
     *,
     append: bool = False,
     extra: Mapping[str, Any] | None = None,
+    faces: FaceLoads | None = None,
 ) -> None:
     """Writes a state, the frames of a rollout, or what `read` gave. Empty rows are left out.
 
@@ -56,6 +58,8 @@ def write(
         system: the state's system, which gives the box. A `ParticleData` has its own.
         append: adds to the frames that the file has, where otherwise the file is replaced.
         extra: more columns by name, each (n,) or (n, k), with a leading axis of frames if the state has one.
+        faces: what `face_loads` gave, for the meshes in a .pvd file, likewise. By default they are measured,
+            which for frames gives the wear alone.
     """
     if append not in (0, 1):
         raise TypeError(f"append is {append!r} but must be True or False")
@@ -73,20 +77,34 @@ def write(
     for name, values in columns.items():
         if values.shape[: len(shape)] != shape:
             raise ValueError(f"extra[{name!r}] has shape {values.shape} but must lead with {shape}")
+    if faces is not None and (not isinstance(faces, FaceLoads) or faces.area.shape[:-1] != shape[:-1]):
+        raise ValueError("faces must be what face_loads gave for this state, or for each of these frames")
     if len(shape) == 1:
-        return _write_frame(path, frames, system, columns, append)
+        return _write_frame(path, frames, system, columns, append, faces or _measured(path, state, system))
     if len(shape) > 2 or formats.suffix(path) not in formats.SERIES:
         raise ValueError(
             f"{path} cannot hold states of shape {shape}; write one world's frames to a .dump, "
             ".xyz, .csv or .pvd file, or pick one state with jax.tree.map(lambda x: x[k], states)"
         )
     for k in range(shape[0]):
-        frame, own = jax.tree.map(lambda x, k=k: x[k], (frames, columns))
-        _write_frame(path, frame, system, own, append or k > 0)
+        frame, own, loads = jax.tree.map(lambda x, k=k: x[k], (frames, columns, faces))
+        _write_frame(path, frame, system, own, append or k > 0, loads or _measured(path, frame, system))
+
+
+def _measured(path: Path, state: State, system: System) -> FaceLoads | None:
+    has_meshes = formats.suffix(path) == "pvd" and any(isinstance(wall, Mesh) for wall in system.walls)
+    if not has_meshes or not len(state.r) or (state.neighbors is None and state.clock.wear is None):
+        return None
+    return face_loads(state, system)
 
 
 def _write_frame(
-    path: Path, state: State, system: System, extra: dict[str, np.ndarray], append: bool
+    path: Path,
+    state: State,
+    system: System,
+    extra: dict[str, np.ndarray],
+    append: bool,
+    faces: FaceLoads | None,
 ) -> None:
     extra = {name: np.asarray(x) for name, x in (state.fields or {}).items()} | extra
     if state.frozen.any():
@@ -112,14 +130,24 @@ def _write_frame(
     )
     if state.active is not None:
         data = data.take(np.asarray(state.active))
-    formats.write(path, data, append, _surfaces(system, state.clock) if formats.suffix(path) == "pvd" else [])
+    formats.write(
+        path, data, append, _surfaces(system, state.clock, faces) if formats.suffix(path) == "pvd" else []
+    )
 
 
-def _surfaces(system: System, clock: Clock) -> list[Surface]:
+def _surfaces(system: System, clock: Clock, loads: FaceLoads | None) -> list[Surface]:
     """The meshes, where they now are."""
-    found = []
+
+    def in_3d(x: np.ndarray) -> np.ndarray:
+        return x if x.ndim == 1 else np.pad(x, ((0, 0), (0, 3 - x.shape[1])))
+
+    columns = {
+        name: in_3d(np.asarray(x)) for name, x in (vars(loads) if loads else {}).items() if x is not None
+    }
+    owners, found = columns.pop("wall", None), []
     for k, wall in enumerate(system.walls):
         if isinstance(wall, Mesh):
             vertices = points_on_host(wall, k, clock, wall._precise("vertices").on_host())
-            found.append((np.pad(vertices, ((0, 0), (0, 3 - vertices.shape[1]))), np.asarray(wall.faces)))
+            by_face = {name: x[owners == k] for name, x in columns.items()}
+            found.append(Surface(in_3d(vertices), np.asarray(wall.faces), by_face))
     return found

@@ -15,6 +15,7 @@ from pallas_sim.particles import laws
 from pallas_sim.particles.forces.grains import ABSENT, LAYOUT, Stored
 from pallas_sim.particles.integrate import slots, verlet
 from pallas_sim.particles.integrate.consistency import check_fit
+from pallas_sim.particles.integrate.feedback import Share
 from pallas_sim.particles.integrate.slots import Work
 from pallas_sim.particles.model.neighbor_list import Neighbors
 from pallas_sim.particles.model.periodic_box import PeriodicBox
@@ -49,7 +50,7 @@ def _advance(part: _Part, shared: tuple[Instant, Place], dt: Array) -> _Part:
     work, now = verlet.move_boundaries(part.work, start, dt)
     work, outdated = verlet.kick_and_drift(work, now)
     part = _update_neighbors(part.replace(work=work), now, place, _anywhere(outdated, place.ring))
-    work = verlet.evaluate_forces(part.work, now)
+    work = verlet.evaluate_forces(part.work, now, Share(owned=part.rows["owned"], ring=place.ring))
     rates = exchange.with_ghost_rates(work.rates, work.neighbors.slot, part.halo, place.ring)
     return part.replace(work=work.replace(rates=rates, names=None))
 

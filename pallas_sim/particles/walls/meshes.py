@@ -168,10 +168,8 @@ def touched(faces: Faces, links: FaceLinks, r: Twofold, rad: Array, extent: Arra
     return lax.fori_loop(np.int32(0), count, choose, (jnp.zeros_like(links.index), np.int32(0)))
 
 
-def remembered(links: FaceLinks, normal: Array) -> Array | None:
-    """The history of the earlier contact whose normal was most like this one."""
-    if links.history is None:
-        return None
+def predecessor(links: FaceLinks, normal: Array) -> Array:
+    """The earlier contact whose normal was most like this one, or -1 if this one is new."""
     normal, earlier = lax.stop_gradient((normal, links.normal))
 
     def compare(k: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -180,5 +178,4 @@ def remembered(links: FaceLinks, normal: Array) -> Array | None:
         return jnp.where(cosine > likeness, k, index), jnp.maximum(cosine, likeness)
 
     none = np.int32(-1), jnp.asarray(_SAME_CONTACT, normal.dtype)
-    k, _ = lax.fori_loop(np.int32(0), links.held, compare, none)
-    return jnp.where(k >= 0, row(links.history, jnp.maximum(k, 0)), 0)
+    return lax.fori_loop(np.int32(0), links.held, compare, none)[0]

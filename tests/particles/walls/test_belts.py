@@ -81,3 +81,16 @@ def test_a_grain_rides_on_a_shaker(scene):
     np.testing.assert_allclose(
         particles.positions(later)[SHAKER, 2], place(SHAKER)[2] + RAD - SAG + 1e-3, atol=1e-7, rtol=0
     )
+
+
+def test_a_wall_that_is_switched_on_inside_a_grain_is_reported(scene):
+    _, system, final = scene
+
+    def with_trap(active):
+        return system.replace(
+            walls=[x.replace(active=active) if k == TRAP else x for k, x in enumerate(system.walls)]
+        )
+
+    ps.check(particles.step(particles.step(final, with_trap(False), 10), with_trap(True), 10))
+    with pytest.raises(ps.SimulationError, match=r"walls\[3\] was switched on in the midst of grains"):
+        ps.check(particles.step(particles.step(final, with_trap(False), 1000), with_trap(True), 10))
