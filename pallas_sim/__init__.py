@@ -5,6 +5,7 @@ import typing
 
 from pallas_sim import casadi as casadi
 from pallas_sim import toolkit as toolkit
+from pallas_sim.calibration import calibrate, ensemble
 from pallas_sim.casadi import from_casadi
 from pallas_sim.convert import to_numpy, to_torch
 from pallas_sim.dispatching import dispatch
@@ -22,8 +23,10 @@ __all__ = [
     "SimulationError",
     "backend",
     "cache_info",
+    "calibrate",
     "check",
     "dispatch",
+    "ensemble",
     "from_casadi",
     "kernel",
     "load",

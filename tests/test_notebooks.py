@@ -3,9 +3,11 @@ import re
 
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 
 NOTEBOOKS = sorted((pathlib.Path(__file__).resolve().parents[1] / "notebooks").glob("*.ipynb"))
+(CALIBRATION,) = [path for path in NOTEBOOKS if "calibrating" in path.name]
 PRINTED = {
     "1": r"strips, kernel: [\d.]+ ms",
     "3": r"has its trunk at \[ ?1\.",
@@ -15,12 +17,41 @@ PRINTED = {
 }
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_in_an_empty_folder_and_shows_pictures(path, tmp_path):
+def printed_by(path, folder, changes=None):
+    """Runs a notebook, with `changes` from old to new text made in its code."""
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells), "clear the outputs before committing"
-    nbclient.execute(notebook, cwd=str(tmp_path))
+    for old, new in (changes or {}).items():
+        (cell,) = [cell for cell in notebook.cells if cell.cell_type == "code" and old in cell.source]
+        cell.source = cell.source.replace(old, new)
+    nbclient.execute(notebook, cwd=str(folder))
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any({"image/png", "text/html"} & set(output.get("data", ())) for output in outputs)
-    printed = "".join(output.get("text", "") for output in outputs)
+    return "".join(output.get("text", "") for output in outputs)
+
+
+@pytest.mark.parametrize("path", [x for x in NOTEBOOKS if x != CALIBRATION], ids=lambda path: path.stem)
+def test_a_notebook_runs_in_an_empty_folder_and_shows_pictures(path, tmp_path):
+    printed = printed_by(path, tmp_path)
     assert re.search(PRINTED.get(path.name[0], ""), printed) and "Warning" not in printed
+
+
+def frictions(folder, changes):
+    """Rows of the value that the notebook finds, its error and the truth."""
+    printed = printed_by(CALIBRATION, folder, changes)
+    assert "Warning" not in printed
+    found = np.array(re.findall(r"found (\S+) \+- (\S+), truly (\S+)", printed), float)
+    assert found.shape == (2, 3)
+    return found.T
+
+
+def test_the_calibration_with_few_worlds_is_as_near_as_it_says(tmp_path):
+    found, error, truth = frictions(tmp_path, {"16, 4, 0": "8, 2, 0"})
+    assert (np.abs(found - truth) < 3 * error).all() and (error < 0.25 * truth).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sliding", "rolling", "seed"), [(0.3, 0.15, 0), (0.4, 0.25, 1), (0.22, 0.09, 2)])
+def test_the_calibration_finds_both_frictions_within_a_tenth(sliding, rolling, seed, tmp_path):
+    changes = {": 0.3,": f": {sliding},", ": 0.15}": f": {rolling}}}", "16, 4, 0": f"16, 4, {seed}"}
+    np.testing.assert_allclose(frictions(tmp_path, changes)[0], [sliding, rolling], rtol=0.1)

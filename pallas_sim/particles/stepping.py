@@ -26,6 +26,7 @@ S = TypeVar("S", State, Slabs)
 W = TypeVar("W")
 C = TypeVar("C")
 Advance = Callable[[W, C, Array], W]
+_FILLS_LANES = 16  # grains: from so many on, a CPU is faster with one world of a batch at a time
 
 
 def _looped(n: Array, advance: Advance[W, C], work: W, shared: C, dt: Array, stale: Array) -> W:
@@ -74,7 +75,7 @@ def _steps(search: str, state: S, system: System, n: Array | int) -> S:
         system = dataclasses.replace(system, search=search)
     if not kernels.is_tracing():
         return _step(state, system, n)
-    plain = _step if isinstance(state, Slabs) else independent(_step)
+    plain = _step if isinstance(state, Slabs) else independent(_step, in_turn=len(state.r) >= _FILLS_LANES)
     if isinstance(n, jax.core.Tracer):
         return differentiated_as(_step, plain)(state, system, n)
     twin = functools.partial(_reversible_step, n=int(n))

@@ -150,10 +150,12 @@ def _rule(batch: Batch, args: Sequence[Any], results: Sequence[Any]) -> SdyShard
     return SdyShardingRule(tuple(mappings[: len(args)]), tuple(mappings[len(args) :]), **sizes)  # type: ignore[arg-type]
 
 
-def independent(f: Callable[..., Any]) -> Callable[..., Any]:
+def independent(f: Callable[..., Any], in_turn: bool = False) -> Callable[..., Any]:
     """`f`, whose `vmap` over a sharded axis runs on each device by itself. It has no derivative.
 
     Under plain `vmap`, a loop would ask all devices at every trip whether any member is still going.
+    With `in_turn`, a CPU runs one member after another. That pays if one member fills the lanes: its data
+    then keeps its layout, and it takes its own branches.
     """
 
     def run(*args: Any) -> Any:
@@ -163,7 +165,7 @@ def independent(f: Callable[..., Any]) -> Callable[..., Any]:
         ]
         with compat.without_mesh():
             jaxpr, results = jax.make_jaxpr(f, return_shape=True)(*tree.unflatten(types))
-        call = _Call(functools.partial(compat.evaluate, jaxpr), tuple(jaxpr.out_avals), None)
+        call = _Call(lambda _, *xs: compat.evaluate(jaxpr, *xs), tuple(jaxpr.out_avals), None, in_turn)
         return compat.flatten(results)[1].unflatten(_whole_p.bind(*compat.varying_alike(leaves), call=call))
 
     return run
@@ -171,9 +173,10 @@ def independent(f: Callable[..., Any]) -> Callable[..., Any]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Call:
-    function: Callable[..., list[Any]]  # for any number of members, if there is a batch
+    function: Callable[..., list[Any]]  # of a platform's name and arrays, for any number of members
     results: tuple[Any, ...]  # of one member
     batch: Batch | None
+    in_turn: bool
 
     def __repr__(self) -> str:
         return f"members={self.batch and self.batch.count}"
@@ -187,26 +190,35 @@ def _batched(
     size: int, args: Sequence[Any], dims: Sequence[int | None], *, call: _Call
 ) -> tuple[Any, list[int]]:
     args = [x if dim is None else jax.numpy.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
-    function = jax.vmap(call.function, tuple(None if dim is None else 0 for dim in dims))
+    axes = tuple(None if dim is None else 0 for dim in dims)
+
+    def function(platform: str, *xs: Any) -> list[Any]:
+        member = functools.partial(call.function, platform)
+        if not (call.in_turn and platform == "cpu"):
+            return jax.vmap(member, axes)(*xs)
+        mapped = {k: x for k, x in enumerate(xs) if axes[k] is not None}
+        return lax.map(lambda own: member(*(own.get(k, x) for k, x in enumerate(xs))), mapped)
+
     batch = Batch(
         size, [None if dim is None else "batch_first" for dim in dims], ["batch_first"] * len(call.results)
     )
 
     def of(count: int) -> _Call:
-        return _Call(function, tuple(call.avals()), dataclasses.replace(batch, count=count))
+        return _Call(function, tuple(call.avals()), dataclasses.replace(batch, count=count), call.in_turn)
 
     results = by_types(lambda count, *xs: _whole_p.bind(*xs, call=of(count)), batch, args, of(size).avals())
     return results, [0] * len(results)
 
 
 def _spread(*args: Any, call: _Call) -> Sequence[Any]:
+    function = functools.partial(call.function, jax.default_backend())  # which decides only the speed
     if call.batch is None:
-        return call.function(*args)
-    return by_callback(lambda _, *xs: call.function(*xs), call.batch, args, call.avals())
+        return function(*args)
+    return by_callback(lambda _, *xs: function(*xs), call.batch, args, call.avals())
 
 
 _whole_p = Primitive("pallas_sim_independent")
 _whole_p.multiple_results = True
 _whole_p.def_abstract_eval(lambda *args, call: compat.varying_as(args, call.avals()))
 compat.register_batching(_whole_p, _batched)
-compat.lower_by_platform(_whole_p, lambda _, *args, call: call.function(*args), _spread)
+compat.lower_by_platform(_whole_p, lambda platform, *args, call: call.function(platform, *args), _spread)

@@ -1,5 +1,7 @@
 """The angles by which a bulk material is calibrated: that of a bed in a turning drum, and that of a heap."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -86,22 +88,50 @@ def _ridge(system: System, up: Array, along: int | None) -> Array:
     return (wraps & (wraps.sum() == 1) & (len(up) == 3)).astype(up.dtype)
 
 
+class _Heap(NamedTuple):
+    """Its grains, seen from its axis or its middle plane."""
+
+    volume: Array  # (n,) in any unit; zero for a grain that does not count
+    height: Array  # (n,)
+    distance: Array  # (n,)
+    is_ridge: Array
+
+    def mean(self, x: Array, weights: Array | float = 1.0) -> Array:
+        return (self.volume * weights * x).sum() / (self.volume * weights).sum()
+
+
+def _slope_of_flank(heap: _Heap) -> Array:
+    """The grains under a point of the surface lie half as high as it does, on average."""
+    share = jnp.where(heap.is_ridge, _MEDIAN_OF_RIDGE, _MEDIAN_OF_CONE)
+    place = heap.distance * share / _median(heap.distance, heap.volume)
+    weights = jnp.maximum((place - _FLANK[0]) * (_FLANK[1] - place), 0)
+    out, up = (x - heap.mean(x, weights) for x in (heap.distance, heap.height))
+    return -2 * heap.mean(out * up, weights) / heap.mean(out * out, weights)
+
+
+def _slope_of_whole(heap: _Heap, rad: Array) -> Array:
+    """A ridge has its mean at 1/3 of its height and half width, and a cone at 1/4 and 1/2."""
+    base = jnp.min(heap.height - rad, where=heap.volume > 0, initial=np.inf)
+    return jnp.where(heap.is_ridge, 1, 2) * heap.mean(heap.height - base) / heap.mean(heap.distance)
+
+
 def heap_angle(
     state: State,
     system: System,
     *,
+    fit: str = "flank",
     apex: ArrayLike | None = None,
     along: int | None = None,
     where: ArrayLike = True,
 ) -> Array:
-    """The angle of repose: the slope of a heap on a level base, between its tip and its foot.
-
-    The grains under a point of the surface lie half as high as it does, on average. So the slope is twice
-    that of a line fitted to all grains of the flank, which is steadier than one through the top grains.
+    """The angle of repose of a heap on a level base.
 
     Args:
         state: the grains, or a frame. Frozen ones do not count.
         system: their `System`, with gravity.
+        fit: "flank" gives the slope between the rounded tip and the foot, and ignores strays. "whole" gives
+            that of the cone or ridge whose grains have the same mean height and mean distance from the
+            middle. It varies less from heap to heap, but a trailing foot and grains that roll away lower it.
         apex: (dim,) any point above or below the tip, in m; by default the middle of the grains. Give it
             for a slope that leans against a wall.
         along: in 3D, the axis along which the heap is a ridge, as it is between two plates. By default it is
@@ -109,29 +139,33 @@ def heap_angle(
         where: (n,) false for grains to leave out, such as those that have fallen off a pedestal.
 
     Returns:
-        The angle, in rad.
+        The angle in rad; NaN if there are no grains.
     """
     up = _upwards("heap_angle", state, system)
+    if fit not in ("flank", "whole"):
+        raise ValueError(f"fit is {fit!r} but must be 'flank' or 'whole'")
     chosen = checks.numbers("where", where, bool)
     checks.require_shape("where", chosen, state.rad.shape * chosen.ndim, "it has a flag for each grain")
     volume = jnp.where(chosen & (moving_mass(state) > 0), (state.rad / state.rad.max()) ** len(up), 0)
-    ridge = _ridge(system, up, along)
 
-    position = state._precise("r").astype(up.dtype)
+    position, ridge = state._precise("r").astype(up.dtype), _ridge(system, up, along)
     origin = position[jnp.argmax(volume)] if apex is None else _checked_apex(apex, up)
     r = jnp.where(volume[:, None] > 0, (position - origin[None]).high, 0)
-    height = r @ up
-    level = r - height[:, None] * up[None] - (r @ ridge)[:, None] * ridge[None]
+    level = r - _part_along(r, up) - _part_along(r, ridge)
     if apex is None:
         level -= jnp.stack([_median(x, volume) for x in level.T])[None]
-    distance = root((level * level).sum(1))
+    heap = _Heap(
+        volume=volume,
+        height=(r * up[None]).sum(1),
+        distance=root((level * level).sum(1)),
+        is_ridge=ridge.any() | (len(up) == 2),
+    )
+    return jnp.arctan(_slope_of_flank(heap) if fit == "flank" else _slope_of_whole(heap, state.rad))
 
-    is_ridge = ridge.any() | (len(up) == 2)
-    half_width = _median(distance, volume) / jnp.where(is_ridge, _MEDIAN_OF_RIDGE, _MEDIAN_OF_CONE)
-    place = distance / half_width
-    weights = volume * jnp.maximum((place - _FLANK[0]) * (_FLANK[1] - place), 0)
-    distance, height = (x - (weights * x).sum() / weights.sum() for x in (distance, height))
-    return jnp.arctan2(-2 * (weights * distance * height).sum(), (weights * distance * distance).sum())
+
+def _part_along(r: Array, direction: Array) -> Array:
+    """The part of each vector that lies along a unit vector."""
+    return (r * direction[None]).sum(1, keepdims=True) * direction[None]
 
 
 def _checked_apex(apex: ArrayLike, up: Array) -> Twofold:
