@@ -58,7 +58,8 @@ class Scalariser:
 
     def _bind(self, var: Var, array: Array) -> None:
         # The bound on a formula with one use keeps the recursion through a long chain shallow.
-        self._env[var] = reusable(array) if self.usage.count[var] > 1 else reusable(array, cost=48)
+        is_reread = self.usage.count[var] > 1 and var not in self.usage.sampled
+        self._env[var] = reusable(array) if is_reread else reusable(array, cost=48)
         if isinstance(array, Formula):
             for memory in array.reads:
                 self._readers[memory].append((array, var))

@@ -100,6 +100,8 @@ class _Spreader:
         elif any(node.ins[k].dtype != out.dtype for k in slots) and name != "convert_element_type":
             return []
         hops = [Hop(node, k) for k in (slots[:1] if name == "mul" else slots)]
+        if name in ("div", "mul") and needs(hops[0])[0].value is None:
+            return []  # the gradient by such a factor goes through the whole array, so the user must be told
         return hops if all(node.ins[hop.slot].shape == out.shape for hop in hops) else []
 
     def _times(self, graph: Graph, var: Var, carry: Var) -> int | None:

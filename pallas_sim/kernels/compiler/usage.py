@@ -12,6 +12,8 @@ _INDEX_OPERANDS = {
     **dict.fromkeys(["gather", *_SCATTERS], slice(1, 2)),
 }
 _UPDATES = {"dynamic_update_slice", *_SCATTERS}
+_LINEAR = {"add", "broadcast_in_dim", "div", "mul", "neg", "reshape", "select_n", "sub"}
+_LARGE, _FEW = 1024, 8  # elements; and a lookup reads less than one in so many
 
 
 class Usage:
@@ -25,6 +27,7 @@ class Usage:
         self._constant: set[Var] = set()
         self._visit(graph, 0)
         self._spread(graph)
+        self.sampled = _sampled(graph)  # large, and read at so few places that it is best never written out
 
     def _use(self, variables: list[Var], depth: int) -> None:
         for var in set(variables):
@@ -59,6 +62,20 @@ class Usage:
             if (var := pending.pop()) not in self.indexed:
                 self.indexed.add(var)
                 pending += versions[var]
+
+
+def _sampled(graph: Graph) -> set[Var]:
+    """Such as the cotangent of a large sum, which an item scales or masks and then reads one row of."""
+    nodes = list(walk(graph))
+    whole = {var for body in (graph, *(x for node in nodes for x in node.bodies)) for var in body.outs}
+    found: set[Var] = set()
+    for node in reversed(nodes):
+        is_lookup = node.name in ("dynamic_slice", "gather") and node.outs[0].size * _FEW < node.ins[0].size
+        passes_on = node.name in _LINEAR and node.outs[0] in found and node.outs[0] not in whole
+        sampled = node.ins[:1] if is_lookup else node.ins if passes_on else []
+        found.update(var for var in sampled if var.size > _LARGE)
+        whole.update(var for var in node.ins if var not in sampled)
+    return found - whole
 
 
 def _versions(node: Node) -> Iterable[Sequence[Var]]:

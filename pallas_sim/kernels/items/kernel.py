@@ -15,7 +15,7 @@ from pallas_sim.kernels.base import compat, layouts
 from pallas_sim.kernels.base.errors import Unsupported
 from pallas_sim.kernels.base.layouts import Packed, is_packed
 from pallas_sim.kernels.compiler.pipeline import Signature
-from pallas_sim.kernels.items import arguments, primitive
+from pallas_sim.kernels.items import arguments, primitive, printing
 from pallas_sim.kernels.items.item import Item
 from pallas_sim.kernels.items.tracing import Call, item_of
 from pallas_sim.kernels.targets import backends
@@ -203,6 +203,9 @@ class _Kernel:
         self, item: Item, signature: Signature, options: backends.Options, arrays: list[Any]
     ) -> list[Any]:
         if options.backend != "xla" and item.effect:
+            run = functools.partial(primitive.call, options=options, args=arrays)
+            if (results := printing.with_prints(run, item, signature)) is not None:
+                return results
             backends.refuse_or_warn(Unsupported(*item.effect), options, options.backend)
         elif options.backend != "xla" or (self._needs_own_derivatives(item) and not item.effect):
             return primitive.call(item, signature, options, arrays)

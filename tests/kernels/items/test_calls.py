@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 
 import pallas_sim as ps
 from pallas_sim.kernels import builtin_kernel
@@ -208,8 +209,8 @@ def test_a_named_back_end_runs_or_raises():
     x = jnp.ones((4, 8))
     with pytest.raises(NotImplementedError, match="spectrum cannot be compiled for backend='cpu'"):
         ps.kernel(spectrum, backend="cpu")(x)
-    with pytest.raises(NotImplementedError, match="debug_print"):
-        ps.kernel(lambda x: jax.debug.print("{}", x), backend="cpu")(x)
+    with pytest.raises(NotImplementedError, match="io_callback"):
+        ps.kernel(lambda x: io_callback(print, None, x), backend="cpu")(x)
     if jax.default_backend() == "cpu":
         with pytest.raises(ValueError, match="cannot run on the platform 'cpu'"):
             ps.kernel(jnp.sin, backend="triton")(x)

@@ -92,7 +92,8 @@ def _gather(s: Scalariser, node: Node, x: Array, indices: Array) -> Array:
             return x.at(source)
         return s.b.op("select", inside, x.at(source), s.b.const(params["fill_value"], x.dtype))
 
-    return computed(s.b, shape, x.dtype, element, [reusable(x), reusable(indices)], cost=2)
+    table = x if node.ins[0] in s.usage.sampled else reusable(x)
+    return computed(s.b, shape, x.dtype, element, [table, reusable(indices)], cost=2)
 
 
 def destination(s: Scalariser, node: Node) -> Destination:
