@@ -98,6 +98,8 @@ def checked(state: State, system: System) -> tuple[State, System]:
 
 
 def checked_state(state: State, system: System) -> State:
+    if (state.history is None) != (system.topology.history is None):
+        raise ValueError("only one of the state and the system has delays; make the state from this system")
     qpos = real_array("state.qpos", state.qpos)
     batch = qpos.shape[:-1]
     fields = {

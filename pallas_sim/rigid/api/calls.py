@@ -1,6 +1,7 @@
 """The public calls: each checks its arguments, and runs a function of one environment as a kernel."""
 
 import functools
+import warnings
 from collections.abc import Hashable
 
 import jax
@@ -170,7 +171,14 @@ def linearize(state: State, system: System) -> tuple[Array, Array]:
         A, (n, n), and B, (n, nu), for each environment. A small change dx of the state and du of the
         controls changes the next state by A dx + B du.
     """
-    return _linearize(*checked(state, system))
+    state, system = checked(state, system)
+    if system.topology.history is not None and len(system.topology.history.actuators):
+        warnings.warn(
+            "A and B leave out the controls that are on their way, so a delayed actuator's column is zero; "
+            "linearise the model without its delays, or differentiate several steps with jax.jacfwd",
+            stacklevel=2,
+        )
+    return _linearize(state, system)
 
 
 @jax.jit

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from pallas_sim.kernels import require_memory
 from pallas_sim.rigid.api.arguments import element_number, fitted_internals, numbers, positive_int
 from pallas_sim.rigid.model.capacity import default_capacity
+from pallas_sim.rigid.model.history import initial_history
 from pallas_sim.rigid.model.state import State, field_dtype, field_shapes
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.validation import checked_system
@@ -67,6 +68,8 @@ def _filled(system: System, batch: tuple[int, ...], key: int | None, room: int) 
         "mocap_pos": system.body_pos[..., bodies, :],
         "mocap_quat": system.body_quat[..., bodies, :],
     }
+    if system.topology.history is not None:
+        given["history"] = initial_history(system)
     if key is not None:
         given["time"] = system.key_time[..., key]
         for name in ("qpos", "qvel", "act", "ctrl"):
@@ -127,4 +130,5 @@ def reset(state: State, mask: ArrayLike, initial: State) -> State:
         return jnp.where(where, jnp.full(shape, new, old.dtype), jnp.broadcast_to(old, shape))
 
     old, new = (vars(x) | fitted_internals(x, qpos.shape, qpos.dtype) for x in (state, initial))
-    return state.replace(**{name: select(name, rank, old[name], new[name]) for name, rank in _RANKS.items()})
+    ranks = _RANKS if state.history is None else _RANKS | {"history": 1}
+    return state.replace(**{name: select(name, rank, old[name], new[name]) for name, rank in ranks.items()})

@@ -15,8 +15,8 @@ from pallas_sim.rigid.loading.conditioning import needs_float64
 from pallas_sim.rigid.loading.extraction import enum_name, source_of
 from pallas_sim.rigid.loading.unsupported import unsupported_features, unsupported_sensors
 from pallas_sim.rigid.model.source import Source
-from pallas_sim.rigid.model.system import CAMERA_LEAVES, Options, System, declared_leaves
-from pallas_sim.rigid.model.tables import AFFINE_LAW, MUSCLE_LAW, TRACK_COM
+from pallas_sim.rigid.model.system import CAMERA_LEAVES, DELAY_LEAVES, Options, System, declared_leaves
+from pallas_sim.rigid.model.tables import AFFINE_LAW, MUSCLE_LAW
 
 _FLUID = ("density", "viscosity", "wind")
 _SHARES = ("actuator_armature", "actuator_damping", "actuator_dampingpoly")
@@ -49,6 +49,7 @@ def _optional_leaves(model: mujoco.MjModel, source: Source) -> tuple[str, ...]:
         ("tendon_armature",): model.tendon_armature.any() or model.actuator_armature[on_tendons].any(),
         ("actuator_lengthrange", "actuator_acc0"): source.has_muscles,
         ("actuator_cranklength",): TRN_SLIDERCRANK in model.actuator_trntype,
+        DELAY_LEAVES: model.nhistory > 0,
         CAMERA_LEAVES: uses_cameras(source),
     }
     return tuple(name for names, is_used in uses.items() if is_used for name in names)
@@ -117,7 +118,6 @@ def _adapted(model: mujoco.MjModel, source: Source) -> dict[str, np.ndarray]:
         "actuator_dynprm": model.actuator_dynprm[:, : source.ndyn],
         "geom_fluid": model.geom_fluid[:, :6],
         "eq_data": eq_data,
-        "cam_pos0": np.where(model.cam_mode[:, None] == TRACK_COM, model.cam_poscom0, model.cam_pos0),
         "cam_quat0": _quaternions(model.cam_mat0),
     }
 

@@ -97,4 +97,3 @@ def unreadable_sensors(model: mujoco.MjModel) -> Iterator[tuple[str, np.ndarray]
     yield "rangefinders among sdf geoms", (kinds == "rangefinder") & has_sdf
     yield "distances among sdf geoms", np.isin(kinds, DISTANCES) & has_sdf
     yield "tactile sensors among meshes with an sdf", (kinds == "tactile") & np.any(model.mesh_octadr >= 0)
-    yield "sensors with a delay or an interval", (model.sensor_delay != 0) | (model.sensor_interval[:, 0] > 0)

@@ -112,7 +112,6 @@ def _actuators(model: mujoco.MjModel) -> Iterator[Finding]:
         Obj.mjOBJ_ACTUATOR,
         damps & (model.actuator_trntype == patterns.TRN_BODY) & is_implicit,
     )
-    yield "actuator delays", Obj.mjOBJ_ACTUATOR, model.actuator_delay != 0
     yield "actuator plugins", Obj.mjOBJ_ACTUATOR, model.actuator_plugin >= 0
 
 

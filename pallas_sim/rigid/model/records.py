@@ -420,6 +420,25 @@ class Camera(NamedTuple):
     is_orthographic: Index
 
 
+class HistoryBuffer(NamedTuple):
+    element: Index  # an actuator or a sensor
+    address: Index  # in history
+    samples: Index
+    interp: Index
+    target: Index  # its address in ctrl or in sensordata
+    size: Index  # of a sample
+
+
+class HistoryEntry(NamedTuple):
+    """One number in history."""
+
+    source: Index  # of its next value, counted through history, ctrl, sensordata, and a last zero
+    sensor: Index  # whose buffer it is in, or nsensor for an actuator's
+    is_tick: Index
+    is_time: Index
+    rank: Index  # for a sample's time, how many are newer; for any other, its first value
+
+
 class Cutoff(NamedTuple):
     address: Index
     sensor: Index

@@ -60,6 +60,7 @@ class Source:
     nwrap: int
     nsensor: int
     nsensordata: int
+    nhistory: int = 0
     nkey: int
 
     body_parentid: ndarray = _rows("nbody")
@@ -165,6 +166,8 @@ class Source:
     actuator_actlimited: ndarray = _rows("nactuator")
     actuator_ctrllimited: ndarray = _rows("nu")
     actuator_forcelimited: ndarray = _rows("nactuator")
+    actuator_history: ndarray = _rows("nactuator", 2, fill=0)
+    actuator_historyadr: ndarray = _rows("nactuator", fill=-1)
 
     # These three hold the names of MuJoCo's enums, such as "gyro" and "site", since its releases renumber
     # them. A sensor of the type "unknown" reads NaN, and one of the type "zero" reads 0.
@@ -177,6 +180,8 @@ class Source:
     sensor_adr: ndarray = _rows("nsensor")
     sensor_dim: ndarray = _rows("nsensor")
     sensor_intprm: ndarray = _rows("nsensor", 3, fill=0)
+    sensor_history: ndarray = _rows("nsensor", 2, fill=0)
+    sensor_historyadr: ndarray = _rows("nsensor", fill=-1)
     # Not MuJoCo's. (n, 3, 3) each point of each tactile sensor in turn, and its two tangents or zeros.
     taxels: ndarray | None = None
 

@@ -1,5 +1,6 @@
 """The state of one environment or of many, and how to make and reset it."""
 
+import dataclasses
 import enum
 import warnings
 from collections.abc import Mapping
@@ -95,6 +96,8 @@ class State(Struct, Monitored):
         diverged: () bool, set once a position, velocity, activation or acceleration is NaN or beyond 1e10.
             It stays set until `reset`.
         max_contacts: the room for contacts in each environment. It is static, so a change recompiles.
+        history: (nhistory,) the samples that delayed sensors and actuators keep, or None if the model has no
+            such. Its times count in steps from now; `to_mujoco` gives it in MuJoCo's form.
     """
 
     time: Array
@@ -112,6 +115,7 @@ class State(Struct, Monitored):
     contacts_needed: Array
     diverged: Array
     max_contacts: int = static()
+    history: Array | None = dataclasses.field(default=None, kw_only=True)
     # If these are not given, `__post_init__` makes them.
     _time_parts: Array = None  # type: ignore[assignment]  # (2,) see `digits`
     _qpos_parts: Array = None  # type: ignore[assignment]  # (nq, 2)
@@ -230,6 +234,7 @@ class Stepped(Struct):
     _time_parts: Array
     _qpos_parts: Array
     _precision_loss: Array
+    history: Array | None
 
     @classmethod
     def of(cls, state: State) -> Self:
@@ -278,6 +283,7 @@ def field_shapes(system: System) -> dict[str, tuple[int, ...]]:
         "qfrc_applied": (tree.nv,),
         "xfrc_applied": (tree.nbody, 6),
         **dict.fromkeys(("time", "ncon", "contacts_needed", "diverged"), ()),
+        **({} if tree.history is None else {"history": (len(tree.history.entries),)}),
     }
 
 

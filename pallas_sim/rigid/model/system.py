@@ -11,14 +11,15 @@ from jax.typing import ArrayLike
 
 from pallas_sim.pytree import Struct, static
 from pallas_sim.rigid.model.appearance import Appearance, appearance_of
-from pallas_sim.rigid.model.ranges import RANGES, check_range
+from pallas_sim.rigid.model.idle_leaves import SETTLED, check_used
 from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.topology import Topology
 
 Array = jax.Array
 
 INDEXED = {"qpos": "joint", "qvel": "joint", "act": "actuator", "sensordata": "sensor"}
-CAMERA_LEAVES = ("cam_pos0", "cam_quat0", "cam_fovy", "cam_sensorsize", "cam_intrinsic")
+CAMERA_LEAVES = ("cam_pos0", "cam_poscom0", "cam_quat0", "cam_fovy", "cam_sensorsize", "cam_intrinsic")
+DELAY_LEAVES = ("sensor_delay", "sensor_interval", "actuator_delay")
 CHOICES = {
     "integrator": ("euler", "implicitfast", "implicit", "rk4"),
     "solver": ("newton", "cg"),
@@ -174,9 +175,9 @@ class System(Struct):
         site_size: (nsite, 3) as `geom_size`.
         cam_pos: (ncam, 3) in the body's frame, in m.
         cam_quat: (ncam, 4) the orientation in the body's frame.
-        cam_pos0: (ncam, 3) the offset, along the world's axes, that a tracking camera keeps from its body or
-            from that body's subtree's centre of mass, in m. This and the next four are None unless a sensor
-            uses a camera's image, or a camera that is not fixed.
+        cam_pos0: (ncam, 3) the offset, along the world's axes, that a tracking camera keeps from its body, in
+            m. This and the next five are None unless a sensor uses an image, or a camera that is not fixed.
+        cam_poscom0: (ncam, 3) likewise from the centre of mass of that body's subtree, for mode="trackcom".
         cam_quat0: (ncam, 4) the orientation in the world that a tracking camera keeps.
         cam_fovy: (ncam,) the vertical field of view: in degrees, or in m for an orthographic camera.
         cam_sensorsize: (ncam, 2) the width and the height of the image sensor, in m; zeros to use `cam_fovy`.
@@ -229,6 +230,10 @@ class System(Struct):
             `force` is negative has the peak force `scale / actuator_acc0`.
         actuator_cranklength: (nu,) the rod of a slider-crank, in m. None in a model without one.
         sensor_cutoff: (nsensor,) the largest reading, in the sensor's unit; 0 for no bound.
+        sensor_delay: (nsensor,) how old a reading is, in s. This and the next two are None unless a sensor or
+            an actuator has an `nsample`, and only those that have one can be delayed.
+        sensor_interval: (nsensor, 2) the time between samples, or 0 for every step, and the phase, in s.
+        actuator_delay: (nu,) how long a control takes to act, in s.
         key_time: (nkey,) each keyframe's time, in s.
         key_qpos: (nkey, nq) its pose, in q.
         key_qvel: (nkey, nv) its velocities, in q/s.
@@ -290,6 +295,7 @@ class System(Struct):
     cam_pos: Annotated[Array, ("ncam", 3)]
     cam_quat: Annotated[Array, ("ncam", 4)]
     cam_pos0: Annotated[Array | None, ("ncam", 3)] = _absent()
+    cam_poscom0: Annotated[Array | None, ("ncam", 3)] = _absent()
     cam_quat0: Annotated[Array | None, ("ncam", 4)] = _absent()
     cam_fovy: Annotated[Array | None, ("ncam",)] = _absent()
     cam_sensorsize: Annotated[Array | None, ("ncam", 2)] = _absent()
@@ -338,6 +344,9 @@ class System(Struct):
     actuator_cranklength: Annotated[Array | None, ("nu",)] = _absent()
 
     sensor_cutoff: Annotated[Array, ("nsensor",)]
+    sensor_delay: Annotated[Array | None, ("nsensor",)] = _absent()
+    sensor_interval: Annotated[Array | None, ("nsensor", 2)] = _absent()
+    actuator_delay: Annotated[Array | None, ("nu",)] = _absent()
 
     key_time: Annotated[Array, ("nkey",)]
     key_qpos: Annotated[Array, ("nkey", "nq")]
@@ -366,11 +375,12 @@ class System(Struct):
             The new system.
 
         Raises:
-            ValueError: a range is set for a joint or a tendon that was loaded without limits.
+            ValueError: a range is set for a joint or a tendon that was loaded without limits, or a delay for
+                a sensor or an actuator that was loaded without `nsample`.
         """
         system = super().replace(**changes)
-        for name in changes.keys() & RANGES.keys():
-            check_range(system.topology.source, name, changes[name])
+        for name in changes.keys() & SETTLED:
+            check_used(system.topology.source, name, changes[name])
         return system
 
     @property

@@ -160,6 +160,12 @@ class Pads(NamedTuple):
     geom_weldid: Table
 
 
+class HistoryTables(NamedTuple):
+    actuators: Records[records.HistoryBuffer]
+    sensors: Records[records.HistoryBuffer]  # those that are simulated
+    entries: Records[records.HistoryEntry]  # (nhistory,)
+
+
 class SensorTables(NamedTuple):
     size: int  # of sensordata
     groups: dict[str, Records[Any]]  # the sensors that are read alike, by the name of their reader

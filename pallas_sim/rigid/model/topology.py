@@ -12,6 +12,7 @@ from pallas_sim.rigid.model import records
 from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.tables import (
     DriveTables,
+    HistoryTables,
     Hulls,
     JointDrives,
     Pairs,
@@ -109,6 +110,7 @@ class Topology:
     drives: DriveTables | None
     sparse_rows: SparseRowTables | None
     sensors: SensorTables
+    history: HistoryTables | None
 
     @functools.cached_property
     def all_pairs(self) -> Records[records.GeomPair]:

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_sim.rigid.model.ranges import RANGES, check_range
-from pallas_sim.rigid.model.system import CAMERA_LEAVES, System
+from pallas_sim.rigid.model.idle_leaves import SETTLED, check_used
+from pallas_sim.rigid.model.system import CAMERA_LEAVES, DELAY_LEAVES, System
 
 # Leaves that are None in a model without the feature, so that it costs nothing, and how to get them.
 _OPTIONAL = {
@@ -16,6 +16,7 @@ _OPTIONAL = {
     ("geom_adhesion", "pair_adhesion"): "adhesion; give a geom or a pair some",
     ("actuator_lengthrange", "actuator_acc0"): "muscles; give it a <muscle>",
     ("actuator_cranklength",): "a slider-crank; give an actuator a cranksite and a slidersite",
+    DELAY_LEAVES: "delays; give a sensor or an actuator an nsample",
     CAMERA_LEAVES: "a sensor that reads it; add one",
 }
 
@@ -42,8 +43,8 @@ def checked_system(system: System, batch: tuple[int, ...]) -> System:
             raise ValueError(
                 f"system{jax.tree_util.keystr(path)} has shape {array.shape}, but needs {shape}{each}"
             )
-    for name in RANGES:  # which a tree.map may have set
-        check_range(system.topology.source, name, getattr(system, name))
+    for name in SETTLED:  # which a tree.map may have set
+        check_used(system.topology.source, name, getattr(system, name))
     return system
 
 

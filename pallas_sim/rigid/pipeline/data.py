@@ -17,7 +17,7 @@ from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.pipeline.adhering import with_adhesion
 from pallas_sim.rigid.pipeline.body_frames import body_axes, centered_motion, joint_axes
-from pallas_sim.rigid.pipeline.stages import Dynamics
+from pallas_sim.rigid.pipeline.stages import Dynamics, reactions_of
 from pallas_sim.rigid.pipeline.step import forward_dynamics
 from pallas_sim.rigid.sensors import Readings, read_sensors
 from pallas_sim.rigid.smooth.dynamics import Smooth, smooth_dynamics
@@ -148,16 +148,7 @@ def observe(state: State, system: System) -> Data:
 
 def report(state: State, system: System, dynamics: Dynamics) -> Data:
     problem, solution = dynamics
-    reactions = Reactions(
-        system=system,
-        poses=problem.smooth.poses,
-        qvel=state.qvel,
-        qacc=solution.qacc,
-        found=problem.found,
-        rows=problem.constraints,
-        residuals=solution.residuals,
-        differentiable=False,
-    )
+    reactions = reactions_of(state, system, dynamics)
     data = assemble(state, problem.smooth, reactions, problem.qacc_smooth, solution.qfrc_constraint)
     return data.replace(solver_niter=solution.iterations)
 

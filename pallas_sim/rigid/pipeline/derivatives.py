@@ -25,6 +25,7 @@ from pallas_sim.rigid.pipeline import data, implicit_damping, reporting, stages
 from pallas_sim.rigid.pipeline.adhering import with_adhesion
 from pallas_sim.rigid.pipeline.integrators import Motion, Rates, advance, runge_kutta, semi_implicit
 from pallas_sim.rigid.pipeline.stages import Problem
+from pallas_sim.rigid.sensors import Readings, sample_sensors
 from pallas_sim.rigid.smooth import inertia
 from pallas_sim.rigid.smooth.dynamics import Smooth, smooth_dynamics
 from pallas_sim.rigid.smooth.forces import mass_times
@@ -194,6 +195,7 @@ def _rates(state: State, dynamics: _Dynamics) -> Rates:
         actuator_length=actuation.length,
         ncon=state.ncon,
         precision_loss=state._precision_loss,
+        samples=sample_sensors(Readings(state=state, smooth=dynamics.smooth, reactions=dynamics.reactions)),
     )
 
 

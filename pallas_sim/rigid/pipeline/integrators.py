@@ -14,12 +14,14 @@ from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import cross, dot, unit
 from pallas_sim.kernels import Index, choose, empty, indexed, loop, over, plain, when
 from pallas_sim.rigid.model import digits
+from pallas_sim.rigid.model.history import aged, next_history
 from pallas_sim.rigid.model.records import Joint
 from pallas_sim.rigid.model.state import State, Stepped, is_sane
 from pallas_sim.rigid.model.system import IMPLICIT, System
 from pallas_sim.rigid.pipeline import implicit_damping
 from pallas_sim.rigid.pipeline.precision import precision_loss
-from pallas_sim.rigid.pipeline.stages import Dynamics
+from pallas_sim.rigid.pipeline.stages import Dynamics, reactions_of
+from pallas_sim.rigid.sensors import Readings, sample_sensors
 from pallas_sim.rigid.smooth.actuation import next_activation
 from pallas_sim.rigid.smooth.kinematics import quat_at
 
@@ -32,6 +34,7 @@ class Rates(NamedTuple):
     actuator_length: Array  # (nu,)
     ncon: Array
     precision_loss: Array
+    samples: Array | None  # of the sensors, for the history
     report: Any = None  # whatever else the caller wants to keep of this evaluation
 
 
@@ -53,17 +56,22 @@ class Motion(NamedTuple):
     ncon: Array  # in the last evaluation of the dynamics
     most_contacts: Array  # in any evaluation
     precision_loss: Array  # likewise
+    samples: Array | None  # in the first evaluation
     reports: Reports | None = None
 
 
-def rates_of(system: System, dynamics: Dynamics) -> Rates:
+def rates_of(state: State, system: System, dynamics: Dynamics) -> Rates:
     actuation = dynamics.problem.smooth.actuation
+    now = Readings(
+        state=state, smooth=dynamics.problem.smooth, reactions=reactions_of(state, system, dynamics)
+    )
     return Rates(
         qacc=dynamics.solution.qacc,
         act_dot=actuation.act_dot,
         actuator_length=actuation.length,
         ncon=dynamics.problem.found.total,
         precision_loss=precision_loss(system, dynamics.problem),
+        samples=sample_sensors(now),
     )
 
 
@@ -84,6 +92,7 @@ def advance(state: State, system: System, motion: Motion) -> Stepped:
         contacts_needed=jnp.maximum(state.contacts_needed, most_contacts),
         diverged=diverged,
         _precision_loss=state._precision_loss | motion.precision_loss,
+        history=next_history(system, state.history, state.ctrl, motion.samples),
     )
 
 
@@ -149,7 +158,7 @@ def euler(state: State, system: System, dynamics: Dynamics) -> Motion:
     elif implicit_damping.is_implicit(system):
         has_damping = jnp.any(system.dof_damping != 0) | jnp.any(system.dof_dampingpoly != 0)
         qacc = when(has_damping, damped, qacc)
-    return semi_implicit(state, system, rates_of(system, dynamics), qacc)
+    return semi_implicit(state, system, rates_of(state, system, dynamics), qacc)
 
 
 def semi_implicit(state: State, system: System, rates: Rates, qacc: Array) -> Motion:
@@ -164,6 +173,7 @@ def semi_implicit(state: State, system: System, rates: Rates, qacc: Array) -> Mo
         ncon=rates.ncon,
         most_contacts=rates.ncon,
         precision_loss=rates.precision_loss,
+        samples=rates.samples,
     )
 
 
@@ -182,6 +192,7 @@ class _Progress(NamedTuple):
     ncon: Array
     most_contacts: Array
     precision_loss: Array
+    samples: Array | None  # in the first evaluation
     first_report: Any
     last_report: Any
 
@@ -206,6 +217,7 @@ def runge_kutta(
             **digits.as_fields(time, qpos),
             qvel=state.qvel + ahead * before.last.qacc,
             act=state.act + ahead * before.last.act_dot,
+            history=aged(system, state.history, fraction),
         )
         rates = rates_at(indexed(trial), system)
         velocity = _displacement_rate(system, displacement, trial.qvel)
@@ -217,6 +229,7 @@ def runge_kutta(
             ncon=rates.ncon,
             most_contacts=jnp.maximum(before.most_contacts, rates.ncon),
             precision_loss=before.precision_loss | rates.precision_loss,
+            samples=choose(k == 0, rates.samples, before.samples),
             first_report=choose(k == 0, rates.report, before.first_report),
             last_report=rates.report,
         )
@@ -231,6 +244,7 @@ def runge_kutta(
         ncon=jnp.int32(0),
         most_contacts=jnp.int32(0),
         precision_loss=jnp.int32(0),
+        samples=None if state.history is None else jnp.zeros(system.topology.sensors.size, dt.dtype),
         first_report=blank,
         last_report=blank,
     )
@@ -243,6 +257,7 @@ def runge_kutta(
         ncon=end.ncon,
         most_contacts=end.most_contacts,
         precision_loss=end.precision_loss,
+        samples=end.samples,
         reports=Reports(first=end.first_report, last=end.last_report, mean_qacc=end.mean.qacc),
     )
 

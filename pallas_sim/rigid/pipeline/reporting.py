@@ -35,7 +35,7 @@ def runge_kutta_with_data(
 
 def _rates_with_data(state: State, system: System) -> Rates:
     dynamics = forward_dynamics(state, system)
-    return rates_of(system, dynamics)._replace(report=report(state, system, dynamics))
+    return rates_of(state, system, dynamics)._replace(report=report(state, system, dynamics))
 
 
 def _integrate_with_data(state: State, system: System, dynamics: Dynamics) -> tuple[Stepped, Data]:

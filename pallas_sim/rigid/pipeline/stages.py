@@ -68,6 +68,20 @@ def minimum(state: State, system: System, problem: Problem) -> Solution:
     return minimize.solve(_as_a_whole(system, problem), state.qacc_warmstart)
 
 
+def reactions_of(state: State, system: System, dynamics: Dynamics) -> Reactions:
+    problem, solution = dynamics
+    return Reactions(
+        system=system,
+        poses=problem.smooth.poses,
+        qvel=state.qvel,
+        qacc=solution.qacc,
+        found=problem.found,
+        rows=problem.constraints,
+        residuals=solution.residuals,
+        differentiable=False,
+    )
+
+
 def curvature_at(
     state: State, system: System, problem: Problem, qacc: Array
 ) -> tuple[PerRow, Callable[[Array], Array]]:

@@ -40,7 +40,7 @@ def step(state: State, system: System) -> Stepped:
 
 
 def _rates(state: State, system: System) -> Rates:
-    return rates_of(system, forward_dynamics(state, system))
+    return rates_of(state, system, forward_dynamics(state, system))
 
 
 def set_up(state: State, system: System) -> Problem:

@@ -29,7 +29,7 @@ def _looking_back(axis: Array) -> Array:
 
 def tracking_pose(system: System, poses: Poses, centers: Array, camera: Camera) -> Pose:
     """In the frame of its body, for a camera that is not fixed. `centers` are the subtrees' of mass."""
-    assert system.cam_pos0 is not None and system.cam_quat0 is not None
+    assert system.cam_pos0 is not None and system.cam_poscom0 is not None and system.cam_quat0 is not None
     k, body = camera.camera, poses.of_body(camera.body)
     is_aimed = (camera.mode == TARGET_BODY) | (camera.mode == TARGET_COM)
     by_center = (camera.mode == TRACK_COM) | (camera.mode == TARGET_COM)
@@ -39,7 +39,8 @@ def tracking_pose(system: System, poses: Poses, centers: Array, camera: Camera) 
     fixed = attached(poses, camera.body, Pose(pos=system.cam_pos[k], quat=system.cam_quat[k]))
     aimed = fixed._replace(quat=_looking_back(unit(fixed.pos - point)[0]))
     follows = (camera.mode == TRACK_BODY) | (camera.mode == TRACK_COM)
-    following = Pose(pos=point + system.cam_pos0[k], quat=system.cam_quat0[k])
+    offset = jnp.where(by_center, system.cam_poscom0[k], system.cam_pos0[k])
+    following = Pose(pos=point + offset, quat=system.cam_quat0[k])
     pose = choose(follows, following, choose(camera.target >= 0, aimed, fixed))
     back = conjugate(body.quat)
     return Pose(pos=rotate(back, pose.pos - body.pos), quat=quat_mul(back, pose.quat))

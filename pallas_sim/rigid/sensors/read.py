@@ -13,6 +13,7 @@ from pallas_sim.geometry.vectors import TINY, cross
 from pallas_sim.kernels import Index, Records, indexed, over, when
 from pallas_sim.rigid.constraints.assemble import limit_violation
 from pallas_sim.rigid.constraints.reactions import Pressed
+from pallas_sim.rigid.model.history import delayed_readings
 from pallas_sim.rigid.model.records import (
     Cutoff,
     FrameSensor,
@@ -243,9 +244,26 @@ def _store(read: Reader, sensor: Any, values: Array) -> Array:
 
 
 def read_sensors(now: Readings) -> Array:
+    fresh = _measured(now, now.system.topology.sensors.groups)
+    return delayed_readings(now.system, now.state.history, fresh)
+
+
+def sample_sensors(now: Readings) -> Array | None:
+    """What a step adds to the history, if there is one. Only the entries that the history keeps are valid."""
+    tree = now.system.topology
+    if tree.history is None:
+        return None
+    kept = tree.history.sensors.columns.target
+    groups = {
+        name: rows for name, rows in tree.sensors.groups.items() if np.isin(rows.columns.address, kept).any()
+    }
+    return _measured(now, groups)
+
+
+def _measured(now: Readings, groups: dict[str, Records[Any]]) -> Array:
     tables = now.system.topology.sensors
     values = indexed(jnp.zeros(tables.size, now.state.qpos.dtype))
-    for name, sensors in tables.groups.items():
+    for name, sensors in groups.items():
         kind = name.partition(" ")[0]
         if kind.startswith(("contact", "tactile")) and not now.system.topology.pairs:
             continue

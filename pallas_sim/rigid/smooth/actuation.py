@@ -12,6 +12,7 @@ from jax import Array
 
 from pallas_sim.geometry.vectors import TINY, outer, unit
 from pallas_sim.kernels import Index, Table, choose, indexed, over, row, with_row
+from pallas_sim.rigid.model.history import delayed_controls
 from pallas_sim.rigid.model.records import Activation, Joint, JointDrive, Muscle, TendonDrive
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
@@ -83,11 +84,11 @@ def next_activation(system: System, act: Array, act_dot: Array, length: Array) -
 
 def _inputs(state: State, system: System) -> tuple[Callable[[Index], Array], Array]:
     """A function that gives each actuator's input, and the rates of the activations."""
-    tree = system.topology
+    tree, controls = system.topology, delayed_controls(system, state.history, state.ctrl)
 
     def control(actuator: Index) -> Array:
         limited, bounds = tree.actuator_ctrllimited[actuator], system.actuator_ctrlrange[actuator]
-        return _clamp(state.ctrl[actuator], limited, bounds)
+        return _clamp(controls[actuator], limited, bounds)
 
     def activate(activation: Activation, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         inputs, act_dot = carry
@@ -104,8 +105,8 @@ def _inputs(state: State, system: System) -> tuple[Callable[[Index], Array], Arr
 
     if not tree.na:
         return control, state.act
-    controls = over(_enabled(system), lambda k, x: x.at[k].set(control(k)), jnp.zeros_like(state.ctrl))
-    inputs, act_dot = over(tree.activations, activate, (controls, jnp.zeros_like(state.act)))
+    clamped = over(_enabled(system), lambda k, x: x.at[k].set(control(k)), jnp.zeros_like(state.ctrl))
+    inputs, act_dot = over(tree.activations, activate, (clamped, jnp.zeros_like(state.act)))
     return lambda actuator: inputs[actuator], act_dot
 
 

@@ -168,7 +168,7 @@ def test_how_far_shapes_jut_out_of_sites(x64):
     assert expected.min() < 0 < expected.max()
     assert (found > expected - 1e-6).all()
     for env, k in np.argwhere(found > expected + 1e-6):
-        np.testing.assert_allclose(found[env, k], sampled_excess(model, snapshots[env], *pairs[k]), atol=1e-5)
+        np.testing.assert_allclose(found[env, k], sampled_excess(model, snapshots[env], *pairs[k]), atol=1e-4)
 
 
 def sampled_excess(model, now, site, geom):

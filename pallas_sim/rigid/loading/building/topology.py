@@ -7,6 +7,7 @@ import numpy as np
 from pallas_sim.kernels import Records
 from pallas_sim.rigid.loading.building import patterns
 from pallas_sim.rigid.loading.building.common import last_dofs, spans_of
+from pallas_sim.rigid.loading.building.history import history_tables
 from pallas_sim.rigid.loading.building.pairs import geom_pairs
 from pallas_sim.rigid.loading.building.sensors import sensor_tables
 from pallas_sim.rigid.loading.building.shapes import shape_tables
@@ -71,6 +72,7 @@ def build_topology(model: Source, optional_leaves: tuple[str, ...]) -> Topology:
         tendons=tendons,
         drives=patterns.drive_tables(model, tendons),
         sparse_rows=sparse_rows,
+        history=history_tables(model),
         sensors=sensor_tables(model, sparse_rows),
         **fields,
     )
