@@ -1,6 +1,7 @@
 """What `run` and `show` can be given, a robot or a granular scene, in one form."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -63,14 +64,17 @@ def job_of(source: str, settings: dict[str, Any], robot: rigid.System | None = N
 
 def _scene(path: str, settings: dict[str, Any]) -> Job:
     scene = read_scene(path)
-    scene.steps = settings.get("steps") or scene.steps
-    if (settings.get("every") or 0) % scene.every:
-        raise ValueError(
-            f"--every must be a multiple of {scene.every}, the steps between the scene's outputs"
-        )
+    if settings.get("steps"):
+        scene.steps = settings["steps"]
+    if (settings.get("every") or 0) % (every := math.lcm(*(stage.every for stage in scene.stages))):
+        raise ValueError(f"--every must be a multiple of {every}, the steps between the scene's outputs")
+    if settings.get("every") and any(stage.bonding for stage in scene.stages):
+        raise ValueError("--every keeps frames of one form, but a stage adds bonds; use [[outputs]] instead")
     state = scene.state
+    length = f"{len(scene.stages)} stages in" if len(scene.stages) > 1 else f"{scene.steps:,}"
+    rows = f" with rows for {len(state.r):,}" if state.sources else ""
     description = (
-        f"{state._headline().rpartition(' at ')[0]}, {scene.steps:,} steps of {scene.system.dt:.3g} s"
+        f"{state._headline().rpartition(' at ')[0]}{rows}, {length} steps of {scene.system.dt:.3g} s"
     )
     return Job(
         step=scene.step,

@@ -5,15 +5,18 @@ written every minute and at Ctrl-C, and --resume goes on from it as if nothing h
 """
 
 import argparse
+import dataclasses
 import pathlib
 import shlex
 import time
+import warnings
 from typing import Any
 
 import jax
 import numpy as np
 
 import pallas_sim as ps
+from pallas_sim.checks import MOST_STEPS
 from pallas_sim.cli.jobs import ROBOT_SETTINGS, Job, is_scene, job_of
 from pallas_sim.cli.options import count, output_file
 from pallas_sim.files import as_path, replacing
@@ -21,6 +24,8 @@ from pallas_sim.rigid.loading.sources import model_path
 from pallas_sim.rigid.loading.urdf.document import is_urdf
 from pallas_sim.running.outputs import CHECKPOINT, Checkpointed
 from pallas_sim.saving import frames
+from pallas_sim.scenes import Scene
+from pallas_sim.scenes.scene import Progress
 
 _SETTINGS = (*ROBOT_SETTINGS, "steps", "every", "float64")  # a checkpoint remembers these
 
@@ -56,17 +61,21 @@ def run(args: argparse.Namespace) -> None:
         print(f"going on with the robot in {folder}, as the earlier release that began this run imported it")
         settings["keeps_robot"] = True
         robot = saved["system"]
-    del saved  # which may be large
     job = job_of(args.model, settings, robot)
+    if args.resume and job.scene:
+        job = _resumed(job, saved, folder)
+    del saved  # which may be large
     print(f"{args.model}: {job.description}", flush=True)
-    output = _Output(job, folder, args.resume, settings, args.folder is not None)
+    output = (_SceneOutput if job.scene else _Output)(
+        job, folder, args.resume, settings, args.folder is not None
+    )
     with jax.enable_x64(job.float64):
         try:
-            state = _simulate(job, output)
+            state = _play(job.scene, job.state, output) if job.scene else _simulate(job, output)
         except ps.Interrupted as stop:
             where = ["--folder", str(folder)] if args.folder else []
             command = shlex.join(["pallas-sim", "run", args.model, "--resume", *where])
-            message = f"stopped at step {stop.steps:,} of {job.steps:,}; go on with: {command}"
+            message = f"stopped {output.place(stop)}; go on with: {command}"
             raise KeyboardInterrupt(message) from None
         output.report(state)
         if args.output:
@@ -85,13 +94,57 @@ def _simulate(job: Job, output: Any) -> Any:
         job.every,
         control=job.control,
         record=job.record,
-        progress=True if job.scene else None,
         output=output,
         on_frame=output.write,
     )
-    if job.scene:
-        job.scene.write(job.record(state))
     return state
+
+
+def _play(scene: Scene, state: Any, output: "_SceneOutput") -> Any:
+    """A rollout for each stage, from the one that the scene has reached."""
+    while True:
+        state, _ = ps.rollout(
+            scene.step,
+            state,
+            scene.system,
+            scene.steps,
+            scene.every,
+            record=scene.record,
+            progress=True,
+            output=output,
+            on_frame=output.write,
+        )
+        scene.write(scene.record(state), is_last=True)
+        if len(scene.stages) > 1 or scene.stage.ending:
+            print(scene.outcome(state), flush=True)
+        if not scene.has_next(state):
+            output.close(state)
+            return state
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* is short by")  # a later stage may make up for it
+            ps.check(state)
+        state = scene.begin_next(state)
+
+
+def _resumed(job: Job, saved: dict[str, Any], folder: pathlib.Path) -> Job:
+    """With the scene at the checkpoint's stage, and with a state of the form that it has there."""
+    scene, state = job.scene, saved["state"]
+    if not isinstance(state, ps.particles.State):
+        return job
+    scene.progress = Progress(*saved.get("progress", ()))
+    if scene.progress.stage >= len(scene.stages):
+        raise ValueError(
+            f"the run in {folder} is in stage {scene.progress.stage + 1}, which the scene has lost"
+        )
+    if job.state.sources and len(state.r) != len(job.state.r):
+        spare = len(state.r) - int(job.state.active.sum())
+        raise ValueError(
+            f"the run in {folder} has {len(state.r):,} rows, but the scene now makes {len(job.state.r):,}; "
+            f"to go on with it, give `spare = {spare}` under [system]"
+        )
+    if any(stage.bonding for stage in scene.stages):
+        return dataclasses.replace(job, state=job.state.replace(bonds=state.bonds))
+    return job
 
 
 def _checkpoint(folder: pathlib.Path) -> Any:
@@ -122,7 +175,8 @@ def _settings(args: argparse.Namespace, folder: pathlib.Path, saved: Any) -> dic
         raise ValueError(f"{folder} holds a run that this command did not make; name another --folder")
     if not args.resume:
         if 0 < saved["step"] < saved["steps"]:
-            where = f"at step {saved['step']:,} of {saved['steps']:,}"
+            length = "" if "progress" in saved else f" of {saved['steps']:,}"
+            where = f"at step {saved['step']:,}{length}"
             raise ValueError(
                 f"{folder} holds a run {where}; add --resume, delete it, or name another --folder"
             )
@@ -134,7 +188,7 @@ def _settings(args: argparse.Namespace, folder: pathlib.Path, saved: Any) -> dic
 
 
 class _Output(Checkpointed):
-    """Feeds the scene's files and the folder's frames, and keeps the time."""
+    """Feeds the folder's frames, and keeps the time."""
 
     def __init__(
         self, job: Job, folder: pathlib.Path, resume: bool, settings: dict[str, Any], is_named: bool
@@ -157,16 +211,10 @@ class _Output(Checkpointed):
             frames.clear(self.folder)
         if self.is_lasting and not self.resume:
             self.keep(state, 0)
-        if (scene := self.job.scene) and self.first:
-            scene.rewind(state)
-        elif scene:
-            scene.write(scene.record(state))
         return state, self.first
 
     def write(self, frame: tuple[Any, ...]) -> None:
         self.frame_step += self.job.every
-        if self.job.scene:
-            self.job.scene.write(frame)
         if self.kept_every and self.frame_step % self.kept_every == 0:
             self.writer.append(jax.tree.map(lambda x: x[None], frame[0]))
 
@@ -180,15 +228,79 @@ class _Output(Checkpointed):
             super().keep(state, done)
             self.is_lasting = True
 
-    def report(self, state: Any) -> None:
-        job = self.job
-        steps = job.steps - self.first
+    def place(self, stop: ps.Interrupted) -> str:
+        return f"at step {stop.steps:,} of {self.job.steps:,}"
+
+    def _report_speed(self, done: int) -> None:
+        job, steps = self.job, done - self.first
         print(f"compiling and writing took {time.perf_counter() - self.began - self.stepping:.1f} s")
         rate = job.items * steps / (self.stepping or 1)
         print(f"{steps:,} steps in {self.stepping:.3g} s: {rate:,.0f} {job.unit} steps per second")
-        if not job.scene:
-            ncon = np.mean(state.ncon)
-            most = np.max(state.contacts_needed)
-            print(f"contacts per environment: {ncon:.1f} on average at the end, {most} at most")
-        for path in (job.scene.files if job.scene else []) + [self.folder] * self.is_lasting:
-            print(f"wrote {path}")
+
+    def report(self, state: Any) -> None:
+        self._report_speed(self.job.steps)
+        ncon = np.mean(state.ncon)
+        most = np.max(state.contacts_needed)
+        print(f"contacts per environment: {ncon:.1f} on average at the end, {most} at most")
+        if self.is_lasting:
+            print(f"wrote {self.folder}")
+
+
+class _SceneOutput(_Output):
+    """Also feeds the scene's files, through the rollouts of all its stages.
+
+    Once a stage's condition is met its step stands still, so the state's own count of steps is what holds.
+    """
+
+    has_started = False
+
+    def start(self, state: Any, system: Any, steps: int, every: int) -> tuple[Any, int]:
+        scene = self.job.scene
+        if len(scene.stages) > 1 or scene.stage.ending:
+            self.fixed |= {"progress": tuple(scene.progress), "steps": MOST_STEPS}
+        if self.has_started:
+            self.fixed |= {"system": system, "every": every}
+            self.keep(state, done := int(state.clock.steps))
+            return state, done
+        self.has_started, self.last_kept = True, 0
+        resumed, self.last_kept = super().start(state, system, steps, every)
+        if self.first:
+            scene.rewind(resumed)
+        else:
+            scene.write(scene.record(resumed))
+        return resumed, self.first
+
+    def _resumed_state(self, saved: Any, state: Any) -> Any:
+        """A run of an earlier release kept no accounts of its flows, so those begin now."""
+        if not isinstance(saved, ps.particles.State) or saved.sources or saved.sinks or saved.meters:
+            return saved
+        return saved.replace(sources=state.sources, sinks=state.sinks, meters=state.meters)
+
+    def write(self, frame: tuple[Any, ...]) -> None:
+        self.job.scene.write(frame)
+        step = int(frame[0].clock.steps)
+        if self.kept_every and step % self.kept_every == 0 and step > self.last_kept:
+            self.writer.append(jax.tree.map(lambda x: x[None], frame[0]))
+            self.last_kept = step
+
+    def has_ended(self, state: Any, done: int) -> bool:
+        return int(state.clock.steps) < done
+
+    def keep(self, state: Any, done: int) -> None:
+        super().keep(state, int(state.clock.steps))
+
+    def close(self, state: Any) -> None:
+        """Marks the run as finished, at whatever step that is."""
+        if self.fixed["steps"] != (done := int(state.clock.steps)):
+            self.fixed["steps"] = done
+            self.keep(state, done)
+
+    def place(self, stop: ps.Interrupted) -> str:
+        if "progress" not in self.fixed:
+            return super().place(stop)
+        return f"at step {int(stop.state.clock.steps):,}, in {self.job.scene.title.rstrip(',')}"
+
+    def report(self, state: Any) -> None:
+        scene = self.job.scene
+        self._report_speed(int(state.clock.steps))
+        print(*scene.report(state), *(f"wrote {path}" for path in (*scene.files, self.folder)), sep="\n")

@@ -17,6 +17,7 @@ from pallas_sim.particles.measurement.measure import (
     wall_loads,
 )
 from pallas_sim.particles.measurement.profiles import profile
+from pallas_sim.particles.model.flows import Meter, Sink, Source
 from pallas_sim.particles.model.types import BodyForce, Bond, Langevin, State, System
 from pallas_sim.particles.setup.create import make_state, make_system
 from pallas_sim.particles.setup.files import read_mesh, write
@@ -25,7 +26,7 @@ from pallas_sim.particles.setup.population import bond, insert, remove
 from pallas_sim.particles.setup.timestep import suggest_dt
 from pallas_sim.particles.slabs.parts import join, split
 from pallas_sim.particles.slabs.types import Slabs
-from pallas_sim.particles.stepping import step
+from pallas_sim.particles.stepping import step, step_until
 
 __all__ = [
     "DMT",
@@ -44,10 +45,13 @@ __all__ = [
     "Law",
     "LennardJones",
     "Mesh",
+    "Meter",
     "Motion",
     "Oscillation",
     "Plane",
+    "Sink",
     "Slabs",
+    "Source",
     "State",
     "System",
     "Trajectory",
@@ -75,6 +79,7 @@ __all__ = [
     "sample_radii",
     "split",
     "step",
+    "step_until",
     "stress",
     "suggest_dt",
     "wall_loads",

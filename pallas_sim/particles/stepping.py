@@ -14,6 +14,7 @@ from pallas_sim import checks, kernels
 from pallas_sim.dispatching.steps import StepDispatcher, for_gpu
 from pallas_sim.kernels import independent
 from pallas_sim.loops import alike, checkpointed_scan, differentiated_as, when
+from pallas_sim.particles.flows import checking, schedule
 from pallas_sim.particles.integrate import slots, verlet
 from pallas_sim.particles.integrate.consistency import check_fit
 from pallas_sim.particles.model.types import State, System
@@ -21,6 +22,7 @@ from pallas_sim.particles.slabs import stepping as slabs
 from pallas_sim.particles.slabs.parts import join
 from pallas_sim.particles.slabs.types import Slabs
 from pallas_sim.running import repeats
+from pallas_sim.running.plan import ByIdentity
 
 S = TypeVar("S", State, Slabs)
 W = TypeVar("W")
@@ -60,14 +62,46 @@ def _run(loop: Callable[..., Any], state: S, system: System) -> S:
     return slots.leave(work, state, start)
 
 
+def _ready_for_flows(state: State | Slabs, system: System) -> State:
+    """In the form that a step returns, so that a loop can carry it."""
+    if isinstance(state, Slabs):
+        raise NotImplementedError("sources, sinks and meters cannot span devices; step this state on one")
+    check_fit(state, system)
+    checking.check_flows(system)
+    checking.check_accounts(state, system)
+    return slots.in_precision(state)
+
+
+def _flowing(state: State, system: System, n: Array) -> State:
+    """Stretches of plain steps, each from one time that a flow is due to the next. There is at least one."""
+
+    def stretch(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
+        state, left, _ = carry
+        length = jnp.minimum(left, schedule.steps_to_next(state, system))
+        run = functools.partial(_run, functools.partial(_looped, length), system=system)
+        return schedule.around(run, state, system, length > 0), left - length, left > length
+
+    return lax.while_loop(lambda carry: carry[2], stretch, (state, jnp.int32(n), jnp.ones((), bool)))[0]
+
+
 @jax.jit
 def _step(state: S, system: System, n: Array) -> S:
+    if schedule.flows_of(system):
+        return _flowing(_ready_for_flows(state, system), system, n)  # type: ignore[return-value]
     return _run(functools.partial(_looped, n), state, system)
 
 
 @functools.partial(jax.jit, static_argnames="n")
 def _reversible_step(state: S, system: System, n: int) -> S:
-    return _run(functools.partial(_scanned, n), state, system)
+    if n == 0 or not schedule.flows_of(system):
+        return _run(functools.partial(_scanned, n), state, system)
+
+    # When a flow is due depends on the clock, so any step may be the one.
+    def one(state: State, _: Array) -> tuple[State, None]:
+        run = functools.partial(_run, functools.partial(_scanned, 1), system=system)
+        return schedule.around(run, state, system), None
+
+    return checkpointed_scan(jax.checkpoint(one, prevent_cse=False), _ready_for_flows(state, system), n)[0]
 
 
 def _steps(search: str, state: S, system: System, n: Array | int) -> S:
@@ -106,7 +140,8 @@ def _trial(run: Callable[..., Any], state: Any, system: System) -> Any:
 
 
 def _is_free(state: State, system: System) -> bool:
-    return system.search == "auto"
+    """Timings say nothing of the grains that sources have yet to add."""
+    return system.search == "auto" and not system.sources
 
 
 def _may_sweep(state: State, system: System) -> bool:
@@ -132,6 +167,8 @@ _forms = StepDispatcher(
 def step(state: S, system: System, n: int | Array = 1) -> S:
     """Advances the grains by `n` steps of velocity Verlet. It works under `jit`, `vmap` and `grad`.
 
+    The system's sources, sinks and meters act on the way.
+
     Args:
         state: a `State`, or the `Slabs` that `split` has made of one.
         system: the `System`.
@@ -147,3 +184,42 @@ def step(state: S, system: System, n: int | Array = 1) -> S:
         )
     checks.require_steps("n", n)
     return _forms.run(state, system, n)
+
+
+def step_until(
+    state: State, system: System, done: Callable[[State], Any], n: int | Array, every: int = 100
+) -> State:
+    """Steps until a condition holds, such as that the grains are at rest. It works under `jit` and `vmap`.
+
+    Args:
+        state: the grains.
+        system: the `System`. For the next stage of a run, pass on the result with `system.replace(...)`.
+        done: `done(state)` returns True to stop. It is traced, and first asked after `every` steps.
+        n: the most steps to take. If `state.clock.steps` has gone up by so many, `done` may not have held.
+        every: the steps from one look to the next.
+
+    Returns:
+        The first state for which `done` was true, or that after `n` steps.
+    """
+    if not callable(done):
+        raise TypeError(f"done must be a function of the state that returns True or False, but is {done!r}")
+    checks.require_steps("n", n)
+    checks.require_count("every", every)
+    check_fit(state, system)
+    return _until(ByIdentity(done), slots.in_precision(state), system, jnp.int32(n), every)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _until(done: ByIdentity, state: State, system: System, n: Array, every: Array) -> State:
+    def stretch(carry: tuple[State, Array]) -> tuple[State, Array]:
+        state, left = carry
+        length = jnp.minimum(left, every).astype(jnp.int32)
+        state = step(state, system, length)
+        stops = jnp.asarray(done.f(state))
+        if stops.shape or stops.dtype != bool:
+            raise TypeError(
+                f"done returns {stops.dtype}{list(stops.shape)} but must return one True or False"
+            )
+        return state, jnp.where(stops, 0, left - length)
+
+    return lax.while_loop(lambda carry: carry[1] > 0, stretch, (state, n))[0]

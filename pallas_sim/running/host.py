@@ -51,6 +51,8 @@ class Run:
                 self._compile()
                 bar.show(self.done)
                 self._stretch()
+                if self.output.has_ended(self.state, self.done):
+                    break
             bar.show(self.done)
             self.output.keep(self.state, self.done)
             frames = self.output.frames(self.buffer, self.done // self.plan.every)

@@ -43,6 +43,10 @@ class Output:
     def reached(self, state: Any, done: int, seconds: float) -> None:
         """A stretch took so long, and all frames up to its end have been taken."""
 
+    def has_ended(self, state: Any, done: int) -> bool:
+        """Whether the run is to stop short of its steps."""
+        return False
+
     def keep(self, state: Any, done: int) -> None:
         """The run has ended, or is about to be stopped."""
 
@@ -91,10 +95,15 @@ class Checkpointed(Output):
         self.writer.resume(self.frames_by(saved["step"]), saved.get("checksums", {}))
         return saved["state"], saved["step"]
 
+    def _resumed_state(self, saved: Any, state: Any) -> Any:
+        """The saved one, brought up to date. `state` is the one that a new run would start from."""
+        return saved
+
     def _check_fit(self, saved: Any, state: Any, steps: int) -> None:
         if not isinstance(saved, dict) or not {"state", "step", "every"} <= set(saved):
             raise ValueError(f"{self.folder / CHECKPOINT} was not written by a rollout")
         run = f"the run in {self.folder}"
+        saved["state"] = self._resumed_state(saved["state"], state)
         if _shapes(state) != _shapes(saved["state"]):
             raise ValueError(f"{run} has a state of other shapes; name another folder")
         if saved["every"] != self.fixed["every"]:

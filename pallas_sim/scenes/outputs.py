@@ -13,7 +13,7 @@ from pallas_sim.io import columns, formats
 from pallas_sim.io.text import write_text
 from pallas_sim.particles import State, System
 from pallas_sim.particles.measurement.faces import FaceLoads
-from pallas_sim.scenes import fields
+from pallas_sim.scenes import fields, flows
 from pallas_sim.scenes.sections import Section
 
 OUTPUT_KEYS = ("file", "every", "interval", "measure")
@@ -64,6 +64,7 @@ def _stress(state: State, system: System) -> dict[str, Any]:
 
 MEASURES: dict[str, Callable[[State, System], dict[str, Any]]] = {
     "amount": _amount,
+    "flows": flows.accounts,
     "energies": lambda *scene: {f"{name}_energy": x for name, x in vars(particles.energies(*scene)).items()},
     "wall_loads": _wall_loads,
     "wall_stress": _wall_stress,
@@ -79,18 +80,27 @@ MEASURES: dict[str, Callable[[State, System], dict[str, Any]]] = {
 }
 
 
+def renamed(column: str, names: dict[str, str]) -> str:
+    """With the `name` of a table in place of its label: wall2_force_z may become gate_force_z."""
+    label, joint, rest = column.partition("_")
+    return names.get(label, label) + joint + rest
+
+
 @dataclasses.dataclass(frozen=True)
 class Output:
     path: pathlib.Path
     every: int | None  # steps; None for a format of one frame, which gets the last
     measures: tuple[str, ...]  # none for the grains themselves
 
-    def write(self, state: State, system: System, measured: dict[str, dict[str, Any]]) -> None:
-        append = self.every is not None and int(state.clock.steps) > 0 and self.path.exists()
+    def write(
+        self, state: State, system: System, measured: dict[str, Any], goes_on: bool, stage: dict[str, int]
+    ) -> None:
+        """Adds to the file if that `goes_on`. `stage` has the column of that name, if there is one."""
+        append = self.every is not None and goes_on and self.path.exists()
         if self.measures in ((), ("face_loads",)):
             faces = FaceLoads(**measured["face_loads"]) if self.measures and measured["face_loads"] else None
             return particles.write(self.path, state, system, append=append, faces=faces)
-        row = {"step": state.clock.steps, "time": state.time}
+        row = {"step": state.clock.steps, "time": state.time, **stage}
         row |= {name: x for measure in self.measures for name, x in sorted(measured[measure].items())}
         lines = columns.rows([np.asarray(x)[None] for x in row.values()], ",")
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -117,6 +127,15 @@ def _output(section: Section, steps: int, dt: float) -> Output:
         )
     every = section.steps("every", "interval", dt, 0) if kind in formats.SERIES else None
     return Output(path, every, tuple(dict.fromkeys(measures)))
+
+
+def require_same_columns(
+    sections: Sequence[Section], outputs: Sequence[Output], earlier: Sequence[Output]
+) -> None:
+    """As in the `earlier` stages."""
+    for section, output in zip(sections, outputs):
+        if any(x.path == output.path and x.measures != output.measures for x in earlier):
+            raise section.bad("measure", "a file keeps its columns, so give these measures a new `file` too")
 
 
 def outputs_of(

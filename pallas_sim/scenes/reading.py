@@ -1,166 +1,239 @@
 """From a scene file to a simulation that is ready to run."""
 
 import dataclasses
+import functools
 import os
 import pathlib
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from pallas_sim import particles
-from pallas_sim.io import formats
 from pallas_sim.io.table import located
 from pallas_sim.particles import State, System
+from pallas_sim.particles.flows.checking import check_accounts
+from pallas_sim.particles.integrate.consistency import check_fit
 from pallas_sim.particles.setup import packings
+from pallas_sim.particles.setup.create import sketched
+from pallas_sim.particles.setup.spare import to_come
 from pallas_sim.particles.setup.timestep import warn_of_long_steps
-from pallas_sim.scenes import flows, grains, outputs, setting
-from pallas_sim.scenes.sections import Section
+from pallas_sim.scenes import changes, flows, grains, outputs, setting
+from pallas_sim.scenes.endings import ending_of
+from pallas_sim.scenes.scene import Scene, Stage
+from pallas_sim.scenes.sections import MOST_STEPS, Section
 
 _SINGLE = {"run": ("steps", "time", "seed", "float64"), "system": setting.SYSTEM_KEYS}
 _REPEATED = {
     "grains": (*grains.GROUP_KEYS, *grains.REGION_KEYS, *grains.GRAIN_KEYS),
-    "sources": flows.SOURCE_KEYS,
-    "sinks": flows.SINK_KEYS,
+    **flows.KEYS,
     "outputs": outputs.OUTPUT_KEYS,
 }
-
-
-@dataclasses.dataclass(eq=False)
-class Scene:
-    system: System
-    state: State
-    step: Callable[..., State]  # as `particles.step`, with the sources and sinks
-    steps: int
-    every: int  # every output falls due at a multiple of so many steps, or at the end
-    float64: bool  # it must run under `jax.enable_x64`
-    outputs: Sequence[outputs.Output]
-    _written: int = -1
-
-    @property
-    def files(self) -> list[pathlib.Path]:
-        return [output.path for output in self.outputs]
-
-    def record(self, state: State) -> Any:
-        """What `write` needs of a state. Works under jit."""
-        names = {name for output in self.outputs for name in output.measures}
-        return state._frame(), {name: outputs.MEASURES[name](state, self.system) for name in sorted(names)}
-
-    def write(self, frame: Any) -> None:
-        """Gives one result of `record` to the outputs that are due. Step 0 starts their files anew."""
-        state, measured = jax.device_get(frame)
-        if (step := int(state.clock.steps)) == self._written:
-            return
-        for output in self.outputs:
-            if step >= self.steps or (output.every and step % output.every == 0):
-                output.write(state, self.system, measured)
-        self._written = step
-
-    def rewind(self, state: State) -> None:
-        """Leaves the files as they were when the run had reached `state`, from which it can then go on."""
-        step = int(state.clock.steps)
-        for output in self.outputs:
-            if output.every and output.path.exists():
-                # A table of grains has no line for a frame without any, so there a gap is no damage.
-                is_table_of_grains = formats.suffix(output.path) == "csv" and not output.measures
-                every = None if is_table_of_grains and state.active is not None else output.every
-                formats.rewind(output.path, step - 1, every)  # the frame of `step` itself may be half written
-        self._written = -1
-        self.write(self.record(state))
+_STAGE_KEYS = ("name", "time", "steps", "until", "speed", *changes.SINGLE, *changes.NAMED)
 
 
 def read_scene(path: str | os.PathLike[str]) -> Scene:
     """Raises ValueError, with the line and a suggestion, for a scene that makes no sense. Writes nothing."""
     with located(path):
         scene = Section.of(pathlib.Path(path).expanduser())
-        scene.allow(
-            [*_SINGLE, "law", "thermostat", "bond", "fields", "conduction", "walls", *_REPEATED], _SINGLE
-        )
-        for name, keys in _SINGLE.items():
-            scene.table(name).allow(keys, _SINGLE)
-        for name, keys in _REPEATED.items():
-            for section in scene.tables(name):
-                section.allow(keys)
+        scene.allow(dict.fromkeys([*_SINGLE, *changes.SINGLE, *changes.NAMED, *_REPEATED, "stages"]), _SINGLE)
+        names = changes.names_of(scene)
+        for stage in scene.tables("stages"):
+            _check_stage_keys(stage, scene, names)
+        settings = changes.settings_of(scene)
+        for tables in settings:
+            _check_keys(tables)
         float64 = scene.table("run").flag("float64", False) or jax.config.read("jax_enable_x64")
         with jax.enable_x64(float64), np.errstate(over="ignore"):
-            return _built(scene, float64)
+            return _built(scene, settings, names, float64)
 
 
-def _built(scene: Section, float64: bool) -> Scene:
+def _check_keys(scene: Section) -> None:
+    for name, keys in _SINGLE.items():
+        scene.table(name).allow(keys, _SINGLE)
+    for name, keys in _REPEATED.items():
+        for section in scene.tables(name):
+            section.allow(keys)
+
+
+def _check_stage_keys(stage: Section, scene: Section, names: dict[str, str]) -> None:
+    homes = {key: f"law.{key}" for key in scene.table("law").values if key != "kind"}
+    homes |= {key: f"system.{key}" for key in setting.SYSTEM_KEYS}
+    homes |= {name: f"{label.rstrip('0123456789')}s.{name}" for label, name in names.items()}
+    for key in stage.values:
+        if key in homes and key not in _STAGE_KEYS:
+            raise stage.bad(key, f"a stage names the table that it changes; write {homes[key]} for {key}")
+    if "grains" in stage:
+        raise stage.bad(
+            "grains", "[[grains]] are there from the start; a stage adds some by switching a source on"
+        )
+    stage.allow(_STAGE_KEYS)
+    if not isinstance(stage.values.get("name", ""), str):
+        raise stage.wrong("name", "a word in quotes")
+    if isinstance(system := stage.values.get("system"), dict) and "spare" in system:
+        raise stage.bad("system", "spare is for the whole run; give it under [system]")
+
+
+def _built(scene: Section, settings: list[Section], names: dict[str, str], float64: bool) -> Scene:
     run, groups = scene.table("run"), scene.tables("grains")
     files = [grains.file_of(section, setting.dimension(scene.table("system"))) for section in groups]
-    system, seed = setting.system_of(scene, next(filter(None, files), None)), run.count("seed", 0, least=0)
-    sources = [flows.Source.of(section, system, seed) for section in scene.tables("sources")]
-    _plan(scene, sources, system, float(system.dt))  # so that a slip is reported before anything is compiled
-    state = _state(scene, grains.grains_of(groups, files, system, seed), sources, system, seed)
-    if len(files) == 1 and files[0] and not sources and files[0].ID.max(initial=0) < 2**31:
+    systems = [setting.system_of(tables, next(filter(None, files), None)) for tables in settings]
+    stages = _stages(scene, settings, systems)  # so that a slip is reported before anything is compiled
+    seed = run.count("seed", 0, least=0)
+    given = grains.grains_of(groups, files, systems[0], seed)
+    if not len(given["r"]) and not stages[0].system.sources:
+        raise scene.bad("grains", "the scene has no grains; add [[grains]] or [[sources]]")
+    stages = _stages(scene, settings, _timed(settings, stages, sketched(systems[0], **given)))
+    state = _state(scene, given, stages, seed)
+    if len(files) == 1 and files[0] and not state.sources and files[0].ID.max(initial=0) < 2**31:
         state = state.replace(ID=state.ID.at[: len(files[0].ID)].set(files[0].ID.astype(np.int32)))
-    system = _timed(scene.table("system"), _with_all_to_come(state, sources), system)
-    step, steps, written, every = _plan(scene, sources, system, float(system.dt))
-    return Scene(system, state, step, steps, every, float64, written)
+    if "bond" in settings[0]:
+        state = _bonded(settings[0].table("bond"), systems[0], state, quietly=True)
+        stages = _stages(scene, settings, _timed(settings, stages, state))
+    for tables, stage in zip(settings, stages):
+        if "dt" in tables.table("system"):
+            warn_of_long_steps(state, stage.system)
+    for k, section in enumerate(scene.tables("stages")):
+        _check_fit(section, state, stages[k].system)
+        stages[k] = dataclasses.replace(stages[k], ending=ending_of(section, state, stages[k].system, names))
+    return Scene(stages, state, float64, names, *_length(scene, float(stages[0].system.dt)))
 
 
-def _plan(scene: Section, sources: Sequence[flows.Source], system: System, dt: float) -> Any:
-    readers = [section for name in ("grains", "walls") for section in scene.tables(name) if "file" in section]
-    inputs, steps = (
-        [scene.path, *(x.file() for x in readers)],
-        scene.table("run").steps("steps", "time", dt, least=0),
-    )
-    step = flows.stepper(flows.flows_of(scene, sources, system))
-    return step, steps, *outputs.outputs_of(scene.tables("outputs"), inputs, steps, dt)
+def _length(scene: Section, dt: float) -> tuple[int, float]:
+    """Of the whole run at most, in steps and in time."""
+    run = scene.table("run")
+    if not scene.tables("stages"):
+        return run.steps("steps", "time", dt, least=0), np.inf
+    run.one_of("steps", "time", needed=False)
+    return run.count("steps", MOST_STEPS, least=0), run.positive("time", np.inf)
 
 
-def _state(
-    scene: Section, given: grains.Grains, sources: Sequence[flows.Source], system: System, seed: int
-) -> State:
-    section, count = scene.table("system"), len(given["r"])
-    spare = section.count("spare", 0 if sources or "sinks" in scene else None, 0, packings.MOST_GRAINS)
-    if sources and not spare and "sinks" not in scene:
-        raise section.bad(
-            "spare", "a source needs empty rows; give their number here, such as `spare = 1000`"
+def _stage_length(stage: Section, scene: Section, dt: float) -> tuple[int, float]:
+    """The most steps that it takes, and the time at which it ends at the latest."""
+    until = np.inf if isinstance(stage.values.get("until"), str) else stage.positive("until", np.inf)
+    steps = stage.steps("steps", "time", dt, MOST_STEPS)
+    if steps == MOST_STEPS and until == np.inf:
+        if not any(key in scene.table("run") for key in ("steps", "time")):
+            longest = "the longest that it may wait" if "until" in stage else "how long it lasts"
+            raise stage.bad("", f"this stage has no end; add `time = ...`, {longest}")
+        if "until" not in stage and stage.index != len(scene.tables("stages")) - 1:
+            raise stage.bad("", "this stage leaves no time for the next; add `time = ...` or `until = ...`")
+    return steps, until
+
+
+def _durations(scene: Section, lengths: Sequence[tuple[int, float]], dts: Sequence[float]) -> list[float]:
+    """The longest that each stage can last."""
+    most_steps, most_time = _length(scene, dts[0])
+    return [min(min(steps, most_steps) * dt, until, most_time) for (steps, until), dt in zip(lengths, dts)]
+
+
+def _stages(scene: Section, settings: Sequence[Section], systems: Sequence[System]) -> list[Stage]:
+    """Without their conditions, which need a state."""
+    sections, dts = scene.tables("stages"), [float(system.dt) for system in systems]
+    lengths = [_stage_length(x, scene, dt) for x, dt in zip(sections, dts)] or [(MOST_STEPS, np.inf)]
+    duration = min(sum(_durations(scene, lengths, dts)), _length(scene, dts[0])[1])
+    readers = [
+        x for tables in settings for name in ("grains", "walls", "sources") for x in tables.tables(name)
+    ]
+    inputs = [
+        x.file(key) for x in readers for key in ("file", "template") if isinstance(x.values.get(key), str)
+    ]
+    stages: list[Stage] = []
+    for k, (tables, system) in enumerate(zip(settings, systems)):
+        written = outputs.outputs_of(
+            tables.tables("outputs"), [scene.path, *inputs], round(duration / dts[k]), dts[k]
         )
-    if not count and not (sources and spare):
-        raise scene.bad("grains", "the scene has no grains; add [[grains]], or [[sources]] and `spare` rows")
-    if given.get("material") is None and any(source.kinds["material"].any() for source in sources):
-        given["material"] = np.zeros(count)
-    if not count:  # the size of the empty rows
-        given["rad"] = np.median(sources[0].kinds["rad"])
+        outputs.require_same_columns(
+            tables.tables("outputs"), written[0], [x for s in stages for x in s.outputs]
+        )
+        before, system = settings[max(k - 1, 0)], flows.with_flows(tables, system)
+        bonds = "bond" in tables and "bond" not in before
+        stage = Stage(
+            sections[k].values.get("name") if sections else None,
+            system,
+            *lengths[k],
+            *written,
+            bonding=functools.partial(_bonded, tables.table("bond"), system) if bonds else None,
+            moves_meters=tables.values.get("meters") != before.values.get("meters"),
+        )
+        stages.append(stage)
+    return stages
+
+
+def _check_fit(stage: Section, state: State, system: System) -> None:
+    try:
+        check_fit(state, system)
+        check_accounts(state, system)
+    except ValueError as error:
+        kept = "the number of spheres in a template or of faces in a mesh, the kind of a wall, or the fields"
+        problem = f"this stage cannot go on from the first, as no stage may change {kept}"
+        raise stage.bad("", f"{problem}: {str(error).partition(';')[0]}") from None
+
+
+def _for_whole_run(scene: Section, stages: Sequence[Stage]) -> System:
+    """The first stage's system, with sources that ask for as much as those of all stages together."""
+    dts = [float(stage.system.dt) for stage in stages]
+    durations = _durations(scene, [(stage.steps, stage.until) for stage in stages], dts)
+    sources = []
+    for forms in zip(*(stage.system.sources or () for stage in stages)):
+        used = [(x, stage.system, time) for x, stage, time in zip(forms, stages, durations) if x.active]
+        amounts = [to_come(*use) for use in used]
+        total = min(
+            sum(amounts), max((to_come(x.replace(until=None), system) for x, system, _ in used), default=0)
+        )
+        # The fastest form chooses how many grains the source can deliver at a time.
+        fastest = max(used, key=lambda use: to_come(use[0], use[1], 0))[0] if used else forms[0]
+        material = next((x.material for x in forms if x.material is not None), None)
+        sources.append(fastest.replace(total=int(min(total, MOST_STEPS)), until=None, material=material))
+    return stages[0].system.replace(sources=sources)
+
+
+def _recirculates(scene: Section, given: grains.Grains) -> bool:
+    """Whether sources of a mere `count` are to put back the grains that sinks take out, and no more."""
+    counts = all("count" in x and "total" not in x and "template" not in x for x in scene.tables("sources"))
+    return counts and "sinks" in scene and "stages" not in scene and len(given["r"]) > 0
+
+
+def _state(scene: Section, given: grains.Grains, stages: Sequence[Stage], seed: int) -> State:
+    section = scene.table("system")
+    spare = section.count("spare", 0 if _recirculates(scene, given) else None, 0, packings.MOST_GRAINS)
+    if spare == 0 and scene.tables("sources") and not ("sinks" in scene and len(given["r"])):
+        raise section.bad("spare", "a source needs empty rows; leave spare out, and they are worked out")
     with warnings.catch_warnings(), section.blamed():
-        warnings.filterwarnings("ignore", "dt is")  # it is judged later, with the grains to come
-        state = particles.make_state(system, **given, spare=spare, seed=seed)
-        if "bond" not in scene:
-            return state
-        with (section := scene.table("bond")).blamed():
-            return particles.bond(
-                state, system, section.numbers("pairs", None), gap=section.numbers("gap", 0, ())
-            )
+        warnings.filterwarnings("ignore", "dt is")  # it is judged later, for each stage
+        state = particles.make_state(_for_whole_run(scene, stages), **given, spare=spare, seed=seed)
+    if not len(state.r):
+        raise scene.bad("sources", "the scene has no grains, as no source is ever active or has any to give")
+    return state
 
 
-def _with_all_to_come(state: State, sources: Sequence[flows.Source]) -> State:
-    """Not a state to step, but one to choose the time step by."""
-    parts = [{name: np.asarray(getattr(state, name)) for name in ("r", "v", "rad", "mass", "frozen")}]
-    parts[0]["frozen"] = parts[0]["frozen"] | (False if state.active is None else ~np.asarray(state.active))
-    parts[0]["material"] = (
-        np.zeros(len(state.r), int) if state.material is None else np.asarray(state.material)
-    )
-    for source in sources:
-        kinds = source.kinds | {"v": np.abs(source.kinds["v"]) + 3 * source.v_spread}
-        kinds["material"] = kinds["material"].astype(int)
-        top = np.broadcast_to(source.anchor + source.length, kinds["v"].shape)
-        parts.append(kinds | {"r": top, "frozen": np.zeros(len(top), bool)})
-    joined: dict[str, Any] = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return dataclasses.replace(state, active=None, **joined)
+def _bonded(section: Section, system: System, state: State, quietly: bool = False) -> State:
+    with located(section.path), warnings.catch_warnings(), section.blamed():
+        if quietly:
+            warnings.filterwarnings("ignore", "dt is")
+        return particles.bond(
+            state, system, section.numbers("pairs", None), gap=section.numbers("gap", 0, ())
+        )
 
 
-def _timed(section: Section, state: State, system: System) -> System:
-    if "dt" in section:
-        warn_of_long_steps(state, system)
-        return system
+def _round_step(section: Section, state: State, system: System) -> float:
     with section.blamed():
         dt = particles.suggest_dt(state, system)
     decade = 10 ** np.floor(np.log10(dt))  # a round step divides round times
-    return system.replace(
-        dt=decade * max(x for x in (1, 1.25, 1.6, 2, 2.5, 4, 5, 8) if x <= max(1, dt / decade))
-    )
+    return decade * max(x for x in (1, 1.25, 1.6, 2, 2.5, 4, 5, 8) if x <= max(1, dt / decade))
+
+
+def _timed(settings: Sequence[Section], stages: Sequence[Stage], state: State) -> list[System]:
+    """The stages' systems without their flows, and with a time step where the scene gives none.
+
+    Stages of one law share the shortest, since grains carry their speed from one to the next.
+    """
+    systems = [stage.system.replace(sources=None, sinks=None, meters=None) for stage in stages]
+    laws = {
+        k: tables.values.get("law") for k, tables in enumerate(settings) if "dt" not in tables.table("system")
+    }
+    suggested = {k: _round_step(settings[k].table("system"), state, stages[k].system) for k in laws}
+    for k, law in laws.items():
+        systems[k] = systems[k].replace(dt=min(dt for j, dt in suggested.items() if laws[j] == law))
+    return systems

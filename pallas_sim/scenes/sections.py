@@ -32,6 +32,8 @@ class Section:
     values: Mapping[str, Any]
     name: str = ""
     index: int | None = None  # among the tables of that name
+    # The lines at which stages have changed keys, by name, index and key. The key "" has the last change.
+    origins: Mapping[tuple[str, int | None, str], int] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, path: pathlib.Path) -> "Section":
@@ -55,6 +57,9 @@ class Section:
 
     def _line(self, key: str) -> int:
         """Where the key is, or else its table. tomllib does not tell, so this goes by how lines begin."""
+        changed = (self.origins.get((self.name, self.index, x)) for x in (key, ""))
+        if line := next(filter(None, changed), None):  # the table was sound until a stage changed it
+            return line
 
         def starting(pattern: str, first: int = 0) -> list[int]:
             return [k for k in range(first, len(self.lines)) if re.match(rf"\s*{pattern}", self.lines[k])]
@@ -84,14 +89,15 @@ class Section:
         return self.bad(key, f"{key} is {shown} but must be {rule}")
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Gives the library's own complaints the line of the key that they name."""
+    def blamed(self, keys: Mapping[str, str] | None = None) -> Iterator[None]:
+        """Gives the library's own complaints the line of the key that they name, or that `keys` gives."""
         try:
             yield
         except BadLine:
             raise
         except (ValueError, TypeError) as error:
-            key = next((word for word in re.findall(r"\w+", str(error))[:4] if word in self), "")
+            words = [(keys or {}).get(word, word) for word in re.findall(r"\w+", str(error))[:4]]
+            key = next((word for word in words if word in self), "")
             raise self.bad(key, str(error)) from None
 
     def allow(self, keys: Iterable[str], elsewhere: Mapping[str, Iterable[str]] | None = None) -> None:
@@ -118,14 +124,16 @@ class Section:
     def table(self, key: str) -> "Section":
         if not isinstance(values := self.values.get(key, {}), dict):
             raise self.bad(key, f"{key} must be one table, which begins with the line [{key}]")
-        return Section(self.path, self.lines, values, key)
+        return Section(self.path, self.lines, values, key, origins=self.origins)
 
     def tables(self, key: str) -> list["Section"]:
         given = self.values.get(key, [])
         given = [given] if isinstance(given, dict) else given
         if not isinstance(given, list) or not all(isinstance(values, dict) for values in given):
             raise self.bad(key, f"{key} must be tables, which each begin with the line [[{key}]]")
-        return [Section(self.path, self.lines, values, key, k) for k, values in enumerate(given)]
+        return [
+            Section(self.path, self.lines, values, key, k, self.origins) for k, values in enumerate(given)
+        ]
 
     def numbers(self, key: str, default: Any = REQUIRED, shape: tuple[int, ...] | None = None) -> Any:
         if key not in self:

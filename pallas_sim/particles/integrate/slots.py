@@ -109,7 +109,7 @@ _sort = builtin_kernel(_in_slot, (0, None, None, None), out_layout=(LAYOUT, "blo
 _unsort = builtin_kernel(_as_row, (0, None, None, None))
 
 
-def _in_precision(state: State) -> State:
+def in_precision(state: State) -> State:
     """A state is in one precision, that of its clock, even if `dataclasses.replace` has mixed them."""
     dtype = state.clock.moved.time.dtype
     plain = {name: getattr(state, name).astype(dtype) for name in ("a", "alpha", "rad", "mass")}
@@ -144,7 +144,7 @@ def _sizes(state: State, start: Instant, ring: str | None) -> Sizes:
 def enter(state: State, system: System, ring: str | None = None) -> tuple[Work, Instant]:
     """The state in slots, and the `prepared` system. A slab gives the name of the devices' axis."""
     assert state.neighbors is not None
-    known, state, clock = state.neighbors, _in_precision(state), state.clock
+    known, state, clock = state.neighbors, in_precision(state), state.clock
     start = prescribed_motion.prepared(system, clock)
     clock = prescribed_motion.resumed(clock, start)
     start = prescribed_motion.tiled(start, _sizes(state, start, ring))

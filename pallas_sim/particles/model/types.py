@@ -1,6 +1,7 @@
 """The pytrees of a granular simulation. n is the number of grains and d the number of dimensions."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -21,6 +22,7 @@ from pallas_sim.particles.laws import BuiltIn, Conduction, Law
 from pallas_sim.particles.model import control
 from pallas_sim.particles.model import fields as user_fields
 from pallas_sim.particles.model.fields import Digits, Fields
+from pallas_sim.particles.model.flows import Meter, Sink, Source, Supply, Tally, as_flows
 from pallas_sim.particles.model.neighbor_list import Neighbors, item_shapes, room, widened, with_margin
 from pallas_sim.pytree import Struct, static
 
@@ -93,6 +95,9 @@ class System(Struct, Precise):
         conduction: how heat flows through contacts, or None.
         stress: what the periodic box holds, in Pa: one number, or a tuple with one or None for each axis.
         max_strain_rate: () the fastest that it changes for that, in 1/s, or None.
+        sources: a tuple of `Source`s, or None.
+        sinks: a tuple of `Sink`s, or None.
+        meters: a tuple of `Meter`s, or None.
     """
 
     dt: Array
@@ -113,6 +118,9 @@ class System(Struct, Precise):
     conduction: Conduction | None = None
     stress: control.Stress | None = None
     max_strain_rate: Array | None = None
+    sources: tuple[Source, ...] | None = None
+    sinks: tuple[Sink, ...] | None = None
+    meters: tuple[Meter, ...] | None = None
     _low: Lows | None = None
 
     def replace(self, **changes: Any) -> Self:
@@ -137,6 +145,9 @@ def as_system_fields(given: Mapping[str, Any], dim: int) -> dict[str, Any]:
         fields["stress"] = _as_stress(fields["stress"])
     if "walls" in fields:
         fields["walls"] = as_walls(fields["walls"])
+    for name, flow in (("sources", Source), ("sinks", Sink), ("meters", Meter)):
+        if name in fields:
+            fields[name] = as_flows(name, fields[name], flow)
     if "periodic" in fields:
         flags = checks.flags("periodic", fields["periodic"])
         checks.require_shape("periodic", flags, flags.shape[:1], "it is one flag, or one for each axis")
@@ -326,6 +337,9 @@ class State(Struct, Monitored, Precise):
         bonds: the bonds that `bond` has made, or None.
         clumps: the rigid bodies of grains, or None.
         fields: the system's `fields` by name, each (n,) or (n, k); None if it has none.
+        sources: for each of the system's, what it has delivered and what it owes; None if it has none.
+        sinks: for each of the system's, what it has removed; None if it has none.
+        meters: for each of the system's, what has crossed it; None if it has none.
     """
 
     r: Array
@@ -346,6 +360,9 @@ class State(Struct, Monitored, Precise):
     bonds: Bonds | None = None
     clumps: Clumps | None = None
     fields: Fields | None = None
+    sources: tuple[Supply, ...] | None = None
+    sinks: tuple[Tally, ...] | None = None
+    meters: tuple[Tally, ...] | None = None
     _low: Lows | None = None
 
     @property
@@ -447,6 +464,9 @@ class State(Struct, Monitored, Precise):
                 "a sheared state was stepped without shear_rate; to stop the shear, give shear_rate=0"
             )
         problems += control.faults(np.asarray(self.clock.wall_flags))
+        for k, supply in enumerate((self.neighbors and self.sources) or ()):
+            if shortfall := supply._shortfall(f"sources[{k}]"):  # no fault, as it may yet catch up
+                warnings.warn(shortfall, stacklevel=3)
         return [problem for problem in problems if problem]
 
     def _must_be_finite(self) -> Self:
@@ -454,4 +474,5 @@ class State(Struct, Monitored, Precise):
 
     def _frame(self) -> Self:
         """Of the low parts only the positions' are of use outside a step."""
-        return self.replace(neighbors=None, _low=self._low and {"r": self._low["r"]})
+        meters = self.meters and tuple(tally.replace(height=None) for tally in self.meters)
+        return self.replace(neighbors=None, meters=meters, _low=self._low and {"r": self._low["r"]})

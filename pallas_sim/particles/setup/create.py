@@ -17,11 +17,13 @@ from pallas_sim.geometry.vectors import spin_shape
 from pallas_sim.geometry.walls.shapes import Wall
 from pallas_sim.kernels import require_memory
 from pallas_sim.particles import laws
+from pallas_sim.particles.flows.checking import check_flows
 from pallas_sim.particles.forces import clumps
 from pallas_sim.particles.forces.contacts import history_length
 from pallas_sim.particles.integrate import consistency
 from pallas_sim.particles.model import control, prescribed_motion
 from pallas_sim.particles.model.fields import Digits, for_grains
+from pallas_sim.particles.model.flows import Meter, Sink, Source
 from pallas_sim.particles.model.neighbor_list import with_margin
 from pallas_sim.particles.model.types import (
     BodyForce,
@@ -33,6 +35,7 @@ from pallas_sim.particles.model.types import (
     as_system_fields,
 )
 from pallas_sim.particles.neighbors import rebuild
+from pallas_sim.particles.setup import spare as spare_rows
 from pallas_sim.particles.setup.resolution import warn_of_lost_digits
 from pallas_sim.particles.setup.timestep import warn_of_long_steps
 from pallas_sim.particles.stepping import step
@@ -65,6 +68,9 @@ def make_system(
     conduction: laws.Conduction | None = None,
     stress: Numbers | None = None,
     max_strain_rate: ArrayLike | None = None,
+    sources: Sequence[Source] = (),
+    sinks: Sequence[Sink] = (),
+    meters: Sequence[Meter] = (),
 ) -> System:
     """A 2D or 3D system, by the length of `box_length`. Any consistent units will do in place of SI.
 
@@ -89,6 +95,9 @@ def make_system(
         stress: what the periodic box holds by growing and shrinking, in Pa, positive in compression; in N/m
             in 2D. One number for all periodic axes, or one or None for each axis.
         max_strain_rate: the fastest that it does so, in 1/s; by default a rate that is slow for that stress.
+        sources: any `Source`s, which add grains as `step` runs.
+        sinks: any `Sink`s, which remove them.
+        meters: any `Meter`s, which count those that pass.
 
     Returns:
         The system, with every number checked and turned into an array.
@@ -117,12 +126,16 @@ def make_system(
         "max_strain_rate": max_strain_rate,
         "fields": fields,
         "conduction": conduction,
+        "sources": sources,
+        "sinks": sinks,
+        "meters": meters,
     }
     dim = len(length.high)
     system = System(box_anchor=anchor.high, box_length=length.high, **as_system_fields(given, dim))
     system = system._with_precise(box_anchor=anchor, box_length=length)
     consistency.check_system_shapes(system, dim)
     consistency.check_system_values(system)
+    check_flows(system)
     history_length(system)  # which raises if the law does not return what a law must
     return system
 
@@ -142,9 +155,9 @@ class Grains(NamedTuple):
 
 def make_state(
     system: System,
-    r: Numbers,
-    rad: Numbers,
-    mass: Numbers,
+    r: Numbers = (),
+    rad: Numbers = (),
+    mass: Numbers = (),
     v: Numbers | None = None,
     omega: Numbers | None = None,
     frozen: Numbers | None = None,
@@ -166,7 +179,7 @@ def make_state(
 
     Args:
         system: what `make_system` has returned.
-        r: (n, dim) centres, in m.
+        r: (n, dim) centres, in m. Leave out all grains to start empty, with the system's sources.
         rad: (n,) radii in m, or one for all.
         mass: (n,) in kg, or one for all.
         v: (n, dim) velocities, in m/s; zero by default.
@@ -176,7 +189,8 @@ def make_state(
         fields: any of the system's `fields` by name, each with one value for all grains or one for each.
         clump: (n,) labels. Grains with the same one form a rigid body; -1 leaves a grain free.
         spare: how many empty rows to add for `insert`. With 0 or more, the state also allows `remove`.
-        seed: of the thermostat's noise, a whole number of 32 bits.
+            By default, as many as the system's sources need.
+        seed: of the thermostat's noise and of the sources, a whole number of 32 bits.
         capacity: room for neighbours per grain; by default enough for this scene and for a dense packing.
         large_capacity: the same for grains far larger than most.
         face_capacity: the same for the faces of meshes near one grain.
@@ -193,26 +207,37 @@ def make_state(
     asked = {name: size for name, size in sizes.items() if size is not None}
     for name, size in asked.items():
         checks.require_count(name, size)
-    _require_room_in_box(grains.rad, system)
+    check_flows(system)
 
     count = len(grains.rad)
     if spare is not None:
         checks.require_count("spare", spare, 0)
+    spare, kept = spare_rows.planned(system, spare, count)
+    if spare is not None:
         _require_memory(count + spare, _CAPACITY[len(system.periodic)], system)
         grains = _with_empty_rows(grains, spare, system, rad)
+    _require_room_in_box(grains.rad if system.sources else grains.rad[:count], system)
     state = _unlisted(grains, len(system.walls), _checked_seed(seed))
     if spare is not None:
         state = state.replace(active=jnp.arange(count + spare) < count, unplaced=jnp.int32(0))
-    if clump is not None:
-        state = state.replace(clumps=_clumps(clump, count, state))
+    if clump is not None or any(map(len, kept)):
+        state = state.replace(
+            clumps=_clumps(np.full(count, -1) if clump is None else clump, count, state, kept)
+        )
 
     state = state.replace(clock=state.clock.replace(wear=control.unworn(system.walls)))
-    state = _listed(state, system, asked)
+    state = _listed(state, system.replace(sources=None, sinks=None, meters=None), asked)
+    state = spare_rows.with_accounts(state, system, kept)
     if (flags := checks.known(state.clock.wall_flags)) is not None and (problems := control.faults(flags)):
         raise ValueError(problems[0])
     warn_of_long_steps(state, system)
     warn_of_lost_digits(state, system, came_rounded=getattr(r, "dtype", None) == np.float32)
     return state
+
+
+def sketched(system: System, clump: Numbers | None = None, **grains: Any) -> State:
+    """The grains that `make_state` would take, without a list: enough to choose a time step by."""
+    return _unlisted(checked_grains(system, **grains), len(system.walls), np.uint32(0))
 
 
 def _require_room_in_box(rad: Array, system: System) -> None:
@@ -234,7 +259,8 @@ def _checked_seed(seed: ArrayLike) -> Array | np.uint32:
     return np.uint32(int(seed) % 2**32)  # type: ignore[arg-type]
 
 
-def _clumps(labels: Numbers, count: int, state: State) -> Clumps | None:
+def _clumps(labels: Numbers, count: int, state: State, kept: list[np.ndarray]) -> Clumps | None:
+    """`kept` has the rows of the clumps that each source is to deliver."""
     checks.on_host("make_state, for `clump`,", labels)
     checks.require_real("clump", labels)
     given = np.asarray(labels)
@@ -244,6 +270,8 @@ def _clumps(labels: Numbers, count: int, state: State) -> Clumps | None:
     rule = "a whole number, or -1"
     checks.require("clump", given.astype(float), lambda x: (x % 1 == 0) & (x >= -1) & (x < 2**63), rule)
     padded = np.pad(given.astype(np.int64), (0, len(state.r) - count), constant_values=-1)
+    for rows in kept:
+        padded[rows] = padded.max() + 1 + np.arange(len(rows))[:, None]
     return clumps.labelled(padded, state.r, state.omega)
 
 
@@ -271,11 +299,14 @@ def _unlisted(grains: Grains, walls: int, seed: Array) -> State:
 def _with_empty_rows(grains: Grains, spare: int, system: System, size: Numbers) -> Grains:
     """They take the size of a typical grain or, if there is none, the one `size` given for all."""
     count = len(grains.rad)
-    if count:
+    if system.sources:
+        rad = spare_rows.radii(system, spare)
+    elif count:
         rad = jnp.median(grains.rad)
     else:
         rad = system.box_length.min() / 1000 if np.ndim(size) else jnp.asarray(size)  # type: ignore[arg-type]
-    if grains.material is None and consistency.material_count(system):
+    has_materials = any(source.material is not None for source in system.sources or ())
+    if grains.material is None and (has_materials or consistency.material_count(system)):
         grains = grains._replace(material=jnp.zeros(count, jnp.int32))
     center = (system.box_anchor + system.box_length / 2).astype(grains.rad.dtype)
     blank = jax.tree.map(lambda _: 0, grains)._replace(r=exactly(center), rad=rad, mass=1)

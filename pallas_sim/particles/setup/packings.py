@@ -14,6 +14,7 @@ from pallas_sim.geometry.walls.tables import clearance
 from pallas_sim.health import overflows
 from pallas_sim.kernels import builtin_kernel
 from pallas_sim.particles.fire import minimize
+from pallas_sim.particles.flows.sizes import check_sizes, radii_at
 from pallas_sim.particles.laws import Contact, Law
 from pallas_sim.particles.measurement.contact_list import contacts
 from pallas_sim.particles.model import prescribed_motion
@@ -109,32 +110,12 @@ def sample_radii(
     checks.require_count("count", count, 0)
     sizes = np.atleast_1d(_floats("rad", rad))
     shares = np.ones(max(1, len(sizes) - 1)) if shares is None else np.atleast_1d(_floats("shares", shares))
-    checks.require("rad", sizes, *checks.POSITIVE)
-    checks.require("shares", shares, lambda x: (x >= 0) & (x.sum() > 0), "zero or more, and not all zero")
     if by not in ("number", "mass") or dim not in (2, 3):
         raise ValueError(f"by is {by!r} and dim is {dim!r}; choose 'number' or 'mass', and 2 or 3")
-    if count > MOST_GRAINS or sizes.ndim > 1 or shares.shape not in (sizes.shape, (len(sizes) - 1,)):
-        raise ValueError(
-            f"there are {sizes.size} radii and {shares.size} shares for {count:,} grains; give a share "
-            f"for each radius or for each bin between two, and at most {MOST_GRAINS:,} grains"
-        )
-    binned = len(shares) < len(sizes)
-    if binned and (np.diff(sizes) <= 0).any():
-        raise ValueError(
-            "rad holds the edges of bins, so it must ascend; for separate sizes give each a share"
-        )
-    low, high = (sizes[:-1], sizes[1:]) if binned else (sizes, sizes)
-    power = 1 if by == "number" else 1 - dim  # the number below a radius goes with this power of it
-    numbers = shares
-    if by == "mass":
-        numbers = shares * ((low**power - high**power) / (high - low) if binned else low**-dim)
-    edges = np.concatenate([[0], np.cumsum(numbers)])
-    quantiles = (np.arange(count) + 0.5) / max(count, 1)
-    k = np.searchsorted(edges, quantiles * edges[-1], side="right") - 1
-    within = (quantiles * edges[-1] - edges[k]) / numbers[k]
-    radii = (
-        (low[k] ** power + within * (high[k] ** power - low[k] ** power)) ** (1 / power) if binned else low[k]
-    )
+    if count > MOST_GRAINS:
+        raise ValueError(f"count is {count:,}; ask for at most {MOST_GRAINS:,} grains")
+    check_sizes(sizes, shares)
+    radii = radii_at((np.arange(count) + 0.5) / max(count, 1), sizes, shares, by, dim)
     return np.random.default_rng(seed).permutation(radii)
 
 

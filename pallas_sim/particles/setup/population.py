@@ -1,17 +1,17 @@
 """Changing what a state holds: inserting and removing grains, and bonding them."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from pallas_sim import checks, kernels
 from pallas_sim.geometry.twofold import Twofold
-from pallas_sim.geometry.walls.tables import Walls, clearance
 from pallas_sim.kernels import builtin_kernel, row
+from pallas_sim.particles.flows.rows import NOWHERE, Balls, clear, emptied, filled, free, present
+from pallas_sim.particles.flows.schedule import sighted
 from pallas_sim.particles.forces.bonds import axis_of
 from pallas_sim.particles.integrate.consistency import check_fit
 from pallas_sim.particles.model.periodic_box import PeriodicBox
@@ -49,15 +49,7 @@ def remove(state: State, where: Numbers) -> State:
     return _removed(state, _mask("where", where, len(state.r), f"the state has {len(state.r)} rows"))
 
 
-@jax.jit
-def _removed(state: State, where: Array) -> State:
-    assert state.active is not None
-    if clumps := state.clumps:
-        hit = jnp.zeros(len(clumps.r) + 1, bool).at[clumps.of].max(where)  # the last is for free grains
-        where |= (clumps.of >= 0) & hit[clumps.of]
-    joints = state.bonds and state.bonds.replace(intact=state.bonds.intact & ~where[state.bonds.pairs].any(1))
-    active = state.active & ~where
-    return state.replace(active=active, bonds=joints, stale=state.stale | (active != state.active).any())
+_removed = jax.jit(emptied)
 
 
 def insert(
@@ -105,73 +97,24 @@ def insert(
     return _inserted(state, system, grains, mask) if len(mask) else (state, jnp.zeros(0, jnp.int32))
 
 
-class _Balls(NamedTuple):
-    r: Twofold
-    rad: Array
-    present: Array
-
-
-def _is_clear(
-    k: Array, own: _Balls, there: _Balls, offered: _Balls, box: PeriodicBox, walls: Walls | None
-) -> Array:
-    """Whether the k-th grain offered overlaps nothing."""
-    lookout = own.rad + box.rough_error(own.r.high)
-
-    def clear_of(others: _Balls, count: Array | int, clear: Array) -> Array:
-        def test(j: Array, clear: Array) -> Array:
-            other = row(others, j)
-            rough = box.rough_offset(own.r.high, other.r.high)
-            return lax.cond(
-                other.present & (j < count) & (rough @ rough < (lookout + other.rad) ** 2),
-                lambda: clear & ((axis_of(own.r, other.r, box)[1] - own.rad - other.rad).high >= 0),
-                lambda: clear,
-            )
-
-        return lax.fori_loop(0, len(others.rad), test, clear)
-
-    clear = clearance(walls, own.r) >= own.rad if walls else jnp.ones((), bool)
-    return clear_of(offered, k, clear_of(there, len(there.rad), clear))
-
-
-_clear = builtin_kernel(_is_clear, (0, 0, None, None, None, None))
-
-
 @jax.jit
 def _inserted(state: State, system: System, grains: Grains, where: Array) -> tuple[State, Array]:
     state, now = state._completed(), instant_of(state, system)
-    assert state.active is not None and state.unplaced is not None
+    assert state.unplaced is not None
     count, dtype = len(state.r), state.r.dtype
-    offered = _Balls(r=grains.r.astype(dtype), rad=grains.rad.astype(dtype), present=where)
-    there = _Balls(r=state._precise("r"), rad=state.rad, present=state.active)
-    every = jnp.arange(len(where), dtype=jnp.int32)
-    wanted = where & _clear(every, *lax.stop_gradient((offered, there, offered, now.box, now.walls)))
+    rank = jnp.where(where, jnp.arange(len(where), dtype=jnp.int32), NOWHERE)
+    offered = Balls(r=grains.r.astype(dtype), rad=grains.rad.astype(dtype), rank=rank)
+    wanted = clear(offered, present(state), count, now.box, now.walls)
+    wanted &= clear(offered, offered, len(where), now.box, None)
 
-    empty = ~state.active if state.clumps is None else ~state.active & (state.clumps.of < 0)
-    (free,) = jnp.nonzero(empty, size=len(where), fill_value=count)
-    rows = jnp.where(wanted, free[jnp.cumsum(wanted) - 1], count).astype(jnp.int32)
+    (vacant,) = jnp.nonzero(free(state), size=len(where), fill_value=count)
+    rows = jnp.where(wanted, vacant[jnp.cumsum(wanted) - 1], count).astype(jnp.int32)
     placed = rows < count
-
-    def filled(old: Array, new: Array | int) -> Array:
-        return old.at[rows].set(jnp.asarray(new, old.dtype), mode="drop")
-
-    motion = {
-        name: jax.tree.map(filled, state._precise(name), getattr(grains, name).astype(dtype))
-        for name in ("r", "v", "omega")
-    }
-    if (carried := state._carried()) and grains.fields:
-        new = {name: x.astype(dtype) for name, x in grains.fields.items()}
-        state = state._carrying(jax.tree.map(filled, carried, new))
+    motion = {name: getattr(grains, name) for name in ("r", "v", "omega")}
     material = 0 if grains.material is None else grains.material
-    state = state._with_precise(**motion).replace(
-        rad=filled(state.rad, grains.rad),
-        mass=filled(state.mass, grains.mass),
-        frozen=filled(state.frozen, False),
-        material=None if state.material is None else filled(state.material, material),
-        active=filled(there.present, True),
-        unplaced=state.unplaced + (wanted & ~placed).sum(dtype=jnp.int32),
-        stale=state.stale | placed.any(),
-    )
-    return state, jnp.where(placed, rows, -1)
+    after = filled(state, rows, motion, grains.fields, rad=grains.rad, mass=grains.mass, material=material)
+    after = after.replace(unplaced=state.unplaced + (wanted & ~placed).sum(dtype=jnp.int32))
+    return sighted(after, system, after.active != state.active), jnp.where(placed, rows, -1)
 
 
 def bond(state: State, system: System, pairs: Numbers | None = None, *, gap: float = 0.0) -> State:

@@ -11,6 +11,7 @@ from jax import Array
 
 from pallas_sim import checks
 from pallas_sim.geometry.vectors import spin_shape
+from pallas_sim.particles.flows import regions, sizes
 from pallas_sim.particles.integrate.consistency import material_count
 from pallas_sim.particles.laws import JKR, BuiltIn, Contact, Hooke, history_size, respond
 from pallas_sim.particles.laws.base import INERTIA
@@ -44,7 +45,7 @@ def suggest_dt(
     It reads values on the host, so call it outside `jit`.
 
     Args:
-        state: the grains.
+        state: the grains. Those that the system's sources will add count too.
         system: their `System`. Its own `dt` plays no part.
         speed: of the fastest impact, in m/s; by default from the grains' speeds, their fall, the walls and
             the bath.
@@ -57,6 +58,7 @@ def suggest_dt(
     for name, value in (("speed", speed), ("steps", steps)):
         if value is not None:
             checks.require_positive_number(name, value)
+    state = _with_all_to_come(state, system)
     grains, system = _on_host(state, system)
     thermal = _conduction_step(state, system)
     if not len(grains.rad) and thermal < np.inf:
@@ -75,7 +77,7 @@ def warn_of_long_steps(state: State, system: System) -> None:
     """For a built-in law, where the values are known."""
     if not isinstance(system.law, BuiltIn) or checks.is_traced(state, system):
         return
-    grains, system = _on_host(state, system)
+    grains, system = _on_host(_with_all_to_come(state, system), system)
     if not len(grains.rad):
         return
     duration, damping = _contact(grains, system, _impact_speed(grains, system))
@@ -94,6 +96,34 @@ def impact_speed(state: State, system: System) -> float:
     """Of the fastest impact that is to be expected; zero if no grain can move."""
     grains, system = _on_host(state, system)
     return _impact_speed(grains, system) if len(grains.rad) else 0.0
+
+
+def _with_all_to_come(state: State, system: System) -> State:
+    """Not a state to step, but one to choose the time step by."""
+    if not system.sources:
+        return state
+    count, dim = state.r.shape
+    own = {name: np.asarray(getattr(state, name)) for name in ("r", "v", "rad", "mass", "frozen")}
+    own["active"] = np.ones(count, bool) if state.active is None else np.asarray(state.active)
+    own["material"] = np.zeros(count, int) if state.material is None else np.asarray(state.material)
+    parts = [own]
+    for source in system.sources:
+        kinds, (middle, half) = jax.device_get((sizes.sample(source, dim), regions.bounds(source.region)))
+        v, spread, material = (
+            0 if x is None else np.asarray(x) for x in (source.v, source.v_spread, source.material)
+        )
+        new = {"rad": kinds.rad.ravel(), "mass": kinds.mass.ravel()}
+        alike = {
+            "v": np.abs(v) + np.full(dim, 3 * spread),
+            "frozen": False,
+            "active": True,
+            "material": material,
+        }
+        for corner in (middle - half, middle + half):
+            rest = {name: np.repeat([x], kinds.rad.size, 0) for name, x in (alike | {"r": corner}).items()}
+            parts.append(new | rest)
+    joined: dict[str, Any] = {name: np.concatenate([part[name] for part in parts]) for name in own}
+    return dataclasses.replace(state, **joined)  # type: ignore[type-var]
 
 
 def _on_host(state: State, system: System) -> tuple[_Grains, Any]:

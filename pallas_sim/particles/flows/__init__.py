@@ -1,0 +1,1 @@
+"""Grains that come and go between steps: sources, sinks and flow meters."""
