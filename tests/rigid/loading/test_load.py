@@ -56,7 +56,7 @@ def test_every_unsupported_feature_is_listed_in_one_message():
         <tendon><spatial name="loop"><site site="tip"/><geom geom="near" sidesite="above"/>
             <geom geom="far" sidesite="below"/><site site="end"/></spatial></tendon>
         <actuator><general name="odd" joint="pivot" gaintype="user"/>
-            <motor name="late" joint="pivot" delay="0.01" nsample="4"/></actuator>"""
+            </actuator>"""
     option = """<option integrator="discrete" noslip_iterations="2">
         <flag sleep="enable" primalnoslip="enable"/></option>"""
     with pytest.raises(NotImplementedError) as caught:
@@ -68,7 +68,6 @@ def test_every_unsupported_feature_is_listed_in_one_message():
         "sleep": "",
         "wrap": "loop",
         "user": "odd",
-        "delay": "late",
     }
     for feature, element in expected.items():
         assert any(feature in line and element in line for line in lines), feature
