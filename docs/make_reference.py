@@ -19,6 +19,7 @@ PACKAGES = [
     "pallas_sim",
     "pallas_sim.particles",
     "pallas_sim.rigid",
+    "pallas_sim.mpm",
     "pallas_sim.learning",
     "pallas_sim.casadi",
     "pallas_sim.toolkit",

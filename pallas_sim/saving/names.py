@@ -17,10 +17,11 @@ _PACKAGES = {
     "io": "io.records",
     "kernels": "kernels",
     "learning": "learning",
+    "mpm": "mpm",
     "particles": "particles.saved",
     "rigid": "rigid.saved",
 }
-_FUNCTIONS = ("particles._without_params",)  # the only ones of ours that a static field may hold
+_FUNCTIONS = ("mpm._without_params", "particles._without_params")  # all of ours that a static field may hold
 
 # Files outlive names. Whoever renames a saved type or field adds a row here.
 FORMER_TYPES: dict[str, str] = {
