@@ -54,3 +54,4 @@ from pallas_sim.kernels.transforms import checks as _checks  # registers the rul
 from pallas_sim.kernels.transforms import derivatives as _derivatives  # registers the rules of jvp and grad
 from pallas_sim.kernels.transforms.batching import in_any_member  # and that of vmap
 from pallas_sim.kernels.transforms.first_order import first_order_only
+from pallas_sim.kernels.transforms.last_trip import report_only_in_last_trip

@@ -18,9 +18,15 @@ from pallas_sim.rigid.smooth.invweight import with_actuator_shares
 if TYPE_CHECKING:
     from mujoco import MjModel
 
-# Leaves whose feature is left out of the step if they are all zero in the MjModel.
-_SWITCHES = ("density", "viscosity", "wind", "tendon_armature", "geom_fluid")
-_SWITCHES += ("actuator_armature", "actuator_damping", "actuator_dampingpoly")
+# Leaves whose feature is left out of the step if they are all zero in the MjModel. The other optional leaves
+# belong to a type of actuator, and mean nothing without it.
+_OF_ACTUATOR_TYPES = ("actuator_lengthrange", "actuator_acc0", "actuator_cranklength")
+_SWITCHES = tuple(
+    name
+    for name, leaf in (declared_leaves(Options) | declared_leaves(System)).items()
+    if leaf.is_optional and name not in _OF_ACTUATOR_TYPES
+)
+_NARROWER = ("actuator_gainprm", "actuator_biasprm", "actuator_dynprm", "geom_fluid")  # in a System
 
 
 class Option(PyTreeNode):
@@ -35,7 +41,6 @@ class Option(PyTreeNode):
     impratio: Array
     tolerance: Array
     ls_tolerance: Array
-    noslip_tolerance: Array
     o_margin: Array
     o_solref: Array
     o_solimp: Array
@@ -43,6 +48,7 @@ class Option(PyTreeNode):
     iterations: int = static()
     ls_iterations: int = static()
     noslip_iterations: int = static()
+    noslip_tolerance: float = static()
     disableactuator: int = static()
     disableflags: enums.DisableBit = static()
     enableflags: enums.EnableBit = static()
@@ -56,7 +62,7 @@ class Option(PyTreeNode):
     @property
     def _choices(self) -> Choices:
         names = [field.name for field in Option.fields() if field.metadata]
-        return tuple((name, int(getattr(self, name))) for name in names)
+        return tuple((name, getattr(self, name)) for name in names)
 
 
 class Statistic(PyTreeNode):
@@ -204,25 +210,30 @@ def system_of(m: Model) -> System:
     loaded = jax.tree.map(lambda x: x.astype(real) if x.dtype.kind == "f" else x, loaded)
     options = {name: getattr(m.opt, name) for name in _present(loaded.opt, declared_leaves(Options))}
     leaves = {name: getattr(m, name) for name in _present(loaded, SIMULATED)}
-    return loaded.replace(opt=loaded.opt.replace(**options), **leaves | _actuator_laws(m, loaded))
+    for name in _present(loaded, _NARROWER):
+        leaves[name] = jnp.asarray(leaves[name])[..., : getattr(loaded, name).shape[-1]]
+    return _without_ignored_terms(m, loaded.replace(opt=loaded.opt.replace(**options), **leaves))
 
 
 def _present(loaded: object, names: Any) -> list[str]:
     return [name for name in names if getattr(loaded, name) is not None]
 
 
-def _actuator_laws(m: Model, loaded: System) -> dict[str, Array]:
-    """A System has fewer columns than MuJoCo, and zeros for the terms that an actuator's type ignores."""
-    names = ("actuator_gainprm", "actuator_biasprm", "actuator_dynprm")
-    gain, bias, dynamics = (jnp.asarray(getattr(m, x))[..., : getattr(loaded, x).shape[-1]] for x in names)
+def _without_ignored_terms(m: Model, system: System) -> System:
+    """A System has zeros for the terms that an actuator's type ignores."""
+    gain, bias = system.actuator_gainprm, system.actuator_biasprm
     is_fixed = (m.actuator_gaintype == GainType.FIXED)[:, None] & (np.arange(gain.shape[-1]) > 0)[None]
     is_unbiased = (m.actuator_biastype == BiasType.NONE)[:, None]
-    return dict(zip(names, (jnp.where(is_fixed, 0, gain), jnp.where(is_unbiased, 0, bias), dynamics)))
+    return system.replace(
+        actuator_gainprm=jnp.where(np.broadcast_to(is_fixed, gain.shape), 0, gain),
+        actuator_biasprm=jnp.where(np.broadcast_to(is_unbiased, bias.shape), 0, bias),
+    )
 
 
 def with_constants(system: System, m: Model) -> System:
     """In place of `weighed`, which would derive them anew from the other leaves."""
     body = jnp.asarray(m.body_invweight0)
+    added = jnp.asarray(m.geom_fluid)[..., np.asarray(system.topology.immersed_geoms.columns.geom), 6:]
     weights = Weights(
         body=body[..., 0],
         turning=body[..., 1],
@@ -230,5 +241,6 @@ def with_constants(system: System, m: Model) -> System:
         tendon=m.tendon_invweight0,
         tendon_length=m.tendon_length0,
         eq_data=system.eq_data.reshape(*system.eq_data.shape[:-2], 12 * m.neq),
+        added_mass=added.reshape(*added.shape[:-2], -1) if added.size else None,
     )
     return with_actuator_shares(system).replace(_weights=jax.tree.map(jnp.asarray, weights))

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim import rigid
-from pallas_sim.kernels import in_any_member
+from pallas_sim.kernels import in_any_member, report_only_in_last_trip
 from pallas_sim.mjx.cameras import camera_frames
 from pallas_sim.mjx.contacts import Slots
 from pallas_sim.mjx.data import MOTION, PRIVATE, PUBLIC, Data, rest_of, state_of, with_fields
@@ -40,7 +40,7 @@ def step(m: Model, d: Data) -> Data:
         poses and forces are those of its last stage.
     """
     _check_types(m, d)
-    return _step(m, d)
+    return _mjx_step(m, d)
 
 
 def forward(m: Model, d: Data) -> Data:
@@ -155,13 +155,17 @@ def arguments(m: Model, d: Data) -> tuple[rigid.State, rigid.System]:
 
 
 @jax.jit
-def _step(m: Model, d: Data) -> Data:
+def _mjx_step(m: Model, d: Data) -> Data:
     state, system = arguments(m, d)
     stepped, report = steps.run(state, system, 1, "mujoco")
     after = stepped.into(state)
     _warn_of_dropped_contacts(d, jnp.where(after.diverged, 0, report.ncon))
     fields = _reported(m, state, report) | {name: getattr(after, name) for name in MOTION}
     return with_fields(d, fields | {"_rest": rest_of(after)})
+
+
+# Programs take their substeps in a scan, of which they read only the last Data.
+report_only_in_last_trip(_mjx_step.__name__)
 
 
 def _computed(m: Model, d: Data, names: Iterable[str] | None = None) -> Data:

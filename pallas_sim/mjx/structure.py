@@ -49,7 +49,7 @@ STATIC = frozenset(
     if name not in LEAVES and not name.startswith(_UNLISTED)
 )
 
-Choices = tuple[tuple[str, int], ...]  # the static options, by name
+Choices = tuple[tuple[str, float], ...]  # the static options, by name
 
 
 class Structure:

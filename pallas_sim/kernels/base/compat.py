@@ -116,6 +116,24 @@ def register_dce(primitive: Any, rule: Callable[[list[bool], Equation], Any]) ->
     pe.dce_rules[primitive] = lambda used_outputs, *rest: rule(used_outputs, rest[-1])
 
 
+def rewrite_scans_before_dce(rewrite: Callable[[list[bool], Equation], Equation]) -> None:
+    """`rewrite(used_outputs, scan)` returns a scan with the same inputs and results."""
+    rule = pe.dce_rules[jax.lax.scan_p]
+    pe.dce_rules[jax.lax.scan_p] = lambda used, *rest: rule(used, *rest[:-1], rewrite(used, rest[-1]))
+
+
+def with_last_trip_apart(scan: Equation) -> Equation:
+    """A scan of one trip, whose body is a scan of all trips but the last, and then that one. It has no xs."""
+    closed = scan.params["jaxpr"]
+    body, consts = opened(closed)
+    first_carry = len(body.invars) - len(body.outvars)
+    invars = [*body.invars[:first_carry], *(core.Var(x.aval) for x in body.invars[first_carry:])]
+    params = scan.params | {"length": scan.params["length"] - 1}
+    earlier = scan.replace(invars=invars, outvars=list(body.invars[first_carry:]), params=params)
+    whole = ClosedJaxpr(body.replace(invars=invars, eqns=[earlier, *body.eqns]), consts)
+    return scan.replace(params=scan.params | {"length": 1, "unroll": 1, "jaxpr": whole})
+
+
 class Checker:
     """What `checkify` looks for, and what it has found up to one primitive."""
 
