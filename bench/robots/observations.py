@@ -86,7 +86,9 @@ def main():
     rows = []
     for robot in args.robots:
         for n in args.substeps:
-            step, *others = race(read_model(robots.ROBOTS[robot]), args.envs, 30 // n, n, args.rounds).values()
+            step, *others = race(
+                read_model(robots.ROBOTS[robot]), args.envs, 30 // n, n, args.rounds
+            ).values()
             each = step.seconds / (args.envs * (30 // n) * n) * 1e6
             rows.append([robot, n, each, *(step.speedup(other) for other in others)])
     common.print_table(["Robot", "Steps a call", "µs a step", *list(WAYS)[1:]], rows)

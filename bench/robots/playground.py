@@ -55,7 +55,9 @@ def on_rigid(env):
     def step(model, data, action, n_substeps):
         return lean(*rigid.step_with_data(data.state.replace(ctrl=action), system_of(model), n_substeps))
 
-    return mock.patch.multiple(mjx_env, make_data=make_data, step=step), mock.patch.object(mjx, "forward", forward)
+    return mock.patch.multiple(mjx_env, make_data=make_data, step=step), mock.patch.object(
+        mjx, "forward", forward
+    )
 
 
 def rollout(env, state, actions):
@@ -116,7 +118,9 @@ def report(found, work, rounds):
     # The task cuts the solver short after one iteration, and the engines' line searches differ.
     rewards = {name: float(runs["scan"]()[1][1].mean()) for name, (_, runs) in found.items()}
     for name in list(found)[1:]:
-        common.require_close(f"Mean reward, {name}", rewards["pallas_sim.mjx"], rewards[name], rewards[name] / 10)
+        common.require_close(
+            f"Mean reward, {name}", rewards["pallas_sim.mjx"], rewards[name], rewards[name] / 10
+        )
     for way, title in (("scan", "In one scan"), ("calls", "One call a step, which returns every field")):
         runs = {name: ways[way] for name, (_, ways) in found.items()}
         timings = common.interleave(runs, rounds)

@@ -42,6 +42,13 @@ class Contact(PyTreeNode):
     pos: Array
     frame: Array
 
+    @staticmethod
+    def _of(each: Contacts) -> "Contact":
+        geom = each.geom
+        return Contact(
+            geom=geom, geom1=geom[..., 0], geom2=geom[..., 1], dist=each.dist, pos=each.pos, frame=each.frame
+        )
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:

@@ -1,7 +1,7 @@
 """MJX's Data, and the State that it stands for."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from pallas_sim.health import Buffer, Monitored
 from pallas_sim.mjx import binding
+from pallas_sim.mjx.body_rates import Bodies
 from pallas_sim.mjx.contacts import Contact, Slots
 from pallas_sim.mjx.enums import Impl
 from pallas_sim.mjx.model import Model
@@ -23,43 +24,13 @@ MOTION = ("time", "qpos", "qvel", "act", "qacc_warmstart")
 INPUTS = ("ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat", "eq_active")
 
 
-class DataJAX(PyTreeNode):
-    """What MJX keeps in `data._impl`. Each field can also be read from the Data itself."""
-
-    solver_niter: Array
-    ten_velocity: Array
-    actuator_velocity: Array
-    _found: Contacts  # as rigid reports them
-    _solved_qpos: Array  # the position and the velocity to which the poses and forces belong
-    _solved_qvel: Array
-    _rest: dict[str, Any]  # the State's fields that MJX does not have
-    _slots: Slots = static()
-
-    @property
-    def ncon(self) -> int:
-        """The number of slots for contacts, as in MJX, and not the number in use."""
-        return len(self._slots)
-
-    @property
-    def contact(self) -> Contact:
-        each = self._slots.spread(self._found)
-        geom1, geom2 = each.geom[..., 0], each.geom[..., 1]
-        return Contact(
-            geom=each.geom, geom1=geom1, geom2=geom2, dist=each.dist, pos=each.pos, frame=each.frame
-        )
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            raise lacking(self, name)
-
-
 class Data(PyTreeNode, Monitored):
     """A state together with what was last computed for it, from `make_data` or `put_data`.
 
     The fields are those of MJX's Data, which mean what those of `mujoco.MjData` do. They are `rigid.State`'s
     and `rigid.Data`'s, and also `userdata`, `cam_xpos`, `cam_xmat` and `qfrc_inverse`. Matrices are (3, 3).
-    `contact` is a `Contact`.
+    `contact`, `subtree_linvel`, `subtree_angmom`, `cacc`, `cfrc_ext` and `cfrc_int` are computed from the
+    others when they are read, so they cannot be replaced. `contact` is a `Contact`.
     """
 
     time: Array
@@ -109,12 +80,37 @@ class Data(PyTreeNode, Monitored):
     qacc_smooth: Array
     qfrc_constraint: Array
     qfrc_inverse: Array
-    _impl: DataJAX
+    cinert: Array
+    ten_velocity: Array
+    actuator_velocity: Array
+    solver_niter: Array
+    _found: Contacts  # as rigid reports them
+    _solved_qpos: Array  # the position, the velocity and the gravity to which the poses and forces belong
+    _solved_qvel: Array
+    _gravity: Array
+    _rest: dict[str, Any]  # the State's fields that MJX does not have
+    _slots: Slots = static()
+    _bodies: Bodies = static()
 
     def __getattr__(self, name: str) -> Any:
-        if name not in (*PRIVATE, "contact", "ncon"):
+        if name == "contact":
+            return Contact._of(self._slots.spread(self._found))
+        if name not in Bodies.FIELDS:
             raise lacking(self, name)
-        return getattr(self._impl, name)
+        compute = getattr(self._bodies, name)
+        for _ in self.qpos.shape[:-1]:
+            compute = jax.vmap(compute)
+        return compute(self)
+
+    @property
+    def _impl(self) -> Self:
+        """Where MJX keeps the fields that its engines do not share."""
+        return self
+
+    @property
+    def ncon(self) -> int:
+        """The number of slots in `contact`, as in MJX, and not the number that are in use."""
+        return len(self._slots)
 
     def __getitem__(self, key: Any) -> Self:
         return jax.tree.map(lambda x: x[key], self)
@@ -155,32 +151,27 @@ class Data(PyTreeNode, Monitored):
         return binding.BoundData(self, model, obj)
 
     def _buffers(self) -> list[Buffer]:
-        room, needed = self._impl._found.dist.shape[-1], self._impl._rest["contacts_needed"]
-        return [Buffer("contacts per environment", "max_contacts", room, needed, "make_data")]
+        return [buffer._replace(maker="make_data") for buffer in state_of(self)._buffers()]
 
     def _faults(self) -> list[str]:
         return state_of(self)._faults()
 
     def _must_be_finite(self) -> Self:
-        return self.replace(sensordata=None, _impl=None)  # a sensor that is not simulated reads NaN
+        return self.replace(sensordata=None, _rest=None)  # a sensor that is not simulated reads NaN
 
 
 PUBLIC = tuple(field.name for field in Data.fields() if field.name[0] != "_")
-PRIVATE = tuple(field.name for field in DataJAX.fields() if field.name[0] != "_")
 
 
 def state_of(d: Data) -> State:
     fields = {name: getattr(d, name) for name in (*MOTION, *INPUTS)}
-    return State(max_contacts=d._impl._found.dist.shape[-1], **fields, **d._impl._rest)
+    history = d.history if d.history.shape[-1] else None
+    return State(max_contacts=d._found.dist.shape[-1], history=history, **fields, **d._rest)
 
 
-def rest_of(state: State) -> dict[str, Any]:
+def motion_of(state: State) -> dict[str, Any]:
+    """The fields of a Data that a step takes from its State."""
     names = [field.name for field in dataclasses.fields(state) if not field.metadata.get("static")]
-    return {name: getattr(state, name) for name in names if name not in (*MOTION, *INPUTS)}
-
-
-def with_fields(d: Data, fields: dict[str, Any]) -> Data:
-    """`replace`, which also finds the fields of `_impl`."""
-    public = {name: value for name, value in fields.items() if name in PUBLIC}
-    private = {name: value for name, value in fields.items() if name not in PUBLIC}
-    return d.replace(**public, _impl=d._impl.replace(**private))
+    fields = {name: getattr(state, name) for name in MOTION}
+    fields["_rest"] = {name: getattr(state, name) for name in names if name not in PUBLIC}
+    return fields if state.history is None else fields | {"history": state.history}

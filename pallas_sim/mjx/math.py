@@ -10,7 +10,6 @@ from pallas_sim.rigid.smooth import spatial
 
 quat_mul = quaternions.quat_mul
 quat_inv = quaternions.conjugate
-axis_angle_to_quat = quaternions.axis_angle
 motion_cross = spatial.cross_motion
 motion_cross_force = spatial.cross_wrench
 inert_mul = spatial.inertia_times
@@ -43,6 +42,11 @@ def rotate(vec: Array, quat: Array) -> Array:
 def quat_to_mat(q: Array) -> Array:
     """As in MJX, the matrix of a quaternion that is not a unit is scaled by its squared length."""
     return quaternions.quat_to_mat(q) + (q @ q - 1) * jnp.eye(3, dtype=q.dtype)
+
+
+def axis_angle_to_quat(axis: Array, angle: Array) -> Array:
+    """The angle may have the shape (1,)."""
+    return quaternions.axis_angle(axis, jnp.reshape(angle, ()))
 
 
 def quat_to_axis_angle(q: Array) -> tuple[Array, Array]:

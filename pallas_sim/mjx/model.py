@@ -1,30 +1,33 @@
 """MJX's Model, and the System that it stands for."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.spatial.transform import Rotation
 
 from pallas_sim.mjx import binding, enums
 from pallas_sim.mjx.enums import BiasType, GainType, Impl, mujoco
 from pallas_sim.mjx.node import PyTreeNode, lacking
 from pallas_sim.mjx.structure import LEAVES, SIMULATED, STATIC, Choices, Structure
 from pallas_sim.pytree import static
-from pallas_sim.rigid.model.system import Options, System, Weights, declared_leaves
+from pallas_sim.rigid.model.idle_leaves import SETTLED, check_used
+from pallas_sim.rigid.model.system import CAMERA_LEAVES, Options, System, Weights, declared_leaves
 from pallas_sim.rigid.smooth.invweight import with_actuator_shares
 
 if TYPE_CHECKING:
     from mujoco import MjModel
 
 # Leaves whose feature is left out of the step if they are all zero in the MjModel. The other optional leaves
-# belong to a type of actuator, and mean nothing without it.
-_OF_ACTUATOR_TYPES = ("actuator_lengthrange", "actuator_acc0", "actuator_cranklength")
+# belong to a type of actuator or sensor, and mean nothing without it.
+_OF_TYPES = ("actuator_lengthrange", "actuator_acc0", "actuator_cranklength", *CAMERA_LEAVES)
 _SWITCHES = tuple(
     name
     for name, leaf in (declared_leaves(Options) | declared_leaves(System)).items()
-    if leaf.is_optional and name not in _OF_ACTUATOR_TYPES
+    if leaf.is_optional and name not in _OF_TYPES
 )
 _NARROWER = ("actuator_gainprm", "actuator_biasprm", "actuator_dynprm", "geom_fluid")  # in a System
 
@@ -123,6 +126,9 @@ class Model(_Leaves):
         loaded = changed._structure.system(changed.opt._choices)
         _refuse_switching_on(self, changed, loaded)
         _refuse_switching_on(self.opt, changed.opt, loaded.opt)
+        for name in changes.keys() & SETTLED:
+            if np.ndim(changes[name]):  # or else it is an entry of in_axes
+                check_used(loaded.topology.source, name, changes[name])
         return changed
 
     def bind(self, obj: Any) -> binding.BoundModel:
@@ -212,7 +218,9 @@ def system_of(m: Model) -> System:
     leaves = {name: getattr(m, name) for name in _present(loaded, SIMULATED)}
     for name in _present(loaded, _NARROWER):
         leaves[name] = jnp.asarray(leaves[name])[..., : getattr(loaded, name).shape[-1]]
-    return _without_ignored_terms(m, loaded.replace(opt=loaded.opt.replace(**options), **leaves))
+    if loaded.cam_quat0 is not None:
+        leaves["cam_quat0"] = jnp.roll(Rotation.from_matrix(m.cam_mat0).as_quat(), 1, axis=-1)
+    return _without_ignored_terms(m, dataclasses.replace(loaded, opt=loaded.opt.replace(**options), **leaves))
 
 
 def _present(loaded: object, names: Any) -> list[str]:
@@ -240,6 +248,7 @@ def with_constants(system: System, m: Model) -> System:
         dof=m.dof_invweight0,
         tendon=m.tendon_invweight0,
         tendon_length=m.tendon_length0,
+        subtree_mass=m.body_subtreemass,
         eq_data=system.eq_data.reshape(*system.eq_data.shape[:-2], 12 * m.neq),
         added_mass=added.reshape(*added.shape[:-2], -1) if added.size else None,
     )

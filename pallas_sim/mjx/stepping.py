@@ -14,15 +14,16 @@ from pallas_sim import rigid
 from pallas_sim.kernels import in_any_member, report_only_in_last_trip
 from pallas_sim.mjx.cameras import camera_frames
 from pallas_sim.mjx.contacts import Slots
-from pallas_sim.mjx.data import MOTION, PRIVATE, PUBLIC, Data, rest_of, state_of, with_fields
+from pallas_sim.mjx.data import PUBLIC, Data, motion_of, state_of
 from pallas_sim.mjx.model import Model, system_of, with_constants
 from pallas_sim.rigid.api import calls
 from pallas_sim.rigid.api.arguments import checked
 from pallas_sim.rigid.api.step_forms import steps
+from pallas_sim.rigid.smooth.forces import gravity_of
 
 _FRAMES = ("xpos", "xquat", "xmat", "xipos", "ximat", "xanchor", "xaxis")
 _KINEMATICS = (*_FRAMES, "geom_xpos", "geom_xmat", "site_xpos", "site_xmat", "qpos", "_solved_qpos")
-_CENTERS = ("subtree_com", "cdof")
+_CENTERS = ("subtree_com", "cinert", "cdof")
 _CAMERAS = ("cam_xpos", "cam_xmat")
 _VELOCITIES = ("cvel", "cdof_dot", "_solved_qvel")
 _PASSIVE = ("qfrc_passive", "qfrc_gravcomp", "qfrc_fluid")
@@ -83,7 +84,7 @@ def kinematics(m: Model, d: Data) -> Data:
 
 
 def com_pos(m: Model, d: Data) -> Data:
-    """Computes `subtree_com` and `cdof`, from `d.qpos`.
+    """Computes `subtree_com`, `cinert` and `cdof`, from `d.qpos`.
 
     Args:
         m: the model.
@@ -122,7 +123,10 @@ tendon = _stage("tendon", "ten_length")
 transmission = _stage("transmission", "actuator_length")
 collision = _stage("collision", "_found")
 crb = _stage("crb", "_solved_qpos")  # from which `full_m` computes
+# What these three compute in MJX is computed here when it is read.
 factor_m = _stage("factor_m")
+subtree_vel = _stage("subtree_vel")
+rne_postconstraint = _stage("rne_postconstraint", "_gravity")
 passive = _stage("passive", *_PASSIVE)
 rne = _stage("rne", "qfrc_bias")
 fwd_position = _stage(
@@ -147,7 +151,7 @@ def _check_types(m: Model, d: Data) -> None:
 def arguments(m: Model, d: Data) -> tuple[rigid.State, rigid.System]:
     """An MJX program knows of no record of a blow-up, and mends one by replacing qpos. So it is cleared."""
     system = system_of(m)
-    if d._impl._slots != Slots(system.topology):
+    if d._slots != Slots(system.topology):
         raise ValueError("this data was made for a model in which other geoms collide; call make_data again")
     state = state_of(d)
     state, system = checked(state.replace(diverged=jnp.zeros_like(state.diverged)), system)
@@ -160,8 +164,7 @@ def _mjx_step(m: Model, d: Data) -> Data:
     stepped, report = steps.run(state, system, 1, "mujoco")
     after = stepped.into(state)
     _warn_of_dropped_contacts(d, jnp.where(after.diverged, 0, report.ncon))
-    fields = _reported(m, state, report) | {name: getattr(after, name) for name in MOTION}
-    return with_fields(d, fields | {"_rest": rest_of(after)})
+    return d.replace(**_reported(m, state, system, report), **motion_of(after))
 
 
 # Programs take their substeps in a scan, of which they read only the last Data.
@@ -178,10 +181,10 @@ def _forward(m: Model, d: Data, names: tuple[str, ...] | None) -> Data:
     """The kernel drops the work that none of the named fields needs."""
     state, system = arguments(m, d)
     report = calls.solved(state, system)
-    fields = _reported(m, state, report) | {"qpos": _normalized(system, state.qpos)}
+    fields = _reported(m, state, system, report) | {"qpos": _normalized(system, state.qpos)}
     if names is None or "_found" in names:
         _warn_of_dropped_contacts(d, report.ncon)
-    return with_fields(d, fields if names is None else {name: fields[name] for name in names})
+    return d.replace(**{name: fields[name] for name in (fields if names is None else names)})
 
 
 @jax.jit
@@ -192,9 +195,10 @@ def _inverse(m: Model, d: Data) -> Data:
     return d.replace(qfrc_inverse=force, qfrc_constraint=inertial + d.qfrc_bias - d.qfrc_passive - force)
 
 
-def _reported(m: Model, state: rigid.State, report: rigid.Data) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(report).items() if name in (*PUBLIC, *PRIVATE)}
+def _reported(m: Model, state: rigid.State, system: rigid.System, report: rigid.Data) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(report).items() if name in PUBLIC}
     fields["cam_xpos"], fields["cam_xmat"] = camera_frames(m, report.xpos, report.xquat, report.subtree_com)
+    fields["_gravity"] = jnp.full(report.xpos[..., 0, :].shape, gravity_of(system), state.qpos.dtype)
     return fields | {"_found": report.contact, "_solved_qpos": state.qpos, "_solved_qvel": state.qvel}
 
 
@@ -211,7 +215,7 @@ def _normalized(system: rigid.System, qpos: Array) -> Array:
 
 def _warn_of_dropped_contacts(d: Data, ncon: Array) -> None:
     """An MJX program never calls `ps.check`, since MJX has room for every pair."""
-    room = d._impl._found.dist.shape[-1]
+    room = d._found.dist.shape[-1]
     if room >= d.ncon:
         return
 

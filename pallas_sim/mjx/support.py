@@ -68,7 +68,7 @@ def full_m(m: Model, d: Data) -> Array:
     Returns:
         (nv, nv), as from `rigid.mass_matrix`.
     """
-    return rigid.mass_matrix(state_of(d).replace(qpos=d._impl._solved_qpos), system_of(m))
+    return rigid.mass_matrix(state_of(d).replace(qpos=d._solved_qpos), system_of(m))
 
 
 def mul_m(m: Model, d: Data, vec: Array) -> Array:
@@ -173,7 +173,7 @@ def contact_force(m: Model, d: Data, contact_id: ArrayLike, to_world_frame: bool
     Returns:
         (6,) the force in N, and then the torque in N m.
     """
-    each = d._impl._slots.spread(d._impl._found)
+    each = d._slots.spread(d._found)
     load = jnp.stack([each.force[contact_id], each.torque[contact_id]])
     return (load @ each.frame[contact_id] if to_world_frame else load).reshape(6)
 

@@ -9,19 +9,21 @@ from jax import Array
 
 from pallas_sim import rigid
 from pallas_sim.kernels import outside_traces
+from pallas_sim.mjx.body_rates import Bodies
 from pallas_sim.mjx.contacts import Slots
-from pallas_sim.mjx.data import INPUTS, MOTION, PRIVATE, PUBLIC, Data, DataJAX, rest_of, with_fields
+from pallas_sim.mjx.data import INPUTS, MOTION, PUBLIC, Data, motion_of, state_of
 from pallas_sim.mjx.enums import Impl, mujoco
 from pallas_sim.mjx.model import Model, check_impl, copied, put_model, system_of
 from pallas_sim.rigid.model import digits
 from pallas_sim.rigid.pipeline.data import Contacts
+from pallas_sim.rigid.smooth.forces import gravity_of
 
 if TYPE_CHECKING:
     from mujoco import MjData, MjModel
 
 defaults: dict[str, int | None] = {"max_contacts": None}  # which `install` sets, for programs that cannot
 
-_COPIED = tuple(name for name in (*PUBLIC, *PRIVATE) if name != "solver_niter")
+_COPIED = tuple(name for name in PUBLIC if name not in ("history", "solver_niter"))
 
 # The parts of MuJoCo's state vector, in its order.
 _STATE_FIELDS = {"WARMSTART": "qacc_warmstart", "PLUGIN": "plugin_state"}
@@ -56,7 +58,8 @@ def make_data(
     """
     _check_settings(impl, sizes)
     model = _as_model(m)
-    return jax.device_put(_blank(model, _first_state(system_of(model), max_contacts)), device)
+    system = system_of(model)
+    return jax.device_put(_blank(model, system, _first_state(system, max_contacts)), device)
 
 
 def put_data(
@@ -87,10 +90,10 @@ def put_data(
     model = _as_model(m)
     system = system_of(model)
     room = max(_first_state(system, max_contacts).max_contacts, d.ncon)
-    data = _blank(model, rigid.from_mujoco(d, system).replace(max_contacts=room))
+    data = _blank(model, system, rigid.from_mujoco(d, system).replace(max_contacts=room))
     fields = {name: _like(getattr(data, name), getattr(d, name)) for name in _COPIED}
     fields["solver_niter"] = np.int32(d.solver_niter.max())
-    return jax.device_put(with_fields(data, fields | {"_found": _contacts(m, d, room)}), device)
+    return jax.device_put(data.replace(**fields, _found=_contacts(m, d, room)), device)
 
 
 def _check_settings(impl: Impl | str | None, sizes: dict[str, Any]) -> None:
@@ -127,11 +130,11 @@ def _shapes(m: Model) -> dict[str, tuple[int, ...]]:
         ((m.ntendon,), "ten_length ten_velocity"),
         ((m.nsensordata,), "sensordata"),
         ((m.nuserdata,), "userdata"),
-        ((m.nhistory,), "history"),
-        ((0,), "plugin_state plastic"),
+        ((0,), "history plugin_state plastic"),
         ((m.nbody, 3), "xpos xipos subtree_com"),
         ((m.nbody, 4), "xquat"),
         ((m.nbody, 6), "cvel"),
+        ((m.nbody, 10), "cinert"),
         ((m.nbody, 3, 3), "xmat ximat"),
         ((m.njnt, 3), "xanchor xaxis"),
         ((m.nv, 6), "cdof cdof_dot"),
@@ -141,18 +144,20 @@ def _shapes(m: Model) -> dict[str, tuple[int, ...]]:
     return {name: shape for shape, names in groups for name in names.split()}
 
 
-def _blank(m: Model, state: rigid.State) -> Data:
-    zeros = {name: np.zeros(shape, state.qpos.dtype) for name, shape in _shapes(m).items()}
-    private = DataJAX(
-        solver_niter=np.int32(0),
-        _found=_no_contacts(state.max_contacts, state.qpos.dtype),
-        _solved_qpos=state.qpos + 0,  # an array of its own, so that a jit may donate every leaf
-        _solved_qvel=state.qvel + 0,
-        _rest=rest_of(state),
-        _slots=Slots(m._structure.system(m.opt._choices).topology),
-        **{name: zeros.pop(name) for name in PRIVATE if name in zeros},
+def _blank(m: Model, system: rigid.System, state: rigid.State) -> Data:
+    real = state.qpos.dtype
+    fields: dict[str, Any] = {name: np.zeros(shape, real) for name, shape in _shapes(m).items()}
+    fields |= {name: getattr(state, name) for name in INPUTS} | motion_of(state)
+    fields["solver_niter"] = np.int32(0)
+    return Data(
+        **fields,
+        _found=_no_contacts(state.max_contacts, real),
+        _solved_qpos=jnp.copy(state.qpos),  # an array of its own, so that a jit may donate every leaf
+        _solved_qvel=jnp.copy(state.qvel),
+        _gravity=jnp.array(gravity_of(system), real),
+        _slots=Slots(system.topology),
+        _bodies=Bodies(system.topology),
     )
-    return Data(**{name: getattr(state, name) for name in (*MOTION, *INPUTS)}, **zeros, _impl=private)
 
 
 def _no_contacts(room: int, real: np.dtype) -> Any:
@@ -220,13 +225,15 @@ def _fill(result: "MjData", m: "MjModel", d: Data) -> None:
 
     for name in (*MOTION, *INPUTS):
         write(name, getattr(d, name))
-    write("qpos", d._impl._solved_qpos)
-    write("qvel", d._impl._solved_qvel)
+    write("qpos", d._solved_qpos)
+    write("qvel", d._solved_qvel)
+    if m.nhistory:
+        result.history = rigid.to_mujoco(state_of(d), m).history  # type: ignore[union-attr]
     mujoco.mj_forward(m, result)
     for name in _COPIED:
         write(name, getattr(d, name))
     for name in ("time", "qpos"):
-        write(name, digits.in_float64(np.asarray(getattr(d, name)), d._impl._rest[f"_{name}_parts"]))
+        write(name, digits.in_float64(np.asarray(getattr(d, name)), d._rest[f"_{name}_parts"]))
 
 
 def _state_fields(spec: Any) -> list[str]:

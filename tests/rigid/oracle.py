@@ -17,7 +17,7 @@ from pallas_sim.rigid.smooth import inertia
 STATE = ("time", "qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "qacc_warmstart")
 STATE += ("mocap_pos", "mocap_quat", "eq_active")
 POSES = ("xpos", "xquat", "xipos", "geom_xpos", "geom_xmat", "site_xpos", "site_xmat")
-POSES += ("xmat", "ximat", "xanchor", "xaxis", "cvel", "cdof", "cdof_dot")
+POSES += ("xmat", "ximat", "xanchor", "xaxis", "cinert", "cvel", "cdof", "cdof_dot")
 SMOOTH = ("subtree_com", "ten_length", "actuator_length", "act_dot", "qfrc_bias", "qfrc_passive")
 SMOOTH += ("actuator_force", "qfrc_actuator", "qacc_smooth", "ten_velocity", "actuator_velocity")
 SMOOTH += ("qfrc_gravcomp", "qfrc_fluid", "qfrc_smooth")
@@ -143,8 +143,8 @@ def assert_contacts_match(model, now, ours, rtol=1e-6):
 
 def assert_fields_match(ours, now, names, rtol=1e-6):
     for name in names:
-        expected = getattr(now, name)
-        assert_close(getattr(ours, name).reshape(expected.shape), expected, name, rtol)
+        expected = np.asarray(getattr(now, name), float)
+        assert_close(np.reshape(getattr(ours, name), expected.shape), expected, name, rtol)
 
 
 def assert_sensors_match(model, now, sensordata, rtol=1e-6):

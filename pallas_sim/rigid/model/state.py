@@ -23,7 +23,7 @@ FARTHEST = 100.0  # m from the anchor, where float32 rounds positions to about 1
 
 _INTERNAL = ("_time_parts", "_qpos_parts", "_precision_loss")
 # The fields of Data, which those who know mjData look for in a State.
-_REPORTED = ("qacc", "act_dot", "sensordata", "contact", "cvel", "cdof", "cdof_dot", "solver_niter")
+_REPORTED = ("qacc", "act_dot", "sensordata", "contact", "cinert", "cvel", "cdof", "cdof_dot", "solver_niter")
 _REPORTED_PREFIXES = ("x", "geom_x", "site_x", "subtree_", "ten_", "actuator_", "qfrc_", "qacc_")
 _USE_FLOAT64 = "compute in float64, with system.replace(opt=system.opt.replace(float64=True))"
 

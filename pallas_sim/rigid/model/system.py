@@ -108,6 +108,7 @@ class Weights(NamedTuple):
     tendon_length: Array | None = None  # (ntendon,) tendon_length0
     eq_data: Array | None = None  # (12 neq,) with the anchors and the relative poses that follow from qpos0
     added_mass: Array | None = None  # geom_fluid[:, 6:] of the immersed geoms, in one row
+    subtree_mass: Array | None = None  # (nbody,) body_subtreemass, if it is not to follow from the masses
 
 
 class Custom(NamedTuple):

@@ -15,7 +15,7 @@ from pallas_sim.rigid.model.tables import BALL, SLIDE, table
 from pallas_sim.rigid.model.topology import Topology
 from pallas_sim.rigid.smooth.kinematics import Poses, inertial_axes, quat_at
 from pallas_sim.rigid.smooth.motion import carried
-from pallas_sim.rigid.smooth.spatial import cross_motion
+from pallas_sim.rigid.smooth.spatial import body_inertia, cross_motion
 
 
 class CenteredMotion(NamedTuple):
@@ -81,6 +81,19 @@ def centered_motion(tree: Topology, poses: Poses, velocities: Array, centers: Ar
     cvel = loop(0, tree.nbody, of_body, empty((tree.nbody, 6), dtype))
     cdof, cdof_dot = loop(0, tree.nv, of_dof, (empty((tree.nv, 6), dtype), empty((tree.nv, 6), dtype)))
     return CenteredMotion(cvel=cvel, cdof=cdof, cdof_dot=cdof_dot)
+
+
+def centered_inertias(system: System, poses: Poses, centers: Array) -> Array:
+    """cinert, (nbody, 10): each body's inertia about the same point as its cvel."""
+    roots = root_bodies(system.topology)
+
+    def weigh(body: Index, cinert: Array) -> Array:
+        axes, center = inertial_axes(system, poses, body), poses.xipos[body] - centers[roots[body]]
+        return cinert.at[body].set(
+            body_inertia(system.body_mass[body], system.body_inertia[body], axes, center)
+        )
+
+    return loop(1, system.nbody, weigh, empty((system.nbody, 10), centers.dtype).at[0].set(0))
 
 
 def root_bodies(tree: Topology) -> Table:

@@ -16,7 +16,7 @@ from pallas_sim.rigid.constraints.reactions import Pressed, Reactions
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.pipeline.adhering import with_adhesion
-from pallas_sim.rigid.pipeline.body_frames import body_axes, centered_motion, joint_axes
+from pallas_sim.rigid.pipeline.body_frames import body_axes, centered_inertias, centered_motion, joint_axes
 from pallas_sim.rigid.pipeline.stages import Dynamics, reactions_of
 from pallas_sim.rigid.pipeline.step import forward_dynamics
 from pallas_sim.rigid.sensors import Readings, read_sensors
@@ -88,6 +88,8 @@ class Data(Struct, Monitored):
         ximat: (nbody, 3, 3) each body's principal axes of inertia, as columns.
         xanchor: (njnt, 3) each joint's anchor, in m.
         xaxis: (njnt, 3) each joint's axis, as a unit vector.
+        cinert: (nbody, 10) each body's inertia about the same point as `cvel`: xx, yy, zz, xy, xz and yz in
+            kg m^2, its first moment in kg m, and its mass in kg.
         cvel: (nbody, 6) each body's angular velocity in rad/s, and then the velocity in m/s that it has at
             the `subtree_com` of its root, which is its ancestor just below the world.
         cdof: (nv, 6) the `cvel` that a unit velocity of each DoF causes.
@@ -125,6 +127,7 @@ class Data(Struct, Monitored):
     ximat: Array = _added()
     xanchor: Array = _added()
     xaxis: Array = _added()
+    cinert: Array = _added()
     cvel: Array = _added()
     cdof: Array = _added()
     cdof_dot: Array = _added()
@@ -192,6 +195,7 @@ def assemble(
         ximat=ximat,
         xanchor=xanchor,
         xaxis=xaxis,
+        cinert=centered_inertias(system, poses, readings.subtree_centers),
         cvel=motion.cvel,
         cdof=motion.cdof,
         cdof_dot=motion.cdof_dot,

@@ -166,7 +166,9 @@ class Readings:
 
     @property
     def subtree_linvel(self) -> Array:
-        return self._momenta[:, 3:] / self._subtrees.mass
+        given = self.system._invweight.subtree_mass
+        mass = self._subtrees.mass if given is None else jnp.maximum(given, TINY)[:, None]
+        return self._momenta[:, 3:] / mass
 
     @property
     def subtree_angmom(self) -> Array:
