@@ -19,13 +19,24 @@ PACKAGES = [
     "pallas_sim",
     "pallas_sim.particles",
     "pallas_sim.rigid",
+    "pallas_sim.mjx",
     "pallas_sim.mpm",
     "pallas_sim.learning",
     "pallas_sim.casadi",
     "pallas_sim.toolkit",
 ]
 # Users get these from a call, so their constructors are not public.
-MADE_BY_CALLS = {"Contact", "Data", "Episodes", "Function", "Interrupted", "Slabs", "State", "System"}
+MADE_BY_CALLS = {
+    "Contact",
+    "Data",
+    "Episodes",
+    "Function",
+    "Interrupted",
+    "Model",
+    "Slabs",
+    "State",
+    "System",
+}
 STRUCT = "pallas_sim.pytree.Struct"
 OPTIONS = {
     "show_bases": False,

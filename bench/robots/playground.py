@@ -60,76 +60,78 @@ def on_rigid(env):
     )
 
 
-def rollout(env, state, actions):
+def in_one_scan(env, state, actions):
     """As a trainer collects experience. The last state is returned whole, with every field of its Data."""
 
     def step(state, action):
         state = env.step(state, action)
-        return state, (state.obs, state.reward)
+        return state, (state.reward, state.obs)
 
-    return jax.lax.scan(step, state, actions)
+    state, (rewards, observations) = jax.lax.scan(step, state, actions)
+    return rewards, observations, state
 
 
-def one_by_one(step, state, actions):
-    """Each call returns the whole state, with every field of its Data."""
+def call_by_call(step, state, actions):
+    """Each call returns the whole state."""
+    rewards = []
     for action in actions:
         state = step(state, action)
-    return state
+        rewards.append(state.reward)
+    return rewards, state
 
 
-def programs(env, actions, with_scan=True):
+def programs(engine, env, actions, ways):
+    """By engine and way to run: the time to compile, and a function that runs."""
     state = jax.jit(env.reset)(jax.random.split(jax.random.PRNGKey(0), actions.shape[1]))
-    seconds, step = common.compiled(env.step, state, actions[0])
-    runs = {"calls": functools.partial(one_by_one, step, state, list(actions))}
-    if with_scan:
-        scan = common.compiled(functools.partial(rollout, env), state, actions)[1]
-        runs["scan"] = functools.partial(scan, state, actions)
-    return seconds, runs
+    found = {}
+    if "scan" in ways:
+        seconds, scan = common.compiled(functools.partial(in_one_scan, env), state, actions)
+        found[engine, "scan"] = seconds, functools.partial(scan, state, actions)
+    if "calls" in ways:
+        seconds, step = common.compiled(env.step, state, actions[0])
+        found[engine, "calls"] = seconds, functools.partial(call_by_call, step, state, list(actions))
+    return found
 
 
-def contenders(actions, with_mjx):
-    """For each engine, its time to compile a step, and its two ways to run."""
-    envs, found = actions.shape[1], {}
+def contenders(actions, ways, with_mjx):
+    task = functools.partial(playground_tasks.for_training, TASK, actions.shape[1])
     with playground_tasks.engine("pallas_sim"):
-        env = playground_tasks.for_training(TASK, envs)
-        found["pallas_sim.mjx"] = programs(env, actions)
-        env = playground_tasks.for_training(TASK, envs)
+        found = programs("pallas_sim.mjx", task(), actions, ways)
+        env = task()
         physics, forward = on_rigid(env)
         with physics, forward:
-            found["rigid"] = programs(env, actions)
-    if with_mjx:
-        found["MJX"] = programs(playground_tasks.for_training(TASK, envs), actions)
-    return found
+            found |= programs("rigid", env, actions, ways)
+    return found | (programs("MJX", task(), actions, ways) if with_mjx else {})
+
+
+def report(found, ways, work, rounds):
+    runs = {key: run for key, (_, run) in found.items()}
+    # The task cuts the solver short after one iteration, and the engines' line searches differ.
+    ours, *others = ((key, float(np.mean(run()[0]))) for key, run in runs.items())
+    for key, reward in others:
+        common.require_close(f"Mean reward, {', '.join(key)}", ours[1], reward, reward / 10)
+    timings = common.interleave(runs, rounds)
+    rows = [[*key, timings[key].seconds / work * 1e6, found[key][0]] for key in runs]
+    common.print_table(["Engine", "Run by", "µs a step of the task", "Compile s"], rows)
+    for way in ways:
+        ours = timings["pallas_sim.mjx", way]
+        common.target(f"Time over that on rigid, by {way}", timings["rigid", way].speedup(ours), at_most=1.2)
+        if ("MJX", way) in timings:
+            common.target(f"Speed-up over MJX, by {way}", ours.speedup(timings["MJX", way]), at_least=10)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ways", nargs="+", choices=["scan", "calls"], default=["scan", "calls"])
     parser.add_argument("--envs", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--without-mjx", action="store_true", help="MJX takes minutes to compile")
     args = parser.parse_args()
-    actions = jnp.asarray(np.random.default_rng(0).uniform(-0.3, 0.3, (args.steps, args.envs, 12)), float)
-    report(contenders(actions, not args.without_mjx), args.envs * args.steps, args.rounds)
-
-
-def report(found, work, rounds):
     print(common.hardware())
-    # The task cuts the solver short after one iteration, and the engines' line searches differ.
-    rewards = {name: float(runs["scan"]()[1][1].mean()) for name, (_, runs) in found.items()}
-    for name in list(found)[1:]:
-        common.require_close(
-            f"Mean reward, {name}", rewards["pallas_sim.mjx"], rewards[name], rewards[name] / 10
-        )
-    for way, title in (("scan", "In one scan"), ("calls", "One call a step, which returns every field")):
-        runs = {name: ways[way] for name, (_, ways) in found.items()}
-        timings = common.interleave(runs, rounds)
-        rows = [[name, timings[name].seconds / work * 1e6, found[name][0]] for name in runs]
-        common.print_table([title, "µs a step of the task", "Compile s"], rows)
-        ours = timings["pallas_sim.mjx"]
-        common.target("Time over that on rigid", timings["rigid"].speedup(ours), at_most=1.2)
-        if "MJX" in timings:
-            common.target("Speed-up over MJX", ours.speedup(timings["MJX"]), at_least=10)
+    actions = jnp.asarray(np.random.default_rng(0).uniform(-0.3, 0.3, (args.steps, args.envs, 12)), float)
+    found = contenders(actions, args.ways, not args.without_mjx)
+    report(found, args.ways, args.envs * args.steps, args.rounds)
 
 
 if __name__ == "__main__":

@@ -88,7 +88,15 @@ class BoundData(_Bound):
         return getattr(self._data, field)[index]
 
     def set(self, name: str, value: ArrayLike) -> Any:
-        """The Data, with these elements' entries of one field replaced."""
+        """The Data, with these elements' entries of one field replaced.
+
+        Args:
+            name: the field, without the prefix of the elements' kind.
+            value: the new entries.
+
+        Returns:
+            The new Data.
+        """
         if name == "sensordata":
             raise AttributeError("sensordata is read-only")
         field, index = self._located(name)

@@ -27,10 +27,61 @@ INPUTS = ("ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat", "eq
 class Data(PyTreeNode, Monitored):
     """A state together with what was last computed for it, from `make_data` or `put_data`.
 
-    The fields are those of MJX's Data, which mean what those of `mujoco.MjData` do. They are `rigid.State`'s
-    and `rigid.Data`'s, and also `userdata`, `cam_xpos`, `cam_xmat` and `qfrc_inverse`. Matrices are (3, 3).
-    `contact`, `subtree_linvel`, `subtree_angmom`, `cacc`, `cfrc_ext` and `cfrc_int` are computed from the
-    others when they are read, so they cannot be replaced. `contact` is a `Contact`.
+    `contact`, `subtree_linvel`, `subtree_angmom`, `cacc`, `cfrc_ext` and `cfrc_int` are there too. They are
+    computed from the other fields when they are read, so they cannot be replaced. `contact` is a `Contact`.
+
+    Attributes:
+        time: () as in `rigid.State`.
+        qpos: (nq,) as in `rigid.State`.
+        qvel: (nv,) as in `rigid.State`.
+        act: (na,) as in `rigid.State`.
+        history: (nhistory,) as in `rigid.State`.
+        qacc_warmstart: (nv,) as in `rigid.State`.
+        plugin_state: (0,) since plugins are not simulated.
+        plastic: (0,) since plastic springs are not simulated.
+        ctrl: (nu,) as in `rigid.State`.
+        qfrc_applied: (nv,) as in `rigid.State`.
+        xfrc_applied: (nbody, 6) as in `rigid.State`.
+        eq_active: (neq,) as in `rigid.State`.
+        mocap_pos: (nmocap, 3) as in `rigid.State`.
+        mocap_quat: (nmocap, 4) as in `rigid.State`.
+        qacc: (nv,) as in `rigid.Data`.
+        act_dot: (na,) as in `rigid.Data`.
+        userdata: (nuserdata,) the program's own numbers, which a step leaves alone.
+        sensordata: (nsensordata,) as in `rigid.Data`.
+        xpos: (nbody, 3) as in `rigid.Data`.
+        xquat: (nbody, 4) as in `rigid.Data`.
+        xmat: (nbody, 3, 3) as in `rigid.Data`.
+        xipos: (nbody, 3) as in `rigid.Data`.
+        ximat: (nbody, 3, 3) as in `rigid.Data`.
+        xanchor: (njnt, 3) as in `rigid.Data`.
+        xaxis: (njnt, 3) as in `rigid.Data`.
+        ten_length: (ntendon,) as in `rigid.Data`.
+        geom_xpos: (ngeom, 3) as in `rigid.Data`.
+        geom_xmat: (ngeom, 3, 3) as in `rigid.Data`.
+        site_xpos: (nsite, 3) as in `rigid.Data`.
+        site_xmat: (nsite, 3, 3) as in `rigid.Data`.
+        cam_xpos: (ncam, 3) each camera's position, in m.
+        cam_xmat: (ncam, 3, 3) each camera's axes, as columns.
+        subtree_com: (nbody, 3) as in `rigid.Data`.
+        cvel: (nbody, 6) as in `rigid.Data`.
+        cdof: (nv, 6) as in `rigid.Data`.
+        cdof_dot: (nv, 6) as in `rigid.Data`.
+        qfrc_bias: (nv,) as in `rigid.Data`.
+        qfrc_gravcomp: (nv,) as in `rigid.Data`.
+        qfrc_fluid: (nv,) as in `rigid.Data`.
+        qfrc_passive: (nv,) as in `rigid.Data`.
+        qfrc_actuator: (nv,) as in `rigid.Data`.
+        actuator_force: (nu,) as in `rigid.Data`.
+        actuator_length: (nu,) as in `rigid.Data`.
+        qfrc_smooth: (nv,) as in `rigid.Data`.
+        qacc_smooth: (nv,) as in `rigid.Data`.
+        qfrc_constraint: (nv,) as in `rigid.Data`.
+        qfrc_inverse: (nv,) the result of `inverse`, in N or N m.
+        cinert: (nbody, 10) as in `rigid.Data`.
+        ten_velocity: (ntendon,) as in `rigid.Data`.
+        actuator_velocity: (nu,) as in `rigid.Data`.
+        solver_niter: () as in `rigid.Data`.
     """
 
     time: Array

@@ -9,7 +9,14 @@ mujoco = import_mujoco()
 
 
 class Impl(enum.Enum):
-    """MJX's engines. Whichever is asked for, models and data here report `JAX`, whose layout they have."""
+    """MJX's engines. Whichever is asked for, models and data here report `JAX`, whose layout they have.
+
+    Attributes:
+        JAX: MJX's engine in JAX.
+        WARP: the one in Warp.
+        CPP: MuJoCo's own.
+        C: another name for that.
+    """
 
     CPP = "cpp"
     C = "cpp"

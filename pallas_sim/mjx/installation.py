@@ -1,5 +1,6 @@
 """Puts this package's functions and types in the place of MJX's."""
 
+import enum
 import importlib
 import importlib.machinery
 import sys
@@ -14,6 +15,17 @@ from pallas_sim.rigid.api.arguments import positive_int
 _NAME = "mujoco.mjx"
 # MJX's inner modules from which programs import.
 _INNER = ("types", "io", "forward", "inverse", "smooth", "support", "passive", "sensor", "collision_driver")
+_OFFERED = {
+    node: "PyTreeNode",
+    model: "Model Option Statistic put_model",
+    data: "Data",
+    contacts: "Contact",
+    transfer: "make_data put_data get_data get_data_into get_state set_state state_size",
+    stepping: """step forward inverse kinematics com_pos com_vel camlight tendon transmission collision crb
+        factor_m subtree_vel rne_postconstraint passive rne fwd_position fwd_velocity fwd_actuation""",
+    support: """name2id id2name is_sparse full_m mul_m jac jac_dot apply_ft xfrc_accumulate contact_force
+        local_to_global""",
+}
 
 _undo: list[Callable[[], object]] = []
 
@@ -46,11 +58,9 @@ def uninstall() -> None:
 
 def names() -> dict[str, Any]:
     """All that stands in for a name of MJX."""
-    found: dict[str, Any] = {}
-    for module in (contacts, data, enums, model, stepping, support, transfer):
-        own = {k: x for k, x in vars(module).items() if getattr(x, "__module__", None) == module.__name__}
-        found |= {name: x for name, x in own.items() if not name.startswith("_")}
-    return MISSING | found | {"PyTreeNode": node.PyTreeNode}
+    found = {name: x for name, x in vars(enums).items() if isinstance(x, enum.EnumType)}
+    found |= {name: getattr(module, name) for module, listed in _OFFERED.items() for name in listed.split()}
+    return found | MISSING
 
 
 def _imported_mjx() -> types.ModuleType | None:

@@ -33,7 +33,36 @@ _NARROWER = ("actuator_gainprm", "actuator_biasprm", "actuator_dynprm", "geom_fl
 
 
 class Option(PyTreeNode):
-    """MuJoCo's options, as `model.opt`. The real numbers are leaves, and the rest is static."""
+    """MuJoCo's options, as `model.opt`. The arrays are leaves, and the rest is static.
+
+    Attributes:
+        timestep: () in s.
+        gravity: (3,) in m/s^2.
+        wind: (3,) in m/s.
+        magnetic: (3,) in T.
+        density: () of the fluid, in kg/m^3.
+        viscosity: () of the fluid, in Pa s.
+        impratio: () how much stiffer friction is than the normal force.
+        tolerance: () at which the solver stops.
+        ls_tolerance: () has no effect, since the line search runs to its end.
+        o_margin: () in m. The four `o_` values replace every contact's if the model enables `override`.
+        o_solref: (2,) as `geom_solref`.
+        o_solimp: (5,) as `geom_solimp`.
+        o_friction: (5,) as `pair_friction`.
+        iterations: the most that the solver makes in a step.
+        ls_iterations: has no effect, as `ls_tolerance`.
+        noslip_iterations: the most sweeps of the noslip pass.
+        noslip_tolerance: at which that pass stops.
+        disableactuator: one bit for each group of actuators that is off.
+        disableflags: bits of `DisableBit`.
+        enableflags: bits of `EnableBit`.
+        integrator: an `IntegratorType`.
+        solver: a `SolverType`.
+        cone: a `ConeType`.
+        jacobian: a `JacobianType`, which has no effect on the result.
+        fricmix: a `FricMix`.
+        solmix: a `SolMix`.
+    """
 
     timestep: Array
     gravity: Array
@@ -69,7 +98,15 @@ class Option(PyTreeNode):
 
 
 class Statistic(PyTreeNode):
-    """MuJoCo's statistics of a model, as `model.stat`."""
+    """MuJoCo's statistics of a model, as `model.stat`. The step does not use them.
+
+    Attributes:
+        meaninertia: () the mean of the mass matrix's diagonal.
+        meanmass: () the bodies' mean mass, in kg.
+        meansize: () their mean size, in m.
+        extent: () the size of the scene, in m.
+        center: (3,) its centre, in m.
+    """
 
     meaninertia: Array
     meanmass: Array
@@ -90,8 +127,8 @@ class Model(_Leaves):
     another field is replaced.
 
     Attributes:
-        opt: the time step, gravity and the solver's settings.
-        stat: the statistics.
+        opt: MuJoCo's options.
+        stat: MuJoCo's statistics of the model.
     """
 
     opt: Option
