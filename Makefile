@@ -48,7 +48,9 @@ test: $(DEV)
 	$(if $(TORCH),$(DEV_VENV)/bin/python -m pip install --quiet --disable-pip-version-check '$(TORCH)')
 	$(PYTEST) $(PYTEST_ARGS)
 
+# myo-sim asks for an older MuJoCo than ours, but its models need nothing else.
 validate: $(DEV_VENV)/has-validate
+	$(DEV_VENV)/bin/uv pip install --quiet --system-certs --python $(DEV_VENV) --no-deps myo-sim
 	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 test-gpu:

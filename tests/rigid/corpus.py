@@ -11,6 +11,8 @@ import mujoco
 import numpy as np
 
 from pallas_sim import rigid
+from pallas_sim.rigid.collision.pairs import is_general
+from pallas_sim.rigid.model.tables import SLIDE
 from tests.rigid.oracle import converged, state_of
 
 PACKAGES = ("dm_control", "gymnasium_robotics", "myo_sim")
@@ -49,6 +51,11 @@ def wander(model):
     """Snapshots of MuJoCo's run from the default pose, with random controls that are held a while."""
     rng, now, snapshots = np.random.default_rng(0), mujoco.MjData(model), []
     low, high = np.where(model.actuator_ctrllimited[:, None], model.actuator_ctrlrange, [-1, 1]).T
+    # The Jaco arm's default pose is outside its limits, with some links 6 cm inside others.
+    for joint in np.flatnonzero(model.jnt_limited & (model.jnt_type >= SLIDE)):
+        (start, stop), address = model.jnt_range[joint], model.jnt_qposadr[joint]
+        if not start <= now.qpos[address] <= stop:
+            now.qpos[address] = (start + stop) / 2
     now.qvel = 0.3 * rng.normal(size=model.nv) * (model.dof_damping < 1e6)  # Fetch locks joints with dampers
     for _ in range(STATES):
         now.ctrl = rng.uniform(low, high)
@@ -60,11 +67,21 @@ def wander(model):
 
 class Comparison(NamedTuple):
     error: float  # of the changes of qpos, qvel and act, each over the largest that MuJoCo finds
+    allowed: float
     contacts: int  # our count
     after: mujoco.MjData  # MuJoCo's step
 
 
+def allowed_error(model, after):
+    """Where both engines search for a contact, its place on a curved surface is known only to the square root
+    of their tolerance, and the forces magnify that."""
+    is_searched = any(is_general(tuple(model.geom_type[geoms])) for geoms in after.contact.geom)
+    return 1e-4 if is_searched else 1e-6
+
+
 def compare_steps(model):
+    # MuJoCo takes a frame within 1e-6 of its body's own, or of that of its inertia, to be that frame.
+    model.geom_sameframe = model.site_sameframe = 0
     system, snapshots = rigid.load(converged(model)), wander(model)
     room = max(2 * max(now.ncon for now in snapshots), 16)
     state = state_of(system, snapshots, max_contacts=room)
@@ -78,5 +95,9 @@ def compare_steps(model):
             change = np.abs(getattr(after, name) - getattr(before, name)).max(initial=0)
             error = np.abs(getattr(ours, name)[k] - getattr(after, name)).max(initial=0)
             errors.append(error / (change + 1e-6))
-        comparisons.append(Comparison(error=np.max(errors), contacts=ours.ncon[k], after=after))
+        comparisons.append(
+            Comparison(
+                error=np.max(errors), allowed=allowed_error(model, after), contacts=ours.ncon[k], after=after
+            )
+        )
     return comparisons

@@ -81,4 +81,4 @@ def activation_rate(system: System, actuator: Index, ctrl: Array, act: Array) ->
     is_smooth = width >= TINY
     x = _in_unit_range(excess / jnp.where(is_smooth, width, 1) + 0.5)
     blend = jnp.where(is_smooth, x**3 * (10 + x * (6 * x - 15)), (excess > 0).astype(x.dtype))
-    return _over(excess, blend * rising * level + (1 - blend) * falling / level)
+    return excess / jnp.maximum(blend * rising * level + (1 - blend) * falling / level, TINY)

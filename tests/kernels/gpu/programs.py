@@ -180,6 +180,13 @@ def workshop():
     return rigid.load(scenes.workshop(cone=1))
 
 
+def anatomy():
+    """Muscles, wrapping, wings, adhesion and the implicit integrator."""
+    from tests.rigid import scenes
+
+    return rigid.load(scenes.anatomy(integrator=2))
+
+
 def heap():
     """Every kind of geom on a height field, and so many that they are swept and solved as islands."""
     import mujoco
@@ -245,6 +252,7 @@ BUILT_IN = CORE | {
     "staged": functools.partial(rigid_step, hopper, "staged", integrator="implicitfast"),
     "workshop": _differentiated(rigid_step, workshop),
     "sensors": functools.partial(rigid_queries, workshop),
+    "anatomy": functools.partial(rigid_step, anatomy),
     "heap": _differentiated(rigid_step, heap),
     "vehicle": _differentiated(casadi_example, "vehicle"),
 }
