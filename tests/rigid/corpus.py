@@ -11,8 +11,8 @@ import mujoco
 import numpy as np
 
 from pallas_sim import rigid
-from pallas_sim.rigid.collision.pairs import is_general
-from pallas_sim.rigid.model.tables import SLIDE
+from pallas_sim.rigid.collision.pairs import COLLIDERS
+from pallas_sim.rigid.model.tables import PLANE, SLIDE
 from tests.rigid.oracle import converged, state_of
 
 PACKAGES = ("dm_control", "gymnasium_robotics", "myo_sim")
@@ -75,7 +75,8 @@ class Comparison(NamedTuple):
 def allowed_error(model, after):
     """Where both engines search for a contact, its place on a curved surface is known only to the square root
     of their tolerance, and the forces magnify that."""
-    is_searched = any(is_general(tuple(model.geom_type[geoms])) for geoms in after.contact.geom)
+    kinds = map(tuple, model.geom_type[after.contact.geom].tolist())
+    is_searched = any(kind not in COLLIDERS and kind[0] != PLANE for kind in kinds)
     return 1e-4 if is_searched else 1e-6
 
 

@@ -158,3 +158,11 @@ def test_a_feature_that_the_model_was_loaded_without_names_the_cure(name, shape,
     system = rigid.load(model_of(FLOOR + '<body><freejoint/><geom size="1"/></body>'))
     with pytest.raises(ValueError, match=cure):
         rigid.make_state(system.replace(**{name: np.ones(shape)}))
+
+
+def test_armature_that_would_do_nothing_is_refused():
+    system = rigid.load(anatomy())
+    with pytest.raises(ValueError, match=r"tendon 'deltoid', 'free'.*does not wrap"):
+        system.replace(tendon_armature=system.tendon_armature + 1)
+    with pytest.raises(ValueError, match=r"actuator 0, 1, 2, which.*does not wrap"):
+        system.replace(actuator_armature=system.actuator_armature + 1)

@@ -5,20 +5,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_sim.rigid.model.source import Source
+from pallas_sim.rigid.model.topology import Topology
 
 # By leaf: the kind of element, and the field of the Source that settles at load whether one has a use for it.
 _RANGES = {"jnt_range": ("joint", "jnt_limited"), "tendon_range": ("tendon", "tendon_limited")}
 _DELAYS = {"sensor_delay": ("sensor", "sensor_history"), "actuator_delay": ("actuator", "actuator_history")}
-SETTLED = (*_RANGES, *_DELAYS)
+_ARMATURES = ("tendon_armature", "actuator_armature")
+SETTLED = (*_RANGES, *_DELAYS, *_ARMATURES)
 
 
-def check_used(model: Source, name: str, value: Any) -> None:
+def check_used(tree: Topology, name: str, value: Any) -> None:
     """Traced values cannot be looked at. What has the wrong shape is left to `checked_system`."""
     if value is None or any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)):
         return
-    kind, field = (_RANGES | _DELAYS)[name]
-    if name in _RANGES:
+    model = tree.source
+    kind, field = (_RANGES | _DELAYS).get(name) or name.split("_")
+    if name in _ARMATURES:
+        is_idle = (_of_each(value, (len(model.names[kind]),)) != 0).any(axis=0) & _lacks_armature(tree, kind)
+        lacking, cure = "armature along its tendon", "some, on a tendon that does not wrap around a geom,"
+    elif name in _RANGES:
         is_idle = _has_new_range(value, getattr(model, name), getattr(model, field) == 0)
         lacking, cure = "limits", "a range in the model, however wide,"
     else:
@@ -33,6 +38,17 @@ def check_used(model: Source, name: str, value: Any) -> None:
             f"{name} is set for {kind} {listed}, which was loaded without {lacking}, so it would do nothing; "
             f"give the {kind} {cure} and load it again"
         )
+
+
+def _lacks_armature(tree: Topology, kind: str) -> np.ndarray:
+    """A mask of the tendons, or of the actuators on tendons, that can have none."""
+    lacks = np.full(tree.source.ntendon, "tendon_armature" not in tree.optional_leaves)
+    if tree.tendons is not None:
+        lacks[tree.tendons.wraps.columns.tendon] = True
+    if kind == "tendon":
+        return lacks
+    on_tendons = tree.reflections["tendon"].columns
+    return np.isin(np.arange(tree.nu), on_tendons.actuator[lacks[on_tendons.driven]])
 
 
 def _of_each(value: Any, shape: tuple[int, ...]) -> np.ndarray:

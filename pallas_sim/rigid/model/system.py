@@ -201,7 +201,8 @@ class System(Struct):
         tendon_damping: (ntendon,) in N s/m.
         tendon_dampingpoly: (ntendon, 2) the damper's quadratic and cubic coefficients, in N (s/m)^2 and
             N (s/m)^3.
-        tendon_armature: (ntendon,) inertia along the tendon, in kg. None if the model was loaded without any.
+        tendon_armature: (ntendon,) inertia in kg along a tendon that does not wrap. None if the model was
+            loaded without any.
         tendon_frictionloss: (ntendon,) dry friction, in N.
         tendon_range: (ntendon, 2) the limits of a limited tendon's length, in m.
         tendon_margin: (ntendon,) how near to a limit it starts to act, in m.
@@ -376,12 +377,13 @@ class System(Struct):
             The new system.
 
         Raises:
-            ValueError: a range is set for a joint or a tendon that was loaded without limits, or a delay for
-                a sensor or an actuator that was loaded without `nsample`.
+            ValueError: a range is set for a joint or a tendon that was loaded without limits, a delay for
+                a sensor or an actuator that was loaded without `nsample`, or armature for a tendon that can
+                have none.
         """
         system = super().replace(**changes)
         for name in changes.keys() & SETTLED:
-            check_used(system.topology.source, name, changes[name])
+            check_used(system.topology, name, changes[name])
         return system
 
     @property

@@ -44,7 +44,7 @@ def checked_system(system: System, batch: tuple[int, ...]) -> System:
                 f"system{jax.tree_util.keystr(path)} has shape {array.shape}, but needs {shape}{each}"
             )
     for name in SETTLED:  # which a tree.map may have set
-        check_used(system.topology.source, name, getattr(system, name))
+        check_used(system.topology, name, getattr(system, name))
     return system
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pallas_sim.geometry.vectors import matvec, unit, vecmat
@@ -38,7 +39,7 @@ def measure_tendons(system: System, poses: Poses, qpos: Array, qvel: Array) -> T
     def add_joint(term: TendonJoint, length: Array) -> Array:
         return length.at[term.tendon].add(system.wrap_prm[term.wrap] * qpos[term.qposadr])
 
-    paths = _paths(system, tables, poses)
+    paths = _with_wraps(system, tables, poses, _straight_paths(system, tables, poses))
     jacobian = sparse_jacobian.assemble(tables.pattern, poses, paths.loads, system.wrap_prm, None)
     return Tendons(
         length=over(tables.joints, add_joint, paths.length),
@@ -49,26 +50,40 @@ def measure_tendons(system: System, poses: Poses, qpos: Array, qvel: Array) -> T
 
 
 def inertial_jacobian(system: System, poses: Poses) -> tuple[Pattern, Array]:
-    """The tendons' Jacobian, with the couplings that their armature adds to the mass matrix."""
+    """The tendons' Jacobian, with the couplings that their armature adds to the mass matrix.
+
+    A tendon that wraps has no armature, so its row is left at zero, and no wrapping is compiled again.
+    """
     tables = system.topology.tendons
     assert tables is not None
-    loads = _paths(system, tables, poses).loads
-    jacobian = sparse_jacobian.assemble(tables.pattern, poses, loads, system.wrap_prm, None)
-    return tables.pattern._replace(couplings=tables.inertial), jacobian
+    pushes, wrapping = tables.pattern.pushes, tables.wraps.columns.tendon
+    is_straight = ~np.isin(tables.pattern.entries.columns.row[pushes.columns.entry], wrapping)
+    pattern = tables.pattern._replace(pushes=pushes.select(is_straight), couplings=tables.inertial)
+    loads = _straight_paths(system, tables, poses).loads
+    return pattern, sparse_jacobian.assemble(pattern, poses, loads, system.wrap_prm, None)
 
 
-def _paths(system: System, tables: TendonTables, poses: Poses) -> _Paths:
-    has_sides = (tables.wraps.columns.sidesite >= 0).any()
+def _share(system: System, pulley: Index) -> Array:
+    return 1 / jnp.where(pulley < 0, 1, system.wrap_prm[jnp.maximum(pulley, 0)])
 
-    def share_of(pulley: Index) -> Array:
-        return 1 / jnp.where(pulley < 0, 1, system.wrap_prm[jnp.maximum(pulley, 0)])
 
+def _straight_paths(system: System, tables: TendonTables, poses: Poses) -> _Paths:
     def add_stretch(stretch: Stretch, paths: _Paths) -> _Paths:
         start, end = (site_pose(system, poses, site).pos for site in (stretch.site1, stretch.site2))
         direction, span = unit(end - start)
-        share = share_of(stretch.pulley)
+        share = _share(system, stretch.pulley)
         paths = paths.with_load(stretch.load, share * direction, end)
         return paths._replace(length=paths.length.at[stretch.tendon].add(share * span))
+
+    dtype = poses.xpos.dtype
+    loads = empty((len(tables.stretches) + 2 * len(tables.wraps), 3, 3), dtype)
+    return over(
+        tables.stretches, add_stretch, _Paths(length=jnp.zeros(tables.pattern.rows, dtype), loads=loads)
+    )
+
+
+def _with_wraps(system: System, tables: TendonTables, poses: Poses, paths: _Paths) -> _Paths:
+    has_sides = (tables.wraps.columns.sidesite >= 0).any()
 
     def add_wrap(wrap: Wrap, paths: _Paths) -> _Paths:
         sites = wrap.site1, wrap.site2, jnp.maximum(wrap.sidesite, 0)
@@ -83,16 +98,11 @@ def _paths(system: System, tables: TendonTables, poses: Poses) -> _Paths:
             has_side=wrap.sidesite >= 0 if has_sides else None,
         )
         # Where the tendon is straight the two loads are in line, and cancel on the geom's body.
-        share = share_of(wrap.pulley)
+        share = _share(system, wrap.pulley)
         paths = paths.with_load(wrap.load, share * matvec(axes, path.leaving), start)
         paths = paths.with_load(wrap.load + 1, share * matvec(axes, path.arriving), end)
         return paths._replace(length=paths.length.at[wrap.tendon].add(share * path.length))
 
-    dtype = poses.xpos.dtype
-    loads = empty((len(tables.stretches) + 2 * len(tables.wraps), 3, 3), dtype)
-    paths = over(
-        tables.stretches, add_stretch, _Paths(length=jnp.zeros(tables.pattern.rows, dtype), loads=loads)
-    )
     return over(tables.wraps, add_wrap, paths)
 
 
