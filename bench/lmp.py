@@ -45,22 +45,27 @@ def stored(name: str) -> dict[str, np.ndarray]:
         return dict(arrays)
 
 
-def run(state, system, physics: str, steps: int, ranks: int = 1, before: str = ""):
-    """The grains after `steps` steps, and the seconds that LAMMPS's loop took. Material k is type k + 1."""
+def launch(deck: str, folder: str, ranks: int = 1) -> str:
+    """Runs an input script in a folder, and returns what LAMMPS printed."""
     env = os.environ | {"OMP_NUM_THREADS": "1", "OMPI_MCA_hwloc_base_use_hwthreads_as_cpus": "1"}
     env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     command = ["mpirun", "-n", str(ranks)] * (ranks > 1) + ["lmp", "-in", "in", "-log", "none"]
+    pathlib.Path(folder, "in").write_text(deck)
+    done = subprocess.run(
+        command, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(f"LAMMPS failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def run(state, system, physics: str, steps: int, ranks: int = 1, before: str = ""):
+    """The grains after `steps` steps, and the seconds that LAMMPS's loop took. Material k is type k + 1."""
     boundary = " ".join("p" if wraps else "f" for wraps in system.periodic)
     deck = DECK.format(boundary=boundary, before=before, physics=physics, dt=system.dt, steps=steps)
     with tempfile.TemporaryDirectory() as folder:
         particles.write(pathlib.Path(folder, "grains.data"), state, system)
-        pathlib.Path(folder, "in").write_text(deck)
-        done = subprocess.run(
-            command, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
-        )
-        if done.returncode:
-            raise RuntimeError(f"LAMMPS failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-        seconds = float(re.findall(r"Loop time of (\S+)", done.stdout)[-1])
+        seconds = float(re.findall(r"Loop time of (\S+)", launch(deck, folder, ranks))[-1])
         return particles.read(pathlib.Path(folder, "final.dump")), seconds
 
 

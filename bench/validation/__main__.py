@@ -6,7 +6,7 @@ import sys
 import time
 
 from bench import common
-from bench.validation import bulk, impacts
+from bench.validation import bulk, impacts, plants
 from bench.validation.results import Check, Plot
 
 
@@ -42,7 +42,7 @@ def row(check: Check) -> list[str]:
 
 
 def main() -> None:
-    experiments = {f.__name__: f for f in (*impacts.EXPERIMENTS, *bulk.EXPERIMENTS)}
+    experiments = {f.__name__: f for f in (*impacts.EXPERIMENTS, *bulk.EXPERIMENTS, *plants.EXPERIMENTS)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(experiments)} (default: all)")
     parser.add_argument(

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 
 from bench import lmp
-from bench.validation import crystals, heap
+from bench.validation import crystals, heap, plants
 
 RUNS = dict.fromkeys(crystals.CRYSTALS, crystals.of_lammps) | dict.fromkeys(heap.SIZES, heap.of_lammps)
+RUNS |= dict.fromkeys(plants.RUNS, plants.of_lammps)
 
 
 def of_lammps(name: str) -> dict[str, np.ndarray]:

@@ -14,13 +14,14 @@ from typing import Any
 
 import jax
 
-from pallas_sim.cli import cache, casadi, demo, doctor, run, show
+from pallas_sim.cli import cache, casadi, demo, doctor, example, run, show
 from pallas_sim.health import SimulationError
 
 __all__ = ["main"]
 
 _COMMANDS: dict[str, ModuleType] = {
     "demo": demo,
+    "example": example,
     "run": run,
     "show": show,
     "casadi": casadi,

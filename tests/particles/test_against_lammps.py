@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bench import lmp
-from bench.validation import crystals, heap, references
+from bench.validation import crystals, heap, plants, references
 from pallas_sim import particles
 
 
@@ -36,5 +36,8 @@ def test_the_stored_results_are_still_those_of_lammps(name):
     if name in heap.SIZES:  # a heap is chaotic, so another build of LAMMPS gives it only the same slope
         angles = heap.angle(stored["heights"]), heap.angle(fresh["heights"])
         np.testing.assert_allclose(*angles, rtol=0.06 if name == "heap" else 0.15)
+    elif name in plants.RUNS:  # so are these
+        found = [plants.discharge_rate(x["time"], x["out"]) if "out" in x else x["height"] for x in (stored, fresh)]
+        np.testing.assert_allclose(*found, rtol=0.05)
     else:
         np.testing.assert_allclose([stored["v"], stored["omega"]], [fresh["v"], fresh["omega"]], atol=1e-9)

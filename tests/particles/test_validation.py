@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.validation import bulk, impacts
+from bench.validation import bulk, impacts, plants
 from bench.validation.results import Check
 
 
@@ -17,6 +17,6 @@ def test_single_contacts(experiment):
 
 
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["quick", "full"])
-@pytest.mark.parametrize("experiment", bulk.EXPERIMENTS)
+@pytest.mark.parametrize("experiment", bulk.EXPERIMENTS + plants.EXPERIMENTS)
 def test_many_grains(experiment, quick):
     assert_all_hold(experiment(quick))

@@ -108,6 +108,8 @@ def _check(state: State, system: System, devices: list[jax.Device], lacks_cuts: 
     health.check(state)
     if state.bonds is not None or state.clumps is not None:
         raise NotImplementedError("bonds and clumps cannot span devices; step this state on one device")
+    if state.sources or state.sinks or state.meters:
+        raise NotImplementedError("sources, sinks and meters cannot span devices; step this state on one")
     if not len(state.r):
         raise ValueError("this state has no grains to split; make it with some, or with spare rows")
     if not all(isinstance(device, jax.Device) for device in devices) or len(set(devices)) != len(devices):
