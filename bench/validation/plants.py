@@ -5,6 +5,7 @@ LAMMPS gets the same walls, law, time step and feed, and places the grains with 
 
 import contextlib
 import io
+import itertools
 import pathlib
 import re
 import tempfile
@@ -130,7 +131,9 @@ def of_lammps(name: str, seed: int = 1) -> dict[str, np.ndarray]:
     is_pour = name.endswith("pour")
     scene = tomllib.loads(_text("pour" if is_pour else "hopper", quick=name.startswith("small")))
     with tempfile.TemporaryDirectory() as folder:
-        lmp.launch(_filling(scene, BIN, seed) if is_pour else _filling(scene, HOPPER, seed) + DISCHARGE, folder)
+        lmp.launch(
+            _filling(scene, BIN, seed) if is_pour else _filling(scene, HOPPER, seed) + DISCHARGE, folder
+        )
         settled = particles.read(pathlib.Path(folder, "settled.dump"))
         if is_pour:
             return _bed(settled)
@@ -155,7 +158,9 @@ def pour(quick=False):
     yield Check("Pour: mass rate, kg/s", rate, feed["mass_rate"], 0.01)
     yield Check("Pour: load on the bin at rest, N", borne, G * table["feed_mass"][-1], 0.02)
     name = "Pour beside LAMMPS: "
-    yield Check(f"{name}mean height over mass, m/kg", ours["height"], theirs["height"], 0.04 if quick else 0.02)
+    yield Check(
+        f"{name}mean height over mass, m/kg", ours["height"], theirs["height"], 0.04 if quick else 0.02
+    )
     yield Check(f"{name}contacts of a grain", ours["contacts"], theirs["contacts"], 0.1 if quick else 0.05)
 
 
@@ -166,7 +171,9 @@ def gate(quick=False):
     flowing = table[len(shut) - 1 :]
     time, out = flowing["time"] - flowing["time"][0], flowing["outlet_mass"]
     yield Check("Hopper: grains through the shut gate", shut["outlet_count"][-1], 0, 0, scale=1)
-    yield Check("Hopper: grains metered and removed", [last["outlet_count"], last["away_count"]], theirs["count"], 0)
+    yield Check(
+        "Hopper: grains metered and removed", [last["outlet_count"], last["away_count"]], theirs["count"], 0
+    )
     rates = discharge_rate(time, out), discharge_rate(theirs["time"], theirs["out"])
     yield Check("Hopper beside LAMMPS: discharge, kg/s", *rates, 0.1 if quick else 0.05)
     axes = "time since the gate opened, s", "discharged, kg"
@@ -175,7 +182,7 @@ def gate(quick=False):
 
 def _leavers(frames, beyond: float):
     """The radii and masses of the grains that leave after passing an x. Their rows may be in use again."""
-    for before, after in zip(frames, frames[1:]):
+    for before, after in itertools.pairwise(frames):
         gone = (before.r[:, 0] > beyond) & ~np.isin(before.ID, after.ID[after.r[:, 0] > beyond])
         yield np.column_stack([before.rad[gone], before.mass[gone]])
 

@@ -30,7 +30,9 @@ def run(args: argparse.Namespace) -> None:
     if (name := args.name.removesuffix(".toml")) not in scenes:
         raise ValueError(f"there is no example {name!r}; {suggestion(name, scenes)}")
     walls = tomllib.loads(scenes[name].read_text(encoding="utf-8")).get("walls", [])
-    files = [pathlib.Path(x) for x in (scenes[name].name, *(wall["file"] for wall in walls if "file" in wall))]
+    files = [
+        pathlib.Path(x) for x in (scenes[name].name, *(wall["file"] for wall in walls if "file" in wall))
+    ]
     for path in files:
         if path.exists() and path.read_bytes() != (FOLDER / path).read_bytes():
             raise ValueError(f"{path} is here already, and differs from the example's; move it away first")

@@ -24,7 +24,7 @@ from pallas_sim.rigid.loading.sources import model_path
 from pallas_sim.rigid.loading.urdf.document import is_urdf
 from pallas_sim.running.outputs import CHECKPOINT, Checkpointed
 from pallas_sim.saving import frames
-from pallas_sim.scenes import Scene
+from pallas_sim.scenes import Scene, cues
 from pallas_sim.scenes.scene import Progress
 
 _SETTINGS = (*ROBOT_SETTINGS, "steps", "every", "float64")  # a checkpoint remembers these
@@ -103,19 +103,24 @@ def _simulate(job: Job, output: Any) -> Any:
 def _play(scene: Scene, state: Any, output: "_SceneOutput") -> Any:
     """A rollout for each stage, from the one that the scene has reached."""
     while True:
+        step, system, record = (
+            (cues.step, scene.cue, cues.record)
+            if scene.is_staged
+            else (scene.step, scene.system, scene.record)
+        )
         state, _ = ps.rollout(
-            scene.step,
+            step,
             state,
-            scene.system,
+            system,
             scene.steps,
             scene.every,
-            record=scene.record,
+            record=record,
             progress=True,
             output=output,
             on_frame=output.write,
         )
         scene.write(scene.record(state), is_last=True)
-        if len(scene.stages) > 1 or scene.stage.ending:
+        if scene.is_staged:
             print(scene.outcome(state), flush=True)
         if not scene.has_next(state):
             output.close(state)
@@ -256,7 +261,8 @@ class _SceneOutput(_Output):
 
     def start(self, state: Any, system: Any, steps: int, every: int) -> tuple[Any, int]:
         scene = self.job.scene
-        if len(scene.stages) > 1 or scene.stage.ending:
+        system = scene.system  # and not its cue
+        if scene.is_staged:
             self.fixed |= {"progress": tuple(scene.progress), "steps": MOST_STEPS}
         if self.has_started:
             self.fixed |= {"system": system, "every": every}

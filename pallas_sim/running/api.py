@@ -117,7 +117,7 @@ def _sequence(control: Any, steps: int) -> Any:
 def _traced(plan: Plan, steps: int, state: Any, system: Any, sequence: Any) -> tuple[Any, Any]:
     def stretch(state: Any, k: Array) -> tuple[Any, Any]:
         state = plan.advance(state, system, sequence, k * plan.every, plan.every)
-        return state, plan.frame(state)
+        return state, plan.frame(state, system)
 
     state, frames = checkpointed_scan(stretch, state, steps // plan.every)
     if rest := steps % plan.every:

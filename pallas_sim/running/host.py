@@ -74,13 +74,13 @@ class Run:
         self.initial, self.length = self.state, _SHORTEST
         self.frames_at_once = _SHORTEST
         self.is_compiled = self.output.keeps_buffer and self.steps <= _SHORTEST  # or nobody needs its time
-        self.form = jax.eval_shape(self.plan.frame, self.state)
+        self.form = jax.eval_shape(self.plan.frame, self.state, self.system)
         self.rows = self.output.rows(self.form, self.steps // self.plan.every)
         cure = "raise `every`, record less with `record`, or stream them with output= or on_frame="
         require_memory(self.rows * bytes_of(self.form), f"{self.rows:,} frames", cure)
         leaves = jax.tree.leaves(self.state)
         if any(isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in leaves):
-            self.buffer = _repeated_frame(self.plan, self.rows, self.state)
+            self.buffer = _repeated_frame(self.plan, self.rows, self.state, self.system)
         else:
             self.buffer = jax.tree.map(lambda x: jnp.zeros((self.rows, *x.shape), x.dtype), self.form)
         self.output.take(self.buffer, *[self.done // self.plan.every] * 2)
@@ -145,7 +145,7 @@ class Run:
         return after, agreed(time.perf_counter() - began + 1e-9)
 
     def _make_room(self, roomier: Any, overflowed: Any) -> None:
-        if jax.eval_shape(self.plan.frame, roomier) == self.form:
+        if jax.eval_shape(self.plan.frame, roomier, self.system) == self.form:
             self.state, self.length, self.is_compiled = roomier, max(self.length // 4, _SHORTEST), False
         elif self.output.keeps_buffer:  # the frames hold what overflowed, so all of them need its new size
             self._begin(health.grown(self.initial, overflowed))
@@ -172,9 +172,9 @@ class Run:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _repeated_frame(plan: Plan, rows: int, state: Any) -> Any:
+def _repeated_frame(plan: Plan, rows: int, state: Any, system: Any) -> Any:
     """Room for the frames, on the devices that will make them."""
-    return jax.tree.map(lambda x: lax.broadcast(x, (rows,)), plan.frame(state))
+    return jax.tree.map(lambda x: lax.broadcast(x, (rows,)), plan.frame(state, system))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
@@ -195,7 +195,7 @@ def _fill(
         count = 1 if plan.every == 1 else jnp.minimum(stop - t, plan.every - t % plan.every)
         state = plan.advance(state, system, sequence, t, count)
         put = functools.partial(_with_row, t // plan.every - first, has_tail)
-        return t + count, state, jax.tree.map(put, buffer, plan.frame(state))
+        return t + count, state, jax.tree.map(put, buffer, plan.frame(state, system))
 
     return lax.while_loop(going, to_next_frame, (start, state, buffer))[1:]
 

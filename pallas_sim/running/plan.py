@@ -31,6 +31,12 @@ def repeats(step: F) -> F:
     return step
 
 
+def sees_system(record: F) -> F:
+    """Marks a `record(state, system)`. One that closes over the system is compiled anew for each."""
+    record._sees_system = True  # type: ignore[attr-defined]
+    return record
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class ByIdentity:
     """Any callable as a static argument of jit, hashable or not."""
@@ -83,7 +89,9 @@ class Plan:
         step = self.step.f
         return getattr(step, "__wrapped__", step) if isinstance(step, jax.stages.Wrapped) else step
 
-    def frame(self, state: Any) -> Any:
+    def frame(self, state: Any, system: Any) -> Any:
+        if getattr(self.record.f, "_sees_system", False):
+            return self.record.f(state, system)
         return (self.record.f or default_frame)(state)
 
     def advance(self, state: Any, system: Any, sequence: Any, start: Array, count: int | Array) -> Any:

@@ -15,8 +15,12 @@ _OPTIONAL = ("thermostat", "conduction")
 _UNSET = "none"  # TOML has no word of its own for it
 _RIVALS = [{"every", "interval"}, {"mass_rate", "count"}]
 _SOURCE_RIVALS = [*_RIVALS, {"density", "mass"}]
-# A state has room for what these remember only if it has it from the start, where a zero does no harm.
-_FROM_THE_START = {"law": ("rolling_friction", "twisting_friction"), "walls": ("archard", "finnie")}
+# If any stage has such a key, all get it, with a value that does nothing. The state then has room from the
+# start for what it remembers, and the stages share their compiled code.
+_IN_ALL_OR_NONE = {
+    "law": {"rolling_friction": 0, "twisting_friction": 0},
+    "walls": {"archard": 0, "finnie": 0, "active": True},
+}
 
 
 def names_of(scene: Section) -> dict[str, str]:
@@ -118,9 +122,9 @@ def settings_of(scene: Section) -> list[Section]:
     for stage in scene.tables("stages"):
         settings.append(_after(stage, settings[-1], scene))
     settings = settings[1:] or settings
-    for kind, keys in _FROM_THE_START.items():
+    for kind, keys in _IN_ALL_OR_NONE.items():
         for alike in zip(*(setting.tables(kind) for setting in settings)):
             for key in [key for key in keys if any(key in section for section in alike)]:
                 for section in alike:
-                    section.values.setdefault(key, 0)  # type: ignore[attr-defined]
+                    section.values.setdefault(key, keys[key])  # type: ignore[attr-defined]
     return settings

@@ -1,4 +1,4 @@
-"""The conditions that end a stage. They are looked at every hundred steps, on the device."""
+"""The conditions that end a stage. They are traced, and so are looked at on the device."""
 
 import dataclasses
 import difflib
@@ -9,15 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from pallas_sim import checks, particles
 from pallas_sim.io.table import quote
 from pallas_sim.particles import State, System
 from pallas_sim.particles.flows.sources import has_finished
 from pallas_sim.particles.model.flows import EVERY
-from pallas_sim.running import repeats
 from pallas_sim.scenes.outputs import MEASURES, renamed
 from pallas_sim.scenes.sections import Section, suggestion
 
@@ -33,33 +30,6 @@ Test = Callable[[State, System, Array], Array]  # it also gets the steps since t
 class Ending:
     words: str
     test: Test
-
-    def is_met(self, state: State, system: System, began: int) -> Array:
-        """Only at the steps at which it is looked at, so that it does not matter how a run is cut up."""
-        elapsed = state.clock.steps - np.uint32(began)
-        is_due = (state.clock.steps % EVERY == 0) & (elapsed > 0)
-        return lax.cond(is_due, lambda: self.test(state, system, elapsed), lambda: jnp.zeros((), bool))
-
-    def stepper(self, began: int) -> Callable[..., State]:
-        """`particles.step`, which goes no further once the condition is met."""
-
-        @jax.jit
-        def run(state: State, system: System, n: Array) -> State:
-            def stretch(carry: tuple[State, Array]) -> tuple[State, Array]:
-                state, left = carry
-                length = jnp.minimum(left, EVERY - (state.clock.steps % EVERY).astype(jnp.int32))
-                return particles.step(state, system, length), left - length
-
-            return lax.while_loop(
-                lambda x: (x[1] > 0) & ~self.is_met(x[0], system, began), stretch, (state, n)
-            )[0]
-
-        @repeats
-        def step(state: State, system: System, n: Array | int = 1) -> State:
-            checks.require_steps("n", n)
-            return run(state, system, jnp.int32(n))
-
-        return step
 
 
 def _moving(state: State) -> Array:

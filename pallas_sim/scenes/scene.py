@@ -14,6 +14,7 @@ from pallas_sim.io import formats
 from pallas_sim.particles import State, System
 from pallas_sim.particles.flows import schedule
 from pallas_sim.scenes import flows
+from pallas_sim.scenes.cues import Cue, is_met
 from pallas_sim.scenes.endings import Ending
 from pallas_sim.scenes.outputs import MEASURES, Output, renamed
 from pallas_sim.scenes.sections import MOST_STEPS
@@ -68,8 +69,22 @@ class Scene:
 
     @property
     def step(self) -> Callable[..., State]:
-        """As `particles.step`, but it stands still once the stage's condition is met."""
-        return self.stage.ending.stepper(self.progress.step) if self.stage.ending else particles.step
+        return particles.step
+
+    @property
+    def is_staged(self) -> bool:
+        return len(self.stages) > 1 or self.stage.ending is not None
+
+    @property
+    def cue(self) -> Cue:
+        """What `cues.step` and `cues.record` take in place of the system."""
+        return Cue(
+            system=self.system,
+            stage=jnp.int32(self.progress.stage),
+            began=jnp.uint32(self.progress.step),
+            endings=tuple(stage.ending for stage in self.stages),
+            measures=tuple(sorted({name for output in self.stage.outputs for name in output.measures})),
+        )
 
     @property
     def steps(self) -> int:
@@ -113,17 +128,14 @@ class Scene:
         """How the stage has ended, in words. It warns if that was not as the scene meant it."""
         step, ending = int(state.clock.steps), self.stage.ending
         when = f"at {float(state.time):.6g} s, step {step:,}"
-        is_met = ending and (
-            step < self.steps
-            or jax.jit(ending.is_met, static_argnums=2)(state, self.system, self.progress.step)
-        )
-        if ending and not is_met:
+        has_held = ending and (step < self.steps or is_met(state, self.cue))
+        if ending and not has_held:
             warnings.warn(f"{self.title} ran out of time before `{ending.words}`; give it more", stacklevel=1)
         if not self.has_next(state) and (left := len(self.stages) - 1 - self.progress.stage):
             warnings.warn(
                 f"the run has reached its length with {left} of its stages still to come", stacklevel=1
             )
-        return f"{self.title} ended {when}" + (f": {ending.words}" if ending and is_met else "")
+        return f"{self.title} ended {when}" + (f": {ending.words}" if ending and has_held else "")
 
     def begin_next(self, state: State) -> State:
         """Goes on to the next stage, and returns the state to start it from. Contacts keep their history."""

@@ -37,7 +37,9 @@ def test_the_stored_results_are_still_those_of_lammps(name):
         angles = heap.angle(stored["heights"]), heap.angle(fresh["heights"])
         np.testing.assert_allclose(*angles, rtol=0.06 if name == "heap" else 0.15)
     elif name in plants.RUNS:  # so are these
-        found = [plants.discharge_rate(x["time"], x["out"]) if "out" in x else x["height"] for x in (stored, fresh)]
+        found = [
+            plants.discharge_rate(x["time"], x["out"]) if "out" in x else x["height"] for x in (stored, fresh)
+        ]
         np.testing.assert_allclose(*found, rtol=0.05)
     else:
         np.testing.assert_allclose([stored["v"], stored["omega"]], [fresh["v"], fresh["omega"]], atol=1e-9)

@@ -1,4 +1,4 @@
-"""Stages, and the scene keys of sources, sinks and meters. tests/particles/test_validation.py runs the examples."""
+"""Stages, and the scene keys of sources, sinks and meters. The example scenes run with the validation."""
 
 import pathlib
 import re
@@ -156,7 +156,9 @@ file = "log.csv"
 every = 100
 measure = "flows"
 """
-    text = SLOPE[: SLOPE.index("[[stages]]")].replace("rolling_friction = 0.5\n", "") + SOURCE + "active = false"
+    text = (
+        SLOPE[: SLOPE.index("[[stages]]")].replace("rolling_friction = 0.5\n", "") + SOURCE + "active = false"
+    )
     text += stages.replace("steps = 100\n", "steps = 100\nlaw.rolling_friction = 0.1\n")
     assert run(text, "--steps", "350") == 0 and run(text, "--resume", "--steps", "1000") == 0
     assert "sources[0], feed, delivered 7 grains, 0.07 kg" in capsys.readouterr().out
@@ -176,7 +178,11 @@ def test_a_pour_that_falls_short_says_by_how_much(capsys):
 
 MISTAKES = [
     ("walls.floor.", "walls.flor.", "line 40: there is no 'flor' among the walls; did you mean floor?"),
-    ("walls.floor.", "floor.", "line 40: a stage names the table that it changes; write walls.floor for floor"),
+    (
+        "walls.floor.",
+        "floor.",
+        "line 40: a stage names the table that it changes; write walls.floor for floor",
+    ),
     ("walls.floor.", "walls.", "line 40: say which of the walls changes"),
     ("walls.floor.", "sinks.0.", "the scene has none. Describe it before the stages"),
     ("floor.active", "floor.activ", "line 40: [[walls]] has no key 'activ'; did you mean active?"),
@@ -196,7 +202,11 @@ LATE_MISTAKES = [
     ('"rest"', '"rset"', "line 29: until cannot be 'rset'; did you mean rest?"),
     ("energy > 0.05", "energy = 0.05", "line 42: until is 'kinetic_energy = 0.05' but must be a column"),
     ("kinetic_energy", "kinetic", "line 42: no measure has a column 'kinetic'; did you mean kinetic_energy?"),
-    ("total = 7", "mass_rate = 1", "line 29: this stage waits for the sources to finish, but sources[0] never"),
+    (
+        "total = 7",
+        "mass_rate = 1",
+        "line 29: this stage waits for the sources to finish, but sources[0] never",
+    ),
     ('name = "drop"', "fields.heat = 1", "line 38: this stage cannot go on from the first"),
 ]
 
@@ -222,7 +232,9 @@ def test_a_mistake_gets_its_line_and_a_cure(old, new, message):
     ],
 )
 def test_a_change_may_be_spelt_in_any_of_tomls_ways(change):
-    scene = load(SLOPE[: SLOPE.index("[[stages]]")] + f"[[stages]]\nsteps = 1\n[[stages]]\nsteps = 1\n{change}")
+    scene = load(
+        SLOPE[: SLOPE.index("[[stages]]")] + f"[[stages]]\nsteps = 1\n[[stages]]\nsteps = 1\n{change}"
+    )
     assert not scene.stages[1].system.walls[0].active
 
 
