@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pallas_sim.io.table import quote
+from pallas_sim.io.table import BadLine, quote
 from pallas_sim.scenes.sections import Section, suggestion
 
 SINGLE = ("system", "law", "thermostat", "bond", "conduction", "fields")
@@ -40,19 +40,19 @@ def names_of(scene: Section) -> dict[str, str]:
     return names
 
 
-def _number(stage: Section, scene: Section, kind: str, address: Any) -> int:
+def _number(stage: Section, scene: Section, kind: str, address: str) -> int:
     """Of the table that a stage means by a name, or by a number from 0."""
     names = [section.values.get("name") for section in scene.tables(kind)]
-    if address is not None and address in names:
+    if address in names:
         return names.index(address)
-    if str(address).isdecimal() and int(address) < len(names):
+    if address.isdecimal() and int(address) < len(names):
         return int(address)
     if not names:
         cure = "the scene has none. Describe it before the stages, with `active = false` until it is needed"
     else:
         known = [name or str(k) for k, name in enumerate(names)]
-        cure = f"{suggestion(str(address), known)}"
-    raise stage.bad(str(address or kind), f"there is no {quote(str(address))} among the {kind}; {cure}")
+        cure = suggestion(address, known)
+    raise BadLine(_line(stage, kind, address), f"there is no {quote(address)} among the {kind}; {cure}")
 
 
 def _addressed(stage: Section, scene: Section, kind: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
@@ -88,7 +88,7 @@ def _line(stage: Section, address: str, key: str) -> int:
     """Where a stage sets a key, however that is spelt: with dots, in braces or under a heading."""
     heads = [k for k, line in enumerate(stage.lines) if re.match(r"\s*\[+\s*stages\s*\]", line)]
     first, end = ([*heads[stage.index or 0 :], len(stage.lines)] if heads else [0, len(stage.lines)])[:2]
-    found = [k for k in range(first, end) if re.search(rf"\b{re.escape(key)}[\"']?\s*[=.]", stage.lines[k])]
+    found = [k for k in range(first, end) if re.search(rf"\b{re.escape(key)}[\"']?\s*[=.\]]", stage.lines[k])]
     return next((k for k in found if address in stage.lines[k]), found[0] if found else first) + 1
 
 

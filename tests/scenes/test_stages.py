@@ -196,7 +196,7 @@ MISTAKES = [
     ("total = 7", "mass_rate = -2", "line 56: sources[0].mass_rate is -2 but must be zero or more"),
     ("total = 7", 'mass_rate = "2 kg/s"', "line 56: mass_rate is '2 kg/s' but must be a number"),
     ("rad = 0.02", "radius = 0.02", "line 54: radius is a cylinder's, which needs a `point` too"),
-    ("total = 7", "total = 7\nfile = 'a.stl'", "line 57: the region is a box, which has no file"),
+    ("total = 7", "total = 7\nscale = 2", "line 57: the region is a box, which has no scale"),
 ]
 LATE_MISTAKES = [
     ('"rest"', '"rset"', "line 29: until cannot be 'rset'; did you mean rest?"),
