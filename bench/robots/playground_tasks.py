@@ -8,12 +8,14 @@ import tempfile
 from unittest import mock
 
 import jax
+import mujoco
 import trimesh
 
 from pallas_sim import mjx
 from pallas_sim.mjx.installation import uninstall
 
 ROBOTS = {"go1": "unitree_go1", "g1": "unitree_g1"}  # Playground's folder, and Menagerie's
+LIMITS = {"max_geom_pairs": -1, "max_contact_points": 16}  # no limit, and more than ever touch
 
 
 @contextlib.contextmanager
@@ -46,14 +48,20 @@ def without_menagerie():
 
 
 def load(name, converged=False):
-    """The task, with its own solver settings or with a solver that runs until it has converged."""
+    """The task as it is, or `converged`: without the shortcuts that its model asks of MJX.
+
+    The solver then runs to its end, and the limits on pairs and contacts no longer make MJX drop any.
+    """
     from mujoco_playground import registry
 
     with without_menagerie():
         env = registry.load(name, config_overrides={"impl": "jax"})
     if converged:
-        settings = {"opt.iterations": 100, "opt.ls_iterations": 50, "opt.tolerance": jax.numpy.array(1e-14)}
-        env._mjx_model = env.mjx_model.tree_replace(settings)
+        model = env.mj_model
+        model.opt.iterations, model.opt.ls_iterations, model.opt.tolerance = 100, 50, 1e-12
+        for numeric in map(model.numeric, range(model.nnumeric)):
+            numeric.data = LIMITS.get(numeric.name, numeric.data)
+        env._mjx_model = mujoco.mjx.put_model(model, impl="jax")
     return env
 
 

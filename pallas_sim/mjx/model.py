@@ -257,7 +257,8 @@ def system_of(m: Model) -> System:
         leaves[name] = jnp.asarray(leaves[name])[..., : getattr(loaded, name).shape[-1]]
     if loaded.cam_quat0 is not None:
         leaves["cam_quat0"] = jnp.roll(Rotation.from_matrix(m.cam_mat0).as_quat(), 1, axis=-1)
-    return _without_ignored_terms(m, dataclasses.replace(loaded, opt=loaded.opt.replace(**options), **leaves))
+    opt = loaded.opt.replace(**options, _as_mjx=True)
+    return _without_ignored_terms(m, dataclasses.replace(loaded, opt=opt, **leaves))
 
 
 def _present(loaded: object, names: Any) -> list[str]:

@@ -23,7 +23,7 @@ from pallas_sim.rigid.collision.contact_buffer import ContactBuffer, empty_buffe
 from pallas_sim.rigid.collision.convex import planes
 from pallas_sim.rigid.collision.convex.collider import GeneralCollider
 from pallas_sim.rigid.collision.convex.solids import in_precision
-from pallas_sim.rigid.collision.pairs import COLLIDERS, is_general, pair_gap, pair_margin
+from pallas_sim.rigid.collision.pairs import COLLIDERS, as_in_mjx, is_general, pair_gap, pair_margin
 from pallas_sim.rigid.model.records import GeomPair
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import HFIELD, MESH, PLANE, Hulls, geoms_of, table
@@ -104,7 +104,7 @@ class _Scene(NamedTuple):
         reach = self.reach(pair)
         first, second = self.shape(pair.geom1), self.shape(pair.geom2)
         if kind in COLLIDERS:
-            for k, touch in enumerate(_candidates(kind, first, second)):
+            for k, touch in enumerate(_candidates(self.system, kind, first, second)):
                 add = functools.partial(ContactBuffer.with_contact, pair=number, candidate=k, touch=touch)
                 found = when(touch.dist <= reach, add, found)
             return found
@@ -260,8 +260,10 @@ def _near_by_sweep(scene: _Scene, bounds: Bounds, groups: list[_Group], starts: 
     return sweep.over_overlaps(bounds.centers[geoms], bounds.radii[geoms], meet, bits)
 
 
-def _candidates(kind: tuple[int, int], a: Shape, b: Shape) -> list[Touch]:
+def _candidates(system: System, kind: tuple[int, int], a: Shape, b: Shape) -> list[Touch]:
     touches = COLLIDERS[kind](a, b)
+    if system.opt._as_mjx:
+        touches = as_in_mjx(kind, touches)
     return [t._replace(tangent=jnp.zeros_like(t.normal)) if t.tangent is None else t for t in touches]
 
 
@@ -275,7 +277,7 @@ def touch_again(system: System, poses: Poses, found: ContactBuffer, slot: Index)
 
     def pick(kind: Kind, candidate: Index, a: Shape, b: Shape) -> Touch:
         if kind in COLLIDERS:
-            chosen, *others = _candidates(kind, a, b)
+            chosen, *others = _candidates(system, kind, a, b)
             for k, touch in enumerate(others, 1):
                 chosen = choose(candidate == k, touch, chosen)
             return plain(chosen)
