@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from pallas_sim.rigid.model.capacity import MOST_ON_TERRAIN
+from pallas_sim.rigid.model.tables import SPHERE
 from tests.rigid.collision import shapes
 from tests.rigid.collision.shapes import GEOMS, HILLS, UPRIGHT, ours, theirs
 
@@ -37,6 +38,21 @@ def test_the_deepest_contact_is_mujocos(x64, roughness):
     assert set(same) == set(range(2, 8))
     # The rest straddle a seam, where the two filter the prisms' contacts differently.
     assert min(np.mean(results) for results in same.values()) > 0.9, same
+
+
+@pytest.mark.parametrize("roughness", [0, 0.1, 1])
+def test_the_contacts_at_seams_are_mujocos(x64, roughness):
+    model, same = shapes.rough_model(GEOMS, roughness), {}
+    for mine, expected in zip(map(on_hills, ours(model, POSES)), map(on_hills, theirs(model, POSES))):
+        for geom in mine.keys() | expected.keys():
+            a, b = (np.sort(x[geom][0] if geom in x else []) for x in (mine, expected))
+            if b.min(initial=0) > -0.02:
+                same.setdefault(model.geom_type[geom], []).append(
+                    len(a) == len(b) and np.allclose(a, b, atol=2e-6)
+                )
+    assert all(same[SPHERE])
+    # Where a flat side lies across several prisms, the two still choose some corners differently.
+    assert np.mean(np.concatenate(list(same.values()))) > 0.95
 
 
 def heights(model, points):

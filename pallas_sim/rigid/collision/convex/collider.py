@@ -24,6 +24,7 @@ from pallas_sim.rigid.model.tables import ELLIPSOID, HFIELD, SPHERE, Hulls
 from pallas_sim.rigid.model.variants import geom_type, shape_number
 
 _ROUND = frozenset([SPHERE, ELLIPSOID])
+_SAME_PLACE = 1e-3  # of a geom's size, between two of its contacts with a height field, as in MuJoCo
 _Listed = tuple[Array, Feature]  # a count, and room for four
 
 
@@ -115,7 +116,9 @@ class GeneralCollider(NamedTuple):
         pair = piece.pair
         seam = ground.no_seam(nearest)
         if (terrain := pair.terrain) is not None:
-            look = functools.partial(ground.at_seam, terrain, pair.field, piece.part, pair.a, pair.b)
+            look = functools.partial(
+                ground.at_seam, terrain, pair.field, piece.part, pair.a, pair.b, piece.reach
+            )
             seam = when(pair.a.is_any(HFIELD), lambda _: look(nearest), seam)
         lone = lone_feature(pair.a, pair.b, seam.lone)
         if not self.system.topology.enabled("multiccd") or any(x.kinds <= _ROUND for x in (pair.a, pair.b)):
@@ -124,7 +127,7 @@ class GeneralCollider(NamedTuple):
         # Where no corner of a patch touches, the first entry stays as it is.
         room = Feature(*(empty((4, *x.shape), x.dtype) for x in lone))
         listed = jnp.int32(0), with_row(room, 0, lone)
-        has_flats = ~pair.a.is_any(*_ROUND) & ~pair.b.is_any(*_ROUND)
+        has_flats = ~pair.a.is_any(*_ROUND) & ~pair.b.is_any(*_ROUND) & (seam.role != ground.SPARE)
         count, features = when(has_flats, functools.partial(piece.spread, seam.flat), listed)
         role = jnp.where(count > 0, ground.AS_FOUND, seam.role)
         return loop(0, jnp.maximum(count, 1), lambda k, x: piece.add(row(features, k), role, x), found)
@@ -187,19 +190,20 @@ class _Piece(NamedTuple):
         )
 
     def _slot_on_terrain(self, touch: Touch, found: ContactBuffer) -> Array:
-        """-1 if another prism has given this contact. Past the limit, a deeper one replaces another."""
-        same = jnp.maximum(16 * self.pair.tolerance, 1e-4 * self.pair.b.extent)
+        """Or -1. Of two contacts in one place the deeper stays, and past the limit the shallowest goes."""
+        same = jnp.maximum(16 * self.pair.tolerance, _SAME_PLACE * self.pair.b.extent)
         same += 4 * jnp.finfo(same.dtype).eps * jnp.max(jnp.abs(touch.pos))
-        Carry = tuple[Array, tuple[Array, Array]]
+        Rival = tuple[Array, Array]  # a contact's distance and its slot
 
-        def compare(slot: Index, carry: Carry) -> Carry:
-            repeats, shallowest = carry
+        def compare(slot: Index, rivals: tuple[Rival, Rival]) -> tuple[Rival, Rival]:
+            twin, shallowest = rivals
             other = row(found.touch, slot)
-            repeats |= dot(other.pos - touch.pos, other.pos - touch.pos) <= same**2
-            return repeats, choose(other.dist > shallowest[0], (other.dist, slot), shallowest)
+            repeats = dot(other.pos - touch.pos, other.pos - touch.pos) <= same**2
+            this = other.dist, slot
+            return choose(repeats, this, twin), choose(other.dist > shallowest[0], this, shallowest)
 
-        start = jnp.bool(False), (jnp.asarray(-FAR, same.dtype), jnp.int32(-1))
-        repeats, (dist, shallowest) = loop(self.first, found.kept, compare, start)
-        is_full = found.kept - self.first >= MOST_ON_TERRAIN
-        is_dropped = repeats | (is_full & (dist <= touch.dist))
-        return jnp.where(is_dropped, -1, jnp.where(is_full, shallowest, found.total))
+        nobody = jnp.asarray(-FAR, same.dtype), jnp.int32(-1)
+        twin, shallowest = loop(self.first, found.kept, compare, (nobody, nobody))
+        dist, slot = choose(twin[1] >= 0, twin, shallowest)
+        competes = (twin[1] >= 0) | (found.kept - self.first >= MOST_ON_TERRAIN)
+        return jnp.where(competes, jnp.where(touch.dist < dist - self.pair.tolerance, slot, -1), found.total)

@@ -5,17 +5,18 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_sim.geometry.colliders.boxes import largest
 from pallas_sim.geometry.colliders.shapes import Shape, Touch
 from pallas_sim.geometry.vectors import cross, dot, matvec, unit, vecmat
-from pallas_sim.kernels import Index, choose, loop, when
+from pallas_sim.kernels import Index, choose, indexed, over, when
 from pallas_sim.rigid.collision.convex.solids import Corner, Nearest, Placement, Solid, support
 from pallas_sim.rigid.collision.terrain import Terrain
 from pallas_sim.rigid.model.tables import PRISM_VERTEX, table
 
-_RING = table([[1, 0], [1, 1], [0, 1], [-1, 0], [-1, -1], [0, -1]])  # the neighbours of a node
+_EDGES = table([[0, 1, 2], [1, 2, 0], [2, 0, 1]])  # of a triangle: the opposite corner, and the two ends
 _LEAN = 1e-3  # angles and fractions of a cell below this count as none
-_LEVEL = 4.5e-3  # a valley that bends by less is level ground, as in MuJoCo
+# These two are MuJoCo's, as found from its contacts of spheres on random ground.
+_LEVEL = 4.472e-3  # a valley that bends by less is level ground, and a normal that leans by less is upright
+_GRAZING = 7  # a contact is spare if the geom lies this many times deeper under the plane of the top
 AS_FOUND, ONTO_TOP, SPARE = range(3)
 
 
@@ -77,11 +78,14 @@ def no_seam(nearest: Nearest) -> Seam:
     return Seam(lone=nearest, role=jnp.int32(AS_FOUND), flat=nearest)
 
 
-def at_seam(terrain: Terrain, field: Shape, part: Index, a: Solid, b: Solid, nearest: Nearest) -> Seam:
+def at_seam(
+    terrain: Terrain, field: Shape, part: Index, a: Solid, b: Solid, reach: Array, nearest: Nearest
+) -> Seam:
     """A normal that points into the ground beside the prism gives way to that of the prism's top."""
     up = top_normal(a.place)
-    rise, bend = _steepest_neighbor(terrain, field, part, a.place, nearest)
-    is_hidden = (rise > _LEAN) & (dot(nearest.normal, up) < 1 - _LEAN**2)
+    enters, is_level = _edges_crossed(terrain, field, part, a.place, nearest)
+    tilt = up - nearest.normal
+    is_hidden = enters & (dot(tilt, tilt) > _LEVEL**2)
 
     def redirect(_: Seam) -> Seam:
         lowest, vertex = support(b, -up)
@@ -95,7 +99,9 @@ def at_seam(terrain: Terrain, field: Shape, part: Index, a: Solid, b: Solid, nea
             corners.append(Corner(point=on_a - lowest, on_a=on_a, vertices=jnp.stack(vertices)))
         on_top = Nearest(gap=gap, normal=up, corners=(corners[0], corners[1], corners[2]), weights=weights)
         # The next prism has the contact if the ground goes on level, or if the point is under that one.
-        is_spare = (bend > -_LEAN / 100) & (bend < _LEVEL) & (dot(nearest.normal, up) > _LEAN)
+        is_spare = is_level & (dot(nearest.normal, up) > _LEAN)
+        is_spare |= dot(nearest.normal, up) < -_LEAN / 2  # it meets a wall that leans over it
+        is_spare |= reach - gap > _GRAZING * (reach - nearest.gap)
         point = nearest.on_a + (nearest.gap - b.radius) * nearest.normal
         is_spare |= jnp.min(_weights(a.place, point - up * dot(point - a.place.origin, up))) < -_LEAN / 10
         role = jnp.where(is_over, AS_FOUND, jnp.where(is_spare, SPARE, jnp.int32(ONTO_TOP)))
@@ -110,21 +116,23 @@ def _weights(place: Placement, point: Array) -> Array:
     return jnp.stack([1 - x - y, x, y])
 
 
-def _steepest_neighbor(
+def _edges_crossed(
     terrain: Terrain, field: Shape, part: Index, place: Placement, nearest: Nearest
 ) -> tuple[Array, Array]:
-    """Of the nodes around a contact: the most that one rises along the normal, and its rise over the top."""
-    weights = _weights(place, nearest.on_a)
-    nodes = terrain.nodes(part)
-    hub = jnp.sum(nodes * largest(weights).astype(jnp.int32)[:, None], axis=0, dtype=jnp.int32)
+    """Whether the normal points into the ground across an edge that it starts on, and if that is level."""
+    weights, nodes = indexed((_weights(place, nearest.on_a), terrain.nodes(part)))
+    corners, up = indexed(terrain.triangle(part)), top_normal(place)
 
-    def try_neighbor(k: Index, worst: tuple[Array, Array]) -> tuple[Array, Array]:
-        node = hub + _RING[k]
-        dx, dy = (node[None] - nodes).T
-        beside = (jnp.abs(dx) <= 1) & (jnp.abs(dy) <= 1) & (dx * dy >= 0)
-        counts = jnp.all(beside | (weights < _LEAN)) & jnp.all((node >= 0) & (node <= terrain.cells))
-        way = unit(field.pos + matvec(field.mat, terrain.vertex(node)) - nearest.on_a)[0]
-        rise = dot(way, nearest.normal)
-        return choose(counts & (rise > worst[0]), (rise, dot(way, top_normal(place))), worst)
+    def try_edge(edge: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        opposite, first, second = edge
+        node = nodes[first] + nodes[second] - nodes[opposite]  # the third of the triangle beyond
+        along = unit(matvec(field.mat, corners[second] - corners[first]))[0]
+        beyond = matvec(field.mat, terrain.vertex(node) - corners[first])
+        away = unit(beyond - along * dot(beyond, along))[0]
+        is_on = (weights[opposite] < _LEAN / 10) & jnp.all((node >= 0) & (node <= terrain.cells))
+        leans_out = dot(cross(along, up), nearest.normal) > 0
+        enters = is_on & leans_out & (dot(away, nearest.normal) > _LEAN / 10)
+        bend = dot(away, up)
+        return found[0] | enters, found[1] | (enters & (bend > -_LEAN / 100) & (bend < _LEVEL))
 
-    return loop(0, len(_RING), try_neighbor, (jnp.zeros_like(nearest.gap),) * 2)
+    return over(_EDGES, try_edge, (jnp.bool(False), jnp.bool(False)))
