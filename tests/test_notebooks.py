@@ -39,6 +39,7 @@ def test_a_notebook_runs_in_an_empty_folder_and_shows_pictures(path, tmp_path):
 def frictions(folder, changes):
     """Rows of the value that the notebook finds, its error and the truth."""
     printed = printed_by(CALIBRATION, folder, changes)
+    print(printed)
     assert "Warning" not in printed
     found = np.array(re.findall(r"found (\S+) \+- (\S+), truly (\S+)", printed), float)
     assert found.shape == (2, 3)

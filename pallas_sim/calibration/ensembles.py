@@ -17,8 +17,7 @@ Columns = dict[str, np.ndarray]  # by name, with a row for each world
 
 def keys_of(seed: int, stream: int, worlds: int) -> Array:
     checks.require_count("seed", seed, 0)
-    first = jax.random.fold_in(jax.random.key(seed), stream)
-    return jax.vmap(jax.random.fold_in, (None, 0))(first, jnp.arange(worlds))
+    return jax.random.split(jax.random.fold_in(jax.random.key(seed), stream), worlds)
 
 
 class Runner:
@@ -46,7 +45,8 @@ class Runner:
                 f"the experiment returns a {type(measured).__name__} but must return a dict of measurements, "
                 "such as {'angle': angle}; final states may follow it"
             )
-        return {name: jnp.asarray(x, float) for name, x in measured.items()}, *states
+        as_array = jnp.asarray if self.batch else np.asarray
+        return {name: as_array(x, float) for name, x in measured.items()}, *states
 
     def _one_by_one(self, params: Columns, keys: Array) -> tuple[Any, ...]:
         found = []

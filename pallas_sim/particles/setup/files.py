@@ -1,6 +1,7 @@
 """States into files, and walls out of them. The formats themselves are in `pallas_sim.io`."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,6 +73,11 @@ def write(
     if not isinstance(state, State) or not isinstance(system, System):
         raise TypeError("write takes a path, a State and its System; or a path and what `read` gave")
     checks.on_host("write", state, system, extra)
+    if state.fields and formats.suffix(path) == "data":
+        lost = ", ".join(state.fields)
+        warnings.warn(
+            f"a .data file has no place for {lost}; to keep fields, write a .dump file", stacklevel=2
+        )
     frames, shape = jax.device_get(state._frame()), state.rad.shape
     columns = {name: np.asarray(x) for name, x in extra.items()}
     for name, values in columns.items():

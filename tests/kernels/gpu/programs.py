@@ -109,6 +109,16 @@ def process():
     return _moved, (particles.bond(state, system, [[8, 9], [9, 10]]), system)
 
 
+def heated():
+    """Fields, with conduction to a wall and in a clump."""
+    floor = particles.Plane([0, 0, 0.1], [0, 0, 1], fields={"temperature": 2.0})
+    heat = {"fields": {"temperature": 1.0, "tag": [0, 1]}, "conduction": particles.Conduction(9.0, 1.0)}
+    system = particles.make_system(1e-3, [0, 0, 0], [9, 9, 9], particles.Hooke(2e3), walls=[floor], **heat)
+    r, rad, _, v = _lattice(3)
+    state = particles.make_state(system, r, rad, 1.0, v, clump=np.where(np.arange(len(r)) < 2, 0, -1))
+    return lambda *scene: particles.step(*scene, 3).fields, (state, system)
+
+
 def measurements():
     def measure(state, system):
         profile = particles.profile(state, system, bins=3)
@@ -246,6 +256,7 @@ BUILT_IN = CORE | {
     "measurements": _differentiated(measurements),
     "population": population,
     "slabs": slabs,
+    "heated": heated,
     "queries": _differentiated(rigid_queries, hopper),
     "planning": _differentiated(planning),
     "cooperative_cg": functools.partial(rigid_step, sunk_quadruped, "cooperative", solver="cg"),

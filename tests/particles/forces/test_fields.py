@@ -69,6 +69,7 @@ def test_bodies_that_cannot_move_conduct_but_bear_no_load():
     assert particles.energies(state, system).potential == 0
 
 
+@pytest.mark.slow
 def test_slopes_by_the_conductivity_a_wall_and_the_start_are_those_of_the_closed_form():
     state, system = column(1e-3)
 
@@ -184,6 +185,7 @@ def test_an_inserted_grain_gets_its_own_values_and_not_those_of_the_row(mixed):
     np.testing.assert_allclose(temperatures(state)[:2], [350.123456789, 1], rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_fields_cross_between_slabs(mixed):
     state, system, _ = mixed
     slabs = particles.split(state, system, jax.devices()[:2])
@@ -206,6 +208,9 @@ def test_fields_are_saved_written_and_shown(mixed, tmp_path):
     extra = particles.read(tmp_path / "warm.dump", -1, 2).extra
     np.testing.assert_allclose(extra["temperature"], resumed.fields["temperature"][:120], rtol=1e-7)
     np.testing.assert_array_equal(extra["tag_1"], state.fields["tag"][:120, 1])
+
+    with pytest.warns(UserWarning, match="no place for tag, temperature"):
+        particles.write(tmp_path / "warm.data", state, system)
 
     ps.show(frames, system, tmp_path / "warm.html", color="temperature")
     with pytest.raises(ValueError, match=r"choose one of .*temperature"):
