@@ -52,7 +52,10 @@ def test_the_calibration_with_few_worlds_is_as_near_as_it_says(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sliding", "rolling", "seed"), [(0.3, 0.15, 0), (0.4, 0.25, 1), (0.22, 0.09, 2)])
+@pytest.mark.parametrize(
+    ("sliding", "rolling", "seed"),
+    [(0.3, 0.15, 0), (0.4, 0.25, 1), (0.22, 0.09, 2), (0.5, 0.2, 3), (0.4, 0.1, 4)],
+)
 def test_the_calibration_finds_both_frictions_within_a_tenth(sliding, rolling, seed, tmp_path):
     changes = {": 0.3,": f": {sliding},", ": 0.15}": f": {rolling}}}", "16, 4, 0": f"16, 4, {seed}"}
     np.testing.assert_allclose(frictions(tmp_path, changes)[0], [sliding, rolling], rtol=0.1)

@@ -79,6 +79,9 @@ def _change(table: dict[str, Any], changes: dict[str, Any], kind: str) -> None:
     for rivals in _SOURCE_RIVALS if kind == "sources" else _RIVALS:
         for key in rivals if rivals & set(changes) else ():
             table.pop(key, None)
+    if all(isinstance(x.get("fields"), dict) for x in (table, changes)):  # those not named stay as they are
+        _change(table["fields"], changes["fields"], "fields")
+        changes = {key: x for key, x in changes.items() if key != "fields"}
     table.update(changes)
     for key in [key for key, value in changes.items() if _is_unset(value)]:
         del table[key]

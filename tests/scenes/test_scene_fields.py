@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+import pallas_sim as ps
 from pallas_sim import particles
+from pallas_sim.cli import main
 from pallas_sim.scenes import read_scene
 
 WARMING = """\
@@ -43,6 +45,22 @@ file = "warm.dump"
 [[outputs]]
 file = "warm.csv"
 measure = ["fields"]
+"""
+LATER = """
+[[sources]]
+box_anchor = [0.014, 0.014]
+box_length = [0.004, 0.004]
+rad = 0.001
+mass = 1e-5
+total = 1
+fields.temperature = 777
+
+[[stages]]
+time = 0.25
+
+[[stages]]
+time = 0.25
+walls.0.fields.temperature = 200
 """
 
 
@@ -89,3 +107,19 @@ def test_a_grain_on_a_hot_wall_warms_and_a_later_scene_starts_from_its_file(tmp_
 def test_a_slip_is_named_with_its_line(tmp_path, old, new, message):
     with pytest.raises(ValueError, match=message):
         scene_of(tmp_path, WARMING.replace(old, new))
+
+
+@pytest.mark.slow
+def test_a_source_gives_its_values_and_a_stage_changes_a_wall_across_a_resume(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = WARMING.replace("[run]\ntime = 0.5\n", "").replace("= 300", "= 300\ndye = 0")
+    text = text.replace("{temperature = 400}", "{temperature = 400, dye = 1}")
+    (tmp_path / "scene.toml").write_text(text + LATER)
+    assert main(["run", "scene.toml", "--steps", "2000"]) == 0
+    assert main(["run", "scene.toml", "--resume", "--steps", "9000"]) == 0
+    saved = ps.load("scene.run/checkpoint.npz")
+    fading = np.exp(-0.25 * 2 * 50 * np.sqrt(1e-3 * 2e-5) / (1e-5 * 500))
+    cooled = 200 + (400 - 80 * fading - 200) * fading
+    np.testing.assert_allclose(saved["state"].fields["temperature"][:3], [cooled, 250, 777], atol=0.02)
+    assert saved["system"].walls[0].fields == {"temperature": 200, "dye": 1}
+    assert ps.load("scene.run").fields["temperature"][-1, 2] == 777
