@@ -77,7 +77,7 @@ def _setting(system: Any, r: np.ndarray, rad: np.ndarray) -> Setting | None:
         periodic=along_axes("periodic", False),
         gravity=along_axes("gravity", 0.0),
         walls=tuple(to_numpy(field(system, "walls") or ())),
-        is_straining=field(system, "strain_rate") is not None,
+        is_straining=any(field(system, name) is not None for name in ("strain_rate", "stress")),
     )
 
 
