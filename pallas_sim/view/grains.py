@@ -8,6 +8,7 @@ import numpy as np
 
 from pallas_sim.convert import to_numpy
 from pallas_sim.health import on_host
+from pallas_sim.particles.model.control import IS_OFF
 from pallas_sim.view import colors, walls
 from pallas_sim.view.scene import Part, Scene, Spheres, captions
 
@@ -176,7 +177,13 @@ def _walls(frames: Frames, system: Setting | None, bounds: np.ndarray) -> list[P
         moved = field(clock, "moved") and [
             frames.pick(x)[:, k] for x in (clock.moved.shift, clock.moved.turn)
         ]
-        parts += walls.parts(wall, f"walls[{k}]: {type(wall).__name__}", bounds, width, moved)
+        flags = field(clock, "wall_flags")
+        is_off = (
+            wall.active is not None and not wall.active
+            if flags is None
+            else frames.pick(flags)[:, k] & IS_OFF
+        )
+        parts += walls.parts(wall, f"walls[{k}]: {type(wall).__name__}", bounds, width, moved, is_off)
     if any(system.periodic) and not system.is_straining:
         box = np.array([system.box_anchor, system.box_anchor + system.box_length])
         parts.append(walls.outline(np.where(system.periodic, box, bounds), width))

@@ -30,9 +30,12 @@ def outline(bounds: np.ndarray, width: float) -> Part:
     return Part(meshes.rods(in_3d(meshes.box_edges(bounds)), width / 3), STILL, _LINE, "box", backdrop=True)
 
 
-def parts(wall: Any, name: str, bounds: np.ndarray, width: float, moved: Any) -> list[Part]:
+def parts(wall: Any, name: str, bounds: np.ndarray, width: float, moved: Any, is_off: Any) -> list[Part]:
     """`moved` is the wall's shift and turn in each frame, or None. `bounds` cut endless walls short."""
-    poses = STILL if moved is None or not wall._moves else _poses(wall, *moved)
+    poses = STILL if moved is None or not (moved[0].any() or moved[1][:, 1:].any()) else _poses(wall, *moved)
+    if np.any(is_off):  # it shrinks to a point in those frames
+        point = np.concatenate([1e-9 * np.eye(3), in_3d(bounds.mean(0))[:, None]], 1)
+        poses = np.where(np.reshape(is_off, (-1, 1, 1)), point, poses)
     if bounds.shape[1] == 2:
         return [Part(meshes.rods(in_3d(_segments(wall, bounds)), width), poses, _LINE, name, backdrop=True)]
     mesh = _surface(wall, bounds)

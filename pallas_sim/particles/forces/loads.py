@@ -99,6 +99,11 @@ class _Cuts(_ByWall):
 
 
 def _on_walls(k: Array, own: Stored, links: Links, rows: Rows, now: Instant) -> tuple[OnWalls, Amount]:
+    """The walls that are not loaded are passed over."""
+    assert now.walls is not None and now.drives is not None
+    links = links if now.drives.has_mesh else links.replace(faces=None)
+    matters = jnp.array(now.drives.is_loaded) & (True if now.walls.active is None else now.walls.active)
+    now = now.replace(walls=now.walls.replace(active=matters))
     return _Loads(own.grain, now).over_walls(k, links, rows), rows.amount(k, own.grain)
 
 

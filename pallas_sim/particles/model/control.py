@@ -67,6 +67,7 @@ class Drives(Struct):
     is_loaded: tuple[bool, ...] = static()
     free: tuple[tuple[bool, ...] | None, ...] = static()  # None for a wall that goes the way it is pushed
     encloses: tuple[bool, ...] = static()  # whether it has a stress whose area must be worked out
+    has_mesh: bool = static()  # among the loaded walls
 
     @property
     def free_axes(self) -> np.ndarray:
@@ -98,6 +99,7 @@ def drives_of(walls: Sequence[Wall], like: Array) -> Drives | None:
         is_loaded=tuple(wall._is_loaded for wall in walls),
         free=tuple(wall.free or (None if wall.mass is None else everywhere) for wall in walls),
         encloses=tuple(map(needs_area, walls)),
+        has_mesh=any(isinstance(wall, Mesh) and wall._is_loaded for wall in walls),
     )
 
 

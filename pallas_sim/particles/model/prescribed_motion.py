@@ -148,7 +148,7 @@ def _controlled(start: Instant, clock: Clock) -> Instant:
 
 
 def resumed(clock: Clock, start: Instant) -> Clock:
-    """Without what it remembers of walls and axes that are no longer controlled."""
+    """Without what it remembers of walls and axes that are no longer controlled or switched."""
     is_loaded = np.array(start.drives.is_loaded)[:, None] if start.drives else False
     holds = np.array(start.barostat.holds) if start.barostat else False
 
@@ -159,6 +159,8 @@ def resumed(clock: Clock, start: Instant) -> Clock:
             else jnp.zeros_like(table)
         )
 
+    if start.walls and start.walls.switches is None:
+        clock = clock.replace(wall_flags=clock.wall_flags & ~control.IS_OFF)
     return clock.replace(
         wall_control=kept(clock.wall_control, is_loaded), box_control=kept(clock.box_control, holds)
     )
