@@ -22,7 +22,7 @@ def planes(side, **far):
 def floor(side, across=32, **options):
     corners = np.indices((across + 1, across + 1, 1)).reshape(3, -1).T * side / across
     first = np.flatnonzero((corners[:, :2] < side * (1 - 0.5 / across)).all(1))[:, None]
-    faces = np.concatenate([first + [0, across + 1, 1], first + [1, across + 1, across + 2]])
+    faces = np.concatenate([np.add(first, x) for x in ([0, across + 1, 1], [1, across + 1, across + 2])])
     return {"walls": [particles.Mesh(corners, faces, **options), *np.delete(planes(side), 2)]}
 
 

@@ -119,6 +119,22 @@ def heated():
     return lambda *scene: particles.step(*scene, 3).fields, (state, system)
 
 
+def boundaries():
+    """A belt that wears, a wall that is switched on, a lid with a mass, and a box that holds a stress."""
+    corners = [[-1, -1, 0.01], [12, -1, 0.01], [-1, 12, 0.01]]
+    walls = [
+        particles.Mesh(corners, [[0, 1, 2]], surface_velocity=[1.0, 0, 0], archard=0.1, finnie=0.1),
+        particles.Plane([0, 0, 4.99], [0, 0, -1], mass=20.0, force=5.0, on_at=1e-3),
+    ]
+    system = chute()[1][1].replace(walls=walls, stress=10.0)
+
+    def loaded(state, system):
+        after = particles.step(state, system, 3)
+        return after.v, after.clock.wear.total, after.clock.wall_flags
+
+    return loaded, (particles.make_state(system, *_lattice(5)), system)
+
+
 def measurements():
     def measure(state, system):
         profile = particles.profile(state, system, bins=3)
@@ -253,6 +269,7 @@ CORE = {
 BUILT_IN = CORE | {
     "sweep": functools.partial(chute, "sap"),
     "process": _differentiated(process),
+    "boundaries": _differentiated(boundaries),
     "measurements": _differentiated(measurements),
     "population": population,
     "slabs": slabs,
