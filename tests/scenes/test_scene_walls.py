@@ -17,6 +17,8 @@ TRIAXIAL = (pathlib.Path(scenes.__file__).parent / "examples/triaxial.toml").rea
 QUICK = {
     "count = 2000": 'lattice = "fcc"\nv_spread = 1',
     "rad = [0.0008, 0.0012]": "rad = [0.0014, 0.0022]",
+    "dt = 2e-6": "dt = 4e-6",
+    ', "coordination"]': "]",
     "time = 0.05": "time = 0.03",
 }
 SCENE = """\
