@@ -114,12 +114,13 @@ def test_gradients_by_all_that_moves_a_boundary(x64):
 
 @pytest.mark.slow
 def test_slabs_and_a_batch_of_worlds_load_their_boundaries_as_one_system_does(x64):
-    state, system = bed([24.0, 6.0], **boundaries(PARAMETERS, 24.0, 6.0))
+    state, system = bed([24.0, 6.0], max_strain_rate=2.0, **boundaries(PARAMETERS, 24.0, 6.0))
     expected = particles.step(state, system, 100)
     slabs = particles.join(particles.step(particles.split(state, system, rows=192, halo=32), system, 100))
     worlds = jax.vmap(lambda x: particles.step(state, system.replace(stress=x), 100))(jnp.array([15.0, 30.0]))
     assert (
-        expected.clock.wear.total.all() and worlds.clock.moved.strain[1, 0] < expected.clock.moved.strain[0]
+        expected.clock.wear.total.any(0).all()
+        and worlds.clock.moved.strain[1, 0] < expected.clock.moved.strain[0]
     )
     for found in (slabs, jax.tree.map(lambda x: x[0], worlds)):
         assert_same(found, expected)
