@@ -14,7 +14,8 @@ _NESTED = 90  # characters: a longer part shows only its type
 def summary(node: Any) -> str:
     """The type, its `_headline()` if it has one, and as many fields as fit in a few lines."""
     package = type(node).__module__.split(".")
-    title = f"{package[1]}." * (package[0] == "pallas_sim" and len(package) > 2) + type(node).__name__
+    prefix = f"{package[1]}." if package[0] == "pallas_sim" and len(package) > 2 else ""
+    title = prefix + type(node).__name__
     fields, headline = _fields(node), _headline(node)
     if not headline and len(line := f"{title}({', '.join(fields)})") <= _WIDTH:
         return line

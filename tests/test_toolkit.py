@@ -99,6 +99,12 @@ def test_a_field_cannot_hide_a_method():
             frame: jax.Array
 
 
+def test_a_state_from_a_script_prints():
+    script = {"__name__": "__main__", "toolkit": toolkit}
+    exec("class Ball(toolkit.State):\n    rad: float", script)
+    assert repr(script["Ball"](rad=0.5)) == "Ball(rad=0.5)"
+
+
 def test_iterate_takes_a_traced_count_and_has_a_gradient():
     def power(x, n):
         return toolkit.iterate(lambda y: y * x, jnp.float32(1), n)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import pallas_sim as ps
+from tests.kernels.gpu.compiling import compile_for_gpu
+from tests.kernels.gpu.stand_ins import each_backend, on
 
 N = 300
 
@@ -88,6 +90,24 @@ def test_overflow_is_reported_and_outlasts_an_update():
 def test_float64_far_from_the_origin(x64):
     r = 1e-3 * cloud(3).astype(float) + 1e7
     assert_found(ps.neighbors(r, 2e-4), r, 2e-4)
+
+
+def gpu_program():
+    return lambda r: ps.neighbors(r, 0.2, (1.0, None, 1.0), capacity=16), (cloud(3)[:70],)
+
+
+@pytest.mark.slow
+@each_backend
+def test_on_a_gpu(backend):
+    search, (r,) = gpu_program()
+    with on(backend):
+        assert_found(jax.jit(search)(r), r, 0.2, (1.0, None, 1.0))
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_it_compiles_for_a_gpu():
+    assert compile_for_gpu(gpu_program)[0].spill_bytes == 0
 
 
 @pytest.mark.slow

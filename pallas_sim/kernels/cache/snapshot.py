@@ -162,6 +162,7 @@ class Snapshot:
                 [(x.name, *x.attributes) for x in reads if x.is_global is flag] for flag in (True, False)
             ]
             names = self._variables(f.__builtins__ | f.__globals__, paths[0]) | {"__name__": f.__module__}
+            names["__builtins__"] = f.__builtins__  # C code that imports a module asks its caller for them
             values = map(self._variables(enclosed, paths[1]).get, enclosed)
         copy = types.FunctionType(code, names, f.__name__, defaults, tuple(map(types.CellType, values)))
         copy.__kwdefaults__ = dict(keyword_defaults)
