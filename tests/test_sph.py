@@ -9,7 +9,7 @@ from tests.test_docs import ROOT, code_in, text_of
 
 pytestmark = pytest.mark.slow
 
-# Martin and Moyce (1952), a column of width a = 57.15 mm and height 2 a: t sqrt(2 g / a), and the front over a.
+# Martin and Moyce (1952), a column of width a and height 2 a: t sqrt(2 g / a), and the front over a.
 WIDTH = 0.05715
 TIMES = np.array([0.832, 1.219, 1.997, 2.547, 3.345, 4.034, 5.091])
 FRONTS = np.array([1.217, 1.474, 2.292, 2.995, 4.134, 4.944, 6.980])

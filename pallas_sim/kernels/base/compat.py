@@ -76,7 +76,7 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:
 
 def has_primitive(jaxpr: Jaxpr, *names: str) -> bool:
     """At any depth. A jitted function is looked into once, however often it is called."""
-    waiting, seen = [opened(jaxpr)[0]], set()
+    waiting, seen = [opened(jaxpr)[0]], set[int]()
     while waiting:
         for equation in waiting.pop().eqns:
             if equation.primitive.name in names:

@@ -30,7 +30,7 @@ _MOST_LINES = 4096  # that one item keeps of one statement
 class _Log(NamedTuple):
     """Of one print statement. Its last row takes the lines for which there is no room."""
 
-    count: Array
+    lines: Array  # how many, with those that found no room
     times: Array  # for each line, how many the item had printed before it, by any statement
     values: list[Array]
 
@@ -90,7 +90,7 @@ def _room(statement: compat.Equation, most: float, items: int) -> int:
 
 def _empty_log(statement: compat.Equation, room: int) -> _Log:
     values = [jnp.zeros((room + 1, *var.aval.shape), var.aval.dtype) for var in statement.invars]
-    return _Log(count=jnp.int32(0), times=jnp.zeros(room + 1, jnp.int32), values=values)
+    return _Log(lines=jnp.int32(0), times=jnp.zeros(room + 1, jnp.int32), values=values)
 
 
 class _Writer:
@@ -112,15 +112,15 @@ class _Writer:
         return compat.rebind(equation.primitive, dict(params), args)
 
     def _write(self, number: int, values: list[Any]) -> None:
-        log, time = self.logs[number], sum(log.count for log in self.logs)
-        row = jnp.minimum(log.count, len(log.times) - 1)
+        log, time = self.logs[number], sum(log.lines for log in self.logs)
+        row = jnp.minimum(log.lines, len(log.times) - 1)
 
         def put(rows: Array, x: Any) -> Array:
             return lax.dynamic_update_index_in_dim(
                 rows, lax.stop_gradient(jnp.asarray(x, rows.dtype)), row, 0
             )
 
-        log = _Log(count=log.count + 1, times=put(log.times, time), values=list(map(put, log.values, values)))
+        log = _Log(lines=log.lines + 1, times=put(log.times, time), values=list(map(put, log.values, values)))
         self.logs = [log if k == number else other for k, other in enumerate(self.logs)]
 
     def _within(self, jaxpr: compat.Jaxpr, logs: Logs, *args: Any) -> tuple[list[Any], Logs]:
@@ -160,9 +160,9 @@ def _replay(statements: Sequence[compat.Equation], logs: Logs) -> None:
     logs, lines = jax.tree.map(np.asarray, logs), []
     for number, log in enumerate(logs):
         room = log.times.shape[1] - 1
-        kept = np.argwhere(np.arange(room) < log.count[:, None])
+        kept = np.argwhere(np.arange(room) < log.lines[:, None])
         lines += [(item, log.times[item, row], number, row) for item, row in kept]
-        if (most := log.count.max(initial=0)) > room:
+        if (most := log.lines.max(initial=0)) > room:
             line = compat.source_line(statements[number].source_info)
             warnings.warn(
                 f"the print at {line} ran {most:,} times for one item, and only each item's first {room:,} "

@@ -143,7 +143,7 @@ def _svd(a: Array, *, full_matrices: bool) -> tuple[Array, Array, Array]:
     columns, vt = _jacobi(columns, _products, _turned, roundings=len(a) ** 0.5)
     squares, columns, vt = _sorted_by(-(columns * columns).sum(1), columns, vt)
     u, r = _qr(columns.T, full_matrices=full_matrices)
-    diagonal = jnp.where(np.eye(*r.shape, dtype=bool), r, 0).sum(0)
+    diagonal = jnp.where(np.eye(len(r), len(vt), dtype=bool), r, 0).sum(0)
     return lax.sqrt(abs(squares)) * scale, u, jnp.where(diagonal[:, None] < 0, -vt, vt)
 
 
