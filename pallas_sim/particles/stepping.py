@@ -34,10 +34,33 @@ _FILLS_LANES = 16  # grains: from so many on, a CPU is faster with one world of 
 def _looped(n: Array, advance: Advance[W, C], work: W, shared: C, dt: Array, stale: Array) -> W:
     """Stale accelerations are renewed by a first step of no duration."""
 
+    if advance is verlet.advance and kernels.has_warps():
+        return _looped_with_few_waits(n, work, shared, dt, stale)
+
     def trip(t: Array, work: W) -> W:
         return advance(work, shared, jnp.where(t < 0, 0, dt))
 
     return lax.fori_loop(-stale.astype(jnp.int32), jnp.int32(n), trip, work)
+
+
+def _looped_with_few_waits(n: Array, work: Any, start: Any, dt: Array, stale: Array) -> Any:
+    """A GPU waits for the host at each test of a loop, so here one test decides on the step and the list."""
+
+    def duration(t: Array) -> Array:
+        return jnp.where(t < 0, 0, dt)
+
+    def next_step(carry: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
+        t, work, _ = carry
+        work = verlet.end_step(work, start, duration(t), None)
+        return alike((t + 1, *verlet.begin_step(work, start, dt)), carry)
+
+    def until_outdated(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        t, work = carry
+        begun = alike((t, *verlet.begin_step(work, start, duration(t))))
+        t, work, outdated = lax.while_loop(lambda x: (x[0] + 1 < n) & ~x[2], next_step, begun)
+        return alike((t + 1, verlet.end_step(work, start, duration(t), outdated)), carry)
+
+    return lax.while_loop(lambda x: x[0] < n, until_outdated, alike((-stale.astype(jnp.int32), work)))[1]
 
 
 def _scanned(n: int, advance: Advance[W, C], work: W, shared: C, dt: Array, stale: Array) -> W:

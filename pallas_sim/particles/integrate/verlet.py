@@ -34,6 +34,19 @@ def advance(work: Work, start: Instant, dt: Array) -> Work:
     return evaluate_forces(work, now)
 
 
+@jax.jit
+def begin_step(work: Work, start: Instant, dt: Array) -> tuple[Work, Array]:
+    """`advance`, until it is known whether the list is outdated."""
+    return kick_and_drift(*move_boundaries(work, start, dt))
+
+
+@jax.jit
+def end_step(work: Work, start: Instant, dt: Array, outdated: Array | None) -> Work:
+    """The rest of it. With None, the list is known to be valid."""
+    now = prescribed_motion.present(start, work.clock).replace(dt=dt)
+    return evaluate_forces(work if outdated is None else update_neighbors(work, now, outdated), now)
+
+
 def evaluate_forces(work: Work, now: Instant, share: Share = WHOLE) -> Work:
     work = feedback.load_walls(work, now, share)
     work = feedback.wear_faces(work, now, share)

@@ -124,3 +124,13 @@ def test_a_record_moves_128_bits_at_a_time():
 
 def test_a_list_is_built_without_a_search_over_the_cells():
     assert "searchsorted" not in compiled("mosaic_gpu")["chute"].hlo
+
+
+def test_a_granular_step_whose_list_is_valid_waits_for_the_host_once():
+    """XLA waits at each test of a loop and at each branch. So a step must be a loop with neither inside."""
+    bodies = re.findall(r"^%?([\w.]+) \(.*?\{$(.*?)^\}", compiled("mosaic_gpu")["chute"].hlo, re.M | re.S)
+    looped = re.findall(r" while\(.*body=%?([\w.]+)", compiled("mosaic_gpu")["chute"].hlo)
+    steps = [text for name, text in bodies if name in looped and "accelerate" in text]
+    plain = [text for text in steps if not re.search(r" (while|conditional)\(", text)]
+    assert len(plain) == 1 and plain[0].count("mosaic_gpu_v2") == 2  # the drift, and the forces
+    assert not re.search(r"= \w+\[\d{3,}[\d,]*\]\S* copy\(", plain[0])
