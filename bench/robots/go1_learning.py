@@ -12,6 +12,7 @@ from bench.robots import playground_tasks
 from pallas_sim import learning, mjx
 
 NAME = "Go1JoystickFlatTerrain"
+SETTINGS = {"horizon": 48, "epochs": 2, "minibatches": 8, "discount": 0.95, "gae_lambda": 0.85}
 TRIED_ENVS, TRIED_STEPS = 64, 500  # for each trial, without the noise of exploring
 
 
@@ -52,7 +53,7 @@ def draw(path, curve, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=float, default=6e6)
+    parser.add_argument("--samples", type=float, default=14e6)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--picture", help="a file for the learning curve")
     args = parser.parse_args()
@@ -64,13 +65,14 @@ def main():
     trial, rows, paused = trial_of(task, env), [], [0.0]
 
     def watch(policy, curve):
-        if curve.samples[-1] >= len(rows) * args.samples / 6:
+        if curve.samples[-1] >= len(rows) * args.samples / 7:
             began = time.perf_counter()
             rows.append([curve.samples[-1] / 1e6, curve.seconds[-1] - sum(paused), *trial(policy).tolist()])
             paused.append(time.perf_counter() - began)
             print(*(f"{x:.3g}" for x in rows[-1]), flush=True)
 
-    _, curve = learning.train_ppo(env, jax.random.key(args.seed), args.samples, watch=watch, progress=False)
+    key = jax.random.key(args.seed)
+    _, curve = learning.train_ppo(env, key, args.samples, watch=watch, progress=False, **SETTINGS)
     print(common.hardware())
     header = ["Million samples", "Seconds", "Velocity off, m/s", "Turning off, rad/s", "Asked, m/s"]
     common.print_table([*header, "Asked, rad/s", "Reward a second", "Falls"], rows)

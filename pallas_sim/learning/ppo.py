@@ -14,14 +14,12 @@ from pallas_sim.learning.networks import Perceptron
 from pallas_sim.learning.policy import Moments, Policy, as_rows, seen_by_critic, seen_by_policy
 
 _CLIP = 0.2  # of the ratio between an action's new and old densities
-_GAE_LAMBDA = 0.92
-_FIRST_LOG_SPREAD = -1.0
+_LAST_NOISE = 1 / 3  # of the first
 _LAST_RATE = 0.05  # of the first learning rate
 
 
 class Weights(NamedTuple):
     actor: Any
-    log_spread: Array  # (action_size,) of the noise with which it explores
     critic: Any
 
 
@@ -60,8 +58,9 @@ class _Steps(NamedTuple):
     ended: Array
 
 
-def _log_density(action: Array, mean: Array, log_spread: Array) -> Array:
-    return jnp.sum(-0.5 * ((action - mean) * jnp.exp(-log_spread[None])) ** 2 - log_spread[None], axis=1)
+def _log_density(action: Array, mean: Array, spread: Array) -> Array:
+    """Without the term that is the same throughout a round."""
+    return -0.5 * jnp.sum(((action - mean) / spread) ** 2, axis=1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,7 +73,8 @@ class Ppo:
     hidden: tuple[int, ...]
     learning_rate: float
     discount: float
-    entropy: float
+    gae_lambda: float
+    noise: float
 
     @property
     def actor(self) -> Perceptron:
@@ -96,7 +96,6 @@ class Ppo:
         actor_key, critic_key = jax.random.split(key)
         weights = Weights(
             actor=self.actor.init(actor_key, actor_rows),
-            log_spread=jnp.full(self.env.action_size, _FIRST_LOG_SPREAD, float),
             critic=self.critic.init(critic_key, critic_rows),
         )
         # Episodes run out in turn, a group of them in each round, so that most steps restart none.
@@ -121,12 +120,14 @@ class Ppo:
         )
 
     @functools.partial(jax.jit, static_argnums=0)
-    def round(self, learner: Learner, key: Array) -> tuple[Learner, Array, Array]:
+    def round(self, learner: Learner, number: Array, key: Array) -> tuple[Learner, Array, Array]:
         """Also gives the mean reward of a step, and the share of the steps that were terminated."""
-        noise, order = jax.random.split(key)
-        episodes, steps = self._explored(learner, noise)
+        noise, order = jax.random.split(jax.random.fold_in(key, number))
+        # A spread that is learned collapses early, and leaves a legged robot standing still.
+        spread = self.noise * (1 - (1 - _LAST_NOISE) * jnp.maximum(2 * number / self.rounds - 1, 0))
+        episodes, steps = self._explored(learner, spread, noise)
         learner = learner._replace(reward_size=learner.reward_size.including(steps.reward.ravel()))
-        weights, memory = self._improved(learner, self._judged(learner, steps), order)
+        weights, memory = self._improved(learner, self._judged(learner, steps), spread, order)
         learner = learner._replace(
             weights=weights,
             memory=memory,
@@ -136,19 +137,19 @@ class Ppo:
         )
         return learner, steps.reward.mean(), steps.terminated.mean()
 
-    def _explored(self, learner: Learner, key: Array) -> tuple[Episodes, _Steps]:
+    def _explored(self, learner: Learner, spread: Array, key: Array) -> tuple[Episodes, _Steps]:
         weights = learner.weights
 
         def act(episodes: Episodes, noise: Array) -> tuple[Episodes, _Steps]:
             rows = as_rows(seen_by_policy(episodes.obs))
             mean = jnp.asarray(self.actor.apply(weights.actor, learner.actor_inputs.standardised(rows)))
-            action = mean + jnp.exp(weights.log_spread)[None] * noise
+            action = mean + spread * noise
             after = self.env.step(episodes, action)
             return after, _Steps(
                 actor_rows=rows,
                 critic_rows=as_rows(seen_by_critic(episodes.obs)),
                 action=action,
-                log_density=_log_density(action, mean, weights.log_spread),
+                log_density=_log_density(action, mean, spread),
                 final_rows=as_rows(seen_by_critic(after.final_obs)),
                 reward=after.reward,
                 terminated=after.terminated,
@@ -172,7 +173,7 @@ class Ppo:
 
         def look_back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
             surprise, ended = step
-            advantage = surprise + jnp.where(ended, 0, self.discount * _GAE_LAMBDA * later)
+            advantage = surprise + jnp.where(ended, 0, self.discount * self.gae_lambda * later)
             return advantage, advantage
 
         by_step = surprise.reshape(steps.ended.shape), steps.ended
@@ -186,21 +187,23 @@ class Ppo:
             value=value + advantage,
         )
 
-    def _loss(self, weights: Weights, samples: _Samples) -> Array:
+    def _loss(self, weights: Weights, samples: _Samples, spread: Array) -> Array:
         mean = jnp.asarray(self.actor.apply(weights.actor, samples.actor_input))
-        ratio = jnp.exp(_log_density(samples.action, mean, weights.log_spread) - samples.log_density)
+        ratio = jnp.exp(_log_density(samples.action, mean, spread) - samples.log_density)
         gain = jnp.minimum(
             ratio * samples.advantage, jnp.clip(ratio, 1 - _CLIP, 1 + _CLIP) * samples.advantage
         )
         error = self._value(weights.critic, samples.critic_input) - samples.value
         # Actions are clipped, so nothing else would bring back a mean that has left their range.
         outside = jnp.sum(jnp.maximum(jnp.abs(mean) - 1, 0) ** 2, axis=1)
-        return jnp.mean(error**2 + 0.1 * outside - gain) - self.entropy * weights.log_spread.sum()
+        return jnp.mean(error**2 + 0.1 * outside - gain)
 
-    def _improved(self, learner: Learner, samples: _Samples, key: Array) -> tuple[Weights, optax.OptState]:
+    def _improved(
+        self, learner: Learner, samples: _Samples, spread: Array, key: Array
+    ) -> tuple[Weights, optax.OptState]:
         def descend(carry: tuple[Any, Any], rows: Array) -> tuple[tuple[Any, Any], None]:
             weights, memory = carry
-            slope = jax.grad(self._loss)(weights, jax.tree.map(lambda x: x[rows], samples))
+            slope = jax.grad(self._loss)(weights, jax.tree.map(lambda x: x[rows], samples), spread)
             changes, memory = self.optimiser.update(slope, memory)
             return (optax.apply_updates(weights, changes), memory), None
 

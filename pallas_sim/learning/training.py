@@ -45,7 +45,8 @@ def train_ppo(
     hidden: Sequence[int] = (128, 64),
     learning_rate: float = 1e-3,
     discount: float = 0.97,
-    entropy: float = 0.003,
+    gae_lambda: float = 0.9,
+    noise: float = 0.3,
     watch: Callable[[Policy, Curve], object] | None = None,
     progress: bool = True,
 ) -> tuple[Policy, Curve]:
@@ -65,7 +66,8 @@ def train_ppo(
         hidden: the widths of the hidden layers, of the policy and of the critic.
         learning_rate: Adam's, at the start. It falls evenly to a twentieth of that.
         discount: what a reward is worth one step earlier, from 0 to below 1.
-        entropy: the weight of the bonus that keeps the policy exploring.
+        gae_lambda: from 0, to trust the critic's next value, to 1, to trust the rewards that followed.
+        noise: the spread that is added to each action, to explore. In the second half it falls to a third.
         watch: `watch(policy, curve)` is called after each round, to try or to save the policy so far.
         progress: whether to show a progress bar.
 
@@ -79,9 +81,10 @@ def train_ppo(
     require_key(key)
     sizes = {"n_envs": n_envs, "horizon": horizon, "epochs": epochs, "minibatches": minibatches}
     _check_sizes(samples, sizes, hidden)
-    _require_within("learning_rate", learning_rate, math.ulp(0), 1)
+    _require_within("learning_rate", learning_rate, 1e-9, 1)
     _require_within("discount", discount, 0, 1)
-    _require_within("entropy", entropy, 0, math.inf)
+    _require_within("gae_lambda", gae_lambda, 0, math.nextafter(1, 2))
+    _require_within("noise", noise, 1e-6, math.inf)
     ppo = Ppo(
         env=env,
         rounds=math.ceil(samples / (n_envs * horizon)),
@@ -91,7 +94,8 @@ def train_ppo(
         hidden=tuple(hidden),
         learning_rate=float(learning_rate),
         discount=float(discount),
-        entropy=float(entropy),
+        gae_lambda=float(gae_lambda),
+        noise=float(noise),
     )
     began, rows = time.perf_counter(), []
     start_key, weights_key, rounds_key = jax.random.split(key, 3)
@@ -100,12 +104,12 @@ def train_ppo(
         total=ppo.rounds * n_envs * horizon, unit="sample", unit_scale=True, disable=not progress
     ) as bar:
         while len(rows) < ppo.rounds:
-            after, reward, terminated = ppo.round(learner, jax.random.fold_in(rounds_key, len(rows)))
+            after, reward, terminated = ppo.round(learner, np.int32(len(rows)), rounds_key)
             if any(rooms := health.lacking_room(after.episodes)):  # repeat the round, with larger buffers
                 learner = learner._replace(episodes=health.with_room(learner.episodes, rooms))
                 ppo = dataclasses.replace(ppo, env=starting_with_room(ppo.env, rooms))
                 continue
-            if not np.isfinite(after.weights.log_spread).all():
+            if not all(np.isfinite(x).all() for x in jax.tree.leaves(after.weights)):
                 raise health.SimulationError(
                     f"the policy's weights became NaN in round {len(rows) + 1}; lower learning_rate, and "
                     "check that no first observation is NaN"
@@ -140,4 +144,4 @@ def _check_sizes(samples: float, sizes: dict[str, int], hidden: Sequence[int]) -
 
 def _require_within(name: str, value: object, least: float, beyond: float) -> None:
     if not (isinstance(value, numbers.Real) and least <= float(value) < beyond):
-        raise ValueError(f"{name} is {value!r} but must be a number from {least:.1g} to below {beyond:g}")
+        raise ValueError(f"{name} is {value!r} but must be a number between {least:g} and {beyond:g}")
