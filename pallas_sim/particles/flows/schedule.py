@@ -76,9 +76,12 @@ def metered(state: State, system: System) -> State:
 
 def around(run: Callable[[State], State], state: State, system: System, moves: Array | bool = True) -> State:
     """`run`, which takes `steps_to_next` at most, with what is due before and after it if it `moves`."""
-    for act, flows in ((_drained, system.sinks), (_supplied, system.sources)):
-        for k, flow in enumerate(flows or ()):
-            state = rarely(moves & (_phase(state, flow) == 0), functools.partial(act, k), state, system)
+    for k, sink in enumerate(system.sinks or ()):
+        state = rarely(moves & (_phase(state, sink) == 0), functools.partial(_drained, k), state, system)
+    for k, (source, supply) in enumerate(zip(system.sources or (), state.sources or ())):
+        has_work = (supply.missing_count > 0) | ~sources.has_finished(state, supply, source)
+        is_due = moves & (_phase(state, source) == 0) & has_work
+        state = rarely(is_due, functools.partial(_supplied, k), state, system)
     state = run(state)
     if not system.meters:
         return state

@@ -475,4 +475,6 @@ class State(Struct, Monitored, Precise):
     def _frame(self) -> Self:
         """Of the low parts only the positions' are of use outside a step."""
         meters = self.meters and tuple(tally.replace(height=None) for tally in self.meters)
-        return self.replace(neighbors=None, meters=meters, _low=self._low and {"r": self._low["r"]})
+        sources = self.sources and tuple(supply.replace(placed=None, rows=None) for supply in self.sources)
+        lows = self._low and {"r": self._low["r"]}
+        return self.replace(neighbors=None, meters=meters, sources=sources, _low=lows)

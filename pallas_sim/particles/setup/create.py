@@ -37,7 +37,7 @@ from pallas_sim.particles.model.types import (
 from pallas_sim.particles.neighbors import rebuild
 from pallas_sim.particles.setup import spare as spare_rows
 from pallas_sim.particles.setup.resolution import warn_of_lost_digits
-from pallas_sim.particles.setup.timestep import warn_of_long_steps
+from pallas_sim.particles.setup.timestep import warn_of_long_steps, warn_of_thin_sinks
 from pallas_sim.particles.stepping import step
 
 Numbers: TypeAlias = ArrayLike | Sequence[Any]  # an array, or nested lists of numbers
@@ -231,6 +231,7 @@ def make_state(
     if (flags := checks.known(state.clock.wall_flags)) is not None and (problems := control.faults(flags)):
         raise ValueError(problems[0])
     warn_of_long_steps(state, system)
+    warn_of_thin_sinks(state, system)
     warn_of_lost_digits(state, system, came_rounded=getattr(r, "dtype", None) == np.float32)
     return state
 

@@ -92,6 +92,22 @@ def warn_of_long_steps(state: State, system: System) -> None:
         )
 
 
+def warn_of_thin_sinks(state: State, system: System) -> None:
+    """A sink sees only where grains are when it acts, so a fast one could pass it unseen."""
+    if not system.sinks or checks.is_traced(state, system):
+        return
+    speed = impact_speed(_with_all_to_come(state, system), system)
+    for k, sink in enumerate(system.sinks):
+        depth = float(regions.narrowest(sink.region)) if getattr(sink.region, "inside", False) else np.inf
+        if (travel := speed * float(system.dt) * sink.every) > depth:
+            warnings.warn(
+                f"sinks[{k}] is {depth:.3g} deep, but a grain may travel {travel:.3g} in the {sink.every} "
+                f"steps before it acts again, and so pass it; deepen it, or give it `every` = "
+                f"{max(1, int(sink.every * depth / travel))}",
+                stacklevel=3,
+            )
+
+
 def impact_speed(state: State, system: System) -> float:
     """Of the fastest impact that is to be expected; zero if no grain can move."""
     grains, system = _on_host(state, system)

@@ -133,6 +133,11 @@ def test_rows_and_accounts_must_be_known_from_the_start():
         particles.step(start(), stream().replace(sinks=2 * stream().sinks))
 
 
+def test_a_sink_that_grains_could_pass_is_warned_of():
+    with pytest.warns(UserWarning, match=r"sinks\[0\] is 0.001 deep"):
+        particles.make_state(stream().replace(sinks=[Sink(box([0, 0], [1, 1e-3]))]), spare=400)
+
+
 def room(*sources, **more):
     law = particles.Hooke(kn=1e3)
     return particles.make_system(DT, [0, 0, 0], [1, 1, 1], law, periodic=False, sources=sources, **more)
