@@ -51,6 +51,8 @@ class StepDispatcher(dispatch):
     def would_tune(self, seconds_left: float, state: Any, system: Any) -> bool:
         if jax.process_count() > 1:  # their clocks would disagree, and then their programs
             return False
+        if sum(applies(state, system) for _, applies in self._options.values()) < 2:
+            return False
         return _SHARE * seconds_left >= _LEAST_BUDGET and self._choice((state, system), {}).source == "first"
 
     def tune_within(self, seconds_left: float, state: Any, system: Any) -> bool:
