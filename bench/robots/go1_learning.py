@@ -37,16 +37,16 @@ def trial_of(task, env):
     return trial
 
 
-def draw(path, curve, rows):
+def draw(path, rows):
     import matplotlib.pyplot as plt
 
-    samples, _, velocity, turning, *_ = np.array(rows).T
+    samples, _, velocity, turning, _, _, reward, _ = np.array(rows).T
     figure, (left, right) = plt.subplots(1, 2, figsize=(8, 2.8), layout="constrained")
-    left.plot(curve.samples / 1e6, curve.reward)
-    left.set(xlabel="million samples", ylabel="reward of a step, while exploring")
+    left.plot(samples, reward, "o-")
+    left.set(xlabel="million samples", ylabel="reward a second")
     right.plot(samples, velocity, "o-", label="velocity, m/s")
     right.plot(samples, turning, "s-", label="turning, rad/s")
-    right.set(xlabel="million samples", ylabel="mean distance from the command", ylim=0)
+    right.set(xlabel="million samples", ylabel="off the command by", ylim=0)
     right.legend()
     figure.savefig(path, dpi=90)
 
@@ -72,12 +72,12 @@ def main():
             print(*(f"{x:.3g}" for x in rows[-1]), flush=True)
 
     key = jax.random.key(args.seed)
-    _, curve = learning.train_ppo(env, key, args.samples, watch=watch, progress=False, **SETTINGS)
+    learning.train_ppo(env, key, args.samples, watch=watch, progress=False, **SETTINGS)
     print(common.hardware())
     header = ["Million samples", "Seconds", "Velocity off, m/s", "Turning off, rad/s", "Asked, m/s"]
     common.print_table([*header, "Asked, rad/s", "Reward a second", "Falls"], rows)
     if args.picture:
-        draw(args.picture, curve, rows)
+        draw(args.picture, rows)
 
 
 if __name__ == "__main__":

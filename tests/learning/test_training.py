@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pallas_sim as ps
+from bench.robots import playground_tasks
 from pallas_sim import learning, rigid
 
 
@@ -70,3 +71,25 @@ def test_a_round_that_drops_contacts_is_repeated_with_more_room():
     )
     _, curve = learning.train_ppo(env, jax.random.key(0), 16, n_envs=2, horizon=8, progress=False)
     assert curve.reward[0] > 3  # it stands on four feet
+
+
+@pytest.mark.slow
+def test_a_playground_task_keeps_its_rewards_and_gets_a_model_for_each_episode():
+    pytest.importorskip("mujoco_playground")
+
+    def randomize(model, keys):
+        gravity = jax.vmap(lambda key: model.opt.gravity * jax.random.uniform(key, minval=0.5))(keys)
+        in_axes = jax.tree.map(lambda _: None, model).tree_replace({"opt.gravity": 0})
+        return model.tree_replace({"opt.gravity": gravity}), in_axes
+
+    with playground_tasks.engine("pallas_sim"):
+        task = playground_tasks.load("PendulumSwingup")
+        env, action = learning.from_playground(task, randomize), jnp.full((3, 1), 0.5)
+        before = env.reset(jax.random.key(0), 3)
+        after = env.step(before, action)
+        (gravity,) = before.state.drawn.values()
+        assert len(np.unique(gravity[:, 2])) == 3
+        task._mjx_model = task.mjx_model.tree_replace({"opt.gravity": gravity[1]})
+        expected = jax.jit(task.step)(jax.tree.map(lambda x: x[1], before.state.task), action[1])
+    np.testing.assert_allclose(after.obs[1], expected.obs, atol=1e-5)
+    assert after.reward[1] == expected.reward and env.max_steps == 1000
