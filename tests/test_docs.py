@@ -23,6 +23,7 @@ PRINTED = {
     "maths": r"\(100, 3\)\n",
     "migrating": r"True\n",
     "running": r"\(20, 64, 2\)\nTrue \(20, 64, 2\)\n",
+    "solvers": r"after 0\.17 s the front is at 0\.2\d m\n200\.0\n\[ 0  1  4  9 16\]\n",
     "saving": r"0\.5\nndarray\n",
 }
 
