@@ -11,6 +11,7 @@ import pytest
 import pallas_sim as ps
 from pallas_sim import rigid
 from pallas_sim.rigid.collision import search
+from pallas_sim.rigid.model.tables import CYLINDER, ELLIPSOID
 from tests.rigid import oracle
 from tests.rigid.scenes import numbers
 
@@ -84,8 +85,10 @@ def test_all_types_with_their_sensors(x64, monkeypatch, is_swept):
     jax.clear_caches()
     for model, now, qacc, sensordata in zip(models, snapshots, *jax.device_get(found)):
         mujoco.mj_forward(model, now)
-        oracle.assert_close(qacc, now.qacc, "qacc", 1e-4)  # searches place contacts on curves to about 1e-6
-        oracle.assert_sensors_match(model, now, sensordata, 1e-4)
+        # On a curved surface, a search has the normal only to the root of its tolerance.
+        rtol = 1e-3 if np.isin(model.geom_type, (ELLIPSOID, CYLINDER)).any() else 1e-6
+        oracle.assert_close(qacc, now.qacc, "qacc", rtol)
+        oracle.assert_sensors_match(model, now, sensordata, rtol)
 
 
 @pytest.mark.slow
