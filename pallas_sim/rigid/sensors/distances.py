@@ -142,9 +142,10 @@ def enclosures(now: Readings, sensors: Records[Enclosure], values: Array) -> Arr
     system = _probing(now.system, now.system.topology.sensors.probes["enclosure"])
     hulls = in_precision(system.topology.hulls, values.dtype)
     assert hulls is not None
+    kinds = frozenset(range(SPHERE, MESH + 1 if len(hulls.neighbors) else MESH))
 
     def solid(geom: Index, shape: Shape) -> Solid:
-        kinds, number = frozenset(range(SPHERE, MESH + 1)), variants.shape_number(system, geom)
+        number = variants.shape_number(system, geom)
         return make_solid(hulls, kinds, variants.geom_type(system, geom), number, shape)
 
     def measure(sensor: Enclosure, values: Array) -> Array:

@@ -76,10 +76,10 @@ def assert_slopes_alike(model, snapshots, rtol=1e-4):
         mujoco.mj_forward(model, now)
         return now.sensordata @ weights
 
-    starts = np.asarray(state.qpos)
-    expected = [
-        (theirs(x, q + 1e-5 * way) - theirs(x, q - 1e-5 * way)) / 2e-5 for x, q in zip(snapshots, starts)
-    ]
+    # MuJoCo's searches jump by their tolerance here and there, so take the median of three differences.
+    shifts = 1e-6 * np.array([-1.5, -0.5, 0.5, 1.5])
+    values = [[theirs(now, q + x * way) for x in shifts] for now, q in zip(snapshots, np.asarray(state.qpos))]
+    expected = np.median(np.diff(values), axis=1) / 1e-6
     np.testing.assert_allclose(jax.jit(jax.grad(ours))(state.qpos) @ way, expected, rtol=rtol)
 
 
