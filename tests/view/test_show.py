@@ -85,6 +85,16 @@ def test_a_wall_follows_the_states_clock():
     np.testing.assert_allclose([corners.min(0), corners.max(0)], [[0, 1, 3], [1, 3, 4]], atol=1e-6)
 
 
+def test_a_wall_that_is_off_is_hidden():
+    moved = types.SimpleNamespace(shift=np.zeros((2, 3)), turn=np.eye(4)[[0, 0]])
+    clock = types.SimpleNamespace(moved=moved, wall_flags=np.array([1, 0]))
+    walls = [particles.Box([1, 1, 1], [3, 2, 2], inside=False)] * 2
+    off, on = ps.show({"r": R[0], "rad": np.ones(3), "clock": clock}, grain_system(walls))._scene.parts[:2]
+    np.testing.assert_allclose(
+        [np.ptp(vertices(x), axis=0) for x in (off, on)], [[0, 0, 0], [2, 1, 1]], atol=1e-6
+    )
+
+
 def test_lost_and_absent_grains_do_not_spoil_the_picture():
     r = R.copy()
     r[1:, 0], r[2:, 1] = np.nan, [5, 5, -1e6]

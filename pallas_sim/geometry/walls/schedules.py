@@ -213,7 +213,9 @@ class Trajectory(_Numeric):
     def _check_values(self, name: str) -> None:
         if not checks.is_traced(self.times) and (back := np.diff(self.times) <= 0).any():
             k = int(back.argmax()) + 1
-            raise ValueError(f"{name}.times[{k}] is {self.times[k]:g} but must be later than the one before")
+            raise ValueError(
+                f"{name}.times[{k}] is {np.asarray(self.times)[k]:g} but must be later than the one before"
+            )
 
     def _fastest(self, dim: int) -> np.ndarray:
         def steepest(x: Array | None) -> Any:

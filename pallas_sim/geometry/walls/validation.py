@@ -65,7 +65,7 @@ def _normals(wall: Wall) -> np.ndarray | None:
         return np.asarray(wall.normal, float)[None]
     if not isinstance(wall, Mesh):
         return None
-    corners = wall._precise("vertices").on_host()[np.asarray(wall.faces)]
+    corners = np.asarray(wall.vertices, float)[np.asarray(wall.faces)]
     edges = corners[:, 1:] - corners[:, :1]
     return np.cross(edges[:, 0], edges[:, 1]) if edges.shape[1] == 2 else edges[:, 0, ::-1] * [1, -1]
 
@@ -87,9 +87,12 @@ def _crossing_belt(wall: Wall) -> str | None:
 def _retreating_piston(wall: Wall) -> str | None:
     if not isinstance(wall, Plane) or wall.mass is not None or not wall._is_loaded:
         return None
-    pushes = {"stress": wall.stress, "force": wall.force @ wall.normal if np.ndim(wall.force) else wall.force}
+    pushes = {
+        "stress": wall.stress,
+        "force": np.dot(wall.force, wall.normal) if np.ndim(wall.force) else wall.force,
+    }
     given = {field: push for field, push in pushes.items() if push is not None}
-    if any(push >= 0 for push in given.values()):
+    if any(np.asarray(push) >= 0 for push in given.values()):
         return None
     return (
         f"{next(iter(given))} pulls the wall away from the grains, so it will not stop unless they stick to "

@@ -120,3 +120,13 @@ def test_what_describes_no_motion_is_refused(options, message):
 def test_a_likely_slip_is_warned_of(options, message):
     with pytest.warns(UserWarning, match=message):
         particles.make_system(1, 0 * Z, X + Y + Z, particles.Hooke(1), walls=particles.Plane(Z, Z, **options))
+
+
+def test_walls_that_a_jitted_function_closes_over_are_checked_too():
+    belt, piston = (
+        particles.Mesh(np.eye(3), [[0, 1, 2]], surface_velocity=X - Y),
+        particles.Plane(Z, Z, force=Z),
+    )
+    walls = [wall._as_arrays() for wall in (belt, piston.replace(motion=MOTIONS[1]))]
+    made = jax.jit(lambda dt: particles.make_system(dt, 0 * Z, X + Y + Z, particles.Hooke(1), walls=walls))
+    np.testing.assert_array_equal(made(1.0).walls[1].force, Z)
