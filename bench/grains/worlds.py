@@ -40,7 +40,8 @@ def main() -> None:
         "a loop": lambda: [one(state, system, friction) for friction in frictions],
         "vmap": functools.partial(batch, state, system, frictions),
     }
-    common.require_close("positions", *(np.asarray(run()) for run in contenders.values()), 1e-5)
+    looped, batched = (np.asarray(run()) for run in contenders.values())
+    common.require_close("greatest difference in position, m", np.abs(batched - looped).max(), 0, 1e-5)
     timings = common.interleave(contenders, 5)
     common.print_comparison(timings, {}, STEPS * args.worlds * len(state.r), "particle-steps")
     common.target("vmap over a loop", timings["vmap"].speedup(timings["a loop"]), at_least=0.9)

@@ -48,11 +48,14 @@ def _closest(start: np.ndarray, surfaces: Surfaces, targets: Targets) -> np.ndar
 def _unknown_directions(local: Local, scale: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     """Those in which the slopes are slight, or no more than their own noise would make them."""
     slopes = local.slopes / scale[:, None]
-    directions = np.linalg.svd(slopes)[2]
+    responses, _, directions = np.linalg.svd(slopes)
     signal = ((slopes @ directions.T) ** 2).sum(0)
-    noise = np.einsum("di,mij,dj,m->d", directions, local.slope_noise, directions, scale**-2)
+    # Noise that looks like the response to a stronger direction only turns the two, and so does not count.
+    shares = np.stack([(responses[:, d:] ** 2).sum(1) for d in range(len(directions))])
+    noise = np.einsum("di,mij,dj,dm->d", directions, local.slope_noise, directions, shares / scale**2)
+    by_chance = 1 + 3 / np.sqrt(np.maximum(shares.sum(1), 1))  # two standard deviations of that noise
     variance = np.einsum("di,ij,dj->d", directions, covariance, directions)
-    return directions[(signal < 2 * noise) | (variance > _WIDE**2) | (signal < 1 / _UNIFORM)]
+    return directions[(signal < by_chance * noise) | (variance > _WIDE**2) | (signal < 1 / _UNIFORM)]
 
 
 def _estimate_from(start: np.ndarray, surfaces: Surfaces, targets: Targets) -> Estimate:

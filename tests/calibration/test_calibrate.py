@@ -111,6 +111,17 @@ def test_a_parameter_without_effect_is_named_and_the_other_still_found():
     assert abs(fit.params["a"] - 0.3) < 3 * fit.errors["a"] < 0.03
 
 
+def test_a_precise_measurement_does_not_hide_what_a_rough_one_tells():
+    rng = np.random.default_rng(0)
+
+    def experiment(params, _):
+        return {"x": np.tanh(3 * params["a"]), "y": np.log(params["b"]) + 0.05 * rng.normal()}
+
+    fit = ps.calibrate(experiment, {"x": np.tanh(0.9), "y": np.log(0.15)}, BOUNDS, batch=False)
+    assert not fit.problems
+    np.testing.assert_allclose([*fit.params.values()], [0.3, 0.15], rtol=0.03)
+
+
 def test_two_separate_answers_are_reported():
     with pytest.warns(UserWarning, match=r"cannot tell this fit from another, with a = -?0\.(49|5)"):
         ps.calibrate(lambda p, _: {"x": p["a"] ** 2}, {"x": 0.25}, {"a": (-1, 1)}, {"x": 0.01}, batch=False)
