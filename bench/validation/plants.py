@@ -203,8 +203,9 @@ def belt(quick=False):
     rate = np.polyfit(steady["time"], steady["outlet_mass"], 1)[0]
     rad, mass = np.concatenate(list(_leavers([x for x in frames if x.time >= 1], 0.4))).T
     shares = [100 * mass[np.isclose(rad, size)].sum() / mass.sum() for size in feed["rad"]]
-    yield Check("Belt: mass rate out of the chute, kg/s", rate, feed["mass_rate"], 0.02)
-    yield Check("Belt: size shares out of the chute, %", shares, feed["shares"], 0.02)
+    # A quick run sees some 70 of the largest pellets leave, give or take 3 that are early or late.
+    yield Check("Belt: mass rate out of the chute, kg/s", rate, feed["mass_rate"], 0.04 if quick else 0.02)
+    yield Check("Belt: size shares out of the chute, %", shares, feed["shares"], 0.1 if quick else 0.02)
     worst = chute.points[chute.cells[0].data[np.argmax(chute.cell_data["finnie"][0])]].mean(0)
     yield Check("Belt: x of the deepest wear by impact, m", worst[0], _landing(scene), 0.02, scale=1)
 
