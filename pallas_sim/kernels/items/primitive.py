@@ -33,6 +33,10 @@ def call(item: Item, signature: Signature, options: Options, args: Sequence[Any]
         args[k] if k is not None and signature.inputs[k] == layout else None
         for k, layout in zip(item.passed, signature.outputs)
     ]
+    # What is handed back lives on, so XLA would have to copy it before it could be overwritten.
+    alive = {k for k, x in zip(item.passed, unchanged) if x is not None}
+    donated = tuple(gives and k not in alive for k, gives in enumerate(signature.donated))
+    signature = dataclasses.replace(signature, donated=donated)
     item, signature, used = _pruned(item, signature, [x is None for x in unchanged])
     bind, avals = functools.partial(_bind, item, signature, options), _results(item, signature)
     results = iter(sharding.by_types(bind, signature.batch, _kept(args, used), avals))
