@@ -82,7 +82,8 @@ def call_by_call(step, state, actions):
 
 def programs(engine, env, actions, ways):
     """By engine and way to run: the time to compile, and a function that runs."""
-    state = jax.jit(env.reset)(jax.random.split(jax.random.PRNGKey(0), actions.shape[1]))
+    reset = jax.jit(env.reset, compiler_options={"xla_backend_optimization_level": 0})  # it runs only once
+    state = reset(jax.random.split(jax.random.PRNGKey(0), actions.shape[1]))
     found = {}
     if "scan" in ways:
         seconds, scan = common.compiled(functools.partial(in_one_scan, env), state, actions)

@@ -54,8 +54,9 @@ def load(name, converged=False):
     """
     from mujoco_playground import registry
 
+    overrides = None if mujoco.mjx.step is mjx.step else {"impl": "jax"}  # MJX's default engine needs a GPU
     with without_menagerie():
-        env = registry.load(name, config_overrides={"impl": "jax"})
+        env = registry.load(name, config_overrides=overrides)
     if converged:
         model = env.mj_model
         model.opt.iterations, model.opt.ls_iterations, model.opt.tolerance = 100, 50, 1e-12

@@ -1,6 +1,7 @@
 """MJX's Data, and the State that it stands for."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -203,6 +204,17 @@ class Data(PyTreeNode, Monitored):
 
     def _buffers(self) -> list[Buffer]:
         return [buffer._replace(maker="make_data") for buffer in state_of(self)._buffers()]
+
+    def _with_room(self, needed: Mapping[str, int]) -> Self:
+        state, batch = state_of(self), self.qpos.ndim - 1
+        more = state._with_room(needed).max_contacts - state.max_contacts
+
+        def padded(x: Array, blank: int = 0) -> Array:
+            return jnp.pad(x, [(0, more * (axis == batch)) for axis in range(x.ndim)], constant_values=blank)
+
+        return self.replace(
+            _found=jax.tree.map(padded, self._found).replace(geom=padded(self._found.geom, -1))
+        )
 
     def _faults(self) -> list[str]:
         return state_of(self)._faults()

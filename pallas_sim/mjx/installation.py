@@ -1,8 +1,10 @@
 """Puts this package's functions and types in the place of MJX's."""
 
 import enum
+import functools
 import importlib
 import importlib.machinery
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -101,7 +103,7 @@ def _create_package(ours: dict[str, Any]) -> None:
 
 
 def _take_over(package: types.ModuleType, ours: dict[str, Any]) -> None:
-    """MJX's inner modules stay whole behind stand-ins, so a function that a program has kept still works."""
+    """MJX's inner modules stay whole behind stand-ins, so its own functions still work on its own types."""
     ours = {name: x for name, x in ours.items() if name != "PyTreeNode"}  # programs derive their own types
     inner = [sys.modules[name] for name in (f"{_NAME}._src.{x}" for x in _INNER) if name in sys.modules]
     # By the id of each original, which is kept too so that its id stays its own.
@@ -112,9 +114,33 @@ def _take_over(package: types.ModuleType, ours: dict[str, Any]) -> None:
         swaps |= {id(contents[name]): (contents[name], x) for name, x in replaced.items()}
         if module is not package:
             swaps[id(module)] = module, _module(module.__name__, contents | replaced)
+    for original, replacement in swaps.values():
+        if inspect.isfunction(original):
+            _forward_our_models(inspect.unwrap(original), replacement)
     for name, module in list(sys.modules.items()):
         if isinstance(module, types.ModuleType) and not name.startswith(f"{_NAME}._src"):
             _rebind(object.__getattribute__(module, "__dict__"), swaps)  # which wakes no lazy module
+
+
+def _forward_our_models(function: Any, replacement: Callable[..., Any]) -> None:
+    """Reaches a function that is out of sight, as in a `jax.jit(mjx.step)` from before."""
+    if function.__closure__:
+        return
+    parts = {name: getattr(function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")}
+    kept = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    kept.__kwdefaults__ = function.__kwdefaults__
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        is_ours = any(isinstance(x, model.Model | data.Data) for x in (*args, *kwargs.values()))
+        return (replacement if is_ours else kept)(*args, **kwargs)
+
+    _undo.extend(functools.partial(setattr, function, name, part) for name, part in parts.items())
+    function.__code__, function.__defaults__ = _calling.__code__, None
+    function.__kwdefaults__ = {"_target": choose}
+
+
+def _calling(*args: Any, _target: Callable[..., Any], **kwargs: Any) -> Any:
+    return _target(*args, **kwargs)
 
 
 def _rebind(space: dict[str, Any], swaps: dict[int, tuple[Any, Any]]) -> None:

@@ -3,6 +3,7 @@
 import sys
 import types
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from pallas_sim import mjx
 from pallas_sim.mjx import math
 from pallas_sim.mjx.installation import uninstall
+from tests.rigid.scenes import model_of
 
 PROGRAM = """
 import mujoco.mjx
@@ -50,6 +52,15 @@ def test_imports_before_and_after(program, imports_first):
     assert_runs_here(program)
     uninstall()
     assert sys.modules["mujoco.mjx"].step is original
+
+
+def test_a_function_that_was_wrapped_before(program):
+    step = jax.jit(pytest.importorskip("mujoco.mjx").step)
+    mjx.install(max_contacts=3)
+    model = mjx.put_model(model_of('<body><joint type="slide" axis="0 0 1"/><geom size="0.1"/></body>'))
+    data = step(model, mjx.make_data(model))
+    np.testing.assert_allclose(data.qvel, [-9.81 * 0.002], rtol=1e-6)
+    assert len(data._found.dist) == 3
 
 
 def test_without_mujoco_mjx(program, monkeypatch):

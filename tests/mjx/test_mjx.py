@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pallas_sim as ps
-from pallas_sim import mjx
+from pallas_sim import health, mjx
 from pallas_sim.kernels.base import compat
 from pallas_sim.mjx import support
 from pallas_sim.mjx.data import PUBLIC
@@ -219,6 +219,16 @@ def test_dropped_contacts_warn():
         jax.effects_barrier()
     with pytest.raises(ps.SimulationError, match=r"make_data\(..., max_contacts=2\)"):
         ps.check(data)
+    ps.check(health.grown(mjx.make_data(m, max_contacts=1), data).replace(_rest=data._rest))
+
+
+def test_a_box_meets_a_plane_as_in_mjx():
+    """One edge is 2 mm deeper than the other. MuJoCo has four contacts."""
+    box = (
+        '<body pos="0 0 0.095" euler="0.6 0 0"><joint type="slide"/><geom type="box" size=".1 .1 .1"/></body>'
+    )
+    m = mjx.put_model(model_of(FLOOR + box))
+    assert np.sum(mjx.collision(m, mjx.make_data(m)).contact.dist < 0) == 2
 
 
 def test_bind_reads_and_writes_as_mujocos_does():
