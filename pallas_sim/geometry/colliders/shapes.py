@@ -49,7 +49,7 @@ def plane_capsule(plane: Shape, capsule: Shape) -> list[Touch]:
     return [plane_ball(plane, end, capsule.size[0])._replace(tangent=capsule.axis) for end in ends]
 
 
-def _balls(a: Shape, b: Shape, center_a: Array, center_b: Array) -> Touch:
+def balls(a: Shape, b: Shape, center_a: Array, center_b: Array) -> Touch:
     """The contact of two round shapes, given the nearest points of their cores."""
     offset = center_b - center_a
     coincide = dot(offset, offset) < TINY**2
@@ -59,12 +59,12 @@ def _balls(a: Shape, b: Shape, center_a: Array, center_b: Array) -> Touch:
 
 
 def sphere_sphere(a: Shape, b: Shape) -> list[Touch]:
-    return [_balls(a, b, a.pos, b.pos)]
+    return [balls(a, b, a.pos, b.pos)]
 
 
 def sphere_capsule(sphere: Shape, capsule: Shape) -> list[Touch]:
     along = jnp.clip(dot(sphere.pos - capsule.pos, capsule.axis), -capsule.size[1], capsule.size[1])
-    return [_balls(sphere, capsule, sphere.pos, capsule.pos + along * capsule.axis)]
+    return [balls(sphere, capsule, sphere.pos, capsule.pos + along * capsule.axis)]
 
 
 class Segments(NamedTuple):
@@ -103,6 +103,6 @@ def capsule_capsule(a: Shape, b: Shape) -> list[Touch]:
 
     def touch(guess: Array) -> Touch:
         s, t = segments.settle(guess)
-        return _balls(a, b, a.pos + s * a.axis, b.pos + t * b.axis)
+        return balls(a, b, a.pos + s * a.axis, b.pos + t * b.axis)
 
     return [touch(jnp.where(parallel, -a.size[1], crossing)), touch(a.size[1]).only_if(parallel)]

@@ -10,8 +10,6 @@ from pallas_sim.rigid.model.records import GeomPair
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, PLANE, SPHERE, Pairs
 
-_MJX_SKIN = 1e-3  # m: in MJX, a corner that is this much shallower than the deepest makes no contact
-
 # The collider of each pair of shapes that has a closed form.
 COLLIDERS = {
     (PLANE, SPHERE): shapes.plane_sphere,
@@ -32,18 +30,6 @@ COLLIDERS = {
 def is_general(pairs: Pairs) -> bool:
     """Whether they go to the general collider."""
     return pairs.is_searched or (pairs.shapes not in COLLIDERS and pairs.shapes[0] != PLANE)
-
-
-def as_in_mjx(kind: tuple[int, int], touches: list[Touch]) -> list[Touch]:
-    """The contacts with a plane, changed where MJX departs from MuJoCo. Feet meet both cases all the time."""
-    if kind == (PLANE, BOX):
-        deepest = jnp.min(jnp.stack([touch.dist for touch in touches]))
-        return [touch.only_if(touch.dist < deepest + _MJX_SKIN) for touch in touches]
-    if kind == (PLANE, CAPSULE):  # a steep one gets the default frame, since its level part is short
-        normal, axis = touches[0].normal, touches[0].tangent
-        assert axis is not None
-        return [touch._replace(tangent=axis - dot(axis, normal) * normal) for touch in touches]
-    return touches
 
 
 def pair_margin(system: System, pair: GeomPair) -> Array:

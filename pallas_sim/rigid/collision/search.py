@@ -17,13 +17,13 @@ from pallas_sim.geometry import sweep
 from pallas_sim.geometry.colliders.shapes import Shape, Touch
 from pallas_sim.geometry.vectors import dot
 from pallas_sim.kernels import Index, Records, Table, choose, indexed, loop, over, plain, row, when, with_row
-from pallas_sim.rigid.collision import bitset, broad_phase
+from pallas_sim.rigid.collision import as_mjx, bitset, broad_phase
 from pallas_sim.rigid.collision.broad_phase import Bounds, Plan
 from pallas_sim.rigid.collision.contact_buffer import ContactBuffer, empty_buffer
 from pallas_sim.rigid.collision.convex import planes
 from pallas_sim.rigid.collision.convex.collider import GeneralCollider
 from pallas_sim.rigid.collision.convex.solids import in_precision
-from pallas_sim.rigid.collision.pairs import COLLIDERS, as_in_mjx, is_general, pair_gap, pair_margin
+from pallas_sim.rigid.collision.pairs import COLLIDERS, is_general, pair_gap, pair_margin
 from pallas_sim.rigid.model.records import GeomPair
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import HFIELD, MESH, PLANE, Hulls, geoms_of, table
@@ -261,9 +261,8 @@ def _near_by_sweep(scene: _Scene, bounds: Bounds, groups: list[_Group], starts: 
 
 
 def _candidates(system: System, kind: tuple[int, int], a: Shape, b: Shape) -> list[Touch]:
-    touches = COLLIDERS[kind](a, b)
-    if system.opt._as_mjx:
-        touches = as_in_mjx(kind, touches)
+    colliders = COLLIDERS | as_mjx.COLLIDERS if system.opt._as_mjx else COLLIDERS
+    touches = colliders[kind](a, b)
     return [t._replace(tangent=jnp.zeros_like(t.normal)) if t.tangent is None else t for t in touches]
 
 

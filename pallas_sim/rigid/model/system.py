@@ -84,7 +84,7 @@ class Options(Struct):
     float64: bool = static(default=False)
     noslip_iterations: int = static(default=0)
     noslip_tolerance: float = static(default=1e-6)
-    _as_mjx: bool = static(default=False)  # for pallas_sim.mjx: see `collision.pairs.as_in_mjx`
+    _as_mjx: bool = static(default=False)  # for pallas_sim.mjx: see `collision.as_mjx`
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
