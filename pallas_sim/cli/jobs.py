@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_sim import rigid
+from pallas_sim import particles, rigid
 from pallas_sim.io import formats
 from pallas_sim.scenes import read_scene
 
@@ -72,7 +72,7 @@ def _scene(path: str, settings: dict[str, Any]) -> Job:
         raise ValueError("--every keeps frames of one form, but a stage adds bonds; use [[outputs]] instead")
     state = scene.state
     length = f"{len(scene.stages)} stages in" if len(scene.stages) > 1 else f"{scene.steps:,}"
-    rows = f" with rows for {len(state.r):,}" if state.sources else ""
+    rows = f" with rows for {len(state.r):,}" if getattr(state, "sources", None) else ""
     description = (
         f"{state._headline().rpartition(' at ')[0]}{rows}, {length} steps of {scene.system.dt:.3g} s"
     )
@@ -84,11 +84,17 @@ def _scene(path: str, settings: dict[str, Any]) -> Job:
         every=scene.every,
         description=description,
         items=len(state.r),
-        unit="grain" if state.active is None else "row",  # some rows may be empty
+        unit=_unit(state),
         float64=scene.float64,
         record=scene.record,
         scene=scene,
     )
+
+
+def _unit(state: Any) -> str:
+    if not isinstance(state, particles.State):
+        return "particle"
+    return "grain" if state.active is None else "row"  # some rows may be empty
 
 
 def _robots(system: rigid.System, settings: dict[str, Any]) -> Job:

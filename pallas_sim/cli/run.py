@@ -134,14 +134,14 @@ def _play(scene: Scene, state: Any, output: "_SceneOutput") -> Any:
 def _resumed(job: Job, saved: dict[str, Any], folder: pathlib.Path) -> Job:
     """With the scene at the checkpoint's stage, and with a state of the form that it has there."""
     scene, state = job.scene, saved["state"]
-    if not isinstance(state, ps.particles.State):
+    if not isinstance(state, type(job.state)):
         return job
     scene.progress = Progress(*saved.get("progress", ()))
     if scene.progress.stage >= len(scene.stages):
         raise ValueError(
             f"the run in {folder} is in stage {scene.progress.stage + 1}, which the scene has lost"
         )
-    if job.state.sources and len(state.r) != len(job.state.r):
+    if getattr(job.state, "sources", None) and len(state.r) != len(job.state.r):
         spare = len(state.r) - int(job.state.active.sum())
         raise ValueError(
             f"the run in {folder} has {len(state.r):,} rows, but the scene now makes {len(job.state.r):,}; "

@@ -9,15 +9,15 @@ import jax
 import numpy as np
 
 import pallas_sim as ps
-from pallas_sim import particles, rigid
+from pallas_sim import mpm, particles, rigid
 from pallas_sim.cli.jobs import is_particle_file, job_of
 from pallas_sim.cli.options import count, output_file
 from pallas_sim.rigid.model.state import Frame
 from pallas_sim.running.outputs import CHECKPOINT
 from pallas_sim.saving import frames
 
-_STATES = (particles.State, particles.Slabs, rigid.State, Frame)
-_SYSTEMS = (particles.System, rigid.System)
+_STATES = (particles.State, particles.Slabs, mpm.State, rigid.State, Frame)
+_SYSTEMS = (particles.System, mpm.System, rigid.System)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +67,7 @@ def _saved(path: pathlib.Path) -> tuple[Any, Any]:
     nodes = jax.tree.leaves(saved, is_leaf=lambda node: isinstance(node, _STATES + _SYSTEMS))
     state = next((x for x in nodes if isinstance(x, _STATES)), None)
     system = next((x for x in nodes if isinstance(x, _SYSTEMS)), None)
-    if state is None or (system is None and not isinstance(state, particles.State)):
+    if state is None or (system is None and not isinstance(state, particles.State | mpm.State)):
         raise ValueError(
             f"{path} holds no state with its system; write it with ps.save(path, (state, system))"
         )

@@ -5,6 +5,7 @@ the 3 x 3 x 3 nodes of a particle are nine short runs of memory, and a table of 
 """
 
 import itertools
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -82,6 +83,7 @@ class Layout(Struct):
     corner: Array  # (d - 1,) the first column of the table
     offsets: Array  # (*span,) the node at height k of a column is stored at its offset + k
     heights: Array  # (*span, 2) the least and the most that a particle's nearest node may have
+    stored: Array  # (*span, 2) the same for the nodes themselves
     columns: Array | None  # (nodes,) each node's place in the table; only walls need it
     room: Room
 
@@ -100,13 +102,19 @@ class Layout(Struct):
         return {shift: offset + (node[grid.along] - 1) for shift, offset in zip(shifts, offsets)}
 
     def index(self, grid: Grid, node: Array) -> Array:
-        return self.runs(grid, node)[(1,) * len(grid.across)] + 1
+        entry = _wrapped(grid, self._entry(grid, node))
+        return window(self.offsets, entry, (1,) * len(entry)).reshape(()) + node[grid.along]
 
     def holds(self, grid: Grid, place: Place) -> Array:
-        entry = _wrapped(grid, self._entry(grid, place.node))
-        least, most = window(self.heights, entry, (1,) * len(entry)).ravel()
-        height = place.node[grid.along]
-        return ~place.inside | ((height >= least) & (height <= most))
+        return ~place.inside | self._is_within(self.heights, grid, place.node)
+
+    def stores(self, grid: Grid, node: Array) -> Array:
+        return self._is_within(self.stored, grid, node)
+
+    def _is_within(self, table: Array, grid: Grid, node: Array) -> Array:
+        entry = _wrapped(grid, self._entry(grid, node))
+        least, most = window(table, entry, (1,) * len(entry)).ravel()
+        return (node[grid.along] >= least) & (node[grid.along] <= most)
 
     def node(self, grid: Grid, index: Array, column: Array) -> Array:
         """The inverse of `index`."""
@@ -159,7 +167,10 @@ def laid_out(grid: Grid, node: Array, inside: Array, room: Room, with_columns: b
     )
 
     ends = jnp.where(inside[:, None], jnp.stack([-height, height], 1), -_FAR)
-    occupied = jnp.full((*room.span, 2), -_FAR, jnp.int32).at[tuple(entry)].max(ends, mode="drop")
+    column = jnp.ravel_multi_index(tuple(entry), room.span, mode="clip")  # one index scatters much faster
+    occupied = (
+        jnp.full((math.prod(room.span), 2), -_FAR, jnp.int32).at[column].max(ends).reshape(*room.span, 2)
+    )
     allowed, stored = _widened(occupied, _SLACK), _widened(occupied, BORDER)
     lengths = jnp.maximum(stored.sum(-1, dtype=jnp.int32) + 1, 0).ravel()
     stops = jnp.cumsum(lengths, dtype=jnp.int32)
@@ -172,6 +183,7 @@ def laid_out(grid: Grid, node: Array, inside: Array, room: Room, with_columns: b
         corner=corner,
         offsets=(stops - lengths).reshape(room.span) + stored[..., 0],
         heights=jnp.stack([-allowed[..., 0], allowed[..., 1]], -1),
+        stored=jnp.stack([-stored[..., 0], stored[..., 1]], -1),
         columns=columns,
         room=room.replace(
             nodes_needed=jnp.maximum(room.nodes_needed, jnp.where(stops[-1] > room.nodes, stops[-1], 0)),

@@ -9,7 +9,7 @@ from pallas_sim import checks
 from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import spin_shape
 from pallas_sim.kernels import builtin_kernel
-from pallas_sim.mpm import stepping, transfer
+from pallas_sim.mpm import nodes, stepping, transfer
 from pallas_sim.mpm.surfaces import over_surfaces
 from pallas_sim.mpm.transfer import Body, Setting
 from pallas_sim.mpm.types import Clock, State, System
@@ -114,9 +114,7 @@ def wall_loads(state: State, system: System) -> WallLoads:
         )
     work = stepping.entered(state, scene)
     setting = stepping.setting_for_step(work, scene)
-    _, loads = stepping.grid_velocities(
-        transfer.to_grid(work.particles, work.memory, scene.bodies, setting), setting
-    )
+    _, loads = nodes.on_grid(transfer.to_grid(work.particles, work.memory, scene.bodies, setting), setting)
     assert loads is not None
     scale = scene.typical_mass / setting.dt
     pivot = (setting.grid.anchor[None] + colliders.walls.pivot.high).high

@@ -9,14 +9,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_sim import checks, health, kernels, toolkit
+from pallas_sim import checks, toolkit
 from pallas_sim.geometry.box_tree import z_order
 from pallas_sim.geometry.walls import motion
 from pallas_sim.geometry.walls.shapes import Plane
 from pallas_sim.geometry.walls.tables import Walls, tabulated
 from pallas_sim.kernels import builtin_kernel, pack, unpack
-from pallas_sim.mpm import transfer
-from pallas_sim.mpm.contact import Loads
+from pallas_sim.mpm import nodes, transfer
 from pallas_sim.mpm.grid import Grid, Layout, Room, laid_out
 from pallas_sim.mpm.surfaces import Colliders, near_anchor
 from pallas_sim.mpm.transfer import Body, Kinematics, Setting
@@ -163,38 +162,35 @@ def setting_for_step(work: Work, scene: Scene) -> Setting:
     return setting.replace(layout=layout, frame=_frame_velocity(work.particles))
 
 
-def grid_velocities(spread: transfer.Spread, setting: Setting) -> tuple[Array, Loads | None]:
-    """Also the momentum that each wall takes, over the typical mass."""
-    assert setting.layout is not None
-    index = np.arange(setting.layout.room.nodes, dtype=np.int32)
-    return transfer.on_grid(
-        spread.momentum, jnp.asarray(index), setting.layout.columns, spread.closeness, setting
-    )
-
-
 def ticked(clock: Clock, scene: Scene) -> Clock:
     dt = scene.setting.dt
     pose = motion.advanced(scene.walls, clock.pose, clock.time, dt) if scene.walls else clock.pose
     return Clock(time=clock.time.plus_small(dt), steps=clock.steps + 1, pose=pose)
 
 
+def _with_faults(work: Work, before: Work, courant: Array) -> Work:
+    """Only the first fault is recorded. After it the motion is wrong, and would suggest the wrong cure."""
+    room, blew_up = work.layout.room, before.courant > 1
+    is_sound = ~blew_up & (room.nodes_needed == 0) & (room.span_needed == 0).all()
+    room = jax.tree.map(lambda old, new: jnp.where(blew_up, old, new), before.layout.room, room)
+    courant = jnp.where(is_sound, jnp.fmax(before.courant, lax.stop_gradient(courant).max()), before.courant)
+    return work.replace(layout=work.layout.replace(room=room), courant=courant)
+
+
 def advance(work: Work, scene: Scene) -> Work:
     """One step."""
     setting = setting_for_step(work, scene)
     spread = transfer.to_grid(work.particles, work.memory, scene.bodies, setting)
-    velocities, _ = grid_velocities(spread, setting)
+    velocities, _ = nodes.on_grid(spread, setting)
     particles, strayed = transfer.to_particles(work.particles, scene.bodies, velocities, setting)
-    return Work(
+    after = work.replace(
         particles=particles,
         memory=spread.memory,
         layout=setting.layout,
         has_strayed=strayed.any(),
         clock=ticked(work.clock, scene),
-        # Once a run has blown up, its speeds say nothing of the step that it needed.
-        courant=jnp.where(
-            work.courant > 1, work.courant, jnp.fmax(work.courant, lax.stop_gradient(spread.courant).max())
-        ),
     )
+    return _with_faults(after, work, spread.courant)
 
 
 def _run(state: State, system: System, n: int | Array) -> State:
@@ -207,12 +203,23 @@ _looped = jax.jit(_run)
 _scanned = jax.jit(_run, static_argnames="n")
 
 
+def _lacking(state: State) -> dict[str, int]:
+    peaks = [(buffer, int(np.max(buffer.needed))) for buffer in state.buffers()]
+    return dict(
+        sorted(
+            (buffer.option, min(needed, 8 * buffer.capacity))
+            for buffer, needed in peaks
+            if needed > buffer.capacity
+        )
+    )
+
+
 def _with_enough_room(state: State, system: System, n: int | Array) -> State:
-    while True:
-        result = _looped(state, system, n)
-        if (roomier := health.grown(state, result)) is None or health.overflows(state):
-            return result
-        state = roomier
+    """Repeats the steps with more room, unless the state had overflowed before them."""
+    result = _looped(state, system, n)
+    if checks.is_traced(result) or not (lacking := _lacking(result)) or _lacking(state):
+        return result
+    return _with_enough_room(state.with_room(lacking), system, n)
 
 
 @toolkit.repeats
@@ -232,9 +239,9 @@ def step(state: State, system: System, n: int | Array = 1) -> State:
     """
     check_fit(state, system)
     checks.require_steps("n", n)
-    if not kernels.is_tracing():
+    if not checks.is_traced(state, system, n):
         return _with_enough_room(state, system, n)
-    plain = kernels.independent(_looped)
+    plain = toolkit.independent(_looped)
     if checks.is_traced(n):
         return toolkit.differentiated_as(_looped, plain)(state, system, n)
     twin = functools.partial(_scanned, n=int(n))

@@ -1,4 +1,4 @@
-"""The three kernels of a step of MLS-MPM: to the grid, on the grid, and back.
+"""The two transfers of MLS-MPM: from the particles to the grid, and back.
 
 After Hu and others (2018), A moving least squares material point method with displacement discontinuity and
 two-way rigid body coupling. Velocities on the grid are relative to a moving frame, and masses to a typical
@@ -24,7 +24,7 @@ from pallas_sim.mpm.surfaces import Colliders
 from pallas_sim.toolkit import Struct
 
 _WIDTH = 4  # of a node's record, which then is one 128-bit load
-_LEAST_MASS = 1e-12  # of a typical particle's: the slope of a quotient by less would overflow
+NEAR_WALL = 2  # after a node's velocity. Other nodes have 1 there, or 0 if they have no mass.
 
 
 class Setting(Struct):
@@ -35,8 +35,8 @@ class Setting(Struct):
     grid: Grid
     materials: tuple[tuple[Base, Any], ...]  # each with its constants
     colliders: Colliders | None
-    layout: Layout | None = None
-    frame: Array | None = None  # (d,) its velocity
+    layout: Layout = None  # type: ignore[assignment]  # the last two are set for each step
+    frame: Array = None  # type: ignore[assignment]  # (d,) its velocity
 
 
 class Body(Struct):
@@ -65,7 +65,7 @@ class Spread(NamedTuple):
     closeness: Array | None  # (nodes, channels) of the particles that each node is nearest to
 
 
-def _total(terms: Iterable[Array]) -> Array:
+def total(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
 
@@ -74,7 +74,7 @@ def _weights(offset: Array) -> Array:
     return jnp.stack([0.5 * (0.5 - offset) ** 2, 0.75 - offset**2, 0.5 * (0.5 + offset) ** 2], 1)
 
 
-def _record(vector: Array, last: Array) -> Array:
+def record(vector: Array, last: Array) -> Array:
     """In 2D the last number stands twice, since three of four would be slower to move."""
     return jnp.concatenate([vector, jnp.stack([last] * (_WIDTH - len(vector)))])
 
@@ -101,7 +101,6 @@ def courant(found: Response, body: Body, velocity: Array, dt: Array, cell: Array
 
 def _to_grid(particle: Kinematics, memory: Array, body: Body, setting: Setting) -> Spread:
     grid, layout, dt = setting.grid, setting.layout, setting.dt
-    assert layout is not None
     place, nodes = grid.place(particle.r), layout.room.nodes
     found = response(setting, body, memory, particle.gradient)
     velocity = particle.v.high - setting.frame
@@ -111,8 +110,8 @@ def _to_grid(particle: Kinematics, memory: Array, body: Body, setting: Setting) 
     # The momentum that a node gets is its weight times a linear function of its place, in cells.
     weight = jnp.where(place.inside, body.weight, 0)
     slope = weight * (grid.cell * particle.gradient - 4 * dt / grid.cell / body.density * found.stress)
-    middle = _record(weight * velocity - slope @ place.offset, weight)
-    slopes, weights = [_record(column, jnp.zeros_like(weight)) for column in slope.T], _weights(place.offset)
+    middle = record(weight * velocity - slope @ place.offset, weight)
+    slopes, weights = [record(column, jnp.zeros_like(weight)) for column in slope.T], _weights(place.offset)
 
     def around(value: Array, axis: int) -> Array:
         return jnp.stack([value - slopes[axis], value, value + slopes[axis]])
@@ -134,41 +133,9 @@ def _to_grid(particle: Kinematics, memory: Array, body: Body, setting: Setting) 
     return Spread(
         memory=jnp.where(place.inside, found.memory, memory),
         courant=jnp.where(place.inside, courant(found, body, particle.v.high, dt, grid.cell), 0),
-        momentum=_total(run(*pair) for pair in layout.runs(grid, place.node).items()),
+        momentum=total(run(*pair) for pair in layout.runs(grid, place.node).items()),
         closeness=closeness,
     )
-
-
-def _on_grid(
-    record: Array, index: Array, column: Array | None, closeness: Array | None, setting: Setting
-) -> tuple[Array, contact.Loads | None]:
-    """A node's new velocity with whether a wall is near, and the momentum that it gave to each wall."""
-    grid, layout, colliders = setting.grid, setting.layout, setting.colliders
-    dim, mass, zero = len(setting.gravity), record[-1], jnp.zeros_like(record[-1])
-    is_used = mass > _LEAST_MASS
-    velocity = jnp.where(
-        is_used, record[:dim] * (1 / jnp.where(is_used, mass, 1)) + setting.dt * setting.gravity, 0
-    )
-    if colliders is None:
-        return _record(velocity, zero), None
-    assert layout is not None and closeness is not None and column is not None
-
-    def free() -> tuple[Array, contact.Loads]:
-        return _record(velocity, zero), contact.no_loads(colliders, velocity)
-
-    def used() -> tuple[Array, contact.Loads]:
-        node = layout.node(grid, index, column)
-        starts = layout.runs(grid, node).values()
-        close = _total(window(closeness, [start], (3,)).sum(0) for start in starts)
-
-        def near() -> tuple[Array, contact.Loads]:
-            x = node.astype(mass.dtype) * grid.cell
-            new, change = contact.held(colliders, x, velocity, setting.frame, close, grid.cell, setting.dt)
-            return _record(new, zero + 1), contact.Loads(mass * change.force, mass * change.torque)
-
-        return lax.cond((close > 0).any(), near, free)
-
-    return lax.cond(is_used, used, free)
 
 
 def _to_particles(
@@ -176,7 +143,6 @@ def _to_particles(
 ) -> tuple[Kinematics, Array]:
     """The particle's new motion, and whether it has strayed from the layout."""
     grid, layout, dt, r = setting.grid, setting.layout, setting.dt, particle.r
-    assert layout is not None
     place, dim = grid.place(r), len(r.high)
     weights = _weights(place.offset)
     moments = weights * (np.arange(-1, 2, dtype=r.high.dtype)[None] - place.offset[:, None])
@@ -188,12 +154,12 @@ def _to_particles(
             axis, parts = grid.along, ((node[:dim], {}) for node in window(velocities, [starts[shift]], (3,)))
         else:
             axis, parts = grid.across[len(shift)], (summed((*shift, k)) for k in range(3))
-        total = None
+        sums = None
         for k, (value, inner) in enumerate(parts):  # each is added as it is loaded, which spares registers
             value_term, slopes = jax.tree.map(lambda x, k=k: weights[axis, k] * x, (value, inner))
             term = value_term, slopes | {axis: moments[axis, k] * value}
-            total = term if total is None else jax.tree.map(operator.add, total, term)
-        return total
+            sums = term if sums is None else jax.tree.map(operator.add, sums, term)
+        return sums
 
     relative, slopes = summed(())
     gradient = jnp.where(
@@ -203,7 +169,7 @@ def _to_particles(
     travel = dt * v.high
     if colliders := setting.colliders:
         travel = lax.cond(
-            place.inside & (window(velocities, [starts[(1,) * (dim - 1)]], (3,))[1, -1] > 0),
+            place.inside & (window(velocities, [starts[(1,) * (dim - 1)]], (3,))[1, -1] == NEAR_WALL),
             lambda: contact.kept_out(colliders, grid.local(r), travel, body.radius, grid.cell, dt),
             lambda: travel,
         )
@@ -220,7 +186,6 @@ to_grid = builtin_kernel(
     ),
     donate=1,
 )
-on_grid = builtin_kernel(_on_grid, (0, 0, 0, None, None), out_axes=(0, "sum"), donate=0)
 to_particles = builtin_kernel(
     _to_particles, (0, 0, None, None), out_layout=("blocks", "batch_first"), donate=0
 )

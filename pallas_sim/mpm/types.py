@@ -182,6 +182,12 @@ class State(toolkit.State, Precise):
     def _precise_fields(self) -> tuple[str, ...]:
         return "r", "v"
 
+    def _headline(self) -> str:
+        *frames, count, dim = self.r.shape
+        if frames:
+            return f"{' x '.join(map(str, frames))} frames or worlds of {count:,} particles in {dim}D"
+        return f"{count:,} particles in {dim}D at {float(self.time):g} s"
+
     def buffers(self) -> list[Buffer]:
         """The room for the grid's nodes."""
         if (room := self.room) is None:

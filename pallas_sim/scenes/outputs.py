@@ -2,7 +2,7 @@
 
 import dataclasses
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,10 +25,9 @@ def _amount(state: State, system: System) -> dict[str, Any]:
     return {"count": moving.sum(), "mass": jnp.where(moving, state.mass, 0).sum()}
 
 
-def _wall_loads(state: State, system: System) -> dict[str, Any]:
-    loads = particles.wall_loads(state, system)
+def load_columns(loads: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for k in range(len(system.walls)):
+    for k in range(len(loads.force)):
         for name, vector in (("force", loads.force[k]), ("torque", loads.torque[k])):
             parts = zip("xyz", vector) if vector.ndim else [("z", vector)]
             found |= {f"wall{k}_{name}_{axis}": value for axis, value in parts}
@@ -66,7 +65,7 @@ MEASURES: dict[str, Callable[[State, System], dict[str, Any]]] = {
     "amount": _amount,
     "flows": flows.accounts,
     "energies": lambda *scene: {f"{name}_energy": x for name, x in vars(particles.energies(*scene)).items()},
-    "wall_loads": _wall_loads,
+    "wall_loads": lambda *scene: load_columns(particles.wall_loads(*scene)),
     "wall_stress": _wall_stress,
     "wall_shifts": _wall_shifts,
     "face_loads": _face_loads,
@@ -107,11 +106,9 @@ class Output:
         write_text(self.path, lines if append else [",".join(row) + "\n", *lines], append)
 
 
-def _output(section: Section, steps: int, dt: float) -> Output:
+def _output(section: Section, steps: int, dt: float, known: Iterable[str]) -> Output:
     path, names = section.file(exists=False), section.values.get("measure", [])
-    measures = [
-        section.among("measure", x, MEASURES) for x in (names if isinstance(names, list) else [names])
-    ]
+    measures = [section.among("measure", x, known) for x in (names if isinstance(names, list) else [names])]
     with section.blamed():
         kind = formats.suffix(path)
     if "face_loads" in measures:
@@ -139,10 +136,17 @@ def require_same_columns(
 
 
 def outputs_of(
-    sections: Sequence[Section], inputs: Sequence[pathlib.Path], steps: int, dt: float
+    sections: Sequence[Section],
+    inputs: Sequence[pathlib.Path],
+    steps: int,
+    dt: float,
+    known: Iterable[str] = tuple(MEASURES),
 ) -> tuple[list[Output], int]:
-    """The outputs, and the steps between the frames that serve them all."""
-    outputs, taken = [_output(section, steps, dt) for section in sections], [x.resolve() for x in inputs]
+    """The outputs, and the steps between the frames that serve them all. `known` are the measures."""
+    outputs, taken = (
+        [_output(section, steps, dt, known) for section in sections],
+        [x.resolve() for x in inputs],
+    )
     least = min((output.every for output in outputs if output.every), default=max(1, steps // _FRAMES))
     for k, (section, output) in enumerate(zip(sections, outputs)):
         if output.path.resolve() in taken or output.path.is_dir():

@@ -19,7 +19,7 @@ from pallas_sim.particles.setup import packings
 from pallas_sim.particles.setup.create import sketched
 from pallas_sim.particles.setup.spare import to_come
 from pallas_sim.particles.setup.timestep import warn_of_long_steps
-from pallas_sim.scenes import changes, flows, grains, outputs, setting
+from pallas_sim.scenes import changes, continua, flows, grains, outputs, setting
 from pallas_sim.scenes.endings import ending_of
 from pallas_sim.scenes.scene import Scene, Stage
 from pallas_sim.scenes.sections import MOST_STEPS, Section
@@ -37,6 +37,8 @@ def read_scene(path: str | os.PathLike[str]) -> Scene:
     """Raises ValueError, with the line and a suggestion, for a scene that makes no sense. Writes nothing."""
     with located(path):
         scene = Section.of(pathlib.Path(path).expanduser())
+        if continua.is_continuum(scene):
+            return _continuum(scene)
         scene.allow(dict.fromkeys([*_SINGLE, *changes.SINGLE, *changes.NAMED, *_REPEATED, "stages"]), _SINGLE)
         names = changes.names_of(scene)
         for stage in scene.tables("stages"):
@@ -44,9 +46,18 @@ def read_scene(path: str | os.PathLike[str]) -> Scene:
         settings = changes.settings_of(scene)
         for tables in settings:
             _check_keys(tables)
-        float64 = scene.table("run").flag("float64", False) or jax.config.read("jax_enable_x64")
-        with jax.enable_x64(float64), np.errstate(over="ignore"):
+        with jax.enable_x64(float64 := _is_float64(scene)), np.errstate(over="ignore"):
             return _built(scene, settings, names, float64)
+
+
+def _is_float64(scene: Section) -> bool:
+    return scene.table("run").flag("float64", False) or jax.config.read("jax_enable_x64")
+
+
+def _continuum(scene: Section) -> Scene:
+    continua.check_keys(scene)
+    with jax.enable_x64(float64 := _is_float64(scene)), np.errstate(over="ignore"):
+        return continua.built(scene, float64, _length)
 
 
 def _check_keys(scene: Section) -> None:
@@ -219,9 +230,7 @@ def _bonded(section: Section, system: System, state: State, quietly: bool = Fals
 
 def _round_step(section: Section, state: State, system: System) -> float:
     with section.blamed():
-        dt = particles.suggest_dt(state, system)
-    decade = 10 ** np.floor(np.log10(dt))  # a round step divides round times
-    return decade * max(x for x in (1, 1.25, 1.6, 2, 2.5, 4, 5, 8) if x <= max(1, dt / decade))
+        return setting.rounded_step(particles.suggest_dt(state, system))
 
 
 def _timed(settings: Sequence[Section], stages: Sequence[Stage], state: State) -> list[System]:

@@ -176,7 +176,8 @@ class Scene:
         """Gives one result of `record` to the outputs that are due. All are at the end of a stage."""
         state, measured = jax.device_get(frame)
         step = int(state.clock.steps)
-        self._fullest = max(self._fullest, len(state.r) if state.active is None else int(state.active.sum()))
+        active = getattr(state, "active", None)
+        self._fullest = max(self._fullest, len(state.r) if active is None else int(active.sum()))
         if self.names:
             measured = {
                 name: {renamed(x, self.names): y for x, y in row.items()} for name, row in measured.items()
@@ -203,6 +204,10 @@ class Scene:
             if output.every and output.path.exists():
                 # A table of grains has no line for a frame without any, so there a gap is no damage.
                 is_table_of_grains = formats.suffix(output.path) == "csv" and not output.measures
-                every = None if is_table_of_grains and state.active is not None else output.every
+                every = (
+                    None
+                    if is_table_of_grains and getattr(state, "active", None) is not None
+                    else output.every
+                )
                 formats.rewind(output.path, step - (not is_handed_over), every)  # it may be half written
         self.write(self.record(state))

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from pallas_sim import particles
 from pallas_sim.io.records import ParticleData
 from pallas_sim.particles.integrate import consistency
@@ -30,7 +32,7 @@ _WALLS = {
 }
 
 
-def _arguments(
+def arguments(
     section: Section, kind: type, *more: str, without: tuple[str, ...] = (), dim: int = 3
 ) -> dict[str, Any]:
     """The fields of a dataclass. The section may also have `more` keys."""
@@ -55,7 +57,7 @@ def _arguments(
     return {field.name: value(field) for field in fields}
 
 
-def _kind(section: Section, kinds: dict[str, Any]) -> Any:
+def kind_of(section: Section, kinds: dict[str, Any]) -> Any:
     if "kind" not in section:  # it may be misspelt
         section.allow(
             {"kind", "file", "scale"} | {x.name for kind in kinds.values() for x in dataclasses.fields(kind)}
@@ -63,11 +65,13 @@ def _kind(section: Section, kinds: dict[str, Any]) -> Any:
     return kinds[section.choice("kind", kinds)]
 
 
-def _wall(section: Section, dim: int) -> Any:
-    if (kind := _kind(section, _WALLS)) is particles.Mesh and "vertices" not in section:
-        motion = _arguments(section, kind, "kind", "file", "scale", without=("vertices", "faces"), dim=dim)
+def wall_of(section: Section, dim: int, *more: str) -> Any:
+    if (kind := kind_of(section, _WALLS)) is particles.Mesh and "vertices" not in section:
+        motion = arguments(
+            section, kind, "kind", "file", "scale", *more, without=("vertices", "faces"), dim=dim
+        )
         return particles.read_mesh(section.file(), section.positive("scale", 1), **motion)
-    return kind(**_arguments(section, kind, "kind", dim=dim))
+    return kind(**arguments(section, kind, "kind", *more, dim=dim))
 
 
 def dimension(section: Section) -> int:
@@ -78,6 +82,12 @@ def dimension(section: Section) -> int:
                 raise section.wrong(key, "a list with an entry for each of 2 or 3 axes")
             return len(vector)
     return 3
+
+
+def rounded_step(dt: float) -> float:
+    """A round step divides round times."""
+    decade = 10 ** np.floor(np.log10(dt))
+    return decade * max(x for x in (1, 1.25, 1.6, 2, 2.5, 4, 5, 8) if x <= max(1, dt / decade))
 
 
 def _bare(section: Section, data: ParticleData | None) -> particles.System:
@@ -113,8 +123,8 @@ def system_of(scene: Section, data: ParticleData | None) -> particles.System:
     with (section := scene.table("system")).blamed():
         system = _bare(section, data)
     with (section := scene.table("law")).blamed():
-        kind = _kind(section, _LAWS)
-        system = _with(system, law=kind(**_arguments(section, kind, "kind")))
+        kind = kind_of(section, _LAWS)
+        system = _with(system, law=kind(**arguments(section, kind, "kind")))
     with (section := scene.table("fields")).blamed():
         system = _with(system, fields=user_fields.declared(section))
     if "conduction" in scene and "temperature" not in section:
@@ -126,9 +136,9 @@ def system_of(scene: Section, data: ParticleData | None) -> particles.System:
     ):
         if name in scene:
             with (section := scene.table(name)).blamed():
-                system = _with(system, **{name: kind(**_arguments(section, kind, *more))})
+                system = _with(system, **{name: kind(**arguments(section, kind, *more))})
     for section in scene.tables("walls"):
         with section.blamed():
-            wall = _wall(section, len(system.periodic)).replace(fields=user_fields.given(section, system))
+            wall = wall_of(section, len(system.periodic)).replace(fields=user_fields.given(section, system))
             system = _with(system, walls=[*system.walls, wall])
     return system

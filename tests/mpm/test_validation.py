@@ -1,6 +1,5 @@
 """Closed forms and experiments, in default precision. Run with -s to see the figures."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -95,12 +94,13 @@ def test_a_block_of_rods_collapses_to_the_measured_surface():
 @pytest.mark.parametrize(("aspects", "measured"), [((0.65, 1.0, 1.5), 0.96), ((3.0, 5.0, 8.0), 0.73)])
 def test_run_out_follows_the_measured_power_laws(aspects, measured):
     """Nguyen, Bui and Fukagawa (arXiv 1512.05180) for rods. Sand in a channel gives 1 and 2/3."""
-    width = 0.05
-    fronts = [
-        np.quantile(collapsed(width, a * width, width / 20, 21.9, 0.6 + 0.1 * a)[:, 0], 0.998)
-        for a in aspects
-    ]
-    run_out = np.array(fronts) / width - 1
+
+    def spread(aspect):  # the shorter side has 20 cells or more, and the height 40 or more
+        height = max(0.1, 0.05 * aspect)
+        r = collapsed(height / aspect, height, 0.0025, 21.9, 0.6 + 0.1 * aspect)
+        return np.quantile(r[:, 0], 0.998) / (height / aspect) - 1
+
+    run_out = np.array([spread(aspect) for aspect in aspects])
     exponent = np.polyfit(np.log(aspects), np.log(run_out), 1)[0]
     print(f"run-out at {aspects}: {run_out.round(2)}, exponent {exponent:.2f}")
     np.testing.assert_allclose(exponent, measured, atol=0.15)
@@ -144,23 +144,19 @@ def test_a_layer_flows_down_a_slope_with_bagnolds_profile():
 
 @pytest.mark.parametrize("dim", [2, 3])
 def test_a_slope_stands_up_to_the_friction_angle(dim):
-    """Beyond it, a layer accelerates at g (sin θ - tan φ cos θ)."""
+    """Half a degree beyond it, a plug would gain 0.099 m/s^2, and a layer that shears evenly 0.074."""
     up, cell = np.eye(dim)[-1], 0.005
     box, sand = np.where(up, 0.1, 4 * cell), mpm.Sand(young=1e6, poisson=0.3, friction_angle=np.radians(30))
     floor = mpm.Plane(np.zeros(dim), up)
     system = mpm.make_system(1e-9, 0 * box, box, cell, sand, walls=[floor], sticky=True, periodic=up == 0)
     state, system = started(system, box * np.where(up, 0.5, 1), 1500.0)
 
-    def gain(angle):
-        tilted = system.replace(gravity=G * (jnp.sin(angle) * np.eye(dim)[0] - jnp.cos(angle) * up))
-        early = mpm.step(state, tilted, round(0.5 / float(system.dt)))
-        return (mpm.step(early, tilted, round(0.5 / float(system.dt))).v - early.v)[:, 0].mean() / 0.5
+    def gain(degrees):
+        angle = np.radians(degrees)
+        tilted = system.replace(gravity=G * (np.sin(angle) * np.eye(dim)[0] - np.cos(angle) * up))
+        early = after(state, tilted, 0.3)
+        return (after(early, tilted, 0.3).v - early.v)[:, 0].mean() / 0.3
 
-    standing, flowing = jax.vmap(gain)(np.radians([29.0, 33.0]))
-    shown = 33 - np.degrees(np.arcsin(flowing / G * np.cos(np.radians(30))))
-    print(
-        f"slope, {dim}D: gains {standing:.4f} m/s^2 at 29 degrees; at 33 it shows a friction angle of "
-        f"{shown:.2f}"
-    )
-    assert abs(standing) < 0.01
-    np.testing.assert_allclose(shown, 30, atol=0.5)
+    standing, flowing = gain(29.5), gain(30.5)
+    print(f"slope, {dim}D: gains {standing:.4f} m/s^2 at 29.5 degrees, and {flowing:.4f} at 30.5")
+    assert abs(standing) < 0.01 and 0.05 < flowing < 0.1

@@ -154,6 +154,9 @@ def independent(f: Callable[..., Any], in_turn: bool = False) -> Callable[..., A
     """`f`, whose `vmap` over a sharded axis runs on each device by itself. It has no derivative.
 
     Under plain `vmap`, a loop would ask all devices at every trip whether any member is still going.
+
+    Args:
+        f: a function of pytrees of arrays. `differentiated_as` can lend the result a derivative.
     With `in_turn`, a CPU runs one member after another. That pays if one member fills the lanes: its data
     then keeps its layout, and it takes its own branches.
     """
