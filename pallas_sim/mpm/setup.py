@@ -214,7 +214,7 @@ def _room(system: System, count: int, r: np.ndarray | None, capacity: int | None
     """A step's cost grows a little with the room, so it is never more than the whole grid needs."""
     period, dim = np.array(system.period), len(system.period)
     along = np.flatnonzero(period == 0)[-1]
-    nodes, width, whole = max(count, _LEAST_NODES[dim]), _LEAST_SPAN[dim], np.full(dim, 2.0**20)
+    nodes, width, whole = max(count // 2, _LEAST_NODES[dim]), _LEAST_SPAN[dim], np.full(dim, 2.0**20)
     if not checks.is_traced(system.cell, system.box_length):
         cell = float(system.cell)
         whole = np.ceil(np.asarray(system.box_length, float) / cell - 1e-3) + 2 * BORDER + 2
