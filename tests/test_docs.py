@@ -21,6 +21,7 @@ PRINTED = {
     "learning": r"\[100 100 100\]\n",
     "laws": r"0\.5\n250\n\[False\]\n",
     "maths": r"\(100, 3\)\n",
+    "mpm": r"14[678]\n",
     "migrating": r"True\n",
     "running": r"\(20, 64, 2\)\nTrue \(20, 64, 2\)\n",
     "solvers": r"after 0\.17 s the front is at 0\.2\d m\n200\.0\n\[ 0  1  4  9 16\]\n",

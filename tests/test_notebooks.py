@@ -14,6 +14,7 @@ PRINTED = {
     "4": r"friction: found 0\.1[45]\d, truly 0\.150\nrestitution: found 0\.(69|70)\d",
     "5": r"6[0-4] of 64 poles stand",
     "6": r"lands at \[(\d+\.\d\d).* itself at \[\1",
+    "8": r"friction angle: found 3(3\.[5-9]|4\.[0-5]), truly 34\.0",
 }
 
 
@@ -30,7 +31,11 @@ def printed_by(path, folder, changes=None):
     return "".join(output.get("text", "") for output in outputs)
 
 
-@pytest.mark.parametrize("path", [x for x in NOTEBOOKS if x != CALIBRATION], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(x, marks=[pytest.mark.slow] * ("sand" in x.name)) for x in NOTEBOOKS if x != CALIBRATION],
+    ids=lambda path: path.stem,
+)
 def test_a_notebook_runs_in_an_empty_folder_and_shows_pictures(path, tmp_path):
     printed = printed_by(path, tmp_path)
     assert re.search(PRINTED.get(path.name[0], ""), printed) and "Warning" not in printed

@@ -1,4 +1,4 @@
-"""MLS-MPM in Taichi and in Warp, with the same equations as pallas_sim's, for `bench.continua.speed`.
+"""MLS-MPM in Taichi and in Warp, with the same equations as pallas_sim's, for `bench.continua.mpm_speed`.
 
 Each is written as those libraries' own examples are: a dense grid, atomic additions and float32, with fast
 maths. The sand needs no SVD, just as ours does not. The grid has one node beyond each of six slipping walls.

@@ -1,6 +1,6 @@
 """The material point method against Taichi and Warp, its gradient, and a million particles.
 
-    python -m bench.continua.speed [peers] [gradient] [million]
+    python -m bench.continua.mpm_speed [peers] [gradient] [million]
 
 A cube of sand or water, 110,592 particles, collapses in a corner of a box of 64^3 cells. The peers need
 `pip install taichi warp-lang`.
@@ -110,7 +110,7 @@ def main(parts: list[str]) -> None:
         for name in MATERIALS if part in parts else ():
             run(name)
     if "million" in parts:
-        subprocess.run([sys.executable, "-m", "bench.continua.speed", "million"], check=True)
+        subprocess.run([sys.executable, "-m", "bench.continua.mpm_speed", "million"], check=True)
 
 
 if __name__ == "__main__":
