@@ -25,7 +25,7 @@ MATERIALS = {
     "sand": mpm.Sand(young=1e6, poisson=0.3, friction_angle=np.radians(30)),
     "fluid": mpm.Fluid(bulk_modulus=4e5),
 }
-STEPS = 300  # after which the foot of the cube has moved by several cells
+STEPS = 200  # after which the foot of the cube has begun to spread
 
 
 def scene(name: str, side: int = SIDE, cells: int = CELLS) -> tuple[mpm.State, mpm.System]:
@@ -43,7 +43,7 @@ def problem(name: str, state: mpm.State) -> peers.Problem:
     return peers.Problem(*given, bulk=bulk, shear=shear, friction=float(np.tan(material.friction_angle)))
 
 
-def against_peers(name: str, steps: int = 20) -> None:
+def against_peers(name: str, steps: int = 100) -> None:
     """Timed from the moving state that the check ends in."""
     start, system = scene(name)
     state = mpm.step(start, system, STEPS)

@@ -1,7 +1,8 @@
 """MLS-MPM in Taichi and in Warp, with the same equations as pallas_sim's, for `bench.continua.mpm_speed`.
 
 Each is written as those libraries' own examples are: a dense grid, atomic additions and float32, with fast
-maths. The sand needs no SVD, just as ours does not. The grid has one node beyond each of six slipping walls.
+maths. The sand needs no SVD, just as ours does not. The grid has one node beyond each of six slipping walls,
+which mirrors the node before the wall.
 """
 
 from collections.abc import Callable
@@ -38,7 +39,7 @@ def in_taichi(p: Problem, threads: int) -> Peer:
     x, v = ti.Vector.field(3, ti.f32, n), ti.Vector.field(3, ti.f32, n)
     affine = ti.Matrix.field(3, 3, ti.f32, n)
     memory = ti.Matrix.field(3, 3, ti.f32, n) if is_sand else ti.field(ti.f32, n)
-    grid = ti.Vector.field(4, ti.f32, (nodes,) * 3)
+    grid, velocities = (ti.Vector.field(size, ti.f32, (nodes,) * 3) for size in (4, 3))
 
     @ti.func
     def stress_of(i):
@@ -65,6 +66,10 @@ def in_taichi(p: Problem, threads: int) -> Peer:
         f = x[i] / h + 1 - base
         return base, f, ti.Matrix.rows([0.5 * (1.5 - f) ** 2, 0.75 - (f - 1) ** 2, 0.5 * (f - 0.5) ** 2])
 
+    @ti.func
+    def unheld(node):
+        return grid[node].xyz / ti.max(grid[node][3], 1e-30) - ti.Vector([0, 0, dt * p.gravity])
+
     @ti.kernel
     def step():
         for node in ti.grouped(grid):
@@ -79,17 +84,23 @@ def in_taichi(p: Problem, threads: int) -> Peer:
                 )
         for node in ti.grouped(grid):
             if grid[node][3] > 0:
-                u = grid[node] / grid[node][3]
-                u[2] -= dt * p.gravity
-                for k in ti.static(range(3)):
-                    if (node[k] <= 1 and u[k] < 0) or (node[k] >= nodes - 2 and u[k] > 0):
-                        u[k] = 0
-                grid[node] = u
+                u = unheld(node)
+                for k, side in ti.static(ti.ndrange(3, 2)):
+                    sign = 1 - 2 * side
+                    inwards, depth = sign * ti.Vector.unit(3, k), sign * (node[k] - 1 - side * p.cells)
+                    if depth == 0:
+                        u[k] = sign * ti.max(sign * u[k], 0)
+                    elif depth * depth == 1:
+                        behind, before = node - (depth + 1) * inwards, node - (depth - 1) * inwards
+                        into, away = -sign * unheld(behind)[k], sign * unheld(before)[k]
+                        away += ti.max(into - away, 0) * grid[behind][3] / ti.max(grid[before][3], 1e-30)
+                        u[k] = sign * (away if depth == 1 else -ti.min(into, away))
+                velocities[node] = u
         for i in x:
             base, f, w = stencil(i)
             velocity, moment = ti.Vector.zero(ti.f32, 3), ti.Matrix.zero(ti.f32, 3, 3)
             for a, b, c in ti.static(ti.ndrange(3, 3, 3)):
-                u = w[a, 0] * w[b, 1] * w[c, 2] * grid[base + ti.Vector([a, b, c])].xyz
+                u = w[a, 0] * w[b, 1] * w[c, 2] * velocities[base + ti.Vector([a, b, c])]
                 velocity += u
                 moment += u.outer_product(ti.Vector([a, b, c]) - f)
             v[i], affine[i] = velocity, 4 / h * moment
@@ -159,19 +170,32 @@ def in_warp(p: Problem) -> Peer:
                     term = w[a, 0] * w[b, 1] * w[c, 2] * wp.vec4(q[0], q[1], q[2], 1.0)
                     wp.atomic_add(grid, base[0] + a, base[1] + b, base[2] + c, term)
 
-    @wp.kernel
-    def on_grid(grid: records):
-        a, b, c = wp.tid()
-        record = grid[a, b, c]
-        if record[3] > 0.0:
-            node, u = wp.vec3i(a, b, c), record / record[3] - wp.vec4(0.0, 0.0, dt * gravity, 0.0)
-            for k in range(3):
-                if (node[k] <= 1 and u[k] < 0.0) or (node[k] >= last and u[k] > 0.0):
-                    u[k] = 0.0
-            grid[a, b, c] = u
+    @wp.func
+    def unheld(record: wp.vec4):
+        velocity = wp.vec3(record[0], record[1], record[2]) / wp.max(record[3], 1e-30)
+        return velocity - wp.vec3(0.0, 0.0, dt * gravity)
 
     @wp.kernel
-    def to_particles(x: vectors, v: vectors, affine: matrices, grid: records):
+    def on_grid(grid: records, velocities: wp.array3d(dtype=wp.vec3)):
+        a, b, c = wp.tid()
+        if grid[a, b, c][3] > 0.0:
+            node, u = wp.vec3i(a, b, c), unheld(grid[a, b, c])
+            for k in range(3):
+                inwards = wp.vec3i()
+                inwards[k] = wp.where(node[k] < 3, 1, -1)
+                sign, depth = float(inwards[k]), wp.min(node[k] - 1, last - node[k])
+                if depth == 0:
+                    u[k] = sign * wp.max(sign * u[k], 0.0)
+                elif depth < 2:
+                    i, j = node - (depth + 1) * inwards, node - (depth - 1) * inwards
+                    behind, before = grid[i[0], i[1], i[2]], grid[j[0], j[1], j[2]]
+                    into, away = -sign * unheld(behind)[k], sign * unheld(before)[k]
+                    away = away + wp.max(into - away, 0.0) * behind[3] / wp.max(before[3], 1e-30)
+                    u[k] = sign * wp.where(depth == 1, away, -wp.min(into, away))
+            velocities[a, b, c] = u
+
+    @wp.kernel
+    def to_particles(x: vectors, v: vectors, affine: matrices, velocities: wp.array3d(dtype=wp.vec3)):
         i = wp.tid()
         base = base_of(x[i])
         f = x[i] / h + wp.vec3(1.0) - wp.vec3(base)
@@ -179,8 +203,7 @@ def in_warp(p: Problem) -> Peer:
         for a in range(3):
             for b in range(3):
                 for c in range(3):
-                    record = grid[base[0] + a, base[1] + b, base[2] + c]
-                    u = w[a, 0] * w[b, 1] * w[c, 2] * wp.vec3(record[0], record[1], record[2])
+                    u = w[a, 0] * w[b, 1] * w[c, 2] * velocities[base[0] + a, base[1] + b, base[2] + c]
                     velocity += u
                     moment += wp.outer(u, wp.vec3(float(a), float(b), float(c)) - f)
         v[i] = velocity
@@ -190,14 +213,14 @@ def in_warp(p: Problem) -> Peer:
     x, v, affine, memory = (
         wp.zeros(n, dtype=one, device="cpu") for one in (wp.vec3, wp.vec3, wp.mat33, kind)
     )
-    grid = wp.zeros((nodes,) * 3, dtype=wp.vec4, device="cpu")
+    grid, velocities = (wp.zeros((nodes,) * 3, dtype=one, device="cpu") for one in (wp.vec4, wp.vec3))
 
     def run(steps: int) -> None:
         for _ in range(steps):
             grid.zero_()
             wp.launch(to_grid, n, [x, v, affine, memory, grid], device="cpu")
-            wp.launch(on_grid, grid.shape, [grid], device="cpu")
-            wp.launch(to_particles, n, [x, v, affine, grid], device="cpu")
+            wp.launch(on_grid, grid.shape, [grid, velocities], device="cpu")
+            wp.launch(to_particles, n, [x, v, affine, velocities], device="cpu")
 
     def restart() -> None:
         x.assign(p.r.astype(np.float32))
