@@ -105,7 +105,7 @@ def _play(scene: Scene, state: Any, output: "_SceneOutput") -> Any:
     while True:
         step, system, record = (
             (cues.step, scene.cue, cues.record)
-            if scene.is_staged
+            if scene.is_staged and isinstance(state, ps.particles.State)
             else (scene.step, scene.system, scene.record)
         )
         state, _ = ps.rollout(
