@@ -39,7 +39,7 @@ def fitted(response, truth=(0.3, 0.15), noise=0.5, **options):
     [
         (bent, 0.5, 0.1, 20),
         *(
-            pytest.param(response, noise, error, 100, marks=pytest.mark.slow)
+            pytest.param(response, noise, error, 40, marks=pytest.mark.slow)
             for response, noise, error in (
                 (bent, 0.5, 0),
                 (bent, 0.02, 0),
