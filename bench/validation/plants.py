@@ -201,7 +201,8 @@ def belt(quick=False):
         chute = meshio.read(max(pathlib.Path("belt_frames").glob("mesh2_*.vtu")))
     feed, steady = scene["sources"][0], table[table["time"] >= 1]
     rate = np.polyfit(steady["time"], steady["outlet_mass"], 1)[0]
-    rad, mass = np.concatenate(list(_leavers([x for x in frames if x.time >= 1], 0.4))).T
+    late = [frame for frame in frames if frame.step >= steady["step"][0]]
+    rad, mass = np.concatenate(list(_leavers(late, 0.4))).T
     shares = [100 * mass[np.isclose(rad, size)].sum() / mass.sum() for size in feed["rad"]]
     # A quick run sees some 70 of the largest pellets leave, give or take 3 that are early or late.
     yield Check("Belt: mass rate out of the chute, kg/s", rate, feed["mass_rate"], 0.04 if quick else 0.02)
