@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ds
 
-from pallas_sim.kernels import Index, Table
+from pallas_sim.kernels import Index
 from pallas_sim.rigid.model.system import System
 
 
@@ -20,7 +20,7 @@ def shape_number(system: System, geom: Index) -> Index:
     return geom if system.topology.variants is None else _variant(system) * system.topology.ngeom + geom
 
 
-def own_rows(system: System, of_shapes: Table) -> Any:
+def own_rows(system: System, of_shapes: Any) -> Any:
     """The (ngeom, ...) rows of a table of shapes that are this environment's."""
     if system.topology.variants is None:
         return of_shapes
@@ -56,4 +56,4 @@ def is_always_paired(system: System) -> np.ndarray:
     """For each of `Topology.all_pairs`."""
     if (variants := system.topology.variants) is None:
         return np.ones(len(system.topology.all_pairs), bool)
-    return variants.has_rule.all(axis=0)[variants.pair_rule]
+    return variants.has_rule.min(axis=0)[variants.pair_rule] != 0

@@ -104,11 +104,13 @@ def _listed(now: Readings, names: set[str]) -> dict[str, Array]:
 class _Pick(NamedTuple):
     key: Array  # by which contacts are sorted
     place: Array  # of its pair in MuJoCo's order, which decides between equal keys
-    index: Array  # in the list of contacts, which decides within a pair
+    listed: Array  # in the list of contacts, which decides within a pair
     side: Array  # 0 if there is no such contact
 
     def is_before(self, other: "_Pick") -> Array:
-        is_earlier = jnp.where(self.place == other.place, self.index < other.index, self.place < other.place)
+        is_earlier = jnp.where(
+            self.place == other.place, self.listed < other.listed, self.place < other.place
+        )
         return jnp.where(self.key == other.key, is_earlier, self.key < other.key)
 
 
@@ -137,7 +139,7 @@ def slots(now: Readings, sensors: Records[ContactSlot], values: Array) -> Array:
     listed = _listed(now, {*names, *(["force"] if by_force else [])} - {"found"})
     match, key = _matcher(now, sensors), _sort_key(now, listed["force"] if by_force else None)
     found, order, zero = now.reactions.found, pair_ranks(now.system.topology), jnp.int32(0)
-    nothing = _Pick(key=jnp.asarray(-jnp.inf, values.dtype), place=zero, index=zero, side=zero)
+    nothing = _Pick(key=jnp.asarray(-jnp.inf, values.dtype), place=zero, listed=zero, side=zero)
 
     def fill(sensor: ContactSlot, carry: tuple[_Pick, Array]) -> tuple[_Pick, Array]:
         last, values = choose(sensor.rank == 0, nothing, carry[0]), carry[1]
@@ -145,14 +147,14 @@ def slots(now: Readings, sensors: Records[ContactSlot], values: Array) -> Array:
         def consider(k: Index, best: tuple[_Pick, Array]) -> tuple[_Pick, Array]:
             pick, matches = best
             this = _Pick(
-                key=key(sensor.reduce, k), place=order[found.pair[k]], index=k, side=match(sensor, k)
+                key=key(sensor.reduce, k), place=order[found.pair[k]], listed=k, side=match(sensor, k)
             )
             is_next = (this.side != 0) & last.is_before(this) & this.is_before(pick)
             return choose(is_next, this, pick), matches + abs(this.side)
 
         start = nothing._replace(key=-nothing.key), zero
         pick, matches = loop(0, found.kept, consider, start)
-        fields = row(listed, pick.index) | {"found": matches[None].astype(values.dtype)}
+        fields = row(listed, pick.listed) | {"found": matches[None].astype(values.dtype)}
         slot = jnp.concatenate([_as_seen(x, fields[x], pick.side.astype(values.dtype)) for x in names])
         return pick, values.at[ds(sensor.address, len(slot))].set(jnp.where(pick.side != 0, slot, 0))
 
@@ -162,7 +164,7 @@ def slots(now: Readings, sensors: Records[ContactSlot], values: Array) -> Array:
 class _Net(NamedTuple):
     """Sums over a sensor's contacts. Arms start at the first of them, to stay short."""
 
-    count: Array
+    matches: Array
     weight: Array  # the sizes of the forces
     weighted_arm: Array
     force: Array
@@ -185,22 +187,22 @@ def net_forces(now: Readings, sensors: Records[ContactSlot], values: Array) -> A
         def add(k: Index, carry: tuple[Array, _Net]) -> tuple[Array, _Net]:
             side = match(sensor, k).astype(values.dtype)
             force, torque, pos = loads[k]
-            origin, net = jnp.where(carry[1].count == 0, lax.stop_gradient(pos), carry[0]), carry[1]
+            origin, net = jnp.where(carry[1].matches == 0, lax.stop_gradient(pos), carry[0]), carry[1]
             weight = abs(side) * unit(force)[1]
             return origin, _Net(
-                count=net.count + abs(side),
+                matches=net.matches + abs(side),
                 weight=net.weight + weight,
                 weighted_arm=net.weighted_arm + weight * (pos - origin),
                 force=net.force + side * force,
                 torque=net.torque + side * (torque + cross(pos - origin, force)),
             )
 
-        none = _Net(count=zero, weight=zero, weighted_arm=zeros, force=zeros, torque=zeros)
+        none = _Net(matches=zero, weight=zero, weighted_arm=zeros, force=zeros, torque=zeros)
         origin, net = loop_used(found.kept, len(found.pair), add, (zeros, none))
         is_pressed = net.weight > TINY
         arm = net.weighted_arm / jnp.where(is_pressed, net.weight, 1)
         fields = {
-            "found": net.count[None],
+            "found": net.matches[None],
             "force": net.force,
             "torque": net.torque - cross(arm, net.force),
             "dist": zero[None],
@@ -209,6 +211,6 @@ def net_forces(now: Readings, sensors: Records[ContactSlot], values: Array) -> A
             "tangent": y,
         }
         slot = jnp.concatenate([fields[name] for name in names])
-        return values.at[ds(sensor.address, len(slot))].set(jnp.where(net.count > 0, slot, 0))
+        return values.at[ds(sensor.address, len(slot))].set(jnp.where(net.matches > 0, slot, 0))
 
     return over(sensors, fill, values)

@@ -154,7 +154,7 @@ def enclosures(now: Readings, sensors: Records[Enclosure], values: Array) -> Arr
         shapes = inner._replace(pos=inner.pos - outer.pos), outer._replace(pos=jnp.zeros_like(outer.pos))
         live, held = ([*map(solid, geoms, both)] for both in (shapes, lax.stop_gradient(shapes)))
         axes = lax.stop_gradient(outer.mat)
-        way = _furthest_out(*held, axes)
+        way = _furthest_out(held[0], held[1], axes)
         a, b = (x.place.at(y.place.coordinates(support(y, way)[0])) for x, y in zip(live, held))
         # The direction turns with the site, since it may be the normal of one of its faces.
         excess = dot(a - b, matvec(outer.mat, vecmat(way, axes))) + live[0].radius - live[1].radius

@@ -27,7 +27,8 @@ def _through_mesh(meshes: MeshSites, site: Index, start: Array, way: Array) -> S
         )
 
     far = jnp.asarray(MISS, start.dtype)
-    return loop(*meshes.spans[site], clip, (-far, far))
+    first, stop = meshes.spans[site]
+    return loop(first, stop, clip, (-far, far))
 
 
 def is_in_site(system: System, poses: Poses, site: Index, point: Array) -> Array:

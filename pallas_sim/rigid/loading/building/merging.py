@@ -38,8 +38,8 @@ def merged(models: dict[int, Source]) -> Merged:
     slots = _slots(sources)
     meshes, mesh_numbers = _united_meshes(sources)
     geoms = [np.full(slots.total, -1) for _ in sources]
-    for own, places in zip(geoms, slots.places):
-        own[places] = np.arange(len(places))
+    for present, places in zip(geoms, slots.places):
+        present[places] = np.arange(len(places))
     rows = [_geom_rows(*each) for each in zip(sources, geoms, mesh_numbers)]
     owners = np.argmax(np.array(geoms) >= 0, axis=0)  # the first model that has each geom
     shared = {name: np.array([x[name] for x in rows])[owners, np.arange(slots.total)] for name in rows[0]}
@@ -51,7 +51,9 @@ def merged(models: dict[int, Source]) -> Merged:
     ):
         filled = {name: _where(present >= 0, own[name], shared[name]) for name in shared}
         links = _renumbered(model, places, numbers)
-        changes = {"ngeom": slots.total, "names": model.names | {"geom": names}} | filled | meshes | links
+        changes: dict[str, Any] = (
+            {"ngeom": slots.total, "names": model.names | {"geom": names}} | filled | meshes | links
+        )
         aligned[place] = dataclasses.replace(model, **changes)
         _require_alike({first_place: aligned[first_place], place: aligned[place]})
         if ((present < 0) & (shared["geom_type"] <= HFIELD)).any():
@@ -193,7 +195,7 @@ def _require_alike(two: dict[int, Source]) -> None:
 
 def _require_equal(two: dict[int, Source], names: list[str]) -> None:
     a, b = (list(two.values()) * 2)[:2]
-    counts = {field.name: field.metadata.get("count") for field in dataclasses.fields(Source)}
+    counts = {field.name: field.metadata.get("count", "") for field in dataclasses.fields(Source)}
     for name in names:
         x, y = getattr(a, name), getattr(b, name)
         if x is y or np.array_equal(x, y):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from typing import Any
 
 import numpy as np
 from scipy.spatial import ConvexHull
@@ -59,7 +60,7 @@ def _sites_as_geoms(model: Source) -> Source:
             [values, known.get(name, np.zeros((model.nsite, *values.shape[1:]), values.dtype))]
         )
 
-    rows = {name: extended(name, getattr(model, name)) for name in model.rows_of("ngeom")}
+    rows: dict[str, Any] = {name: extended(name, getattr(model, name)) for name in model.rows_of("ngeom")}
     varied = {name: np.stack([extended(name, x) for x in values]) for name, values in model.varied.items()}
     return dataclasses.replace(model, ngeom=model.ngeom + model.nsite, varied=varied, **rows)
 
