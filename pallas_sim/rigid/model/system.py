@@ -248,6 +248,7 @@ class System(Struct):
         topology: Internal.
     """
 
+    _: dataclasses.KW_ONLY
     opt: Options
     qpos0: Annotated[Array, ("nq",)]
     qpos_spring: Annotated[Array, ("nq",)]
