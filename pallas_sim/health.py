@@ -59,6 +59,26 @@ class Monitored:
         return self
 
 
+class Recurring:
+    """A part of a state that a step may make afresh, whose record of overflow must last all the same."""
+
+    def _after(self, earlier: Self) -> Self:
+        raise NotImplementedError
+
+
+def with_records_kept(before: Any, after: Any) -> Any:
+    """The result of a step, with the records of the `Recurring` parts of the state that it was given."""
+
+    def recurs(node: Any) -> bool:
+        return isinstance(node, Recurring)
+
+    earlier, later = (list(filter(recurs, jax.tree.leaves(x, is_leaf=recurs))) for x in (before, after))
+    if not earlier or len(earlier) != len(later):
+        return after
+    kept = (new._after(old) for old, new in zip(earlier, later))
+    return jax.tree.map(lambda node: next(kept) if recurs(node) else node, after, is_leaf=recurs)
+
+
 def is_monitored(node: Any) -> bool:
     return isinstance(node, Monitored)
 

@@ -1,6 +1,7 @@
 """`neighbors`: for each of some points, the others within a cutoff, found with the grains' cell list."""
 
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -13,13 +14,14 @@ from jax.typing import ArrayLike
 from pallas_sim.geometry import cells
 from pallas_sim.geometry.cells import Cells, Region
 from pallas_sim.geometry.sweep import Consider
-from pallas_sim.kernels import builtin_kernel, row, with_row
+from pallas_sim.health import Recurring
+from pallas_sim.kernels import builtin_kernel, in_any_member, powers_of_two, row, with_row
 from pallas_sim.toolkit import Buffer, State, static
 
 _USUAL_CAPACITY = {2: 32, 3: 64}  # by dimension, where the points cannot be looked at
 
 
-class Neighbors(State):
+class Neighbors(State, Recurring):
     """What `neighbors` finds. Keep it in a state, and `ps.check` and `ps.rollout` look after its room.
 
     Attributes:
@@ -58,6 +60,15 @@ class Neighbors(State):
         needed = jnp.maximum(self.needed, count.max(initial=0))
         return self.replace(index=index, count=jnp.minimum(count, self.capacity), needed=needed)
 
+    def _after(self, earlier: Self) -> Self:
+        if self.capacity != earlier.capacity:
+            raise ValueError(
+                f"the step was given neighbours with a capacity of {earlier.capacity}, but returns some with "
+                f"{self.capacity}; in a step, call their update(r) in place of ps.neighbors, so that they "
+                "keep their room and can grow"
+            )
+        return self.replace(needed=jnp.maximum(self.needed, earlier.needed))
+
     def _buffers(self) -> list[Buffer]:
         return [Buffer("neighbours per point", "capacity", self.capacity, self.needed, "ps.neighbors")]
 
@@ -92,7 +103,7 @@ def neighbors(
             Points may lie outside the box. Each other point counts once, by its nearest image.
         capacity: how many neighbours a point has room for. It is static. By default there is enough for
             these points and a margin or, under `jit` and `vmap`, room for 32 in 2D and 64 in 3D. `ps.check`
-            of the result reports an overflow.
+            of the result reports an overflow, and under `jit` a warning does too.
 
     Returns:
         The neighbours, as `.index` and `.count`.
@@ -105,18 +116,46 @@ def neighbors(
     if isinstance(capacity, bool) or not isinstance(capacity, int | np.integer) or capacity < 1:
         raise ValueError(f"capacity is {capacity!r} but must be a whole number from 1, and static under jit")
     index, count = _search(r, cutoff, lengths, periodic, int(capacity))
+    needed = count.max(initial=0)
+    if isinstance(needed, jax.core.Tracer):
+        _warn_of_overflow(needed, int(capacity))
     return Neighbors(
         index=index,
         count=jnp.minimum(count, int(capacity)),
-        needed=count.max(initial=0),
+        needed=needed,
         cutoff=cutoff,
         box_length=lengths,
         periodic=periodic,
     )
 
 
+def _warn_of_overflow(needed: Array, capacity: int) -> None:
+    """A compiled step may use the result and then drop it, so that `ps.check` never sees it."""
+
+    def warn() -> None:
+        message = (
+            f"a point has more than {capacity} neighbours, so ps.neighbors dropped some; give it a larger "
+            "capacity, or keep its result in the state and call update(r), so that ps.rollout makes room"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    lax.cond(in_any_member(needed > capacity), lambda: jax.debug.callback(warn), lambda: None)
+
+
+def _centred(r: ArrayLike) -> ArrayLike:
+    """Float64 points that are to be rounded keep the digits of their distances, if moved to the origin."""
+    if jax.dtypes.canonicalize_dtype(float) == np.float64:
+        return r
+    if any(isinstance(x, jax.Array) for x in jax.tree.leaves(r)):
+        return r
+    points = np.asarray(r)
+    if points.dtype != np.float64 or points.ndim != 2 or not (present := np.isfinite(points).all(1)).any():
+        return r
+    return points - np.clip(0, points[present].min(0), points[present].max(0))
+
+
 def _points(r: ArrayLike) -> Array:
-    points = jnp.asarray(r)
+    points = jnp.asarray(_centred(r))
     if points.ndim != 2 or points.shape[1] not in (2, 3) or jnp.iscomplexobj(points):
         raise ValueError(
             f"r is {points.dtype}{list(points.shape)} but must hold real points, (n, 2) or (n, 3); for a "
@@ -195,13 +234,15 @@ def _near_one(
 
     def weigh(_: Array, other: Array, eligible: Any, found: tuple[Array, Array]) -> tuple[Array, Array]:
         index, count = found
-        offset = region.nearest(place(other) - r)
-        near = (offset @ offset < cutoff * cutoff) & (other[-1] != own[-1])
+        offset = region.nearest(place(other) - r) * scale
+        near = (offset @ offset < reach * reach) & (other[-1] != own[-1])
         if capacity:
             # The slot after the last neighbour takes every candidate, which is faster than a branch.
             index = with_row(index, jnp.minimum(count, capacity), other[-1].astype(jnp.int32))
         return index, count + near.astype(jnp.int32)
 
+    scale = powers_of_two(cutoff)[0]  # keeps the squares in range, and rounds nothing
+    reach = cutoff * scale
     r, none = place(own), (lax.empty((capacity + 1,), jnp.int32), jnp.int32(0))
     consider = Consider(load=functools.partial(row, records), weigh=weigh)
     index, count = lax.cond(

@@ -105,7 +105,7 @@ class Plan:
             return inner(state, system, count)
 
         def one(state: Any, t: Array) -> tuple[Any, None]:
-            return self._one_step(state, system, sequence, start + t), None
+            return health.with_records_kept(state, self._one_step(state, system, sequence, start + t)), None
 
         if isinstance(count, int):
             return checkpointed_scan(one, state, count)[0]

@@ -1,5 +1,7 @@
 """`ps.neighbors` against a comparison of all pairs in float64."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -84,6 +86,45 @@ def test_overflow_is_reported_and_outlasts_an_update():
     for result in (found, found.update(10 * r)):
         with pytest.raises(ps.SimulationError, match=rf"ps.neighbors\(..., capacity={most}\)"):
             ps.check(result)
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e-22, 0), (1e21, 0), (0.01, 1e5)])
+def test_any_unit_of_length_and_float64_points_far_away(scale, shift):
+    r = scale * cloud(3).astype(float) + shift
+    assert_found(ps.neighbors(r, 0.13 * scale, capacity=40), r, 0.13 * scale)
+
+
+def test_a_search_that_a_step_does_not_keep_warns_of_its_overflow():
+    count = jax.jit(lambda r, cutoff: ps.neighbors(r, cutoff, capacity=40).count)
+    with warnings.catch_warnings(action="error"):
+        count(cloud(3), 0.13), jax.effects_barrier()
+    with pytest.warns(RuntimeWarning, match="more than 40 neighbours"):
+        count(cloud(3), 0.4), jax.effects_barrier()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:a point has more than")
+def test_a_rollout_keeps_the_overflow_of_a_search_made_afresh():
+    def spread(state, _):
+        return 3 * state[0], ps.neighbors(state[0], 0.4, capacity=40)
+
+    def run(state):
+        return ps.rollout(spread, state, None, steps=3, every=3)[0]
+
+    start = jnp.asarray(cloud(3)), ps.neighbors(cloud(3), 0.13, capacity=40)
+    with pytest.raises(ps.SimulationError, match="neighbours per point"):
+        ps.check(jax.jit(run)(start))
+    with pytest.raises(ValueError, match=r"call their update\(r\)"):
+        run(start)
+
+
+@pytest.mark.slow
+def test_a_search_under_grad_of_vmap():
+    def total(r):
+        return (ps.neighbors(r, 0.13, capacity=40).count * r[:, 0]).sum()
+
+    slope = jax.jit(jax.grad(lambda r: jax.vmap(total)(r).sum()))(cloud(3)[None])
+    np.testing.assert_array_equal(slope[0, :, 0], (distances(cloud(3)) < 0.13).sum(1))
 
 
 @pytest.mark.slow

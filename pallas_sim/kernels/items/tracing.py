@@ -17,6 +17,7 @@ from pallas_sim.kernels.indexing import plain
 from pallas_sim.kernels.items import scatters
 from pallas_sim.kernels.items.arguments import Static, broadcast_prefix
 from pallas_sim.kernels.items.item import Item, LazyItem
+from pallas_sim.kernels.items.repeated_values import with_finite_inner_derivatives
 from pallas_sim.kernels.targets import backends
 
 
@@ -71,6 +72,7 @@ def _trace(f: Callable[..., Any], call: Call, types: Sequence[Any]) -> tuple[com
         return results.flatten(plain(f(*args, **kwargs)))
 
     jaxpr, captured = compat.lift_constants(jax.make_jaxpr(flat)(*types))
+    jaxpr = with_finite_inner_derivatives(jaxpr)
     sums = [k for k, layout in enumerate(results.layouts) if layout == SUMMED]
     jaxpr, bases = scatters.without_shared_bases(jaxpr, sums, (True,) * len(captured) + call.shared)
     return jaxpr, (results.template, results.layouts, results.axes, bases, captured)

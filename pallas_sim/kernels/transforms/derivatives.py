@@ -20,8 +20,8 @@ from pallas_sim.kernels.compiler.pipeline import SUMMED, Signature
 from pallas_sim.kernels.compiler.rewrites import REWRITES
 from pallas_sim.kernels.items.item import Item
 from pallas_sim.kernels.items.primitive import call, kernel_p
+from pallas_sim.kernels.items.repeated_values import with_values_apart
 from pallas_sim.kernels.targets.backends import Options
-from pallas_sim.kernels.transforms.repeated_values import with_values_apart
 from pallas_sim.kernels.transforms.reverse_loops import reversible
 from pallas_sim.kernels.transforms.shared_work import with_shared_work_outside
 

@@ -179,6 +179,23 @@ def test_an_energy_of_the_values_alone_has_no_stress_at_rest():
     assert not jax.grad(energy)(jnp.eye(3)[None]).any()
 
 
+@pytest.mark.parametrize("f", [rotation, pytest.param(exponential, marks=slow)])
+def test_a_gradient_taken_inside_the_kernel_at_repeated_values(f):
+    along, weights = np.random.default_rng(2).normal(size=(2, 3, 3))
+    a = np.array([np.eye(3), np.diag([1, 2, 1])])
+    slopes = [(ISOTROPIC[f](x + 1e-5 * along) - ISOTROPIC[f](x - 1e-5 * along)) / 2e-5 for x in a]
+    gradient = ps.kernel(jax.grad(lambda a: (f(a) * weights).sum()), backend="cpu")(jnp.asarray(a))
+    miss = (gradient * along[None]).sum((1, 2)) - np.sum(weights * slopes, (1, 2))
+    bound = 10 * np.finfo("f4").eps ** 0.5 * np.linalg.norm(slopes, axis=(1, 2)) * np.linalg.norm(weights)
+    assert (abs(miss) < bound).all()
+
+
+@slow
+def test_an_inner_gradient_of_the_values_alone_is_not_moved():
+    stress = ps.kernel(jax.grad(lambda f: (jnp.log(jnp.linalg.svd(f)[1]) ** 2).sum()))
+    assert not stress(jnp.eye(3)[None]).any()
+
+
 def all_three(a):
     return hencky(a), exponential(a), jnp.linalg.qr(a)
 

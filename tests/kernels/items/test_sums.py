@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import pytest
 from jax import lax
 
 import pallas_sim as ps
+from pallas_sim.kernels.base.sharding import SUMMED
+from pallas_sim.kernels.targets import cpu
 from tests.kernels.gpu.compiling import compile_for_gpu
 from tests.kernels.gpu.stand_ins import each_backend, on
 
@@ -181,6 +184,14 @@ def test_a_scatter_that_cannot_stay_sparse_warns():
     with pytest.warns(UserWarning, match=r"all 2,000 entries .* 'tanh' at .*test_sums.py"):
         got = summed(lambda *args: jnp.tanh(row(*args)), 500)(j, v)
     assert_close(got, plain(lambda *args: jnp.tanh(row(*args)), 500)(j, v))
+
+
+@pytest.mark.parametrize("cores", [2, 8, 32])
+def test_a_granular_gradient_has_a_part_for_every_core(cores, monkeypatch):
+    """With the sizes of the contact forces' gradient."""
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    form = types.SimpleNamespace(outputs=[((11 * 10**5,), "float32")], cycles=4800)
+    assert cpu.parts_of_sums(form, types.SimpleNamespace(count=10**5, outputs=[SUMMED])) == cores
 
 
 @slow

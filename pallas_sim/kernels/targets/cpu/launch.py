@@ -34,6 +34,7 @@ from pallas_sim.kernels.targets.cpu.translate import is_lane_form
 _WORK_PER_THREAD = 40_000  # instructions: less is done sooner than another thread wakes up
 _MOST_RUNS, _SHORTEST_RUN = 64, 2**14  # parts, and items in each
 _USUAL_PARTS = 8
+_MOST_SHARING = 4
 _PARTIAL_SUM_BYTES = 2**28  # beyond the usual parts, no more are made than fit in this
 _DIALECT = Dialect(
     lambda mask: jax.lax.reduce_or(mask, (0,)),
@@ -71,12 +72,16 @@ def parts_of_sums(form: Form, signature: Signature) -> int:
     sums = [jax.ShapeDtypeStruct(*x) for x, how in zip(form.outputs, signature.outputs) if how == SUMMED]
     elements = max(1, sum(x.size for x in sums))
     # p parts share the work, but each is cleared and added: work / p + p * elements is least at the root.
-    worthwhile = math.isqrt(signature.count * form.cycles // elements)
+    # Cores share the clearing and adding too, until the memory's speed limits them.
+    cores = os.cpu_count() or 1
+    sharing = min(max(cores // 2, 1), _MOST_SHARING)
+    worthwhile = math.isqrt(sharing * signature.count * form.cycles // elements)
     affordable = max(_USUAL_PARTS, _PARTIAL_SUM_BYTES // max(1, bytes_of(sums)))
-    for_speed = min(os.cpu_count() or 1, worthwhile, affordable)
+    for_speed = max(1, min(cores, worthwhile, affordable))
     # Many terms in few entries lose fewer digits in short runs.
     for_accuracy = min(_MOST_RUNS, signature.count // max(_SHORTEST_RUN, _MOST_RUNS * elements))
-    return max(1, min(max(for_speed, for_accuracy), MAX_ELEMENTS // elements))
+    rounds = max(1, for_accuracy // for_speed)  # whole ones, or some cores would idle in the last
+    return max(1, min(rounds * for_speed, MAX_ELEMENTS // elements))
 
 
 def launch(kernel: FlatKernel, inputs: Sequence[Any]) -> list[jax.Array]:

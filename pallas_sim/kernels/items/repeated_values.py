@@ -3,11 +3,12 @@
 There the vectors have no derivative, and JAX's rule divides by zero. But an isotropic function such as
 `u @ diag(f(s)) @ vt` has one, the limit from matrices whose values differ. So a derivative is taken at the
 nearest matrix whose values are apart by about the square root of the rounding error, which balances the
-error of moving against that of dividing by the gap. The value of a kernel is never taken there.
+error of moving against that of dividing by the gap. Nothing but a derivative is ever taken there.
 """
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,30 +31,64 @@ def with_values_apart(jaxpr: compat.Jaxpr) -> compat.Jaxpr:
     return _retraced(jaxpr)
 
 
-def _retraced(jaxpr: compat.Jaxpr) -> compat.Jaxpr:
-    return jax.make_jaxpr(functools.partial(_evaluate, jaxpr))(*jaxpr.in_avals)
+def with_finite_inner_derivatives(jaxpr: compat.Jaxpr) -> compat.Jaxpr:
+    """For a function that calls `jax.grad` itself. Only a decomposition whose gaps it divides by is moved."""
+    if not compat.has_primitive(jaxpr, "svd", "eigh"):
+        return jaxpr
+    live, used = compat.without_dead_code(jaxpr, [True] * len(jaxpr.out_avals))
+    if not any(map(_divides_by_gaps, compat.all_equations(live))):
+        return jaxpr
+
+    def moved(*args: Any) -> list[Any]:
+        return _evaluate(live, False, *itertools.compress(args, used))
+
+    return jax.make_jaxpr(moved)(*jaxpr.in_avals)
 
 
-def _evaluate(jaxpr: compat.Jaxpr, *args: Any) -> list[Any]:
-    return interpret(jaxpr, args, functools.partial(_apply, compat.uses(jaxpr)))
+def _divides_by_gaps(call: compat.Equation) -> bool:
+    """Whether it is JAX's own svd or eigh, differentiated: only then does it invert a matrix of gaps."""
+    if call.primitive.name != "jit" or call.params["name"].lstrip("_") not in ("svd", "eigh"):
+        return False
+    derived, rank = set[int](), None
+    for equation in compat.opened(call.params["jaxpr"])[0].eqns:
+        name = equation.primitive.name
+        if name in ("svd", "eigh"):
+            derived, rank = {id(equation.outvars[name == "eigh"])}, equation.invars[0].aval.ndim
+        elif derived.intersection(map(id, equation.invars)):
+            derived.update(map(id, equation.outvars))
+            last = equation.invars[-1]
+            if name in ("div", "integer_pow") and id(last) in derived and last.aval.ndim == rank:
+                return True
+    return False
 
 
-def _apply(uses: collections.Counter[int], equation: compat.Equation, args: list[Any]) -> Sequence[Any]:
+def _retraced(jaxpr: compat.Jaxpr, moves: bool = True) -> compat.Jaxpr:
+    return jax.make_jaxpr(functools.partial(_evaluate, jaxpr, moves))(*jaxpr.in_avals)
+
+
+def _evaluate(jaxpr: compat.Jaxpr, moves: bool, *args: Any) -> list[Any]:
+    """Unless it `moves` all values apart, it does so only in calls that divide by their gaps."""
+    return interpret(jaxpr, args, functools.partial(_apply, compat.uses(jaxpr), moves))
+
+
+def _apply(
+    uses: collections.Counter[int], moves: bool, equation: compat.Equation, args: list[Any]
+) -> Sequence[Any]:
     name, params = equation.primitive.name, dict(equation.params)
     run = functools.partial(compat.rebind, equation.primitive, params)
     if name in ("svd", "eigh"):
         vectors = equation.outvars[1:] if name == "svd" else equation.outvars[:1]
         is_real = args[0].dtype in (np.float32, np.float64) and args[0].size
         # The derivative of the values alone is right as it is.
-        if is_real and not params["subset_by_index"] and any(uses[id(var)] for var in vectors):
+        if moves and is_real and not params["subset_by_index"] and any(uses[id(var)] for var in vectors):
             return (_svd if name == "svd" else _eigh)(lambda a: run([a]), args[0])
     elif any(compat.has_primitive(inner, "svd", "eigh") for inner in compat.inner_jaxprs(equation)):
         if name in ("jit", "remat2"):
-            return _evaluate(params["jaxpr"], *args)
+            return _evaluate(params["jaxpr"], moves or _divides_by_gaps(equation), *args)
         if name == "cond":
-            params["branches"] = tuple(map(_retraced, params["branches"]))
+            params["branches"] = tuple(_retraced(branch, moves) for branch in params["branches"])
         elif key := {"scan": "jaxpr", "while": "body_jaxpr"}.get(name):
-            params[key] = _retraced(params[key])
+            params[key] = _retraced(params[key], moves)
     return run(args)
 
 
