@@ -10,7 +10,7 @@ import jax
 
 from pallas_sim import health
 from pallas_sim.health import Buffer, Monitored
-from pallas_sim.kernels import independent, ragged_loop, sort_into_bins
+from pallas_sim.kernels import builtin_kernel, independent, ragged_loop, sort_into_bins
 from pallas_sim.loops import differentiated_as, iterate, rarely, when
 from pallas_sim.pytree import Struct, static
 from pallas_sim.running import repeats
@@ -19,6 +19,7 @@ __all__ = [
     "Buffer",
     "State",
     "Struct",
+    "builtin_kernel",
     "differentiated_as",
     "independent",
     "iterate",

@@ -14,12 +14,13 @@ from pallas_sim.geometry.vectors import moment, ratio, root, spin_shape
 from pallas_sim.geometry.walls.triangles import Surface
 from pallas_sim.mpm.surfaces import Colliders, over_surfaces
 
-# In cells:
+# In cells. The bounds are not round numbers, so that no wall that a user places or moves meets one exactly.
 _SENSED = 0.5  # the widest gap that counts: the most that a particle moves in a step
 _CLOSED = 0.01  # a gap that counts as none
-_HELD = 0.45  # nodes up to so far in front of a surface are the wall's. Users put walls at 0 and at 0.5.
-_OVERHANG = 0.5  # of a face, so that a node behind a seam finds both faces
-_REFERENCE = 1.1  # in front of a surface: where the material's velocity is taken, to be continued
+_HELD = 0.45371  # nodes up to so far in front of a surface are the wall's
+_OVERHANG = 0.51319  # of a face, so that a node behind a seam finds both faces
+_SHALLOWER = 0.39137  # than a node's mirror image: where a node is sought that stands for that
+_REFERENCE = 1.08713  # in front of a surface: where the material's velocity is taken, to be continued
 
 _MOST_MIRRORED = -1.5  # times that velocity
 _MOST_SHARED = 0.3  # of its image's change of velocity, so that a light node does not overshoot
@@ -139,7 +140,7 @@ def supported(colliders: Colliders, node: Node, velocity: Array, lookup: Lookup)
 
     def change(surface: Surface, _: Array) -> Array:
         normal, distance = surface.normal, jnp.maximum(surface.distance / node.cell, _HELD)
-        image, depth = _across(lookup, normal, distance, 0.4 - distance)
+        image, depth = _across(lookup, normal, distance, _SHALLOWER - distance)
         own = colliders.velocity(surface, node.x) - node.frame
         own += jnp.maximum(depth / distance, _MOST_MIRRORED) * (velocity - own)
         share = jnp.minimum(

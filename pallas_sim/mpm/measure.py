@@ -8,12 +8,11 @@ from jax import Array
 from pallas_sim import checks
 from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import spin_shape
-from pallas_sim.kernels import builtin_kernel
 from pallas_sim.mpm import nodes, stepping, transfer
 from pallas_sim.mpm.surfaces import over_surfaces
 from pallas_sim.mpm.transfer import Body, Setting
 from pallas_sim.mpm.types import Clock, State, System
-from pallas_sim.toolkit import Struct
+from pallas_sim.toolkit import Struct, builtin_kernel
 
 SAFETY = 0.6  # of the longest stable step, which leaves room for the material to speed up
 

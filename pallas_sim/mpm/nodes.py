@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.kernels import builtin_kernel
 from pallas_sim.mpm import contact
 from pallas_sim.mpm.contact import Loads, Neighbor, Node
 from pallas_sim.mpm.grid import window
 from pallas_sim.mpm.transfer import NEAR_WALL, Setting, Spread, record, total
+from pallas_sim.toolkit import builtin_kernel
 
 _LEAST_MASS = 1e-12  # of a typical particle's: the slope of a quotient by less would overflow
 

@@ -14,13 +14,13 @@ from pallas_sim.geometry.box_tree import z_order
 from pallas_sim.geometry.walls import motion
 from pallas_sim.geometry.walls.shapes import Plane
 from pallas_sim.geometry.walls.tables import Walls, tabulated
-from pallas_sim.kernels import builtin_kernel, pack, unpack
+from pallas_sim.kernels import pack, unpack
 from pallas_sim.mpm import nodes, transfer
 from pallas_sim.mpm.grid import Grid, Layout, Room, laid_out
 from pallas_sim.mpm.surfaces import Colliders, near_anchor
 from pallas_sim.mpm.transfer import Body, Kinematics, Setting
 from pallas_sim.mpm.types import Clock, State, System, check_fit
-from pallas_sim.toolkit import Struct
+from pallas_sim.toolkit import Struct, builtin_kernel
 
 _SAMPLE = 8  # particles, whose velocities set the frame's
 

@@ -16,12 +16,11 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim.geometry.twofold import Twofold, exactly
-from pallas_sim.kernels import builtin_kernel
 from pallas_sim.mpm import contact
 from pallas_sim.mpm.grid import Grid, Layout, placed, window
 from pallas_sim.mpm.materials import Base, Motion, Response
 from pallas_sim.mpm.surfaces import Colliders
-from pallas_sim.toolkit import Struct
+from pallas_sim.toolkit import Struct, builtin_kernel
 
 _WIDTH = 4  # of a node's record, which then is one 128-bit load
 NEAR_WALL = 2  # after a node's velocity. Other nodes have 1 there, or 0 if they have no mass.

@@ -1,5 +1,8 @@
 """Rollouts, files and pictures; and what bad input is told."""
 
+import ast
+import pathlib
+
 import jax
 import meshio
 import numpy as np
@@ -97,3 +100,14 @@ def test_doubtful_starts_are_warned_of():
 def test_a_function_that_returns_no_stress_is_refused():
     with pytest.raises(ValueError, match=r"must return the stress, \(2, 2\)"):
         block(lambda point: point.density)
+
+
+def test_it_is_built_from_the_public_kernels_and_toolkit():
+    """Beside those it takes only walls and their arithmetic, checks of input, and the writing of files."""
+    public, shared = {*ps.__all__, "on_host"}, ("geometry", "toolkit", "mpm", "checks", "io", "files")
+    for file in pathlib.Path(mpm.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("pallas_sim"):
+                for alias in node.names:
+                    part = f"{node.module}.{alias.name}".split(".")[1]
+                    assert part in shared or alias.name in public, (file.name, alias.name)

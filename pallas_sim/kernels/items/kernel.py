@@ -68,7 +68,17 @@ def builtin_kernel(
     out_layout: Any = "batch_first",
     donate: int | Sequence[int] = (),
 ) -> Any:
-    """`kernel` for the library's own steps, which raise where a user's kernel would fall back to XLA."""
+    """`ps.kernel` as the library's own steps use it: it raises an error where that would fall back to XLA.
+
+    Work on a whole shared array is not moved out of it before it is differentiated, so do that beforehand.
+
+    Args:
+        f: the computation for one item.
+        in_axes: as for `ps.kernel`.
+        out_axes: as for `ps.kernel`.
+        out_layout: as for `ps.kernel`.
+        donate: as for `ps.kernel`.
+    """
     return _Kernel(f, in_axes, out_axes, "auto", out_layout, donate, may_fall_back=False).as_function()
 
 
