@@ -175,6 +175,12 @@ def in_warp(p: Problem) -> Peer:
         velocity = wp.vec3(record[0], record[1], record[2]) / wp.max(record[3], 1e-30)
         return velocity - wp.vec3(0.0, 0.0, dt * gravity)
 
+    @wp.func
+    def mirrored(behind: wp.vec4, before: wp.vec4, k: int, sign: float, depth: int):
+        into, away = -sign * unheld(behind)[k], sign * unheld(before)[k]
+        away = away + wp.max(into - away, 0.0) * behind[3] / wp.max(before[3], 1e-30)
+        return wp.where(depth == 1, away, -wp.min(into, away))
+
     @wp.kernel
     def on_grid(grid: records, velocities: wp.array3d(dtype=wp.vec3)):
         a, b, c = wp.tid()
@@ -188,10 +194,7 @@ def in_warp(p: Problem) -> Peer:
                     u[k] = sign * wp.max(sign * u[k], 0.0)
                 elif depth < 2:
                     i, j = node - (depth + 1) * inwards, node - (depth - 1) * inwards
-                    behind, before = grid[i[0], i[1], i[2]], grid[j[0], j[1], j[2]]
-                    into, away = -sign * unheld(behind)[k], sign * unheld(before)[k]
-                    away = away + wp.max(into - away, 0.0) * behind[3] / wp.max(before[3], 1e-30)
-                    u[k] = sign * wp.where(depth == 1, away, -wp.min(into, away))
+                    u[k] = sign * mirrored(grid[i[0], i[1], i[2]], grid[j[0], j[1], j[2]], k, sign, depth)
             velocities[a, b, c] = u
 
     @wp.kernel
