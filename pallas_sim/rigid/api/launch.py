@@ -1,6 +1,7 @@
 """Runs a function of one environment as a kernel, over any batch of states and systems."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,6 +28,8 @@ _NO_SECOND_DERIVATIVES = (
     "rigid.step, forward and solve_mass have first derivatives only; for curvature, use the Gauss-Newton "
     "product of their Jacobians, or finite differences of the gradient"
 )
+# Fewer iterations than these may stop a solver short of the minimum, at which it is differentiated.
+_ENOUGH_ITERATIONS = {"newton": 20, "cg": 100}
 
 
 def computing_dtype(qpos: Array, system: System) -> np.dtype:
@@ -78,6 +81,8 @@ def run_with_twin(
 
     def jvp(primals: tuple[Items, System], tangents: tuple[Items, System]) -> tuple[Result, Result]:
         primals = first_order_only(primals, _NO_SECOND_DERIVATIVES)
+        if isinstance(items, State):  # the calls on a whole state solve the constraints
+            _warn_if_cut_short(system)
         results = run(function, *primals)
 
         def run_twin(items: Items, system: System) -> Result:
@@ -88,6 +93,20 @@ def run_with_twin(
 
     call.defjvp(jvp, symbolic_zeros=True)
     return call(items, system)
+
+
+def _warn_if_cut_short(system: System) -> None:
+    """Called outside the twin, which does not run at all if its kernel is in the cache."""
+    opt = system.opt
+    if opt.iterations < _ENOUGH_ITERATIONS[opt.solver] and system.topology.enabled("constraint"):
+        warnings.warn(
+            f"opt.iterations is {opt.iterations}, which may stop the constraint solver early. The gradient "
+            "is that of the converged solution, so it can be far from the slope of this step. Allow more, "
+            "with system.replace(opt=system.opt.replace(iterations=100)), or model.opt.iterations = 100 "
+            "before loading; the solver stops by itself once it has converged",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 @jax.jit

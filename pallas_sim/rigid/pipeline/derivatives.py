@@ -6,7 +6,6 @@ inverse dynamics, with no mass matrix and no Jacobian. A twin's items hold the s
 """
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -31,9 +30,6 @@ from pallas_sim.rigid.smooth.dynamics import Smooth, smooth_dynamics
 from pallas_sim.rigid.smooth.forces import mass_times
 from pallas_sim.rigid.smooth.kinematics import local_kinematics
 from pallas_sim.rigid.solver import noslip
-
-# Fewer iterations than these may stop a solver short of the minimum, at which it is differentiated.
-_ENOUGH_ITERATIONS = {"newton": 20, "cg": 100}
 
 Solve = Callable[[Array], Array]
 
@@ -117,19 +113,6 @@ def _at_rest_if_diverged(state: State, system: System) -> State:
     return indexed(choose(state.diverged, rest, state))
 
 
-def _warn_if_cut_short(system: System) -> None:
-    opt = system.opt
-    if opt.iterations < _ENOUGH_ITERATIONS[opt.solver] and system.topology.enabled("constraint"):
-        warnings.warn(
-            f"opt.iterations is {opt.iterations}, which may stop the constraint solver early. The gradient "
-            "is that of the converged solution, so it can be far from the slope of this step. Allow more, "
-            "with system.replace(opt=system.opt.replace(iterations=100)), or model.opt.iterations = 100 "
-            "before loading; the solver stops by itself once it has converged",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-
-
 def _problem(
     state: State, system: System, smooth: Smooth, rows: Constraints, found: ContactBuffer
 ) -> Problem:
@@ -141,7 +124,6 @@ def _problem(
 
 def _forward_dynamics(state: State, system: System, is_solved: bool = True) -> _Dynamics:
     """If the state `is_solved`, its warm start is the solution."""
-    _warn_if_cut_short(system)
     smooth = smooth_dynamics(state, system)
     # Every DoF gets a friction row, so that a loss of zero has a slope too.
     rows = mechanism_rows(state, system, smooth.poses, smooth.tendons, system.nv)

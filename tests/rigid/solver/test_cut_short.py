@@ -37,3 +37,11 @@ def test_mujocos_default_gives_no_warning():
 def test_a_count_that_is_none_is_refused(count):
     with pytest.raises(ValueError, match="whole number"):
         rigid.load("cartpole").opt.replace(iterations=count)
+
+
+def test_the_warning_also_comes_when_the_derivative_is_in_the_cache():
+    speed, qvel = speed_after_a_step('iterations="2"')
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="opt.iterations is 2"):
+            jax.jit(jax.jacfwd(speed)).lower(qvel)
+        jax.clear_caches()  # as in a new process, only the kernels remain
