@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from mujoco import MjModel
 
 # Leaves whose feature is left out of the step if they are all zero in the MjModel. The other optional leaves
-# belong to a type of actuator or sensor, and mean nothing without it.
-_OF_TYPES = ("actuator_lengthrange", "actuator_acc0", "actuator_cranklength", *CAMERA_LEAVES)
+# belong to a fluid or to a type of actuator or sensor, and mean nothing without it.
+_OF_TYPES = ("wind", "actuator_lengthrange", "actuator_acc0", "actuator_cranklength", *CAMERA_LEAVES)
 _SWITCHES = tuple(
     name
     for name, leaf in (declared_leaves(Options) | declared_leaves(System)).items()
@@ -165,7 +165,7 @@ class Model(_Leaves):
         _refuse_switching_on(self.opt, changed.opt, loaded.opt)
         for name in changes.keys() & SETTLED:
             if np.ndim(changes[name]):  # or else it is an entry of in_axes
-                check_used(loaded.topology.source, name, changes[name])
+                check_used(loaded.topology, name, changes[name])
         return changed
 
     def bind(self, obj: Any) -> binding.BoundModel:

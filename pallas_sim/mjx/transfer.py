@@ -14,6 +14,7 @@ from pallas_sim.mjx.contacts import Slots
 from pallas_sim.mjx.data import INPUTS, MOTION, PUBLIC, Data, motion_of, state_of
 from pallas_sim.mjx.enums import Impl, mujoco
 from pallas_sim.mjx.model import Model, check_impl, copied, put_model, system_of
+from pallas_sim.rigid.api import history_forms
 from pallas_sim.rigid.model import digits
 from pallas_sim.rigid.pipeline.data import Contacts
 from pallas_sim.rigid.smooth.forces import gravity_of
@@ -267,6 +268,8 @@ def get_state(m: Model, d: Data, spec: Any) -> Array:
     Returns:
         The vector.
     """
+    if m.nhistory:
+        d = d.replace(history=history_forms.in_seconds(m, jnp.asarray(d.history), d.time, m.opt.timestep))
     parts = [jnp.ravel(getattr(d, name)) for name in _state_fields(spec)]
     return jnp.concatenate([jnp.zeros(0, d.qpos.dtype), *parts], dtype=d.qpos.dtype)
 
@@ -290,4 +293,7 @@ def set_state(m: Model, d: Data, state: Array, spec: Any) -> Data:
         old = jnp.asarray(getattr(d, name))
         changes[name] = state[start : start + old.size].reshape(old.shape).astype(old.dtype)
         start += old.size
+    if m.nhistory and "history" in changes:
+        time = changes.get("time", d.time)
+        changes["history"] = history_forms.in_steps(m, jnp.asarray(changes["history"]), time, m.opt.timestep)
     return d.replace(**changes)

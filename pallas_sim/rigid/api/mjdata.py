@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from pallas_sim.health import on_host
+from pallas_sim.rigid.api import history_forms
 from pallas_sim.rigid.api.states import make_state
 from pallas_sim.rigid.loading.mjcf import read_model
 from pallas_sim.rigid.model import digits
-from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.state import Frame, State, field_shapes
 from pallas_sim.rigid.model.system import System
 
@@ -58,43 +58,11 @@ def to_mujoco(
                 raise ValueError(f"state.{name} has shape {value.shape}, but this model's has {shape}")
             setattr(data, name, np.broadcast_to(value, batch + shape)[env])
         if "history" in values:
-            for times in _history_times(model):
-                data.history[times] = data.time + data.history[times] * model.opt.timestep
+            data.history = history_forms.in_seconds(model, data.history, data.time, model.opt.timestep)
         mujoco.mj_forward(model, data)
         return data
 
     return [filled(env) for env in np.ndindex(batch)] if batch else filled(())
-
-
-def _buffers(model: "MjModel | Source") -> list[tuple[int, int, int]]:
-    """Of each in the history: its address, its number of samples, and their size."""
-    addresses = np.concatenate([model.actuator_historyadr, model.sensor_historyadr])
-    counts = np.concatenate([model.actuator_history, model.sensor_history])[:, 0]
-    sizes = np.concatenate([np.ones(model.nu, int), model.sensor_dim])
-    return [buffer for buffer in zip(addresses, counts, sizes) if buffer[1] > 0]
-
-
-def _history_times(model: "MjModel | Source") -> list[np.ndarray]:
-    """The places of each buffer's last tick and of its samples' times."""
-    return [address + np.r_[0, 2 : 2 + count] for address, count, _ in _buffers(model)]
-
-
-def _own_history(data: "MjData", model: Source, timestep: float) -> np.ndarray:
-    """MuJoCo's rings with the oldest sample first, and with times in steps from now."""
-    history = np.array(data.history)
-    if len(history) != model.nhistory:
-        raise ValueError(f"data.history has {len(history)} numbers, but this system's has {model.nhistory}")
-    for (address, count, size), times in zip(_buffers(model), _history_times(model)):
-        turn = count - 1 - int(history[address + 1])
-        history[address + 1] = count - 1
-        for start, width in ((address + 2, 1), (address + 2 + count, size)):
-            history[start : start + count * width] = np.roll(
-                history[start : start + count * width], turn * width
-            )
-        steps = (history[times] - data.time) / timestep
-        is_whole = abs(steps - steps.round()) < 1e-6 * (1 + abs(steps))
-        history[times] = np.where(is_whole, steps.round(), steps)
-    return history
 
 
 def from_mujoco(data: "MjData | Sequence[MjData]", system: System) -> State:
@@ -124,7 +92,10 @@ def from_mujoco(data: "MjData | Sequence[MjData]", system: System) -> State:
         exact[name] = np.array(values if is_batch else values[0])
     if state.history is not None:
         timesteps = np.broadcast_to(on_host(system.opt.timestep), len(each))
-        histories = [_own_history(one, system.topology.source, dt) for one, dt in zip(each, timesteps)]
+        histories = [
+            history_forms.in_steps(system.topology.source, one.history, one.time, dt)
+            for one, dt in zip(each, timesteps)
+        ]
         exact["history"] = np.array(histories if is_batch else histories[0])
     rounded = {name: value.astype(getattr(state, name).dtype) for name, value in exact.items()}
     # The first replace leaves the remainders behind, and they hold for the rounded values of the second.
