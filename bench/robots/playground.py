@@ -88,6 +88,9 @@ def programs(engine, env, actions, ways):
     if "scan" in ways:
         seconds, scan = common.compiled(functools.partial(in_one_scan, env), state, actions)
         found[engine, "scan"] = seconds, functools.partial(scan, state, actions)
+    if "lean scan" in ways:  # only rewards and observations leave the program
+        seconds, lean = common.compiled(lambda *args: in_one_scan(env, *args)[:2], state, actions)
+        found[engine, "lean scan"] = seconds, functools.partial(lean, state, actions)
     if "calls" in ways:
         seconds, step = common.compiled(env.step, state, actions[0])
         found[engine, "calls"] = seconds, functools.partial(call_by_call, step, state, list(actions))
@@ -123,7 +126,9 @@ def report(found, ways, work, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ways", nargs="+", choices=["scan", "calls"], default=["scan", "calls"])
+    parser.add_argument(
+        "--ways", nargs="+", choices=["lean scan", "scan", "calls"], default=["lean scan", "scan"]
+    )
     parser.add_argument("--envs", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=5)
