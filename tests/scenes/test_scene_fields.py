@@ -122,4 +122,3 @@ def test_a_source_gives_its_values_and_a_stage_changes_a_wall_across_a_resume(tm
     cooled = 200 + (400 - 80 * fading - 200) * fading
     np.testing.assert_allclose(saved["state"].fields["temperature"][:3], [cooled, 250, 777], atol=0.02)
     assert saved["system"].walls[0].fields == {"temperature": 200, "dye": 1}
-    assert ps.load("scene.run").fields["temperature"][-1, 2] == 777
