@@ -88,7 +88,8 @@ def calibrate(
     checks.require_count("rounds", rounds, 2)
     keys, rng = keys_of(seed, 1, rounds * worlds).reshape(rounds, worlds), np.random.default_rng(seed)
 
-    points, results, best = np.zeros((0, len(box.names))), [], None
+    points, results = np.zeros((0, len(box.names))), []
+    best: Any = None
     for k in range(rounds):
         even = _spread_evenly(worlds, len(box.names), rng)
         new = even if best is None else _around(best, even, least=_WIDEST / _SHRINKAGE**k)

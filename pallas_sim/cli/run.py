@@ -10,7 +10,7 @@ import pathlib
 import shlex
 import time
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -100,7 +100,7 @@ def _simulate(job: Job, output: Any) -> Any:
     return state
 
 
-def _play(scene: Scene, state: Any, output: "_SceneOutput") -> Any:
+def _play(scene: Scene, state: Any, output: Any) -> Any:
     """A rollout for each stage, from the one that the scene has reached."""
     while True:
         step, system, record = (
@@ -114,7 +114,7 @@ def _play(scene: Scene, state: Any, output: "_SceneOutput") -> Any:
             system,
             scene.steps,
             scene.every,
-            record=record,
+            record=cast(Any, record),
             progress=True,
             output=output,
             on_frame=output.write,

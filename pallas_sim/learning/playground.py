@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array, lax
 
+from pallas_sim import kernels
 from pallas_sim.learning.env import Env
 
 
@@ -59,7 +60,7 @@ def from_playground(task: Any, randomize: Callable[[Any, Array], tuple[Any, Any]
 
 
 def _drawn(models: Any, in_axes: Any) -> dict[int, Array]:
-    leaves, structure = jax.tree.flatten(models)
+    leaves, structure = kernels.flatten(models)
     axes = structure.flatten_up_to(in_axes)
     return {k: x.squeeze(axis) for k, (x, axis) in enumerate(zip(leaves, axes)) if axis is not None}
 
@@ -68,7 +69,7 @@ def _drawn(models: Any, in_axes: Any) -> dict[int, Array]:
 def _using(task: Any, drawn: dict[int, Array]) -> Iterator[None]:
     """A task reads its model from an attribute, so that is where Playground puts a randomised one too."""
     own = task._mjx_model
-    leaves, structure = jax.tree.flatten(own)
+    leaves, structure = kernels.flatten(own)
     task._mjx_model = structure.unflatten([drawn.get(k, x) for k, x in enumerate(leaves)])
     try:
         yield

@@ -97,7 +97,8 @@ def train_ppo(
         gae_lambda=float(gae_lambda),
         noise=float(noise),
     )
-    began, rows = time.perf_counter(), []
+    began = time.perf_counter()
+    rows: list[tuple[int, float, float, float]] = []
     start_key, weights_key, rounds_key = jax.random.split(key, 3)
     learner = ppo.begin(env.reset(start_key, n_envs), weights_key)
     with tqdm(

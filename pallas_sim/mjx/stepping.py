@@ -168,7 +168,7 @@ def _mjx_step(m: Model, d: Data) -> Data:
 
 
 # Programs take their substeps in a scan, of which they read only the last Data.
-report_only_in_last_trip(_mjx_step.__name__)
+report_only_in_last_trip(_mjx_step.__name__)  # type: ignore[attr-defined]
 
 
 def _computed(m: Model, d: Data, names: Iterable[str] | None = None) -> Data:

@@ -93,7 +93,7 @@ def put_data(
     room = max(_first_state(system, max_contacts).max_contacts, d.ncon)
     data = _blank(model, system, rigid.from_mujoco(d, system).replace(max_contacts=room))
     fields = {name: _like(getattr(data, name), getattr(d, name)) for name in _COPIED}
-    fields["solver_niter"] = np.int32(d.solver_niter.max())
+    fields["solver_niter"] = np.asarray(d.solver_niter.max(), np.int32)
     return jax.device_put(data.replace(**fields, _found=_contacts(m, d, room)), device)
 
 
@@ -164,7 +164,8 @@ def _blank(m: Model, system: rigid.System, state: rigid.State) -> Data:
 def _no_contacts(room: int, real: np.dtype) -> Any:
     shapes = {"dist": (), "pos": (3,), "frame": (3, 3), "force": (3,), "torque": (3,)}
     zeros: dict[str, Any] = {name: np.zeros((room, *shape), real) for name, shape in shapes.items()}
-    return Contacts(**zeros | {"geom": np.full((room, 2), -1, np.int32)})
+    zeros["geom"] = np.full((room, 2), -1, np.int32)
+    return Contacts(**zeros)
 
 
 def _contacts(m: "MjModel", d: "MjData", room: int) -> Contacts:

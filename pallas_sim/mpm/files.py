@@ -70,4 +70,5 @@ def _meshes(state: State, system: System) -> list[Surface]:
     faces = walls.posed(state.clock.pose).faces
     assert faces is not None
     vertices = np.pad(faces.vertices.on_host(), ((0, 0), (0, 3 - len(system.period))))
-    return [(vertices[np.asarray(faces.wall_of_vertex) == k], np.asarray(x.faces)) for k, x in meshes.items()]
+    owners = np.asarray(faces.wall_of_vertex)
+    return [Surface(vertices[owners == k], np.asarray(x.faces), by_face={}) for k, x in meshes.items()]

@@ -48,7 +48,7 @@ class Grid(Struct):
     def local(self, r: Twofold) -> Array:
         """From the anchor. Its rounding then depends on the size of the box alone."""
         x = r.high - self.anchor.high
-        return x if r.low is None else x + (r.low - self.anchor.low)
+        return x if r.low is None or self.anchor.low is None else x + (r.low - self.anchor.low)
 
     def place(self, r: Twofold) -> Place:
         scale = 1 / self.cell

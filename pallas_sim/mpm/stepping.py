@@ -117,6 +117,7 @@ def entered(state: State, scene: Scene) -> Work:
         )
     state = state._completed()
     particles = pack(Kinematics(state._as_given("r"), state._as_given("v"), state.gradient), "blocks")
+    assert state.room is not None
     return Work(
         particles=particles,
         memory=pack(state.memory, "blocks"),

@@ -8,7 +8,7 @@ one.
 import functools
 import operator
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -150,6 +150,7 @@ def _to_particles(
     def summed(shift: tuple[int, ...]) -> Any:
         """Over the axes that `shift` has not fixed: the velocity, and its moment along each."""
         if len(shift) == dim - 1:
+            parts: Iterable[Any]
             axis, parts = grid.along, ((node[:dim], {}) for node in window(velocities, [starts[shift]], (3,)))
         else:
             axis, parts = grid.across[len(shift)], (summed((*shift, k)) for k in range(3))
@@ -179,9 +180,9 @@ def _to_particles(
 to_grid = builtin_kernel(
     _to_grid,
     (0, 0, 0, None),
-    out_axes=Spread(memory=0, courant=0, momentum="sum", closeness="sum"),
+    out_axes=Spread(memory=0, courant=0, momentum="sum", closeness="sum"),  # type: ignore[arg-type]
     out_layout=Spread(
-        memory="blocks", courant="batch_first", momentum="batch_first", closeness="batch_first"
+        **dict.fromkeys(("courant", "momentum", "closeness"), cast(Any, "batch_first")), memory="blocks"
     ),
     donate=1,
 )

@@ -68,7 +68,7 @@ class System(Struct, Precise):
         return "box_anchor", "box_length"
 
 
-_NUMBERS = {
+_NUMBERS: dict[str, tuple[Any, ...]] = {
     "dt": checks.POSITIVE,
     "cell": checks.POSITIVE,
     "gravity": (),

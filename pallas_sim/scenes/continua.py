@@ -177,7 +177,8 @@ def _state(scene: Section, system: mpm.System) -> mpm.State:
             {"r": r} | {key: np.broadcast_to(x, (len(r), *np.shape(x))) for key, x in shared.items()}
         )
     with blocks[-1].blamed():
-        return mpm.make_state(system, **{key: np.concatenate([x[key] for x in groups]) for key in groups[0]})
+        columns: dict[str, Any] = {key: np.concatenate([x[key] for x in groups]) for key in groups[0]}
+        return mpm.make_state(system, **columns)
 
 
 def _stage(section: Section | None, tables: Section, system: mpm.System, most: int) -> Stage:

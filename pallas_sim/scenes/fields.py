@@ -53,7 +53,8 @@ def of_group(
 
 def summary(state: State, system: System) -> dict[str, Any]:
     """The least, the greatest and the mean by mass of each field, over all grains."""
-    present, found = present_rows(state), {}
+    present = present_rows(state)
+    found: dict[str, Any] = {}
     mass = jnp.where(present, state.mass, 0)
     for name, values in (state.fields or {}).items():
         columns = {name: values} if values.ndim == 1 else {f"{name}_{k}": x for k, x in enumerate(values.T)}

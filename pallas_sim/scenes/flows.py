@@ -150,7 +150,7 @@ def with_flows(scene: Section, system: System) -> System:
 
 def accounts(state: State, system: System) -> dict[str, Any]:
     """The columns of the measure `flows`."""
-    found = {}
+    found: dict[str, Any] = {}
     for kind in KINDS:
         names = ("count", "mass", "missing_count", "missing_mass")[: 4 if kind == "sources" else 2]
         for k, account in enumerate(getattr(state, kind) or ()):

@@ -76,7 +76,9 @@ def described(section: Section, rad: np.ndarray, system: particles.System, known
     else:
         mass = _each(section, "mass", known.get("mass"), (count,))
     shapes = {"v": (count, dim), "omega": (count, *spin_shape(dim)), "material": (count,)}
-    grains = {key: _each(section, key, known.get(key, 0), shape) for key, shape in shapes.items()}
+    grains: dict[str, Any] = {
+        key: _each(section, key, known.get(key, 0), shape) for key, shape in shapes.items()
+    }
     checked_grains(system, r=np.zeros((count, dim)), rad=rad, mass=mass, **grains)
     return grains | {"rad": rad, "mass": mass}
 

@@ -30,7 +30,7 @@ def _free_axes(section: Section, dim: int) -> tuple[bool, ...] | None:
     if isinstance(given := section.values.get("free"), str) and given and set(given) <= set("xyz"[:dim]):
         return tuple(axis in given for axis in "xyz"[:dim])
     if given is None or (isinstance(given, list) and [type(x) for x in given] == [bool] * dim):
-        return given and tuple(given)
+        return None if given is None else tuple(given)
     raise section.wrong("free", f"the names of axes, such as 'xy', or {dim} of true and false")
 
 

@@ -25,6 +25,7 @@ def advanced(walls: Walls, pose: Pose, time: Twofold, dt: Array) -> Pose:
         travel, rate = jax.vmap(lambda t: _scheduled(walls, t))(times)
         change = travel[1] - travel[0]
         if lag is not None:
+            assert pose.lag is not None
             lag = lax.stop_gradient(_next_lag(lag, travel, rate, time.high, dt))
             change -= lag - lax.stop_gradient(pose.lag)
         linear, angular = _in_space(change, travel.mean(0))
@@ -35,7 +36,7 @@ def advanced(walls: Walls, pose: Pose, time: Twofold, dt: Array) -> Pose:
 def at_time(walls: Walls, pose: Pose, time: Twofold) -> Walls:
     """Walls as they are `tabulated`, posed and with the velocities and switches that they then have."""
     if walls.motions:
-        assert walls.velocity is not None
+        assert walls.velocity is not None and walls.omega is not None
         travel, rate = _scheduled(walls, time)
         linear, angular = _in_space(rate, travel)
         walls = walls.replace(velocity=walls.velocity + linear, omega=walls.omega + angular, motions=())

@@ -50,7 +50,7 @@ def nearest_faces(
 ) -> tuple[Array, Array]:
     """As many faces as can meet in a corner, and their number: each the nearest that no earlier one hides."""
     dim = len(x)
-    none = _Found(face=np.int32(-1), normal=jnp.zeros_like(x), distance=reach)
+    none = _Found(face=jnp.int32(-1), normal=jnp.zeros_like(x), distance=reach)
 
     def search(state: tuple[Array, Array, _Found]) -> tuple[Array, Array, _Found]:
         _, count, earlier = state
@@ -74,6 +74,6 @@ def nearest_faces(
         count, earlier = count + (best.face >= 0), with_row(earlier, count, best)
         return (best.face >= 0) & (count < dim), count, earlier
 
-    start = jnp.ones((), bool), np.int32(0), jax.tree.map(lambda x: jnp.stack([x] * dim), none)
+    start = jnp.ones((), bool), jnp.int32(0), jax.tree.map(lambda x: jnp.stack([x] * dim), none)
     _, count, found = lax.while_loop(lambda state: state[0], search, start)
     return found.face, count

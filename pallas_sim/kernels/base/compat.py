@@ -118,7 +118,7 @@ def register_dce(primitive: Any, rule: Callable[[list[bool], Equation], Any]) ->
 
 def rewrite_scans_before_dce(rewrite: Callable[[list[bool], Equation], Equation]) -> None:
     """`rewrite(used_outputs, scan)` returns a scan with the same inputs and results."""
-    rule = pe.dce_rules[jax.lax.scan_p]
+    rule: Any = pe.dce_rules[jax.lax.scan_p]
     pe.dce_rules[jax.lax.scan_p] = lambda used, *rest: rule(used, *rest[:-1], rewrite(used, rest[-1]))
 
 

@@ -1,5 +1,7 @@
 """The rates of the user's fields: what a contact adds to them, and how a clump's grains share them."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -37,7 +39,7 @@ def _shared_in_clump(
 
     def add(j: Array, total: tuple[Fields, Fields]) -> tuple[Fields, Fields]:
         member, rate = grains.at(row(slot, j)), row(rates.fields, row(slot, j))
-        weights = dict.fromkeys(fields, member.mass)
+        weights: dict[str, Any] = dict.fromkeys(fields, member.mass)
         if heat is not None:
             weights[TEMPERATURE] *= heat._capacity(0 if member.material is None else member.material)
         return jax.tree.map(jnp.add, total, (jax.tree.map(jnp.multiply, weights, rate), weights))

@@ -27,7 +27,7 @@ _BOX_PACE, _BOX_STRIDE = 0.02, 1e-4  # an inertial number, and a strain in each 
 class Amount(NamedTuple):
     """Of the grains that can move."""
 
-    count: Array
+    count: Array  # type: ignore[assignment]  # hides tuple's method
     mass: Array
     volume: Array  # of their bounding cubes
 

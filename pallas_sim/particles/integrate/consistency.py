@@ -102,7 +102,7 @@ def _check_stress_shapes(system: System, dim: int) -> None:
             raise ValueError("max_strain_rate is for a box that holds a `stress`")
         return
     each = stress if isinstance(stress, tuple) else [stress] * dim
-    if len(each) != dim or any(np.ndim(x) for x in each):
+    if len(each) != dim or any(np.ndim(x) for x in each if x is not None):
         raise ValueError(f"stress must be one number, or one or None for each of the {dim} axes")
     is_held = np.array([x is not None for x in each])
     if not any(system.periodic) or (

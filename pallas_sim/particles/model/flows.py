@@ -45,7 +45,7 @@ class Flow(Struct):
     def _cast(self, dtype: DTypeLike) -> Self:
         """In the precision of a state."""
         region = getattr(self, "region", None)
-        flow = dataclasses.replace(self, region=region and region._in_precision(dtype))  # type: ignore[type-var]
+        flow = dataclasses.replace(self, region=region and region._in_precision(dtype))  # type: ignore[type-var, call-arg]
         return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, flow)
 
 

@@ -56,7 +56,7 @@ def areas(walls: Walls, box: PeriodicBox) -> Array:
         clearance=jnp.concatenate([clearance.high, half, half]),
     )
     tube = _drum(walls, box)
-    found = jax.vmap(lambda *plane: enclosed_area(*plane, sides, tube))(normal, clearance.high)
+    found = jax.vmap(lambda normal, gap: enclosed_area(normal, gap, sides, tube))(normal, clearance.high)
     return _own(walls, planes, found[:, None])[:, 0]
 
 

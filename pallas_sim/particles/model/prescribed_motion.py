@@ -141,6 +141,7 @@ def _controlled(start: Instant, clock: Clock) -> Instant:
     """With the rates that the loads have asked for added to those that are prescribed."""
     box, walls = start.box, start.walls
     if start.barostat is not None:
+        assert box.strain_rate is not None
         box = box.replace(strain_rate=box.strain_rate + Control.of(clock.box_control).last.rate)
     if start.drives is not None and walls is not None and walls.velocity is not None:
         walls = walls.replace(velocity=walls.velocity + Control.of(clock.wall_control).last.rate)

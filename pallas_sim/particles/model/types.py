@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -164,7 +164,7 @@ def as_system_fields(given: Mapping[str, Any], dim: int) -> dict[str, Any]:
             raise TypeError(f"{name} is {part!r} but must be a particles.{kind.__name__}")
         if part is not None and kind is not BodyForce:
             numbers = {key: x for key, x in vars(part).items() if x is not None}
-            fields[name] = part.replace(
+            fields[name] = cast(Struct, part).replace(
                 **{key: checks.quantity(f"{name}.{key}", x) for key, x in numbers.items()}
             )
     return fields
@@ -231,7 +231,9 @@ class Clock(Struct):
             "wall_flags": ((walls,), np.int32),
         }
         zeros = jnp.zeros_like if isinstance(shift, Array) else np.zeros_like
-        missing = {name: blank for name, blank in blanks.items() if getattr(self, name) is None}
+        missing: dict[str, Any] = {
+            name: blank for name, blank in blanks.items() if getattr(self, name) is None
+        }
         return self.replace(
             **{name: zeros(shift, kind, shape=(*worlds, *shape)) for name, (shape, kind) in missing.items()}
         )

@@ -38,7 +38,7 @@ def to_come(source: Source, system: System, duration: float = np.inf) -> float:
     mass = kinds.mass.sum(1)
     # The sequence is behind its mean by a few of the heaviest grains at most.
     asked = float(source.mass_rate) * duration if source.mass_rate else 0
-    return min(most, np.ceil((1.005 * asked + 4 * mass.max()) / mass.mean()))
+    return min(most, float(np.ceil((1.005 * asked + 4 * mass.max()) / mass.mean())))
 
 
 def _filling_box(source: Source, system: System) -> float:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -77,7 +77,7 @@ def from_mujoco(data: "MjData | Sequence[MjData]", system: System) -> State:
         The state.
     """
     is_batch = isinstance(data, Sequence)
-    each = list(data) if is_batch else [data]
+    each: list[Any] = list(data) if is_batch else [data]
     if not each or not all(hasattr(one, "qpos") for one in each):
         raise TypeError(
             f"from_mujoco needs a mujoco.MjData or a list of one or more, not {type(data).__name__}"

@@ -24,9 +24,15 @@ from pallas_sim.rigid.smooth.motion import carried
 
 # The 15-point Gauss-Kronrod rule on (-1, 1), from its middle outwards. MuJoCo's added masses are those of
 # this rule, which for a thin wing differ from the exact integral.
-_NODES = (0.0, 0.207784955007898, 0.405845151377397, 0.586087235467691, 0.741531185599394)
+_NODES: tuple[float, ...] = (0.0, 0.207784955007898, 0.405845151377397, 0.586087235467691, 0.741531185599394)
 _NODES += (0.864864423359769, 0.949107912342759, 0.991455371120813)
-_WEIGHTS = (0.209482141084728, 0.204432940075298, 0.190350578064785, 0.169004726639267, 0.140653259715525)
+_WEIGHTS: tuple[float, ...] = (
+    0.209482141084728,
+    0.204432940075298,
+    0.190350578064785,
+    0.169004726639267,
+    0.140653259715525,
+)
 _WEIGHTS += (0.104790010322250, 0.063092092629979, 0.022935322010529)
 _STILL = 1e-9  # m/s or rad/s. Below this, the second derivatives of a direction overflow in float32.
 
@@ -160,7 +166,7 @@ def ellipsoid_damping(system: System, poses: Poses, qvel: Array) -> Array:
     tree, wind = system.topology, system.opt.wind
     assert wind is not None
     velocities = link_motions(tree, poses, qvel)
-    directions = table(np.eye(6), qvel.dtype)
+    directions = table(np.eye(6), qvel.dtype.type)
 
     def differentiate(k: Index, immersed: Immersed, damping: Array) -> Array:
         flow = _frame(system, poses, immersed).flow(velocities, wind)

@@ -37,7 +37,7 @@ def _coefficients(system: System, body: Index) -> tuple[Array, Array]:
     turning = [a * (b**4 + c**4) / 64 for a, b, c in ((x, y, z), (y, z, x), (z, x, y))]
     bluff = jnp.stack([y * z / 2, z * x / 2, x * y / 2, *turning])
     if len(immersed := system.topology.immersed_geoms):
-        is_box = table(~np.isin(np.arange(system.nbody), immersed.columns.body), mass.dtype)[body]
+        is_box = table(~np.isin(np.arange(system.nbody), immersed.columns.body), mass.dtype.type)[body]
         viscous, bluff = is_box * viscous, is_box * bluff
     assert system.opt.viscosity is not None and system.opt.density is not None
     return system.opt.viscosity * viscous, system.opt.density * bluff

@@ -182,7 +182,7 @@ def _dof_grips(reactions: Reactions, solve: Solve) -> _Grips | None:
         return None
 
     def fill(dof: Index, grips: _Grip) -> _Grip:
-        law = rows.law(dof)
+        law = row(rows.laws, dof)
         jacobian = (jnp.arange(len(qacc), dtype=jnp.int32) == dof).astype(qacc.dtype)[None]
         force = law.force(residuals["friction"][dof])
         return with_row(grips, dof, _grip(solve, jacobian, rows.aref[dof], law.bounds[1:], force))
