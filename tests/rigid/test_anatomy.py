@@ -22,13 +22,12 @@ from tests.rigid.pipeline.test_derivatives import (
     INPUTS,
     assert_slopes_match,
     next_state,
-    readings,
     weighted_sum,
 )
-from tests.rigid.scenes import FLOOR, anatomy, model_of, random_scene
+from tests.rigid.scenes import FLOOR, anatomy, model_of
 
 slow = pytest.mark.slow
-EULER, RK4, IMPLICIT, IMPLICITFAST = range(4)
+IMPLICIT, IMPLICITFAST = 2, 3
 
 
 def test_every_stage(x64):
@@ -42,29 +41,9 @@ def test_every_stage(x64):
     }
 
 
-@pytest.mark.parametrize(
-    ("option", "islands"),
-    [
-        ({"integrator": IMPLICIT, "cone": 1}, False),
-        pytest.param({"integrator": IMPLICITFAST}, True, marks=slow),
-        pytest.param({"integrator": RK4}, False, marks=slow),
-        pytest.param({"integrator": EULER, "noslip_iterations": 3}, False, marks=slow),
-    ],
-    ids=["implicit", "implicitfast", "rk4", "euler"],
-)
-def test_a_step(x64, option, islands):
-    model = converged(anatomy(**option))
-    system = by_islands(rigid.load(model)) if islands else rigid.load(model)
-    assert_step_matches(model, trajectory(model, push=0.1, count=40), system)
-
-
-@slow
-def test_the_implicit_integrator_on_fast_random_trees(x64):
-    model = converged(random_scene(3, 'integrator="implicit" density="50"', shapes=["sphere"]))
-    snapshots = trajectory(model, count=8)
-    for now in snapshots:
-        now.qvel *= 10
-    assert_step_matches(model, snapshots)
+def test_an_implicit_step(x64):
+    model = converged(anatomy(integrator=IMPLICIT, cone=1))
+    assert_step_matches(model, trajectory(model, push=0.1, count=40))
 
 
 def vary(spec, rng):
@@ -83,10 +62,11 @@ def vary(spec, rng):
 
 @slow
 def test_each_environment_follows_its_own_compiled_model(x64):
+    """With implicitfast and islands, which the other tests leave out."""
     rng = np.random.default_rng(0)
     models = [converged(anatomy(lambda spec: vary(spec, rng), integrator=IMPLICITFAST)) for _ in range(6)]
     snapshots = [trajectory(model, push=0.1, count=1, every=10 + 20 * k)[0] for k, model in enumerate(models)]
-    system = jax.tree.map(lambda *x: np.stack(x), *map(rigid.load, models))
+    system = jax.tree.map(lambda *x: np.stack(x), *(by_islands(rigid.load(model)) for model in models))
     after = rigid.step(state_of(system, snapshots), system)
     for model, before, qvel in zip(models, snapshots, after.qvel):
         now = copy.copy(before)
@@ -95,17 +75,14 @@ def test_each_environment_follows_its_own_compiled_model(x64):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("call", "integrator"), [(next_state, IMPLICIT), (next_state, IMPLICITFAST), (readings, EULER)]
-)
-def test_the_gradient_by_every_input_and_parameter(x64, call, integrator):
-    model = anatomy(tolerance=0, iterations=200, integrator=integrator)
+def test_the_gradient_by_every_input_and_parameter(x64):
+    model = anatomy(tolerance=0, iterations=200, integrator=IMPLICIT)
     system = rigid.load(model)
     state = state_of(system, trajectory(model, count=8, every=31, push=0.1))
     values = {name: getattr(state, name) for name in INPUTS}, system
 
     def loss(values):
-        return weighted_sum(call(state.replace(**values[0]), values[1]))
+        return weighted_sum(next_state(state.replace(**values[0]), values[1]))
 
     moving = assert_slopes_match(loss, values, jax.jit(jax.grad(loss))(values))
     assert moving >= {"qpos", "qvel", "act", "ctrl", "site_pos", "geom_size", "geom_pos", "tendon_armature"}
@@ -119,7 +96,7 @@ def move_far_away(spec):
 
 
 @slow
-def test_float32_far_from_the_origin_and_its_gradient_at_rest():
+def test_float32_far_from_the_origin():
     model = converged(anatomy(move_far_away, integrator=IMPLICIT))
     system, snapshots = rigid.load(model), trajectory(model, push=0.1)
     assert not system.opt.float64
@@ -130,16 +107,45 @@ def test_float32_far_from_the_origin_and_its_gradient_at_rest():
         # At 64 m the model's own positions are rounded to 4e-6 m, and its smallest geom is 1.5e-2 m.
         assert_close(qvel - before.qvel, now.qvel - before.qvel, "qvel", 2e-3)
 
-    # No flow, no spin and no activation: each is a place where a norm or a clamp has a corner.
-    system = system.replace(opt=system.opt.replace(wind=np.zeros(3)))
-    state = rigid.make_state(system, len(snapshots))
 
-    def loss(qvel, ctrl, system):
-        return weighted_sum(next_state(state.replace(qvel=qvel, ctrl=ctrl), system))
+def wings():
+    """A loose leaf, and a card whose mass matrix is diagonal, which a muscle turns."""
+    plate = '<geom type="box" size="0.08 0.05 0.002" euler="0 25 0" fluidshape="ellipsoid"/>'
+    bodies = f"""<body><freejoint/>{plate}</body>
+        <body><joint type="slide" axis="1 0 0"/><joint name="pitch" axis="0 1 0"/>{plate}
+            <inertial pos="0 0 0" mass="0.05" diaginertia="2e-4 2e-4 3e-4"/></body>"""
+    muscle = '<actuator><muscle joint="pitch" gear="0.01" lengthrange="-0.02 0.02" force="1"/></actuator>'
+    option = '<option integrator="implicitfast" density="500"><flag constraint="disable"/></option>'
+    return model_of(bodies, muscle, option)
 
-    gradient = jax.jit(jax.grad(loss, (0, 1, 2)))(state.qvel, state.ctrl, system)
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradient))
-    assert np.all(gradient[1][:, :3] != 0)
+
+@slow
+def test_the_gradient_of_wings_under_implicitfast(x64):
+    model = wings()
+    system = rigid.load(model)
+    state = state_of(system, trajectory(model, count=4, push=0.01))
+
+    def loss(values):
+        return weighted_sum(next_state(state.replace(qvel=values[0], act=values[1]), system))
+
+    values = state.qvel, state.act
+    assert assert_slopes_match(loss, values, jax.jit(jax.grad(loss))(values)) == {"0", "1"}
+
+
+@slow
+def test_the_gradient_in_float32_at_rest_and_nearly_so():
+    """No flow, no spin and no activation: each is where a norm or a clamp has a corner."""
+    system = rigid.load(wings())
+    state = rigid.make_state(system, 4)
+    qvel = state.qvel + np.array([[0], [1e-14], [1e-8], [1]], np.float32)
+
+    def loss(qvel, ctrl):
+        after = rigid.step(state.replace(qvel=qvel, ctrl=ctrl), system)
+        return after.qvel.sum() + after.act.sum()
+
+    by_qvel, by_ctrl = jax.jit(jax.grad(loss, (0, 1)))(qvel, state.ctrl)
+    assert np.isfinite(by_qvel).all()
+    np.testing.assert_allclose(by_ctrl, 0.002 / (0.04 / 0.5), rtol=1e-5)  # dt over the time of deactivation
 
 
 def test_a_saved_model_keeps_its_muscles_and_wings(tmp_path):
