@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.geometry.twofold import Twofold
+from pallas_sim.geometry.twofold import Twofold, exactly
 from pallas_sim.toolkit import Struct, static
 
 _SLACK = 1  # cells that a particle may stray before the nodes are laid out anew
 BORDER = _SLACK + 2  # cells: beyond that, its own nodes and their neighbours
 _FAR = 2**30
+_STRIDE = 1024  # cells between the nodes that may serve as the anchor
 
 
 class Place(NamedTuple):
@@ -34,7 +35,19 @@ class Grid(Struct):
     anchor: Twofold  # (d,)
     length: Twofold  # (d,)
     cell: Array
+    ends: Array  # (2, d) of the box, in cells from the anchor
     period: tuple[int, ...] = static()  # in cells; 0 along an open axis
+
+    @classmethod
+    def near(
+        cls, point: Array, corner: Twofold, length: Twofold, cell: Array, period: tuple[int, ...]
+    ) -> "Grid":
+        """The grid of a box, anchored at a node near `point`, so that a huge box costs no digits."""
+        cells = lax.stop_gradient((point - corner.high) / cell)
+        skipped = jnp.where((np.array(period) == 0) & (cells > 0), _STRIDE * jnp.floor(cells / _STRIDE), 0)
+        shift = exactly(skipped) * jnp.broadcast_to(cell, skipped.shape)
+        ends = jnp.stack([-skipped, (length - shift).high * (1 / cell)])
+        return cls(anchor=corner + shift, length=length, cell=cell, ends=ends, period=period)
 
     @property
     def along(self) -> int:
@@ -46,7 +59,7 @@ class Grid(Struct):
         return tuple(axis for axis in range(len(self.period)) if axis != self.along)
 
     def local(self, r: Twofold) -> Array:
-        """From the anchor. Its rounding then depends on the size of the box alone."""
+        """From the anchor. Its rounding then depends only on how far the particles have spread."""
         x = r.high - self.anchor.high
         return x if r.low is None or self.anchor.low is None else x + (r.low - self.anchor.low)
 
@@ -55,7 +68,7 @@ class Grid(Struct):
         x, period = self.local(r) * scale, np.array(self.period, r.high.dtype)
         if period.any():
             x -= period * jnp.floor((x + 0.5) * (1 / np.maximum(period, 1)))
-        inside = jnp.where(period > 0, x == x, (x >= -0.5) & (x < self.length.high * scale + 0.5)).all()
+        inside = jnp.where(period > 0, x == x, (x >= self.ends[0] - 0.5) & (x < self.ends[1] + 0.5)).all()
         x = jnp.where(inside, x, 0)
         node = jnp.floor(lax.stop_gradient(x) + 0.5)
         return Place(node=node.astype(jnp.int32), offset=x - node, inside=inside)
@@ -159,7 +172,7 @@ def laid_out(grid: Grid, node: Array, inside: Array, room: Room, with_columns: b
     period = np.array([grid.period[axis] for axis in grid.across], np.int32)
     sideways, height = jnp.stack([node[:, axis] for axis in grid.across]), node[:, grid.along]
     first = jnp.min(sideways, 1, where=inside[None], initial=_FAR)
-    last = jnp.max(sideways, 1, where=inside[None], initial=0)
+    last = jnp.max(sideways, 1, where=inside[None], initial=-_FAR)
     corner = jnp.where(period > 0, 0, first - BORDER)
     span = jnp.where(period > 0, period, last - first + 2 * BORDER + 1)
     entry = jnp.where(

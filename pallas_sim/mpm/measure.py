@@ -15,6 +15,7 @@ from pallas_sim.mpm.types import Clock, State, System
 from pallas_sim.toolkit import Struct, builtin_kernel
 
 SAFETY = 0.6  # of the longest stable step, which leaves room for the material to speed up
+_MOST_TRIALS = 20
 
 
 class WallLoads(Struct):
@@ -78,7 +79,14 @@ def suggest_dt(state: State, system: System) -> float:
         The time step, in s.
     """
     checks.on_host("suggest_dt", state, system)
-    return SAFETY * float(system.dt) / float(largest_courant(state, system))
+    for _ in range(_MOST_TRIALS):  # a viscous material of the user's own seems stiffer in a shorter step
+        if not 0 < (courant := float(largest_courant(state, system))) < np.inf:
+            raise ValueError("no time step follows from a state that is not finite, or that has no stiffness")
+        dt = SAFETY * float(system.dt) / courant
+        if abs(courant / SAFETY - 1) < 0.01:
+            break
+        system = system.replace(dt=dt)
+    return dt
 
 
 def positions(state: State) -> np.ndarray:
@@ -134,4 +142,4 @@ _are_in_solids = builtin_kernel(_is_in_solid, (0, None))
 
 @jax.jit
 def are_in_solids(r: Twofold, clock: Clock, system: System) -> Array:
-    return _are_in_solids(r, stepping.with_walls_placed(stepping.surroundings(system, r.high.dtype), clock))
+    return _are_in_solids(r, stepping.with_walls_placed(stepping.surroundings(system, r.high[0]), clock))

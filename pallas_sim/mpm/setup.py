@@ -133,6 +133,7 @@ def make_state(
         material=_material_indices(material, system, count),
         gradient=jnp.zeros((count, dim, dim), dtype),
         memory=jnp.zeros((count, max(x._memory_size(dim) for x in system._materials)), dtype),
+        origin=jax.lax.stop_gradient(place.high[0]),
         lost=jnp.zeros(count, bool),
         courant=jnp.zeros((), dtype),
         clock=_started(len(system.walls), dim, dtype),
@@ -264,10 +265,10 @@ def _check_start(state: State, system: System) -> None:
             "fall apart; use at least two particles along each side of a cell, as mpm.fill does",
             stacklevel=3,
         )
-    if (courant := float(measure.largest_courant(state, system))) > 1:
+    if 1 < measure.largest_courant(state, system) < np.inf:
         warnings.warn(
             f"dt is {float(system.dt):.3g} s, too large for this material and these cells: the run will be "
-            f"unstable. Use a time step of {measure.SAFETY * float(system.dt) / courant:.3g} s or less",
+            f"unstable. Use a time step of {measure.suggest_dt(state, system):.3g} s or less",
             stacklevel=3,
         )
     if (

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from pallas_sim import checks, toolkit
 from pallas_sim.geometry.box_tree import z_order
@@ -46,9 +45,9 @@ class Work(Struct):
     courant: Array
 
 
-def surroundings(system: System, dtype: DTypeLike) -> Scene:
+def surroundings(system: System, origin: Array) -> Scene:
     """The system in the form that kernels read. It has no particles yet, and its walls are not placed."""
-    dim, count = len(system.period), len(system.walls)
+    dim, count, dtype = len(system.period), len(system.walls), origin.dtype
     anchor, length = (system._as_given(name).astype(dtype) for name in ("box_anchor", "box_length"))
     walls = tabulated([wall._in_precision(dtype) for wall in system.walls])
     system, walls = jax.tree.map(
@@ -61,15 +60,18 @@ def surroundings(system: System, dtype: DTypeLike) -> Scene:
         sticky=tuple(map(bool, np.broadcast_to(system.sticky, (count,)))),
         two_sided=not all(isinstance(wall, Plane) or getattr(wall, "inside", False) for wall in system.walls),
     )
+    grid = Grid.near(origin, anchor, length, system.cell, system.period)
     setting = Setting(
         dt=system.dt,
         gravity=system.gravity,
-        grid=Grid(anchor=anchor, length=length, cell=system.cell, period=system.period),
+        grid=grid,
         materials=tuple((material, material._constants(dim)) for material in system._materials),
         colliders=colliders,
     )
     faces = walls and walls.faces
-    order = z_order(lax.stop_gradient((faces.vertices - anchor[None]).high)[faces.corners]) if faces else None
+    order = None
+    if faces:
+        order = z_order(lax.stop_gradient((faces.vertices - grid.anchor[None]).high)[faces.corners])
     return Scene(setting=setting, walls=walls, face_order=order)
 
 
@@ -84,7 +86,8 @@ _bodies = builtin_kernel(_body, (0, 0, 0, None, None), out_layout="blocks")
 
 def prepared(state: State, system: System) -> Scene:
     check_fit(state, system)
-    scene, typical_mass = surroundings(system, state.r.dtype), lax.stop_gradient(state.mass.max())
+    scene = surroundings(system, state.origin.astype(state.r.dtype))
+    typical_mass = lax.stop_gradient(state.mass.max())
     bodies = _bodies(state.mass, state.volume, state.material, typical_mass, state.r.shape[1])
     return scene.replace(
         setting=with_walls_placed(scene, state.clock), bodies=bodies, typical_mass=typical_mass

@@ -144,6 +144,7 @@ class State(toolkit.State, Precise):
         material: (n,) indices into the system's materials; None if all are 0.
         gradient: (n, dim, dim) the velocity gradient, d v_i / d x_j, in 1/s.
         memory: Internal. (n, size) what each particle's material remembers, such as its strain.
+        origin: Internal. (dim,) a point near the particles, from where their places are measured, in m.
         lost: (n,) whether a particle has left the grid. It then stays where it is.
         courant: () the largest share of a stable time step that a step has taken. Above 1, `ps.check` raises.
         clock: Internal. The time, and where the walls are.
@@ -157,6 +158,7 @@ class State(toolkit.State, Precise):
     material: Array | None
     gradient: Array
     memory: Array
+    origin: Array
     lost: Array
     courant: Array
     clock: Clock
@@ -264,6 +266,11 @@ def check_fit(state: State, system: System) -> None:
     for name, shape in shapes.items():
         reason = f"there are {count} particles in {dim}D"
         checks.require_shape(f"state.{name}", getattr(state, name), (count, *shape), reason)
+    if state.material is None and len(system._materials) > 1:
+        raise ValueError(
+            "the system has several materials, but the state does not say which each particle is of; call "
+            "make_state with this system and material="
+        )
     size = max(material._memory_size(dim) for material in system._materials)
     if state.memory.shape[1] != size or len(state.clock.pose.shift.high) != len(system.walls):
         raise ValueError(

@@ -98,6 +98,19 @@ def test_doubtful_starts_are_warned_of():
     assert mpm.fill(system, [0, -0.02], [0.02, 0.02])[0].shape == (16, 2)
 
 
+@pytest.mark.slow
+def test_the_advised_step_of_a_viscous_function_does_not_depend_on_the_present_one():
+    state, system = block(lambda point: 1e5 * (point.H + point.H.T) + 20 * (point.L + point.L.T), dt=1e-9)
+    short, long = (mpm.suggest_dt(state, system.replace(dt=dt)) for dt in (1e-9, 1.0))
+    np.testing.assert_allclose(short, long, rtol=0.02)
+
+
+def test_a_state_of_one_material_is_refused_by_a_system_of_several():
+    state, system = block(SAND, [floor()])
+    with pytest.raises(ValueError, match="does not say which"):
+        mpm.step(state, system.replace(material=[SAND, SAND]))
+
+
 def test_a_function_that_returns_no_stress_is_refused():
     with pytest.raises(ValueError, match=r"must return the stress, \(2, 2\)"):
         block(lambda point: point.density)

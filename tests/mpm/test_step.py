@@ -102,6 +102,19 @@ def test_the_origin_changes_nothing():
 
 
 @slow
+def test_a_huge_box_changes_nothing():
+    """It is 10^7 cells wide, which float32 cannot count from its corner. The cell is a power of two."""
+
+    def run_in(side):
+        system = block(SAND, [floor()], wall_friction=0.3)[1]
+        system = system.replace(box_anchor=[-side / 2] * 2, box_length=[side] * 2, cell=2.0**-7)
+        state = mpm.make_state(system, *mpm.fill(system, [0, 0], [0.04] * 2), DENSITY, capacity=784, span=28)
+        return mpm.positions(run(state, system, 300))
+
+    np.testing.assert_allclose(run_in(1e5), run_in(1.0), atol=1e-3 * CELL)
+
+
+@slow
 def test_a_periodic_side_wraps_round():
     state, system = block(v=[5.0, 0.0], periodic=[True, False], gravity=[0, 0])
     state = state.replace(v=state.v + stirred(state, 0.1).v)
