@@ -20,6 +20,7 @@ from pallas_sim.checks import MOST_STEPS
 from pallas_sim.cli.jobs import ROBOT_SETTINGS, Job, is_scene, job_of
 from pallas_sim.cli.options import count, output_file
 from pallas_sim.files import as_path, replacing
+from pallas_sim.particles.flows.checking import KINDS
 from pallas_sim.rigid.loading.sources import model_path
 from pallas_sim.rigid.loading.urdf.document import is_urdf
 from pallas_sim.running.outputs import CHECKPOINT, Checkpointed
@@ -270,11 +271,19 @@ class _SceneOutput(_Output):
             return state, done
         self.has_started, self.last_kept = True, 0
         resumed, self.last_kept = super().start(state, system, steps, every)
+        self.left_out = self._accounts_not_in_frames()
         if self.first:
             scene.rewind(resumed)
         else:
             scene.write(scene.record(resumed))
         return resumed, self.first
+
+    def _accounts_not_in_frames(self) -> list[str]:
+        """A folder's frames are all alike, so accounts that began on resuming stay out of them."""
+        if not self.writer.count or not isinstance(self.job.state, ps.particles.State):
+            return []
+        earlier = frames.read(self.folder, self.job.state._frame(), self.writer.count)
+        return [kind for kind in KINDS if getattr(earlier, kind) is None]
 
     def _resumed_state(self, saved: Any, state: Any) -> Any:
         """A run of an earlier release kept no accounts of its flows, so those begin now."""
@@ -286,7 +295,8 @@ class _SceneOutput(_Output):
         self.job.scene.write(frame)
         step = int(frame[0].clock.steps)
         if self.kept_every and step % self.kept_every == 0 and step > self.last_kept:
-            self.writer.append(jax.tree.map(lambda x: x[None], frame[0]))
+            kept = dataclasses.replace(frame[0], **dict.fromkeys(self.left_out))
+            self.writer.append(jax.tree.map(lambda x: x[None], kept))
             self.last_kept = step
 
     def has_ended(self, state: Any, done: int) -> bool:

@@ -198,7 +198,7 @@ def write(
     path: Path,
     data: ParticleData,
     append: bool = False,
-    surfaces: Sequence[vtk.Surface] = (),
+    surfaces: Sequence[vtk.Surface | None] = (),
 ) -> None:
     kind, path = suffix(path), as_path(path)
     if append and kind not in SERIES:

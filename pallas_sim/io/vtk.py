@@ -56,13 +56,18 @@ def _list(path: pathlib.Path, entries: Sequence[ElementTree.Element]) -> None:
         ElementTree.ElementTree(root).write(draft, "utf-8", xml_declaration=True)
 
 
-def write_series(path: pathlib.Path, data: ParticleData, surfaces: Sequence[Surface], append: bool) -> None:
-    """The list is replaced last, and at one stroke, so that a viewer may open it at any moment."""
+def write_series(
+    path: pathlib.Path, data: ParticleData, surfaces: Sequence[Surface | None], append: bool
+) -> None:
+    """The list is replaced last, and at one stroke, so that a viewer may open it at any moment.
+
+    A surface that is None is missing from this frame, and the others keep their numbers.
+    """
     entries, folder = _entries(path) if append else [], path.with_name(f"{path.stem}_frames")
     index = sum(entry.get("part", "0") == "0" for entry in entries)
     time = next(x for x in (data.time, data.step, index) if x is not None)
     folder.mkdir(exist_ok=True)
-    for part, surface in enumerate([None, *surfaces]):
+    for part, surface in [(0, None), *((k, x) for k, x in enumerate(surfaces, 1) if x)]:
         name = f"mesh{part}" if part else "grains"
         file = folder / f"{name}_{index:06d}_step{data.step or 0}.vtu"
         _save(file, *surface) if surface else write_frame(file, data)

@@ -6,6 +6,7 @@ import numpy as np
 from pallas_sim import checks
 from pallas_sim.files import Path
 from pallas_sim.geometry.vectors import spin_shape
+from pallas_sim.geometry.walls import motion
 from pallas_sim.geometry.walls.shapes import Mesh
 from pallas_sim.geometry.walls.tables import tabulated
 from pallas_sim.io import formats
@@ -62,13 +63,18 @@ def _write_frame(path: Path, state: State, system: System, append: bool) -> None
     formats.write(path, data, append, _meshes(state, system) if formats.suffix(path) == "pvd" else [])
 
 
-def _meshes(state: State, system: System) -> list[Surface]:
-    """Where they now are."""
+def _meshes(state: State, system: System) -> list[Surface | None]:
+    """Where they now are; None for one that is switched off."""
     meshes = {k: wall for k, wall in enumerate(system.walls) if isinstance(wall, Mesh)}
     if not meshes or (walls := tabulated(system.walls)) is None:
         return []
-    faces = walls.posed(state.clock.pose).faces
+    walls = motion.switched(walls.posed(state.clock.pose), state.clock.time)
+    faces = walls.faces
     assert faces is not None
     vertices = np.pad(faces.vertices.on_host(), ((0, 0), (0, 3 - len(system.period))))
     owners = np.asarray(faces.wall_of_vertex)
-    return [Surface(vertices[owners == k], np.asarray(x.faces), by_face={}) for k, x in meshes.items()]
+    is_on = np.ones(len(system.walls), bool) if walls.active is None else np.asarray(walls.active)
+    return [
+        Surface(vertices[owners == k], np.asarray(x.faces), by_face={}) if is_on[k] else None
+        for k, x in meshes.items()
+    ]

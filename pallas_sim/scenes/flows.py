@@ -158,7 +158,7 @@ def accounts(state: State, system: System) -> dict[str, Any]:
     return found
 
 
-def report(state: State, names: dict[str, str]) -> list[str]:
+def report(state: State, system: System, names: dict[str, str]) -> list[str]:
     """A line for each source, sink and meter."""
     lines = []
     for kind, verb in zip(KINDS, ("delivered", "removed", "counted")):
@@ -166,5 +166,9 @@ def report(state: State, names: dict[str, str]) -> list[str]:
             name = names.get(f"{kind[:-1]}{k}")
             title = f"{kind}[{k}]" + (f", {name}," if name else "")
             things = "grains" if getattr(account, "rows", None) is None else "clumps"
-            lines.append(f"{title} {verb} {int(account.count):,} {things}, {float(account.mass):.6g} kg")
+            line = f"{title} {verb} {int(account.count):,} {things}, {float(account.mass):.6g} kg"
+            total = getattr(getattr(system, kind)[k], "total", None)
+            if total is not None and (rest := int(total - account.count)) > 0:
+                line += f": {rest:,} short of its total of {int(total):,}"
+            lines.append(line)
     return lines

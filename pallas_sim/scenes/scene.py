@@ -151,7 +151,7 @@ class Scene:
         return state
 
     def report(self, state: State) -> list[str]:
-        lines = flows.report(state, self.names)
+        lines = flows.report(state, self.system, self.names)
         if state.sinks and len(state.r) > 2 * self._fullest + 1000:
             lines.append(
                 f"of {len(state.r):,} rows, no frame had more than {self._fullest:,} in use; "

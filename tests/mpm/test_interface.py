@@ -42,6 +42,8 @@ def test_a_moving_mesh_is_drawn_and_written_where_it_is(tmp_path):
     np.testing.assert_allclose(
         meshio.read(tmp_path / "run_frames" / "mesh1_000000_step100.vtu").points[:, 1], 0.12
     )
+    mpm.write(tmp_path / "open.pvd", final, system.replace(walls=[floor(), lid.replace(active=False)]))
+    assert "mesh" not in (tmp_path / "open.pvd").read_text()
 
 
 SYSTEM = {"dt": 1e-4, "box_anchor": [0, 0], "box_length": [1, 1], "cell": 0.1, "material": RUBBER}

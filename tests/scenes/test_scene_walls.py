@@ -19,6 +19,7 @@ QUICK = {
     "rad = [0.0008, 0.0012]": "rad = [0.0014, 0.0022]",
     "dt = 2e-6": "dt = 4e-6",
     ', "coordination"]': "]",
+    "time = 0.01\n": "time = 0.015\n",  # from a lattice, it takes longer to compact
     "time = 0.05": "time = 0.03",
 }
 SCENE = """\
@@ -46,7 +47,8 @@ def test_the_triaxial_example_holds_its_confining_stress(changes, tmp_path):
     (tmp_path / "triaxial.toml").write_text(text, encoding="utf-8")
     assert not main(["run", str(tmp_path / "triaxial.toml")])
     rows = np.genfromtxt(tmp_path / "triaxial.csv", delimiter=",", names=True, dtype=None, encoding="utf-8")
-    rows = rows[rows["time"] > 0.008]
+    compacted = rows["time"][rows["stage"] == 1].max()
+    rows = rows[rows["time"] > compacted - 0.002]
 
     # The areas follow from the walls' shifts, apart from those that the servos go by.
     height = 0.027 + rows["top_shift_z"]

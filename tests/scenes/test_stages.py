@@ -169,11 +169,27 @@ measure = "flows"
 
 
 @pytest.mark.slow
+def test_a_run_that_kept_no_accounts_goes_on_with_its_frames():
+    text = "[run]\nsteps = 300\n" + SLOPE[: SLOPE.index("[[stages]]")]
+    assert run(text, "--steps", "102", "--every", "51") == 0
+    text += "[[meters]]\npoint = [0, 0.2]\nnormal = [0, 1]"
+    assert run(text, "--resume", "--steps", "204") == 0 and run(text, "--resume", "--steps", "306") == 0
+    assert ps.load("scene.run").clock.steps.tolist() == list(range(51, 307, 51))
+
+
+@pytest.mark.slow
 def test_a_pour_that_falls_short_says_by_how_much(capsys):
     text = "[run]\nsteps = 300\n" + SLOPE[: SLOPE.index("[[stages]]")] + SOURCE.replace("= 7", "= 3000")
     assert run(text) == 0
     count = int(ps.load("scene.run/checkpoint.npz")["state"].active.sum()) - 1
     assert f"short by {3000 - count:,} grains, or {0.01 * (3000 - count):.4g} kg" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_run_that_ends_before_a_total_says_by_how_much(capsys):
+    text = "[run]\nsteps = 300\n" + SLOPE[: SLOPE.index("[[stages]]")] + SOURCE + "mass_rate = 1"
+    assert run(text) == 0
+    assert "delivered 3 grains, 0.03 kg: 4 short of its total of 7" in capsys.readouterr().out
 
 
 MISTAKES = [

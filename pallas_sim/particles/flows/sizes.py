@@ -78,6 +78,16 @@ def sphere_volume(rad: Any, dim: int) -> Any:
     return np.pi * rad**dim * (4 / 3 if dim == 3 else 1)
 
 
+def mean_volume(source: Source, dim: int) -> float:
+    """On the host, and exactly: a sample would miscount a size that is rare but holds much of the mass."""
+    sizes, shares = (np.asarray(x, float) for x in distribution(source))
+    power = dim if source.by == "number" else -dim
+    means = sizes**power
+    if len(shares) < len(sizes):
+        means = np.diff(sizes * means) / np.diff(sizes) / (power + 1)
+    return float(sphere_volume(np.average(means, weights=shares) ** (1 / power), dim))
+
+
 def _probes(dim: int) -> np.ndarray:
     """Points that fill the unit ball evenly, on a spiral."""
     k = np.arange(_PROBES) + 0.5

@@ -16,6 +16,7 @@ from pallas_sim.io import formats
 from pallas_sim.io.records import ParticleData
 from pallas_sim.io.vtk import Surface
 from pallas_sim.particles.measurement.faces import FaceLoads, face_loads
+from pallas_sim.particles.model.control import IS_OFF
 from pallas_sim.particles.model.prescribed_motion import box_on_host, points_on_host
 from pallas_sim.particles.model.types import Clock, State, System
 
@@ -141,8 +142,8 @@ def _write_frame(
     )
 
 
-def _surfaces(system: System, clock: Clock, loads: FaceLoads | None) -> list[Surface]:
-    """The meshes, where they now are."""
+def _surfaces(system: System, clock: Clock, loads: FaceLoads | None) -> list[Surface | None]:
+    """The meshes, where they now are; None for one that is switched off."""
 
     def in_3d(x: np.ndarray) -> np.ndarray:
         return x if x.ndim == 1 else np.pad(x, ((0, 0), (0, 3 - x.shape[1])))
@@ -150,10 +151,12 @@ def _surfaces(system: System, clock: Clock, loads: FaceLoads | None) -> list[Sur
     columns = {
         name: in_3d(np.asarray(x)) for name, x in (vars(loads) if loads else {}).items() if x is not None
     }
-    owners, found = columns.pop("wall", None), []
+    owners = columns.pop("wall", None)
+    found: list[Surface | None] = []
     for k, wall in enumerate(system.walls):
         if isinstance(wall, Mesh):
             vertices = points_on_host(wall, k, clock, wall._precise("vertices").on_host())
             by_face = {name: x[owners == k] for name, x in columns.items()}
-            found.append(Surface(in_3d(vertices), np.asarray(wall.faces), by_face))
+            surface = Surface(in_3d(vertices), np.asarray(wall.faces), by_face)
+            found.append(None if clock.wall_flags[k] & IS_OFF else surface)
     return found

@@ -36,9 +36,11 @@ def to_come(source: Source, system: System, duration: float = np.inf) -> float:
     if source.mass_rate is None or (kinds := _sample(source, system)) is None:
         return most
     mass = kinds.mass.sum(1)
+    is_even = source.rad is None or source.density is None
+    mean = mass[0] if is_even else float(source.density) * sizes.mean_volume(source, len(system.periodic))
     # The sequence is behind its mean by a few of the heaviest grains at most.
     asked = float(source.mass_rate) * duration if source.mass_rate else 0
-    return min(most, float(np.ceil((1.005 * asked + 4 * mass.max()) / mass.mean())))
+    return min(most, float(np.ceil((1.005 * asked + 4 * mass.max()) / mean)))
 
 
 def _filling_box(source: Source, system: System) -> float:

@@ -9,6 +9,7 @@ from scipy.spatial.distance import pdist
 import pallas_sim as ps
 from pallas_sim import particles
 from pallas_sim.particles import Box, Cylinder, Mesh, Meter, Plane, Sink, Source
+from pallas_sim.particles.setup.spare import to_come
 
 FAR = np.array([10.0, 20.0])
 RATE, SIZES, DT = 0.4, np.array([1e-3, 3e-3]), 2e-5
@@ -133,6 +134,21 @@ def test_rows_and_accounts_must_be_known_from_the_start():
         particles.step(start(), stream().replace(sinks=2 * stream().sinks))
 
 
+@pytest.mark.parametrize("ratio", [2, 20, 37, 50, 90])
+def test_there_are_rows_enough_where_coarse_grains_are_rare(ratio):
+    system = stream(rad=[3e-3 / ratio, 3e-3], until=100.0)
+    masses = 20 * np.pi * np.array([3e-3 / ratio, 3e-3]) ** 2
+    count = RATE * 100 * (np.array([0.3, 0.7]) / masses).sum()
+    assert count <= to_come(system.sources[0], system) <= 1.01 * count
+
+
+@pytest.mark.parametrize(("by", "mean_square"), [("number", (1 + 3 + 9) / 3), ("mass", 1 * 3)])
+def test_there_are_rows_enough_for_a_range_of_sizes(by, mean_square):
+    system = stream(shares=None, by=by, until=100.0)
+    count = RATE * 100 / (20 * np.pi * mean_square * 1e-6)
+    assert count <= to_come(system.sources[0], system) <= 1.01 * count
+
+
 def test_a_sink_that_grains_could_pass_is_warned_of():
     with pytest.warns(UserWarning, match=r"sinks\[0\] is 0.001 deep"):
         particles.make_state(stream().replace(sinks=[Sink(box([0, 0], [1, 1e-3]))]), spare=400)
@@ -208,18 +224,32 @@ def test_a_meter_in_a_periodic_box_counts_each_lap():
     assert [(x.count, x.mass) for x in state.meters] == [(4 - 2, 4 - 10), (2 - 4, 10 - 4)]
 
 
+def three_fallen(first, **changes):
+    return particles.step(first, stream(mass_rate=None, total=3, **changes), 250)
+
+
 @pytest.mark.slow
-def test_gradients_reach_a_source_and_worlds_may_differ():
-    def fallen(speed, density, steps=250):
-        system = stream(v=jnp.stack([0.0, -speed]), density=density, mass_rate=None, total=3)
-        state = particles.step(first, system, steps)
-        return jnp.where(state.active, state.r[:, 1], 0).sum(), state.sources[0].mass
+def test_gradients_reach_a_source():
+    def height_and_milligrams(speed, lift, density, scale):
+        region = box(jnp.stack([0, 0.09 + lift]), jnp.stack([0.1, 0.1 + lift]))
+        state = three_fallen(
+            first, v=jnp.stack([0, -speed]), region=region, density=density, rad=scale * SIZES
+        )
+        milligrams = 1e6 * state.sources[0].mass
+        return jnp.where(state.active, state.r[:, 1], 0).sum() + milligrams, milligrams
 
     first = start(8)
-    (slope, _), (_, weight) = jax.jit(jax.jacrev(fallen, (0, 1)))(1.0, 20.0)
-    np.testing.assert_allclose(slope, -3 * 250 * DT, rtol=1e-4)
-    masses = jax.vmap(fallen, (None, 0))(1.0, jnp.array([20.0, 40.0]))[1]
-    np.testing.assert_allclose(masses, [20 * weight, 40 * weight], rtol=1e-5)
+    slopes, mass = jax.jit(jax.grad(height_and_milligrams, range(4), has_aux=True))(1.0, 0.0, 20.0, 1.0)
+    np.testing.assert_allclose(slopes, [-3 * 250 * DT, 3, mass / 20, 2 * mass], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_sources_of_worlds_may_differ():
+    first, densities = start(16), jnp.array([20.0, 40.0])
+    worlds = jax.vmap(lambda density: three_fallen(first, density=density))(densities)
+    areas = np.where(worlds.active, np.pi * worlds.rad**2, 0).sum(1)
+    assert worlds.sources[0].count.tolist() == [3, 3]
+    np.testing.assert_allclose(worlds.sources[0].mass, densities * areas, rtol=1e-5)
 
 
 @pytest.mark.slow

@@ -67,6 +67,17 @@ def test_each_face_bears_its_own_grain(scene):
         particles.step(final.replace(clock=final.clock.replace(wear=None)), system)
 
 
+@pytest.mark.slow
+def test_a_mesh_that_is_switched_off_is_not_written(tmp_path):
+    gate = particles.Mesh([[0, 0], [1, 0]], [[0, 1]], off_at=1.5 * DT)
+    walls = [gate, particles.Mesh([[0, 1], [1, 1]], [[0, 1]])]
+    system = particles.make_system(DT, [0, 0], [1, 1], particles.Hooke(KN), False, walls=walls)
+    _, frames = ps.rollout(particles.step, particles.make_state(system, [[0.5, 0.5]], RAD, MASS), system, 2)
+    particles.write(tmp_path / "run.pvd", frames, system)
+    written = sorted(file.stem for file in (tmp_path / "run_frames").glob("mesh*"))
+    assert written == ["mesh1_000000_step1", "mesh2_000000_step1", "mesh2_000001_step2"]
+
+
 def test_wear_is_saved_and_written_for_paraview(scene, tmp_path):
     system, final, loads = scene
     ps.save(tmp_path / "run.npz", (final, system))
