@@ -157,8 +157,8 @@ def independent(f: Callable[..., Any], in_turn: bool = False) -> Callable[..., A
 
     Args:
         f: a function of pytrees of arrays. `differentiated_as` can lend the result a derivative.
-    With `in_turn`, a CPU runs one member after another. That pays if one member fills the lanes: its data
-    then keeps its layout, and it takes its own branches.
+        in_turn: whether a CPU runs one member after another. That pays if one member fills the lanes: its
+            data then keeps its layout, and it takes its own branches.
     """
 
     def run(*args: Any) -> Any:
