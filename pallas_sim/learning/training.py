@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 from jax import Array
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from pallas_sim import health
 from pallas_sim.learning.env import Env, require_count, require_key, starting_with_room
