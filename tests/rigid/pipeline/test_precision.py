@@ -87,7 +87,7 @@ def test_a_new_position_leaves_no_trace_of_the_old():
 def test_a_state_made_from_its_public_fields_alone_goes_through_scan():
     _, system, one = coasting()
     public = [name for name in vars(one) if not name.startswith("_") and name != "max_contacts"]
-    batch = {name: jnp.stack([jnp.asarray(getattr(one, name))] * 3) for name in public}
+    batch = jax.tree.map(lambda x: jnp.stack([x] * 3), {name: getattr(one, name) for name in public})
     for state in (rigid.State(**batch, max_contacts=one.max_contacts), one.replace(**batch)):
         after = jax.eval_shape(
             lambda x: jax.lax.scan(lambda s, _: (rigid.step(s, system), None), x, length=2), state
