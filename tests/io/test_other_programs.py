@@ -51,7 +51,7 @@ def test_we_read_the_xyz_of_ase(tmp_path):
 
 @pytest.fixture
 def series(tmp_path):
-    path, triangle = tmp_path / "a & <b>.pvd", (np.eye(3), np.array([[0, 1, 2]]))
+    path, triangle = tmp_path / "a & <b>.pvd", (np.eye(3), np.array([[0, 1, 2]]), {})
     for k in range(4):
         data = dataclasses.replace(DATA, r=DATA.r + k, step=10 * k, time=k / 4)
         write(path, data if k else data.take(np.zeros(0, int)), True, [triangle])

@@ -127,7 +127,7 @@ def test_the_stages_and_inverse_dynamics(x64):
     data = mjx.com_vel(m, mjx.com_pos(m, mjx.kinematics(m, blank.replace(eq_active=np.zeros(0, bool)))))
     now.qacc = np.linspace(-1, 1, model.nv)
     mujoco.mj_inverse(model, now)
-    oracle.assert_fields_match(data, now, (*oracle.POSES, "subtree_com", "qpos"))
+    oracle.assert_fields_match(data, now, (*oracle.POSES, *oracle.LINKS, "subtree_com", "qpos"))
     assert not data.sensordata.any()
     data = mjx.inverse(m, data.replace(qacc=now.qacc))
     oracle.assert_fields_match(data, now, ("qfrc_inverse", "qfrc_constraint"))

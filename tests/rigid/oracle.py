@@ -17,8 +17,9 @@ from pallas_sim.rigid.smooth import inertia
 STATE = ("time", "qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "qacc_warmstart")
 STATE += ("mocap_pos", "mocap_quat", "eq_active")
 POSES = ("xpos", "xquat", "xipos", "geom_xpos", "geom_xmat", "site_xpos", "site_xmat")
+LINKS = ("xmat", "ximat", "xanchor", "xaxis", "cinert", "cvel", "cdof", "cdof_dot")
 SMOOTH = ("subtree_com", "ten_length", "actuator_length", "act_dot", "qfrc_bias", "qfrc_passive")
-SMOOTH += ("xmat", "ximat", "xanchor", "xaxis", "cinert", "cvel", "cdof", "cdof_dot")
+SMOOTH += LINKS
 SMOOTH += ("actuator_force", "qfrc_actuator", "qacc_smooth", "ten_velocity", "actuator_velocity")
 SMOOTH += ("qfrc_gravcomp", "qfrc_fluid", "qfrc_smooth")
 

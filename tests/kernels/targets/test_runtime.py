@@ -117,7 +117,8 @@ def test_a_pool_of_64_threads():
     script = """if True:
         import os
         from tests.kernels.targets.test_runtime import check_a_shared_gradient
-        assert "64x300x2xf32" in check_a_shared_gradient(100)  # a partial sum for each thread
+        os.cpu_count = lambda: 64
+        assert "64x300x2xf32" in check_a_shared_gradient(100)  # a partial sum for each core
         assert len(os.listdir("/proc/self/task")) > 64
     """
     subprocess.run(
