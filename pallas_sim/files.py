@@ -6,6 +6,7 @@ import os
 import pathlib
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -68,8 +69,9 @@ def drafting(path: Path, *, private: bool = False, durable: bool = True) -> Iter
         durable: wait until the draft is on the disk, so that a power cut too leaves the old file or the new.
     """
     target = as_path(path).resolve()  # a link stays one
-    if target.exists() and not target.is_file():
-        raise IsADirectoryError(errno.EISDIR, "This is a folder or a device; name a file", str(path))
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if not stat.S_ISREG(target.stat().st_mode):  # one look, as another process may remove the file
+            raise IsADirectoryError(errno.EISDIR, "This is a folder or a device; name a file", str(path))
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
