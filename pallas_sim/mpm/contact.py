@@ -110,6 +110,17 @@ def _across(lookup: Lookup, normal: Array, distance: Array, wanted: Array) -> tu
     return lookup(shift.astype(jnp.int32)), distance + shift @ normal
 
 
+def _relative(colliders: Colliders, node: Node, surface: Surface, lookup: Lookup) -> Lookup:
+    """With velocities relative to the wall's at each node's own place, which differs if the wall turns."""
+
+    def find(shift: Array) -> Neighbor:
+        other = lookup(shift)
+        own = colliders.velocity(surface, node.x + shift * node.cell) - node.frame
+        return other._replace(velocity=other.velocity - own)
+
+    return find
+
+
 def _spline(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 0.5, 0.75 - x * x, jnp.maximum(1.5 - jnp.abs(x), 0) ** 2 / 2)
 
@@ -140,15 +151,16 @@ def supported(colliders: Colliders, node: Node, velocity: Array, lookup: Lookup)
 
     def change(surface: Surface, _: Array) -> Array:
         normal, distance = surface.normal, jnp.maximum(surface.distance / node.cell, _HELD)
-        image, depth = _across(lookup, normal, distance, _SHALLOWER - distance)
+        relative = _relative(colliders, node, surface, lookup)
+        image, depth = _across(relative, normal, distance, _SHALLOWER - distance)
         own = colliders.velocity(surface, node.x) - node.frame
-        own += jnp.maximum(depth / distance, _MOST_MIRRORED) * (velocity - own)
+        mirrored = jnp.maximum(depth / distance, _MOST_MIRRORED) * (velocity - own)
         share = jnp.minimum(
             image.weight * _spline(distance) / jnp.maximum(_spline(depth), 0.01), _MOST_SHARED
         )
         acts = (surface.distance >= _HELD * node.cell) & (depth < _HELD) & surface.covers
         share = jnp.where(acts & _is_alone(colliders, node, normal), share, 0)
-        return share * _change(colliders, node, surface.wall, normal, image.velocity - own)
+        return share * _change(colliders, node, surface.wall, normal, image.velocity - mirrored)
 
     return _over_walls(colliders, node, 1.5, change, velocity)
 
@@ -164,10 +176,11 @@ def held(colliders: Colliders, node: Node, velocity: Array, lookup: Lookup | Non
         normal, own = sign * surface.normal, colliders.velocity(surface, node.x) - node.frame
         if lookup is not None:
             distance = sign * surface.distance / node.cell
-            other, height = _across(lookup, normal, distance, jnp.full_like(distance, _REFERENCE))
+            relative = _relative(colliders, node, surface, lookup)
+            other, height = _across(relative, normal, distance, jnp.full_like(distance, _REFERENCE))
             share = jnp.maximum(distance / jnp.maximum(height, 0.5), _MOST_MIRRORED)
             is_known = (other.weight > 0) & _is_alone(colliders, node, normal)
-            own += jnp.where(is_known, share, 0) * (other.velocity - own)
+            own += jnp.where(is_known, share, 0) * other.velocity
         return jnp.where(acts, _change(colliders, node, surface.wall, normal, velocity - own), 0)
 
     def change(surface: Surface, velocity: Array) -> Array:

@@ -60,7 +60,6 @@ def test_moving_walls_carry_a_block_and_take_its_momentum():
 
 
 @slow
-@pytest.mark.xfail(reason="parts of the fluid are up to 0.2 m/s off the rigid rotation; the cause is unknown")
 def test_a_turning_drum_spins_a_viscous_fluid_up():
     drum = mpm.Cylinder([0.05, 0.05], 0.08, omega=5.0)
     state, system = block(mpm.Fluid(1e5, 10.0), [drum], lower=-0.03, side=0.16, gravity=[0, 0], sticky=True)
