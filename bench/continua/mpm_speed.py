@@ -23,7 +23,7 @@ CELLS, SIDE, DENSITY, DT = 64, 24, 1500.0, 2e-4
 CELL = 1 / CELLS
 MATERIALS = {
     "sand": mpm.Sand(young=1e6, poisson=0.3, friction_angle=np.radians(30)),
-    "fluid": mpm.Fluid(bulk_modulus=4e5),
+    "fluid": mpm.Fluid(bulk_modulus=4e5, damping=0.0),
 }
 STEPS = 200  # after which the foot of the cube has begun to spread
 

@@ -35,6 +35,7 @@ class Motion(NamedTuple):
     gradient: Array  # (d, d) of the velocity
     dt: Array
     density: Array  # at rest
+    cell: Any = 0.0  # of the grid
 
 
 class Response(NamedTuple):
@@ -52,7 +53,8 @@ class Base(Struct):
         "poisson": (lambda x: (x > -1) & (x < 0.5), "above -1 and below 0.5"),
         "friction_angle": (lambda x: (x >= 0) & (x < 90), "from 0 to below 90 degrees"),
         "compression": (lambda x: (x > 0) & (x < 1), "between 0 and 1"),
-        **dict.fromkeys(("cohesion", "viscosity", "hardening", "static_friction"), checks.NOT_NEGATIVE),
+        **dict.fromkeys(("cohesion", "viscosity", "damping"), checks.NOT_NEGATIVE),
+        **dict.fromkeys(("hardening", "static_friction"), checks.NOT_NEGATIVE),
     }
 
     def _checked(self, name: str) -> Self:
@@ -238,15 +240,30 @@ class MuI(Base):
 
 
 class Fluid(Base):
-    """A weakly compressible Newtonian fluid, τ = K (J - 1) I + 2 η J dev D.
+    """A weakly compressible Newtonian fluid, τ = (K (J - 1) + ζ tr D) I + 2 η J dev D.
 
     Attributes:
         bulk_modulus: K, in Pa. To keep the density within 1%, let sound be ten times as fast as the flow.
         viscosity: η, the dynamic one, in Pa s.
+        damping: of sound, without which the pressure rings for minutes. The bulk viscosity ζ is this times
+            the density, the speed of sound and the cell, or as much of that as the time step allows.
     """
 
     bulk_modulus: Any
     viscosity: Any = 0.0
+    damping: Any = 0.2
+
+    def _completed(self) -> Self:
+        """Files that lack `damping` were run without it."""
+        return self.replace(damping=jnp.zeros_like(self.viscosity))
+
+    def _bulk_viscosity(self, motion: Motion) -> Array:
+        """It takes at most half of the room that sound and viscosity leave in a stable step."""
+        (_, dt, density, cell), dim = motion, len(motion.gradient)
+        sound = jnp.sqrt(dim * self.bulk_modulus / density)
+        courant = (sound + 4 * self.viscosity * ratio(1, cell) / density) * ratio(dt, cell)
+        most = jnp.maximum(1 - courant * courant, 0) * (cell / (4 * dim * dt))
+        return density * cell * jnp.minimum(self.damping * dim**-0.5 * sound, most)
 
     def _memory_size(self, dim: int) -> int:
         return 1
@@ -256,9 +273,10 @@ class Fluid(Base):
         gradient = motion.gradient
         growth = memory[0] + (1 + memory[0]) * (motion.dt * trace(gradient))
         viscous = self.viscosity * (1 + growth) * deviator(gradient + gradient.T)
+        tension = self.bulk_modulus * growth + self._bulk_viscosity(motion) * trace(gradient)
         return Response(
             memory=growth[None],
-            stress=self.bulk_modulus * growth * identity(gradient) + viscous,
+            stress=tension * identity(gradient) + viscous,
             volume=1 + growth,
             stiffness=len(gradient) * self.bulk_modulus,
             viscosity=self.viscosity,
@@ -379,7 +397,7 @@ class Material(Base):
         )
 
     def _stress(self, shift: Array, memory: Array, motion: Motion) -> tuple[Array, Array]:
-        gradient, dt, density = motion
+        gradient, dt, density, _ = motion
         point = Point(F=identity(shift) + shift, H=shift, L=gradient, dt=dt, density=density, memory=memory)
         result = self.function(point, self.params)
         parts = result if self.memory else (result, memory)
@@ -392,7 +410,7 @@ class Material(Base):
 
     def _stiffness(self, motion: Motion) -> Array:
         """Found by pressing the material at rest a little, from all sides."""
-        strain, (gradient, dt, density) = 1e-3, lax.stop_gradient(motion)
+        strain, (gradient, dt, density, _) = 1e-3, lax.stop_gradient(motion)
         shift, fresh = -strain * identity(gradient), jnp.zeros(self.memory, gradient.dtype)
         pressed, _ = self._stress(shift, fresh, Motion(shift / dt, dt, density))
         rest, _ = self._stress(0 * shift, fresh, Motion(0 * shift, dt, density))

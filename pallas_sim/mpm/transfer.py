@@ -80,7 +80,7 @@ def record(vector: Array, last: Array) -> Array:
 
 def response(setting: Setting, body: Body, memory: Array, gradient: Array) -> Response:
     """That of the particle's own material. A memory has room for the largest."""
-    motion = Motion(gradient=gradient, dt=setting.dt, density=body.density)
+    motion = Motion(gradient=gradient, dt=setting.dt, density=body.density, cell=setting.grid.cell)
 
     def of(material: Base, constants: Any) -> Response:
         size = material._memory_size(len(gradient))

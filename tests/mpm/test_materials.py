@@ -125,6 +125,6 @@ def test_a_function_can_stand_alone_or_keep_a_memory():
         state, system = block(material)
         return run(state.replace(v=0.02 - state.r), system, 20).v
 
-    fluid = final(mpm.Fluid(1e5))
+    fluid = final(mpm.Fluid(1e5, damping=0.0))
     np.testing.assert_allclose(final(mpm.Material(maxwell, memory=1)), fluid, atol=2e-4)
     np.testing.assert_allclose(final(lambda p: 1e5 * jnp.trace(p.H) * jnp.eye(2)), fluid, atol=2e-4)
