@@ -21,6 +21,7 @@ PACKAGES = [
     "pallas_sim.rigid",
     "pallas_sim.mjx",
     "pallas_sim.mpm",
+    "pallas_sim.coupling",
     "pallas_sim.learning",
     "pallas_sim.casadi",
     "pallas_sim.toolkit",

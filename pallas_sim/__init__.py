@@ -46,10 +46,10 @@ def __getattr__(name: str) -> typing.Any:
     """These load at their first use, so that importing the package stays quick."""
     if name == "show":
         return importlib.import_module("pallas_sim.view").show
-    if name in ("learning", "mjx", "mpm", "particles", "rigid"):
+    if name in ("coupling", "learning", "mjx", "mpm", "particles", "rigid"):
         return importlib.import_module(f"pallas_sim.{name}")
     raise AttributeError(f"module 'pallas_sim' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "casadi", "learning", "mjx", "mpm", "particles", "rigid", "toolkit"]
+    return [*__all__, "casadi", "coupling", "learning", "mjx", "mpm", "particles", "rigid", "toolkit"]

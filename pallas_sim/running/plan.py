@@ -128,7 +128,9 @@ class Plan:
                 f"the control for one step has shape {jnp.shape(control)}, but state.ctrl {state.ctrl.shape}"
             )
         ctrl = jnp.broadcast_to(jnp.asarray(control, state.ctrl.dtype), state.ctrl.shape)
-        return self.step.f(dataclasses.replace(state, ctrl=ctrl), system)
+        is_forwarded = isinstance(getattr(type(state), "ctrl", None), property)  # to a part of the state
+        state = state.replace(ctrl=ctrl) if is_forwarded else dataclasses.replace(state, ctrl=ctrl)
+        return self.step.f(state, system)
 
 
 def default_frame(state: Any) -> Any:

@@ -46,7 +46,7 @@ def run(function: Callable[[Items, System], Result] | Stages, items: Items, syst
         return x.reshape(math.prod(batch), *x.shape[len(batch) :])
 
     leaves, structure = kernels.flatten(system)
-    axes = [0 if own else None for own in _batch_shapes(system)]
+    axes = [0 if own else None for own in batch_shapes(system)]
     leaves = [x if axis is None else in_one_axis(x) for x, axis in zip(leaves, axes)]
     system = structure.unflatten([x.astype(qpos.dtype) for x in leaves])
     items = jax.tree.map(in_one_axis, items)
@@ -116,11 +116,11 @@ def weighed(system: System) -> System:
         return system
     system = with_actuator_shares(system)
     leaves, structure = kernels.flatten(system)
-    of_first = [x[(0,) * len(own)] if own else x for x, own in zip(leaves, _batch_shapes(system))]
+    of_first = [x[(0,) * len(own)] if own else x for x, own in zip(leaves, batch_shapes(system))]
     sources = structure.unflatten(of_first).replace(
         **{name: getattr(system, name) for name in sources_of(system)}
     )
-    batch = max(_batch_shapes(sources), key=len)
+    batch = max(batch_shapes(sources), key=len)
     qpos0 = jnp.broadcast_to(system.qpos0.astype(float), (*batch, system.nq))
     weights = run(inverse_weights, qpos0, sources)
     return system.replace(_weights=weights._replace(added_mass=added_masses(system)))
@@ -136,7 +136,7 @@ def _on_indexed(function: Callable[..., Result]) -> Callable[..., Result]:
     return one_environment
 
 
-def _batch_shapes(system: System) -> list[tuple[int, ...]]:
+def batch_shapes(system: System) -> list[tuple[int, ...]]:
     """Each leaf's leading axes, which are none if the environments share it."""
     ranks = [len(shape) for shape in system.topology.leaf_shapes]
     ranks += [1] * len(jax.tree.leaves(system._weights))  # the weights are vectors

@@ -1,0 +1,141 @@
+"""Making a coupled system and state, and resetting some environments."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from pallas_sim import health, kernels, rigid
+from pallas_sim.coupling.media import first_system, medium_of
+from pallas_sim.coupling.types import State, System
+from pallas_sim.rigid.api.arguments import checked
+
+
+def make_system(robot_system: rigid.System, medium: Any, **options: Any) -> System:
+    """Joins a robot and a medium. Every geom that can collide and moves meets the medium.
+
+    Args:
+        robot_system: the model, from `rigid.load`. Its time step is that of the coupled system.
+        medium: an `RFT`, a `particles.System` or an `mpm.System`.
+        **options: those of this kind of medium, which the guide lists.
+
+    Returns:
+        The coupled system.
+    """
+    if not isinstance(robot_system, rigid.System):
+        raise TypeError(
+            f"make_system takes the result of rigid.load and then a medium, but its first argument is a "
+            f"{type(robot_system).__module__}.{type(robot_system).__name__}"
+        )
+    return medium_of(medium).prepare(robot_system, medium, **options)
+
+
+def make_state(system: System, robot_state: rigid.State, medium_state: Any = None) -> State:
+    """Joins the states of a robot and of its medium. It works inside `jit` and `vmap`.
+
+    Args:
+        system: from `make_system`.
+        robot_state: one environment or many, from `rigid.make_state`.
+        medium_state: a `particles.State` or an `mpm.State`: one for each environment, or one that is then
+            repeated for all. Resistive ground has none.
+
+    Returns:
+        The coupled state, without any load yet.
+    """
+    if not isinstance(system, System) or not isinstance(robot_state, rigid.State):
+        raise TypeError(
+            "make_state takes the results of coupling.make_system and rigid.make_state, but found "
+            f"{_kind(system)} and {_kind(robot_state)}"
+        )
+    robot, robot_system = checked(robot_state, system.robot)
+    batch = robot.qpos.shape[:-1]
+    own = jnp.shape(getattr(medium_state, "r", ()))[:-2]
+    if own not in ((), batch):
+        raise ValueError(
+            f"the medium's state is a batch of shape {own}, but the robot's is of shape {batch}; give one "
+            "medium for all robots, or one for each"
+        )
+    one = first_system(system.replace(robot=robot_system), batch)
+    first = medium_of(system.medium).start(one, _first(robot, batch), _first(medium_state, own))
+    return State(
+        robot=robot,
+        medium=medium_state if own else _repeated(first.medium, robot),
+        load=jnp.zeros_like(robot.xfrc_applied),
+        _contact=_repeated(first._contact, robot),
+    )
+
+
+def _kind(thing: object) -> str:
+    package = f"{type(thing).__module__}.".split(".")[1]
+    return f"{package}.{type(thing).__name__}" if package else type(thing).__name__
+
+
+def _first(tree: Any, batch: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda x: x[(0,) * len(batch)], tree) if batch else tree
+
+
+def _repeated(tree: Any, robot: rigid.State) -> Any:
+    """A copy for each of these robots, on the device that holds it."""
+    batch = robot.diverged.shape
+    if not batch:
+        return tree
+    copies = jax.tree.map(lambda x: jnp.broadcast_to(x, batch + jnp.shape(x)), tree)
+    if isinstance(robot.qpos, jax.core.Tracer) or len(robot.qpos.sharding.device_set) == 1:
+        return copies
+    sharding = robot.qpos.sharding
+    if not isinstance(sharding, jax.NamedSharding):
+        return copies
+    return jax.device_put(copies, jax.NamedSharding(sharding.mesh, jax.P(*sharding.spec[: len(batch)])))
+
+
+def reset(state: State, mask: ArrayLike, initial: State) -> State:
+    """Puts some environments back to an initial state, robot and medium alike. It works inside `jit`.
+
+    Records of overflow are left as they are, so that `ps.check` still reports one in an earlier episode.
+
+    Args:
+        state: the environments.
+        mask: one boolean for each environment, true where it is to be reset; or one for all.
+        initial: one state for all of them, or one for each environment.
+
+    Returns:
+        The state with those environments replaced.
+    """
+    if not (isinstance(state, State) and isinstance(initial, State)):
+        found = ", ".join(map(_kind, (state, mask, initial)))
+        raise TypeError(f"expected (coupled state, mask, coupled initial state), but found ({found})")
+    robot = rigid.reset(state.robot, mask, initial.robot)
+    chosen = jnp.broadcast_to(jnp.asarray(mask), robot.qpos.shape[:-1])
+    old, new = ((x.medium, x.load, x._contact) for x in (state, initial))
+    medium, load, contact = _chosen(chosen, _as_roomy(new, old), old)
+    return State(robot=robot, medium=medium, load=load, _contact=contact)
+
+
+def _as_roomy(new: Any, old: Any) -> Any:
+    """`new`, whose buffers must be those of `old`."""
+    sizes = [[x.capacity for node in health.monitored(y) for x in node._buffers()] for y in (new, old)]
+    if sizes[0] != sizes[1]:
+        raise ValueError(
+            f"the state's buffers have room for {sizes[1]} entries and the initial state's for {sizes[0]}, "
+            "as happens when a run has had to make room; make the initial medium with that much room"
+        )
+    return new
+
+
+def _chosen(mask: Array, new: Any, old: Any) -> Any:
+    records = [buffer.needed for node in health.monitored(old) for buffer in node._buffers()]
+
+    def choose(x: Array, y: Array) -> Array:
+        if any(y is record for record in records):
+            return y
+        if x.shape not in (y.shape, y.shape[mask.ndim :]):
+            raise ValueError(
+                f"the initial state has an array of shape {x.shape} where the state has {y.shape}"
+            )
+        where = mask.reshape(mask.shape + (1,) * (y.ndim - mask.ndim))
+        return jnp.where(where, jnp.broadcast_to(x, y.shape).astype(y.dtype), y)
+
+    leaves, tree = kernels.flatten(old)
+    return tree.unflatten([choose(x, y) for x, y in zip(jax.tree.leaves(new), leaves, strict=True)])
