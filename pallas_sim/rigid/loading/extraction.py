@@ -10,6 +10,7 @@ import numpy as np
 from pallas_sim.rigid.loading.building.patterns import WRAP_GEOMS
 from pallas_sim.rigid.loading.building.probes import DISTANCES
 from pallas_sim.rigid.loading.building.sensors import SUPPORTED
+from pallas_sim.rigid.loading.finishes import finishes_of
 from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.tables import MESH
 
@@ -62,6 +63,7 @@ def source_of(model: mujoco.MjModel) -> Source:
         "sensor_type": np.where(is_unknown, "unknown", _enum_names(mujoco.mjtSensor, model.sensor_type)),
         "sensor_objtype": _enum_names(mujoco.mjtObj, model.sensor_objtype),
         "sensor_reftype": _enum_names(mujoco.mjtObj, model.sensor_reftype),
+        **finishes_of(model),
     }
     for field in dataclasses.fields(Source):
         if field.name not in fields:

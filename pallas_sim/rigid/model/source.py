@@ -15,7 +15,7 @@ from numpy import ndarray
 from pallas_sim.rigid.model.tables import MUSCLE, MUSCLE_LAW
 
 
-def _rows(count: str, *item: int, fill: float | None = None) -> Any:
+def _rows(count: str, *item: int, fill: float | tuple[float, ...] | None = None) -> Any:
     """An array with one item for each of `count` elements. With `fill`, it may be left out."""
     metadata = {"count": count, "item": item, "fill": fill}
     if fill is None:
@@ -45,6 +45,7 @@ class Source:
     ngeom: int
     nsite: int
     ncam: int
+    nlight: int = 0
     nmat: int
     nmesh: int
     nmeshvert: int
@@ -100,6 +101,16 @@ class Source:
     geom_rgba: ndarray = _rows("ngeom", 4)
     geom_matid: ndarray = _rows("ngeom")
     mat_rgba: ndarray = _rows("nmat", 4)
+    # Not MuJoCo's. What each geom has of its material, and the textures that are used.
+    geom_finish: ndarray = _rows(
+        "ngeom", 4, fill=(0, 0.5, 0.5, 0)
+    )  # emission, specular, shininess, reflectance
+    geom_texture: ndarray = _rows("ngeom", fill=-1)
+    geom_texcube: ndarray = _rows("ngeom", fill=False)
+    geom_texrepeat: ndarray = _rows("ngeom", 2, fill=1.0)
+    geom_texuniform: ndarray = _rows("ngeom", fill=False)
+    textures: tuple[ndarray, ...] = ()  # each (1 or 6, side, side, 3) uint8; the side is a power of two
+    skybox: int = -1  # a texture
     # Not MuJoCo's. In a stack of models, the fields of geoms that differ, with a first axis of variants.
     varied: dict[str, ndarray] = dataclasses.field(default_factory=dict)
 
@@ -112,6 +123,38 @@ class Source:
     cam_targetbodyid: ndarray = _rows("ncam", fill=-1)
     cam_projection: ndarray = _rows("ncam", fill=0)
     cam_resolution: ndarray = _rows("ncam", 2, fill=1)
+    # As loaded. The System has them as leaves only if a sensor reads them.
+    cam_fovy: ndarray = _rows("ncam", fill=45.0)
+    cam_sensorsize: ndarray = _rows("ncam", 2, fill=0.0)
+    cam_intrinsic: ndarray = _rows("ncam", 4, fill=0.0)
+    cam_pos0: ndarray = _rows("ncam", 3, fill=np.nan)
+    cam_poscom0: ndarray = _rows("ncam", 3, fill=np.nan)
+    cam_mat0: ndarray = _rows("ncam", 9, fill=np.nan)
+    # From its statistics and its visual settings: the free camera, in m and degrees.
+    extent: float | None = None
+    center: ndarray | None = None  # (3,)
+    fovy: float = 45.0
+    azimuth: float = 90.0
+    elevation: float = -45.0
+
+    light_type: ndarray = _rows("nlight", fill=0)
+    light_active: ndarray = _rows("nlight", fill=0)
+    light_castshadow: ndarray = _rows("nlight", fill=0)
+    light_bodyid: ndarray = _rows("nlight", fill=0)
+    light_mode: ndarray = _rows("nlight", fill=0)
+    light_targetbodyid: ndarray = _rows("nlight", fill=-1)
+    light_pos: ndarray = _rows("nlight", 3, fill=0.0)
+    light_dir: ndarray = _rows("nlight", 3, fill=0.0)
+    light_pos0: ndarray = _rows("nlight", 3, fill=0.0)
+    light_poscom0: ndarray = _rows("nlight", 3, fill=0.0)
+    light_dir0: ndarray = _rows("nlight", 3, fill=0.0)
+    light_ambient: ndarray = _rows("nlight", 3, fill=0.0)
+    light_diffuse: ndarray = _rows("nlight", 3, fill=0.0)
+    light_specular: ndarray = _rows("nlight", 3, fill=0.0)
+    light_attenuation: ndarray = _rows("nlight", 3, fill=0.0)
+    light_cutoff: ndarray = _rows("nlight", fill=0.0)
+    light_exponent: ndarray = _rows("nlight", fill=0.0)
+    headlight: ndarray | None = None  # not MuJoCo's: (3, 3) its ambient, diffuse and specular colours
 
     mesh_vertadr: ndarray = _rows("nmesh")
     mesh_vertnum: ndarray = _rows("nmesh")
@@ -123,6 +166,8 @@ class Source:
     mesh_quat: ndarray = _rows("nmesh", 4, fill=1.0)
     mesh_vert: ndarray = _rows("nmeshvert", 3)
     mesh_face: ndarray = _rows("nmeshface", 3)
+    # Not MuJoCo's. (nmeshface, 3, 2) each corner's place in its texture; NaN in a mesh without.
+    mesh_uv: ndarray | None = None
     mesh_polynormal: ndarray = _rows("nmeshpoly", 3)
     mesh_polyvertadr: ndarray = _rows("nmeshpoly")
     mesh_polyvertnum: ndarray = _rows("nmeshpoly")

@@ -7,15 +7,23 @@ import numpy as np
 
 from pallas_sim.rigid.loading.building.patterns import WRAP_SITE
 from pallas_sim.rigid.model.appearance import appearance_of
+from pallas_sim.rigid.model.paints import mesh_uv
 from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.tables import ABSENT, HFIELD, MESH
 
 _VARYING = [
-    f"geom_{x}" for x in ("type", "dataid", "size", "rbound", "contype", "conaffinity", "rgba", "group")
+    *(f"geom_{x}" for x in ("type", "dataid", "size", "rbound", "contype", "conaffinity", "rgba", "group")),
+    *(f"geom_{x}" for x in ("finish", "texture", "texcube", "texrepeat", "texuniform")),
 ]
+# A stack is seen as its first model is, but for its geoms.
+_SETTING = (
+    *("extent", "center", "fovy", "azimuth", "elevation", "headlight", "skybox", "textures", "mesh_uv"),
+    *(f"cam_{x}" for x in ("fovy", "sensorsize", "intrinsic", "pos0", "poscom0", "mat0")),
+    *("nlight", *Source.rows_of("nlight")),
+)
 _SHORTCUTS = ("body_simple", "dof_simplenum")  # which only hold if they do in all models
 _RANGES = ("jnt_range", "tendon_range")
-_IGNORED = {"name", "names", "nmat", "mat_rgba", "site_size", *_SHORTCUTS, *_RANGES, *_VARYING}
+_IGNORED = {"name", "names", "nmat", "mat_rgba", "site_size", *_SHORTCUTS, *_RANGES, *_VARYING, *_SETTING}
 # By a count: the kind of element that it counts.
 _KINDS = {"njnt": "joint", "neq": "equality", "ncam": "camera", "nu": "actuator", "nv": "DoF"}
 _CURES = {
@@ -32,6 +40,7 @@ class Merged(NamedTuple):
 
 def merged(models: dict[int, Source]) -> Merged:
     """The keys are places in the user's list. The k-th geoms of a body stand for each other."""
+    models = _with_united_textures(models)
     (first_place, first), sources = next(iter(models.items())), list(models.values())
     for place, model in models.items():
         _require_equal({first_place: first, place: model}, ["nbody"])
@@ -71,6 +80,23 @@ def merged(models: dict[int, Source]) -> Merged:
     return Merged(source=source, variants=variants, geoms=geoms)
 
 
+def _with_united_textures(models: dict[int, Source]) -> dict[int, Source]:
+    """Each model with the textures of all, each of which is kept once."""
+    known: dict[bytes, tuple[int, np.ndarray]] = {}
+
+    def numbers(model: Source) -> np.ndarray:
+        return np.array([*(known.setdefault(x.tobytes(), (len(known), x))[0] for x in model.textures), -1])
+
+    own = [numbers(model) for model in models.values()]
+    textures = tuple(texture for _, texture in known.values())
+    return {
+        place: dataclasses.replace(
+            x, textures=textures, geom_texture=k[x.geom_texture], skybox=int(k[x.skybox])
+        )
+        for (place, x), k in zip(models.items(), own)
+    }
+
+
 def _where(mask: np.ndarray, chosen: Any, other: np.ndarray) -> np.ndarray:
     return np.where(mask.reshape(-1, *[1] * (other.ndim - 1)), chosen, other)
 
@@ -92,7 +118,9 @@ def _mesh_parts(model: Source, mesh: int) -> dict[str, np.ndarray]:
     polygons = model.mesh_polyadr[mesh] + np.arange(model.mesh_polynum[mesh])
     lengths = model.mesh_polyvertnum[polygons]
     corners = np.repeat(model.mesh_polyvertadr[polygons] - np.cumsum(lengths) + lengths, lengths)
+    uv = mesh_uv(model, mesh)
     return {
+        "mesh_uv": np.full((model.mesh_facenum[mesh], 3, 2), np.nan, np.float32) if uv is None else uv,
         "mesh_vert": model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]],
         "mesh_face": model.mesh_face[model.mesh_faceadr[mesh] :][: model.mesh_facenum[mesh]],
         "mesh_polynormal": model.mesh_polynormal[polygons],
@@ -120,6 +148,8 @@ def _united_meshes(models: list[Source]) -> tuple[dict[str, Any], list[np.ndarra
     for what in ("vert", "face", "poly", "polyvert"):
         counts = fields[f"mesh_{what}num"]
         fields |= {f"mesh_{what}adr": np.cumsum(counts) - counts, f"nmesh{what}": int(counts.sum())}
+    if np.isnan(fields["mesh_uv"]).all():
+        fields["mesh_uv"] = None
     return fields | {"nmesh": len(meshes)}, numbers
 
 

@@ -1,0 +1,1 @@
+"""The colour that a ray sees: paints, textures and lights, for one ray at a time."""
