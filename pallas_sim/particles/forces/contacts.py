@@ -253,6 +253,17 @@ def _wall_as_grain(own: Grain, normal: Array, wall: Array, walls: Walls, drives:
     )
 
 
+def with_surface(own: Grain, other: Grain, nearest: Nearest, history: Array | None, dt: Array) -> Contact:
+    """The contact with a flat surface, whose nearest point moves as `other` does."""
+    geometry = _Geometry(
+        normal=nearest.normal,
+        overlap=_as_laws_expect(-(nearest.distance - own.rad).high, own.rad, own),
+        distance=nearest.distance.high,
+        reduced_rad=own.rad,
+    )
+    return _contact(own, other, own.v - other.v, geometry, history, dt).replace(is_wall=True)
+
+
 def _against_wall(
     nearest: Nearest, wall: Array, history: Array | None, walls: Walls, tally: Tally
 ) -> tuple[Any, Array | None]:
@@ -260,16 +271,9 @@ def _against_wall(
     own = tally.own
 
     def touch() -> tuple[Any, Array | None]:
-        geometry = _Geometry(
-            normal=nearest.normal,
-            overlap=_as_laws_expect(-(nearest.distance - own.rad).high, own.rad, own),
-            distance=nearest.distance.high,
-            reduced_rad=own.rad,
-        )
         other = _wall_as_grain(own, nearest.normal, wall, walls, tally.now.drives)
         other = other.replace(fields=fields.at_wall(own, wall, tally.now))
-        contact = _contact(own, other, own.v - other.v, geometry, history, tally.now.dt)
-        return tally.evaluated(contact.replace(is_wall=True), other, wall)
+        return tally.evaluated(with_surface(own, other, nearest, history, tally.now.dt), other, wall)
 
     feels = own.inverse_mass > 0 if own.fields is None else own.is_present
     touches = ((nearest.distance - own.reach).high < 0) & feels

@@ -44,7 +44,7 @@ class Rows(NamedTuple):
         return jax.tree.map(lambda x: jnp.where(counts, x, 0), amount)
 
 
-def _impedance(law: Any, contact: Contact, duration: Array) -> Array:
+def impedance_of(law: Any, contact: Contact, duration: Array) -> Array:
     """How much more a contact pushes after `duration`, for each unit of speed at which it is closed."""
 
     def push(speed: Array) -> Array:
@@ -86,7 +86,7 @@ class _Loads(_ByWall):
         )
 
     def effect(self, contact: Contact, response: Response, partner: Array, is_wall: bool) -> Any:
-        impedance = _impedance(self.now.law, contact, self.now.time_step)
+        impedance = impedance_of(self.now.law, contact, self.now.time_step)
         return partner, OnWalls(force=-response.force, impedance=impedance)
 
 
@@ -173,7 +173,7 @@ class _Virial(Tally):
 
     def effect(self, contact: Contact, response: Response, partner: Array, is_wall: bool) -> InBox:
         arm = self.lever(contact, is_wall) * contact.normal
-        return self._of(response.force, arm, _impedance(self.now.law, contact, self.duration))
+        return self._of(response.force, arm, impedance_of(self.now.law, contact, self.duration))
 
     def add_bond(self, end: bonds.End, total: InBox) -> InBox:
         material, length = self.now.bond, 2 * root(dot(end.arm, end.arm))

@@ -48,10 +48,18 @@ def end_step(work: Work, start: Instant, dt: Array, outdated: Array | None) -> W
 
 
 def evaluate_forces(work: Work, now: Instant, share: Share = WHOLE) -> Work:
+    return after_forces(forces_on_grains(work, now, share), now, share)
+
+
+def forces_on_grains(work: Work, now: Instant, share: Share = WHOLE) -> Work:
     work = feedback.load_walls(work, now, share)
     work = feedback.wear_faces(work, now, share)
     work = contact_forces(work, now)
-    work = other_forces(work, now)
+    return other_forces(work, now)
+
+
+def after_forces(work: Work, now: Instant, share: Share = WHOLE) -> Work:
+    """What needs each grain's whole force. A robot's geoms add theirs before this."""
     work = clump_forces(work, now)
     work = feedback.watch_switches(work, now, share)
     return feedback.load_box(work, now, share)

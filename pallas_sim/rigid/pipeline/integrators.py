@@ -78,7 +78,7 @@ def rates_of(state: State, system: System, dynamics: Dynamics) -> Rates:
 def advance(state: State, system: System, motion: Motion) -> Stepped:
     """Moves the positions and the clock on, and keeps the records of blow-ups and of contacts."""
     time = state._whole_time.plus_small(system.opt.timestep)
-    qpos = _displaced(system, state._whole_qpos, motion.displacement)
+    qpos = displaced(system, state._whole_qpos, motion.displacement)
     is_sound = is_sane(qpos.high) & is_sane(motion.qvel) & is_sane(motion.qacc) & is_sane(motion.act)
     diverged = state.diverged | ~is_sound
     # The contacts of an environment that blew up say nothing about the room that the others need.
@@ -98,10 +98,10 @@ def advance(state: State, system: System, motion: Motion) -> Stepped:
 
 def displace(system: System, qpos: Array, step: Array) -> Array:
     """Moves `qpos` by `step`, a velocity times a time."""
-    return _displaced(system, Twofold(qpos), step).high
+    return displaced(system, Twofold(qpos), step).high
 
 
-def _displaced(system: System, qpos: Twofold, step: Array) -> Twofold:
+def displaced(system: System, qpos: Twofold, step: Array) -> Twofold:
     """Every entry changes by an addition, a quaternion's too, so that its remainder takes what rounds off."""
     tree = system.topology
     start, step = indexed((qpos.high, step))
@@ -212,7 +212,7 @@ def runge_kutta(
         ahead = fraction * dt
         displacement = ahead * before.last.velocity
         time = state._whole_time.plus_small(ahead)
-        qpos = _displaced(system, state._whole_qpos, displacement)
+        qpos = displaced(system, state._whole_qpos, displacement)
         trial = state.replace(
             **digits.as_fields(time, qpos),
             qvel=state.qvel + ahead * before.last.qacc,
