@@ -19,7 +19,7 @@ from pallas_sim.rigid.pipeline.precision import in_float64
 from pallas_sim.rigid.smooth.ellipsoids import added_masses
 from pallas_sim.rigid.smooth.invweight import inverse_weights, sources_of, with_actuator_shares
 
-Items = TypeVar("Items")  # a State, or a pytree whose first leaf is qpos
+Items = TypeVar("Items")  # a pytree that begins with a State or with qpos
 Result = TypeVar("Result")
 # Functions of (item, system), each a kernel of its own. A later one also gets the result of the one before.
 Stages = tuple[Callable[..., Any], ...]
@@ -37,9 +37,14 @@ def computing_dtype(qpos: Array, system: System) -> np.dtype:
     return np.dtype(np.float64) if system.opt.float64 else qpos.dtype
 
 
-def run(function: Callable[[Items, System], Result] | Stages, items: Items, system: System) -> Result:
-    """Maps `function(item, system)` over the environments."""
-    qpos = items.qpos if isinstance(items, State) else jax.tree.leaves(items)[0]
+def _leader(items: object) -> State | Array:
+    return jax.tree.leaves(items, is_leaf=lambda x: isinstance(x, State))[0]
+
+
+def run(function: Callable[..., Result] | Stages, items: object, system: System, *shared: object) -> Result:
+    """Maps `function(item, system, *shared)` over the environments."""
+    leader = _leader(items)
+    qpos = leader.qpos if isinstance(leader, State) else leader
     batch = qpos.shape[:-1]
 
     def in_one_axis(x: Array) -> Array:
@@ -50,49 +55,49 @@ def run(function: Callable[[Items, System], Result] | Stages, items: Items, syst
     leaves = [x if axis is None else in_one_axis(x) for x, axis in zip(leaves, axes)]
     system = structure.unflatten([x.astype(qpos.dtype) for x in leaves])
     items = jax.tree.map(in_one_axis, items)
-    in_axes = (0, structure.unflatten(axes))
+    in_axes = (0, structure.unflatten(axes), *[None] * len(shared))
 
     *earlier, last = map(_on_indexed, function if isinstance(function, tuple) else (function,))
     passed: tuple[kernels.Packed, ...] = ()
     for stage in earlier:
         kernel = builtin_kernel(stage, in_axes + (0,) * len(passed), out_layout="blocks")
-        passed = (kernel(items, system, *passed),)
+        passed = (kernel(items, system, *shared, *passed),)
     if computing_dtype(qpos, system) == qpos.dtype:
-        results = builtin_kernel(last, in_axes + (0,) * len(passed))(items, system, *passed)
+        results = builtin_kernel(last, in_axes + (0,) * len(passed))(items, system, *shared, *passed)
     else:
         with jax.enable_x64(True):
-            results = builtin_kernel(in_float64(last), in_axes)(items, system)
+            results = builtin_kernel(in_float64(last), in_axes)(items, system, *shared)
     return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)
 
 
 def run_with_twin(
-    function: Callable[[Items, System], Result] | Stages,
+    function: Callable[..., Result] | Stages,
     items: Items,
     system: System,
-    *,
+    *shared: object,
     twin: Callable[..., Result],
     twin_items: Callable[[Items, Result], object],
 ) -> Result:
     """`run`, with the derivative of `twin`, which runs on `twin_items(items, results)`."""
 
     @jax.custom_jvp
-    def call(items: Items, system: System) -> Result:
-        return run(function, items, system)
+    def call(items: Items, system: System, *shared: object) -> Result:
+        return run(function, items, system, *shared)
 
-    def jvp(primals: tuple[Items, System], tangents: tuple[Items, System]) -> tuple[Result, Result]:
+    def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Result, Result]:
         primals = first_order_only(primals, _NO_SECOND_DERIVATIVES)
-        if isinstance(items, State):  # the calls on a whole state solve the constraints
+        if isinstance(_leader(items), State):  # the calls on a whole state solve the constraints
             _warn_if_cut_short(system)
         results = run(function, *primals)
 
-        def run_twin(items: Items, system: System) -> Result:
-            return run(twin, twin_items(items, results), system)
+        def run_twin(items: Items, system: System, *shared: object) -> Result:
+            return run(twin, twin_items(items, results), system, *shared)
 
         _, slopes = sparse_jvp(run_twin, primals, tangents)
         return results, slopes
 
     call.defjvp(jvp, symbolic_zeros=True)
-    return call(items, system)
+    return call(items, system, *shared)
 
 
 def _warn_if_cut_short(system: System) -> None:

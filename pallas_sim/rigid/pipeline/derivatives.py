@@ -44,21 +44,25 @@ class _Dynamics(NamedTuple):
 
 
 def step(state: State, system: System) -> Stepped:
-    state = _at_rest_if_diverged(state, system)
+    return step_from(at_rest_if_diverged(state, system), system)
+
+
+def step_from(state: State, system: System, smooth: Smooth | None = None) -> Stepped:
+    """From a state that is sound. A caller may have `smooth` already."""
     if system.opt.integrator == "rk4":
         motion = runge_kutta(state, system, _solved_rates)
     else:
-        motion = _euler(state, system, _forward_dynamics(state, system))
+        motion = _euler(state, system, _forward_dynamics(state, system, smooth))
     return advance(state, system, motion)
 
 
 def observe(state: State, system: System) -> data.Data:
-    state = _at_rest_if_diverged(state, system)
+    state = at_rest_if_diverged(state, system)
     return _report(state, system, _forward_dynamics(state, system))
 
 
 def step_with_data(state: State, system: System, as_mujoco: bool) -> tuple[Stepped, data.Data]:
-    state = _at_rest_if_diverged(state, system)
+    state = at_rest_if_diverged(state, system)
     if system.opt.integrator == "rk4":
         return reporting.runge_kutta_with_data(state, system, _solved_rates_with_data, as_mujoco)
     dynamics = _forward_dynamics(state, system)
@@ -107,7 +111,7 @@ def _root(x: Array, shortfall: Array, solve: Solve, transposed: Solve | None = N
     return with_tangent(x, change)
 
 
-def _at_rest_if_diverged(state: State, system: System) -> State:
+def at_rest_if_diverged(state: State, system: System) -> State:
     """So that the NaN of an environment that blew up reaches no shared gradient."""
     rest = jax.tree.map(jnp.zeros_like, state).replace(qpos=lax.stop_gradient(system.qpos0))
     return indexed(choose(state.diverged, rest, state))
@@ -122,9 +126,12 @@ def _problem(
     return Problem(smooth=smooth, found=found, constraints=constraints, mass=mass, qacc_smooth=qacc_smooth)
 
 
-def _forward_dynamics(state: State, system: System, is_solved: bool = True) -> _Dynamics:
+def _forward_dynamics(
+    state: State, system: System, smooth: Smooth | None = None, is_solved: bool = True
+) -> _Dynamics:
     """If the state `is_solved`, its warm start is the solution."""
-    smooth = smooth_dynamics(state, system)
+    if smooth is None:
+        smooth = smooth_dynamics(state, system)
     # Every DoF gets a friction row, so that a loss of zero has a slope too.
     rows = mechanism_rows(state, system, smooth.poses, smooth.tendons, system.nv)
 

@@ -13,12 +13,13 @@ from pallas_sim.rigid.pipeline.stages import (
     solve_constraints,
     unconstrained_acceleration,
 )
-from pallas_sim.rigid.smooth.dynamics import smooth_dynamics
+from pallas_sim.rigid.smooth.dynamics import Smooth, smooth_dynamics
 
 
-def forward_dynamics(state: State, system: System) -> Dynamics:
+def forward_dynamics(state: State, system: System, smooth: Smooth | None = None) -> Dynamics:
     """From positions, velocities and controls to accelerations, as MuJoCo's mj_forward."""
-    smooth = smooth_dynamics(state, system)  # kinematics; bias, passive, actuator and applied forces
+    if smooth is None:
+        smooth = smooth_dynamics(state, system)  # kinematics; bias, passive, actuator and applied forces
     found = collide(system, smooth.poses, state.max_contacts)
     smooth = with_adhesion(state, system, smooth, found)
     constraints = make_constraints(state, system, smooth, found)
@@ -29,12 +30,12 @@ def forward_dynamics(state: State, system: System) -> Dynamics:
     return Dynamics(problem=problem, solution=solution)
 
 
-def step(state: State, system: System) -> Stepped:
-    """Forward dynamics and integration, as MuJoCo's mj_step."""
+def step(state: State, system: System, smooth: Smooth | None = None) -> Stepped:
+    """Forward dynamics and integration, as MuJoCo's mj_step. A caller may have `smooth` already."""
     if system.opt.integrator == "rk4":
         motion = runge_kutta(state, system, _rates)
     else:
-        dynamics = forward_dynamics(state, system)
+        dynamics = forward_dynamics(state, system, smooth)
         motion = euler(state, system, dynamics)
     return advance(state, system, motion)
 

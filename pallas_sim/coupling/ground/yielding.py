@@ -1,0 +1,258 @@
+"""The ground's load in one step, as a yield limit.
+
+Resistive force theory gives the wrench on a body that moves in some direction, at any speed. Here that
+is a limit: each body gets the share of it, from 0 to 1, that just stops its motion against it within the
+step. So the ground only ever takes energy, however stiff it is, and a body that it can carry stands still.
+
+A body at rest has no direction of motion, so it remembers the last one. The memory weighs as much as the
+velocity that the load could cause in one step, which is the least that keeps the direction from oscillating.
+"""
+
+import functools
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_sim import rigid
+from pallas_sim.coupling.ground import law
+from pallas_sim.coupling.ground.depths import Terrain
+from pallas_sim.coupling.ground.elements import Element, Placed, may_be_buried, over_elements
+from pallas_sim.coupling.ground.response import (
+    Response,
+    along_path,
+    link_accelerations,
+    longest_path,
+    on_path,
+    reduced,
+    response_of,
+)
+from pallas_sim.coupling.ground.surfaces import Body, Surfaces
+from pallas_sim.geometry.vectors import cross, dot
+from pallas_sim.health import Monitored
+from pallas_sim.kernels import Index, indexed, loop, loop_used, over, over_numbered, when, with_row
+from pallas_sim.pytree import Struct
+from pallas_sim.rigid.model.variants import shape_number
+from pallas_sim.rigid.smooth.dynamics import Smooth
+from pallas_sim.rigid.smooth.forces import body_forces
+from pallas_sim.rigid.smooth.inertia import link_motions
+from pallas_sim.rigid.smooth.kinematics import Poses, geom_frame
+from pallas_sim.rigid.smooth.motion import carried
+from pallas_sim.rigid.smooth.spatial import inertia_times
+
+_PERSISTENCE = 1.0  # of the remembered direction, in units of the least that is stable for any shape
+_DAMPING = 0.3  # of a change of direction, as a share of the resistance
+_SWEEPS = 2  # over the bodies, there and back
+_LEAST_WEIGHT = 1e-17  # m^3. Below this and the next, derivatives overflow in float32
+_LEAST_SPEED = 1e-8  # m/s
+
+
+class Memory(Struct, Monitored):
+    """What the last step leaves for the next. It has a row for each of `Surfaces.bodies`."""
+
+    share: Array  # (bodies,) of the yield limit that was used
+    slip: Array  # (bodies, 6) the direction, as a motion about the centre of mass whose size is its weight
+    reaction: Array  # (nv,) the generalised force of the constraints
+
+    def _frame(self) -> None:
+        return None
+
+    def _must_be_finite(self) -> Self:
+        return None  # type: ignore[return-value]  # the robot's own state shows the fault
+
+
+class Scene(NamedTuple):
+    """One environment at the start of a step."""
+
+    system: rigid.System
+    smooth: Smooth  # without the ground
+    surfaces: Surfaces
+    terrain: Terrain
+
+
+class Limits(NamedTuple):
+    """The yield limit of each body."""
+
+    wrench: Array  # (bodies, 6) torque and force, about the centre of mass
+    power: Array  # (bodies,) of that wrench at the present velocity
+    forces: Array  # (bodies, path) its reduced forces
+    slip: Array  # (bodies, 6) to remember, for a share of 1
+
+
+def ground_load(state: rigid.State, scene: Scene, load: Array, memory: Memory) -> tuple[Array, Memory]:
+    """(nbody, 6) this step's load and memory, from those of the last. The reaction is left as it is."""
+    bodies, system, smooth = scene.surfaces.bodies, scene.system, scene.smooth
+    is_near = _bodies_near(scene)
+
+    def resisted(none: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        response = response_of(state, system, smooth)
+        # The constraints are solved later, so their force is taken to stay as it was.
+        qfrc = smooth.qfrc + memory.reaction
+        as_before = reduced(system, response, qfrc + body_forces(system, smooth.poses, lambda k: load[k]))
+        velocities = link_motions(system.topology, smooth.poses, state.qvel)
+        trends = link_accelerations(system, response, as_before)
+        limits = _limits(scene, response, (velocities, trends), memory.slip, is_near)
+        share = _shares(scene, response, limits, reduced(system, response, qfrc), memory.share, is_near)
+
+        def apply(k: Index, at: Body, known: tuple[Array, Array]) -> tuple[Array, Array]:
+            torque, force = jnp.split(share[k] * limits.wrench[k], 2)
+            return known[0].at[at.body].set(jnp.concatenate([force, torque])), known[1].at[k].set(
+                share[k] * limits.slip[k]
+            )
+
+        return share, *over_numbered(bodies, apply, none[1:])
+
+    none = jnp.zeros_like(memory.share), jnp.zeros_like(load), jnp.zeros_like(memory.slip)
+    share, new_load, slip = when(jnp.any(is_near != 0), resisted, none)
+    return new_load, memory.replace(share=share, slip=slip)
+
+
+def _placed(scene: Scene, geom: Index) -> Placed:
+    center, axes = geom_frame(scene.system, scene.smooth.poses, geom)
+    shape = scene.surfaces.shapes[shape_number(scene.system, geom)]
+    return Placed(shape=shape, center=center, axes=axes, size=scene.system.geom_size[geom])
+
+
+def _bodies_near(scene: Scene) -> Array:
+    """(bodies,) how many geoms of each may be buried."""
+    bodies = scene.surfaces.bodies
+    members = [(k, geom) for k, at in enumerate(bodies) for geom in range(at.first, at.first + at.count)]
+    kinds = np.asarray(scene.surfaces.shapes.columns.kind).reshape(-1, scene.system.topology.ngeom)
+
+    def count(member: Array, counts: Array) -> Array:
+        is_near = may_be_buried(_placed(scene, member[1]), scene.terrain)
+        return counts.at[member[0]].add(is_near.astype(jnp.int32))
+
+    meeting = np.array([x for x in members if kinds[:, x[1]].max() >= 0], np.int32)
+    return over(meeting, count, jnp.zeros(len(bodies), jnp.int32))
+
+
+def _at_center(poses: Poses, motions: Array, at: Body) -> Array:
+    return jnp.concatenate(carried(poses, motions, at.lastdof, poses.xipos[at.body]))
+
+
+def _limits(
+    scene: Scene, response: Response, rates: tuple[Array, Array], slips: Array, is_near: Array
+) -> Limits:
+    """`rates` are the links' velocities, and the accelerations that they would have under the last load."""
+    system, poses, bodies = scene.system, scene.smooth.poses, scene.surfaces.bodies
+    dt, stiffness = system.opt.timestep, scene.terrain.soil.stiffness
+    length = longest_path(system, np.asarray(bodies.columns.lastdof))
+
+    def find(k: Index, at: Body, limits: Limits) -> Limits:
+        velocity, trend = (_at_center(poses, x, at) for x in rates)
+        heading = velocity + dt * trend + slips[k]
+        wrench, cloud = _resistance(scene, at, heading)
+        wrench, direction = _steadied(wrench, cloud, heading, slips[k])
+        arm = poses.xipos[at.body] - poses.origin[at.lastdof]
+        forces, ease = on_path(
+            system, response, at.lastdof, length, arm, stiffness * wrench, stiffness * cloud
+        )
+        weight = _PERSISTENCE * at.sharing.astype(dt.dtype) * dt * ease
+        power = stiffness * dot(wrench, velocity)
+        return with_row(
+            limits, k, Limits(wrench=stiffness * wrench, power=power, forces=forces, slip=weight * direction)
+        )
+
+    def visit(k: Index, at: Body, limits: Limits) -> Limits:
+        return when(is_near[k] != 0, functools.partial(find, k, at), limits)
+
+    none = Limits(*(jnp.zeros((len(bodies), *shape), dt.dtype) for shape in ((6,), (), (length,), (6,))))
+    return over_numbered(bodies, visit, none)
+
+
+def _resistance(scene: Scene, at: Body, heading: Array) -> tuple[Array, Array]:
+    """For a unit of stiffness: the wrench against this motion, and the inertia of the elements' weights."""
+    center = scene.smooth.poses.xipos[at.body]
+    terrain = scene.terrain.about(center)
+    spin, slide = heading[:3], heading[3:]
+    blur = dot(spin, spin) / 16
+
+    def add(element: Element, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        velocity = slide + cross(spin, element.point)
+        # An element at the axis of a turn moves in all directions at once.
+        way = velocity * lax.rsqrt(dot(velocity, velocity) + blur * element.area + _LEAST_SPEED**2)
+        stress = law.resistance(element.normal, way, terrain.soil.friction)
+        force = (element.weight * element.leading(way)) * stress
+        wrench = jnp.concatenate([cross(element.point, force), force])
+        return sums[0] + wrench, sums[1] + _point_mass(element.weight, element.point)
+
+    def on_geom(k: Index, sums: Any) -> Any:
+        geom = _placed(scene, at.first + k)
+        return over_elements(geom._replace(center=geom.center - center), scene.surfaces, terrain, add, sums)
+
+    most = int(scene.surfaces.bodies.columns.count.max())
+    return loop_used(at.count, most, on_geom, (jnp.zeros(6, center.dtype), jnp.zeros(10, center.dtype)))
+
+
+def _point_mass(mass: Array, point: Array) -> Array:
+    (x, y, z), (mx, my, mz) = point, mass * point
+    xx, yy, zz = mx * x, my * y, mz * z
+    return jnp.stack([yy + zz, xx + zz, xx + yy, -mx * y, -mx * z, -my * z, mx, my, mz, mass])
+
+
+def _steadied(wrench: Array, cloud: Array, heading: Array, slip: Array) -> tuple[Array, Array]:
+    """The wrench with a term against any change of direction, and the direction at a mean speed of 1.
+
+    The term vanishes in steady motion and at rest. Without it a flat foot would rock, since a slight tilt of
+    its motion changes no element's force.
+    """
+    is_buried = cloud[9] > _LEAST_WEIGHT
+    shape = cloud * jnp.where(is_buried, 1 / jnp.where(is_buried, cloud[9], 1), 0)
+    square, square_before = (jnp.maximum(dot(x, inertia_times(shape, x)), 0) for x in (heading, slip))
+    direction = heading * jnp.where(is_buried, lax.rsqrt(square + _LEAST_SPEED**2), 0)
+    of_slip = inertia_times(shape, slip)
+    swerve = of_slip - dot(direction, of_slip) * inertia_times(shape, direction)
+    gain = _DAMPING * lax.rsqrt((square + square_before) / 2 + _LEAST_SPEED**2)
+    return wrench + gain * jnp.maximum(-dot(wrench, direction), 0) * swerve, direction
+
+
+def _shares(
+    scene: Scene, response: Response, limits: Limits, forces: Array, guess: Array, is_near: Array
+) -> Array:
+    """Minimises the kinetic energy after the step, by projected Gauss-Seidel from the last step's shares.
+
+    `forces` are the reduced forces without the ground.
+    """
+    system, bodies, length = scene.system, scene.surfaces.bodies, limits.forces.shape[1]
+
+    def pushed(k: Index, change: Array, forces: Array) -> Array:
+        def add(level: Index, forces: Array) -> Array:
+            return forces.at[along_path(system, bodies[k].lastdof, level)[0]].add(
+                change * limits.forces[k, level]
+            )
+
+        return loop(0, length, add, forces)
+
+    def begin(k: Index, known: tuple[Array, Array]) -> tuple[Array, Array]:
+        return known[0].at[k].set(guess[k]), pushed(k, guess[k], known[1])
+
+    def improve(k: Index, known: tuple[Array, Array]) -> tuple[Array, Array]:
+        shares, forces = known
+
+        def add(level: Index, sums: Array) -> Array:
+            dof, own = along_path(system, bodies[k].lastdof, level)[0], limits.forces[k, level]
+            return sums + own * response.mobility[dof] * jnp.stack([forces[dof], own])
+
+        gained, slope = system.opt.timestep * loop(0, length, add, jnp.zeros(2, forces.dtype))
+        share = jnp.clip(shares[k] - _bounded_ratio(limits.power[k] + gained, slope), 0, 1)
+        return shares.at[k].set(share), pushed(k, share - shares[k], forces)
+
+    def where_near(update: Any) -> Any:
+        return lambda k, known: when(is_near[k] != 0, functools.partial(update, k), known)
+
+    forwards = np.arange(len(bodies), dtype=np.int32)
+    order = (
+        np.concatenate([forwards[:1], *[forwards[1:], forwards[-2::-1]] * _SWEEPS])
+        if len(bodies) > 1
+        else forwards
+    )
+    known = over(forwards, where_near(begin), (jnp.zeros_like(guess), indexed(forces)))
+    return over(order, where_near(improve), known)[0]
+
+
+def _bounded_ratio(x: Array, y: Array) -> Array:
+    """x / y, within -2 and 2, with a finite slope as y vanishes."""
+    is_within = (jnp.abs(x) < 2 * y) & (y > 1e-18)
+    return jnp.where(is_within, x / jnp.where(is_within, y, 1), jnp.where(x < 0, -2, 2))
