@@ -6,6 +6,7 @@ Both take fresh random controls at every step, with self-collision on. The plane
 too, a metre below its surface.
 """
 
+import functools
 import sys
 
 import jax
@@ -48,7 +49,7 @@ def race(envs, rounds=5):
         carried = float(state.load[:, :, 2].sum(axis=1).mean())
         weight = float(-robot.opt.gravity[2] * robot.body_mass.sum())
         common.require_close(f"{name}: mean load against the weight, in N", carried, weight, 0.1 * weight)
-        contenders[name] = lambda state=state, system=system: on_soil(state, system, controls)
+        contenders[name] = functools.partial(on_soil, state, system, controls)
     return common.interleave(contenders, rounds), compile_times
 
 

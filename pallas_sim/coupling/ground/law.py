@@ -1,12 +1,14 @@
 """3D resistive force theory for one element of a surface (Agarwal, Goldman and Kamrin, PNAS 2023)."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_sim.geometry.vectors import dot
 
 # The powers of x1 = g.v, x2 = |g.n| and x3 = n.v in a term, and its coefficients along n, v and g.
-_TERMS = {
+_TERMS: dict[tuple[int, ...], tuple[float, float, float]] = {
     (0, 0, 0): (0.00212, -0.06796, -0.02634),
     (1, 0, 0): (-0.02320, -0.10941, -0.03436),
     (0, 1, 0): (-0.20890, 0.04725, 0.45256),
@@ -30,15 +32,22 @@ _TERMS = {
 }
 
 
+def _cubic(variables: tuple[Array, ...], powers: tuple[int, ...] = ()) -> Array:
+    """By Horner's rule in one variable after another, whose short chains a processor can overlap."""
+    if len(powers) == len(variables):
+        return jnp.array(_TERMS[powers], variables[0].dtype)
+    highest, *lower = (_cubic(variables, (*powers, k)) for k in range(3 - sum(powers), -1, -1))
+    return functools.reduce(lambda total, term: total * variables[len(powers)] + term, lower, highest)
+
+
 def uncapped(normal: Array, heading: Array) -> Array:
     """(3,) the stress for each unit of stiffness and of depth, on a surface that does not slip.
 
     The outward `normal` and the `heading` of the motion are unit vectors, and z is up. A face that looks
     upwards takes the absolute value of g.n, which is continuous and never gains energy.
     """
-    x1, x2, x3 = -heading[2], jnp.abs(normal[2]), dot(normal, heading)
-    terms = [jnp.array(row, x1.dtype) * (x1**i * x2**j * x3**k) for (i, j, k), row in _TERMS.items()]
-    along_normal, along_heading, downwards = sum(terms[1:], terms[0])
+    variables = -heading[2], jnp.abs(normal[2]), dot(normal, heading)
+    along_normal, along_heading, downwards = _cubic(variables)
     return along_normal * normal + along_heading * heading - jnp.pad(downwards[None], (2, 0))
 
 

@@ -127,7 +127,7 @@ def _warn_if_covered(robot: rigid.System, soil: RFT) -> None:
         if is_upright and level >= top - 1e-6:
             warnings.warn(
                 f"the rigid floor (geom {geom}) is at z = {level:g} and the soil's top at z = {top:g}, "
-                "so the robot will stand on the floor and never touch the soil. Lower the floor, with robot = "
+                "so the robot will stand on that and never touch the soil. Lower the floor, with robot = "
                 f"robot.replace(geom_pos=robot.geom_pos.at[..., {geom}, 2].add(-1)), or raise RFT's height",
                 UserWarning,
                 stacklevel=4,

@@ -1,7 +1,7 @@
 """How the robot gives way to a wrench on a link, by Featherstone's articulated-body algorithm.
 
 A force is *reduced* if the joints below each DoF have been left to yield. In those terms the inverse of the
-mass matrix is diagonal, and a wrench on a link touches only the DoFs that carry it. Unlike those of the sparse
+mass matrix is diagonal, and a wrench on a link touches only the DoFs that carry it. Unlike in the sparse
 factorisation, all loops here have fixed lengths, which suits reverse mode. Vectors are as in `spatial`.
 """
 
