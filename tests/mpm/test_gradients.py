@@ -15,7 +15,7 @@ OTHERS = [
     RUBBER,
     mpm.MuI(2e5, 0.3, 1e-3, 2500.0),
     mpm.Fluid(1e5, 0.5),
-    mpm.Snow(2e5, 0.2, compression=0.01, hardening=3.0),
+    mpm.Snow(2e5, 0.2, compression=0.01, stretch=0.002, hardening=3.0),
 ]
 
 

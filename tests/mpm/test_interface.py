@@ -17,7 +17,7 @@ def test_a_run_is_recorded_saved_resumed_drawn_and_written(tmp_path):
     state, system = block(SAND, [floor()], wall_friction=0.3)
     final, frames = ps.rollout(mpm.step, state, system, 100, 50, output=tmp_path / "run")
     direct = run(state, system, 100)
-    np.testing.assert_allclose(final.r, direct.r, atol=1e-8)  # the two programs can differ in the last bit
+    assert_same(final, direct)
     ps.save(tmp_path / "half.npz", (run(state, system, 50), system))
     assert_same(run(*ps.load(tmp_path / "half.npz"), 50), direct)
     ps.show(frames, system, tmp_path / "run.png", size=(64, 48))

@@ -6,6 +6,7 @@ XLA knows, so it calls back while it compiles. Inside a `shard_map` only the typ
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -168,7 +169,13 @@ def independent(f: Callable[..., Any], in_turn: bool = False) -> Callable[..., A
         ]
         with compat.without_mesh():
             jaxpr, results = jax.make_jaxpr(f, return_shape=True)(*tree.unflatten(types))
-        call = _Call(lambda _, *xs: compat.evaluate(jaxpr, *xs), tuple(jaxpr.out_avals), None, in_turn)
+        # JAX cannot look inside the call, so kernels would keep computing results that nothing reads.
+        jaxpr, used = compat.without_dead_code(jaxpr, [True] * len(jaxpr.out_avals))
+
+        def evaluate(_: str, *xs: Any) -> list[Any]:
+            return compat.evaluate(jaxpr, *itertools.compress(xs, used))
+
+        call = _Call(evaluate, tuple(jaxpr.out_avals), None, in_turn)
         return compat.flatten(results)[1].unflatten(_whole_p.bind(*compat.varying_alike(leaves), call=call))
 
     return run

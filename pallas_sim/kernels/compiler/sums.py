@@ -41,7 +41,16 @@ def accumulate_into(graph: Graph, result: Var, buffer: Buffer) -> list[Node]:
     """
     spreader = _Spreader(graph, buffer)
     spreader.spread(graph, result, (), None)
+    for inner, additions in spreader.additions.items():
+        _insert_early(inner, additions)
     return spreader.dense
+
+
+def _insert_early(graph: Graph, additions: list[Node]) -> None:
+    """Each goes right after the last node that it needs, so that its terms need not wait on the stack."""
+    place = {node: k for k, node in enumerate(graph.nodes)}
+    place |= {node: max(place.get(var.node, -1) for var in node.ins) for node in additions}  # type: ignore[arg-type]
+    graph.nodes = sorted(place, key=place.__getitem__)
 
 
 class _Spreader:
@@ -53,6 +62,7 @@ class _Spreader:
         self.place = {node: k for k, node in enumerate(walk(root))}
         self.scattered = _scattered(root)
         self.dense: list[Node] = []
+        self.additions: dict[Graph, list[Node]] = collections.defaultdict(list)
 
     def _maker(self, graph: Graph, var: Var) -> Node | None:
         # A term with several uses is taken whole: following each would take exponential time.
@@ -159,7 +169,8 @@ class _Spreader:
         if var.node and var in self.scattered and var.size > _LARGE:
             self.dense.append(var.node)
         others = [other for hop in route for other in needs(hop)]
-        graph.nodes.append(Node("accumulate", [var, *others], [], {"route": route, "buffer": self.buffer}))
+        params = {"route": route, "buffer": self.buffer}
+        self.additions[graph].append(Node("accumulate", [var, *others], [], params))
 
 
 def needs(hop: Hop) -> list[Var]:
