@@ -11,6 +11,7 @@ from pallas_sim.rigid.api.calls import (
 )
 from pallas_sim.rigid.api.mjdata import from_mujoco, to_mujoco
 from pallas_sim.rigid.api.planning import clearance, forward_kinematics, inverse_kinematics, jacobian
+from pallas_sim.rigid.api.rays import cast_rays, height_scan, lidar
 from pallas_sim.rigid.api.stacking import stack
 from pallas_sim.rigid.api.states import make_state, reset
 from pallas_sim.rigid.loading.mjcf import load
@@ -25,13 +26,16 @@ __all__ = [
     "State",
     "System",
     "add_force",
+    "cast_rays",
     "clearance",
     "forward",
     "forward_kinematics",
     "from_mujoco",
+    "height_scan",
     "inverse",
     "inverse_kinematics",
     "jacobian",
+    "lidar",
     "linearize",
     "load",
     "make_state",

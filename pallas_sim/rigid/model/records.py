@@ -100,12 +100,6 @@ class FaceCorner(NamedTuple):
     after: Index
 
 
-class VisibleGeom(NamedTuple):
-    is_visible: Index
-    start: Index  # a mesh's span of `Scenery.triangles`
-    stop: Index
-
-
 # Sparse Jacobians
 
 

@@ -132,15 +132,6 @@ class Hulls(NamedTuple):
     widest_face: int  # the most points that an outline has
 
 
-class Scenery(NamedTuple):
-    """What a rangefinder can see."""
-
-    geoms: Table  # that some variant shows
-    kinds: tuple[int, ...]  # their types
-    shapes: Records[records.VisibleGeom]
-    triangles: Table  # (n, 3, 3) floats, scaled as the hulls are, and each mesh's along a Z-curve
-
-
 class Probes(NamedTuple):
     """Shapes that sensors measure. They are counted through the geoms, and then the sites."""
 
@@ -172,7 +163,7 @@ class SensorTables(NamedTuple):
     cutoffs: Records[records.Cutoff]
     frame_bodyid: Table  # the world's or a body's own frame, then those of inertias, geoms, sites and cameras
     cameras: Records[records.Camera]  # all of them, or none if no sensor needs more than their fixed poses
-    scenery: Scenery | None
+    scenery: Any  # the Scenery that rangefinders can see, or None without any
     probes: dict[str, Probes]  # by the name of their group
     mesh_sites: MeshSites | None
     pads: Pads | None

@@ -11,6 +11,7 @@ from pallas_sim.kernels import Records, Table
 from pallas_sim.rigid.model import records
 from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.tables import (
+    MESH,
     DriveTables,
     HistoryTables,
     Hulls,
@@ -25,6 +26,9 @@ from pallas_sim.rigid.model.tables import (
 
 TILE = 4  # loops over DoFs take this many at a time; 4 x 4 accumulators fit the vector registers
 MOST_NUMBERS = 2**24 - 1  # in an array of one environment: a kernel indexes 128 of them with 32 bits
+
+_UNSEEN = ("name", "geom_rbound", "site_size", "jnt_range", "tendon_range")  # of the Source's fields
+_LOOKED_AT: set[bytes] = set()  # the digests for which `compare_looks` was called
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -134,7 +138,23 @@ class Topology:
         return hash(self._digest)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Topology) and self._digest == other._digest
+        if not isinstance(other, Topology) or self._digest != other._digest:
+            return False
+        return self._digest not in _LOOKED_AT or self.source is other.source or self._looks == other._looks
+
+    def compare_looks(self) -> None:
+        """From now on, models that have these tables but look different are not equal.
+
+        A jitted function that casts rays holds the meshes and the colours that it was traced with, and JAX
+        would use it again for any equal model.
+        """
+        _LOOKED_AT.add(self._digest)
+
+    @functools.cached_property
+    def _looks(self) -> bytes:
+        fields = {field.name: getattr(self.source, field.name) for field in dataclasses.fields(Source)}
+        fields["geom_size"] = self.source.geom_size[self.source.geom_type >= MESH]
+        return _digest_of([value for name, value in fields.items() if name not in _UNSEEN])
 
     def __repr__(self) -> str:
         """JAX prints this where a tree.map meets two that differ, so it has a mark for each likely cause."""
@@ -146,6 +166,7 @@ class Topology:
             "meshes": self.hulls,
             "colliding pairs": self.pairs,
             "names": self.names,
+            **({"looks": self._looks} if self._digest in _LOOKED_AT else {}),
             "all": self._digest,
         }
         marks = ", ".join(f"{name} #{_digest_of(part).hex()[:4]}" for name, part in parts.items())

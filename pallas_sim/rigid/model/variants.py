@@ -10,14 +10,16 @@ from pallas_sim.kernels import Index
 from pallas_sim.rigid.model.system import System
 
 
-def _variant(system: System) -> Index:
-    assert system._variant is not None and system.topology.variants is not None
+def variant_of(system: System) -> Index:
+    if system.topology.variants is None:
+        return 0
+    assert system._variant is not None
     return jnp.clip(system._variant.astype(jnp.int32), 0, len(system.topology.variants.geom_type) - 1)
 
 
 def shape_number(system: System, geom: Index) -> Index:
     """A geom's row in the tables of shapes, which have those of one variant after those of another."""
-    return geom if system.topology.variants is None else _variant(system) * system.topology.ngeom + geom
+    return geom if system.topology.variants is None else variant_of(system) * system.topology.ngeom + geom
 
 
 def own_rows(system: System, of_shapes: Any) -> Any:
@@ -29,12 +31,12 @@ def own_rows(system: System, of_shapes: Any) -> Any:
 
 def geom_type(system: System, geom: Index) -> Index:
     variants = system.topology.variants
-    return system.topology.geom_type[geom] if variants is None else variants.geom_type[_variant(system), geom]
+    return system.topology.geom_type[geom] if variants is None else variants.geom_type[variant_of(system), geom]
 
 
 def geom_types(system: System) -> Any:
     variants = system.topology.variants
-    return system.topology.geom_type if variants is None else variants.geom_type[_variant(system)]
+    return system.topology.geom_type if variants is None else variants.geom_type[variant_of(system)]
 
 
 def batch_geom_types(system: System) -> Array:
@@ -42,14 +44,14 @@ def batch_geom_types(system: System) -> Array:
     variants = system.topology.variants
     if variants is None:
         return jnp.asarray(system.topology.geom_type)
-    return jnp.asarray(variants.geom_type)[_variant(system)]
+    return jnp.asarray(variants.geom_type)[variant_of(system)]
 
 
 def if_paired(system: System, number: Index, condition: Array) -> Array:
     """The condition, if this environment has the pair of this number in `Topology.all_pairs`."""
     if (variants := system.topology.variants) is None:
         return condition
-    return condition & (variants.has_rule[_variant(system), variants.pair_rule[number]] != 0)
+    return condition & (variants.has_rule[variant_of(system), variants.pair_rule[number]] != 0)
 
 
 def is_always_paired(system: System) -> np.ndarray:

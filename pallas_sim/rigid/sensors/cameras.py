@@ -1,12 +1,14 @@
 """Where cameras are, and what their pixels see. A camera looks along its -z, with x to the right and y up."""
 
+from typing import Any, NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from pallas_sim.geometry.quaternions import conjugate, quat_mul, rotate
 from pallas_sim.geometry.vectors import TINY, sign, unit
-from pallas_sim.kernels import Index, choose
+from pallas_sim.kernels import Index, choose, row
 from pallas_sim.rigid.model.records import Camera
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import TARGET_BODY, TARGET_COM, TRACK_BODY, TRACK_COM
@@ -27,21 +29,46 @@ def _looking_back(axis: Array) -> Array:
     return jnp.stack([yaw_w * tilt_w, yaw_w * tilt_x, yaw_z * tilt_x, yaw_z * tilt_w])
 
 
-def tracking_pose(system: System, poses: Poses, centers: Array, camera: Camera) -> Pose:
-    """In the frame of its body, for a camera that is not fixed. `centers` are the subtrees' of mass."""
-    assert system.cam_pos0 is not None and system.cam_poscom0 is not None and system.cam_quat0 is not None
-    k, body = camera.camera, poses.of_body(camera.body)
-    is_aimed = (camera.mode == TARGET_BODY) | (camera.mode == TARGET_COM)
-    by_center = (camera.mode == TRACK_COM) | (camera.mode == TARGET_COM)
-    watched = jnp.where(is_aimed, jnp.maximum(camera.target, 0), camera.body)
+class Mount(NamedTuple):
+    """How a camera, a light or another frame follows a body."""
+
+    body: Index
+    mode: Index = 0  # mjtCamLight
+    target: Index = -1
+
+
+class Placement(NamedTuple):
+    """The numbers of a mount, as a camera's. The last three are None if no mount in the table tracks."""
+
+    pos: Any
+    quat: Any
+    pos0: Any = None
+    poscom0: Any = None
+    quat0: Any = None
+
+
+def mounted_pose(poses: Poses, centers: Array, mount: Mount, placement: Placement) -> Pose:
+    """Where a mount is. `centers` are the subtrees' of mass."""
+    fixed = attached(poses, mount.body, Pose(pos=placement.pos, quat=placement.quat))
+    if placement.pos0 is None:
+        return fixed
+    is_aimed = (mount.mode == TARGET_BODY) | (mount.mode == TARGET_COM)
+    by_center = (mount.mode == TRACK_COM) | (mount.mode == TARGET_COM)
+    watched = jnp.where(is_aimed, jnp.maximum(mount.target, 0), mount.body)
     point = jnp.where(by_center, centers[watched], poses.xpos[watched])
 
-    fixed = attached(poses, camera.body, Pose(pos=system.cam_pos[k], quat=system.cam_quat[k]))
     aimed = fixed._replace(quat=_looking_back(unit(fixed.pos - point)[0]))
-    follows = (camera.mode == TRACK_BODY) | (camera.mode == TRACK_COM)
-    offset = jnp.where(by_center, system.cam_poscom0[k], system.cam_pos0[k])
-    following = Pose(pos=point + offset, quat=system.cam_quat0[k])
-    pose = choose(follows, following, choose(camera.target >= 0, aimed, fixed))
+    follows = (mount.mode == TRACK_BODY) | (mount.mode == TRACK_COM)
+    offset = jnp.where(by_center, placement.poscom0, placement.pos0)
+    following = Pose(pos=point + offset, quat=placement.quat0)
+    return choose(follows, following, choose(is_aimed & (mount.target >= 0), aimed, fixed))
+
+
+def tracking_pose(system: System, poses: Poses, centers: Array, camera: Camera) -> Pose:
+    """In the frame of its body, for a camera that is not fixed."""
+    table = Placement(system.cam_pos, system.cam_quat, system.cam_pos0, system.cam_poscom0, system.cam_quat0)
+    mount = Mount(body=camera.body, mode=camera.mode, target=camera.target)
+    pose, body = mounted_pose(poses, centers, mount, row(table, camera.camera)), poses.of_body(camera.body)
     back = conjugate(body.quat)
     return Pose(pos=rotate(back, pose.pos - body.pos), quat=quat_mul(back, pose.quat))
 
@@ -68,11 +95,11 @@ def projected(system: System, camera: Camera, point: Array) -> Array:
     return pixels / 2 + focal * jnp.stack([-point[0], point[1]]) / depth
 
 
-def pixel_ray(system: System, camera: Camera, column: Index, row: Index) -> tuple[Array, Array]:
+def pixel_ray(system: System, camera: Camera, column: Index, line: Index) -> tuple[Array, Array]:
     """The start and the direction of the ray through the middle of a pixel, in the camera's frame."""
     assert system.cam_fovy is not None
     pixels, focal, principal = _lens(system, camera)
-    middle = jnp.stack([column, row]).astype(pixels.dtype) + 0.5
+    middle = jnp.stack([column, line]).astype(pixels.dtype) + 0.5
     flip = jnp.array([1, -1], pixels.dtype)
     is_parallel = camera.is_orthographic != 0
     shift = flip * (middle / pixels - 0.5) * system.cam_fovy[camera.camera]  # which is then a height in m

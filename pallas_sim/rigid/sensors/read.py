@@ -204,6 +204,7 @@ def _rangefinders(now: Readings, sensors: Records[RaySensor], values: Array) -> 
     system, tables, frames = now.system, now.system.topology.sensors, now.frames
     names = chosen_fields(RAY_FIELDS, sensors.columns.fields[0])
     on_camera = sensors.columns.camera[0] >= 0
+    scene = rays.scene_for_sensors(system, now.poses)
 
     def read(sensor: RaySensor) -> Array:
         pos, quat = frames(sensor.frame).pose
@@ -211,7 +212,7 @@ def _rangefinders(now: Readings, sensors: Records[RaySensor], values: Array) -> 
         if on_camera:
             start, way = cameras.pixel_ray(system, tables.cameras[sensor.camera], sensor.column, sensor.row)
         ahead, start, way = abs(way[2]), pos + rotate(quat, start), rotate(quat, way)
-        dist, normal = rays.cast(system, now.poses, start, way, tables.frame_bodyid[sensor.frame])
+        dist, normal = rays.cast(system, scene, start, way, tables.frame_bodyid[sensor.frame])
         origin, is_hit = now.poses.in_world(start), dist >= 0
         lengths = {"dist": dist[None], "depth": dist[None] * ahead}
         vectors = {"dir": way, "point": origin + dist * way, "normal": normal}

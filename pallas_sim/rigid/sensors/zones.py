@@ -4,12 +4,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_sim.geometry.quaternions import conjugate, rotate
-from pallas_sim.geometry.rays import MISS, Span, first_crossing
+from pallas_sim.geometry.tracing.primitives import MISS, Span, first_crossing, to_solid
 from pallas_sim.geometry.vectors import TINY, dot, sign
 from pallas_sim.kernels import Index, loop
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, MESH, MeshSites
-from pallas_sim.rigid.sensors.rays import to_primitive
 from pallas_sim.rigid.smooth.kinematics import Poses, site_pose
 
 
@@ -53,7 +52,7 @@ def meets_site(system: System, poses: Poses, site: Index, start: Array, way: Arr
     pos, quat = site_pose(system, poses, site)
     kind = system.topology.site_type[site]
     start, way = (rotate(conjugate(quat), x) for x in (start - pos, way))
-    distance = to_primitive(kind, system.site_size[site], start, way)
+    distance = to_solid(kind, system.site_size[site], start, way)
     if (meshes := system.topology.sensors.mesh_sites) is not None:
         distance = jnp.where(kind == MESH, first_crossing(_through_mesh(meshes, site, start, way)), distance)
     return distance < MISS

@@ -1,4 +1,4 @@
-"""The shapes that sensors look at: those of distances and enclosures, the volumes of sites, and scenery."""
+"""The shapes that sensors look at: those of distances and enclosures, and the volumes of sites."""
 
 import dataclasses
 import itertools
@@ -8,15 +8,13 @@ import numpy as np
 from scipy.spatial import ConvexHull
 from scipy.spatial.transform import Rotation
 
-from pallas_sim.geometry.box_tree import z_order
 from pallas_sim.kernels import Records
 from pallas_sim.rigid.loading.building.common import spans_of
 from pallas_sim.rigid.loading.building.hulls import build_hulls
 from pallas_sim.rigid.loading.building.pairs import by_shapes
 from pallas_sim.rigid.loading.building.shapes import shape_tables
-from pallas_sim.rigid.model.records import VisibleGeom
 from pallas_sim.rigid.model.source import Source
-from pallas_sim.rigid.model.tables import ABSENT, BOX, MESH, MeshSites, Pairs, Probes, Scenery, table
+from pallas_sim.rigid.model.tables import ABSENT, BOX, MESH, MeshSites, Pairs, Probes, table
 
 DISTANCES = ("geomdist", "geomnormal", "geomfromto")
 
@@ -110,34 +108,3 @@ def mesh_sites(model: Source) -> MeshSites | None:
         corners = turn.apply(model.vertices_of(mesh)) + model.mesh_pos[mesh]
         planes[site] = np.unique(ConvexHull(corners).equations, axis=0)
     return MeshSites(spans=spans_of([len(x) for x in planes]), planes=table(np.concatenate(planes), float))
-
-
-def scenery(model: Source) -> Scenery:
-    """As in MuJoCo, a ray meets a mesh's own triangles, not its hull, and passes through invisible geoms."""
-    kinds, meshes, sizes = (model.shapes(name) for name in ("geom_type", "geom_dataid", "geom_size"))
-    materials = model.shapes("geom_matid")
-    alpha = np.where(
-        materials < 0, model.shapes("geom_rgba")[:, 3], np.append(model.mat_rgba[:, 3], 0)[materials]
-    )
-    is_visible = (alpha != 0) & (kinds != ABSENT)
-    triangles = [np.zeros((0, 3, 3))]
-    known: dict[int, tuple[int, int]] = {}
-    spans = np.zeros((len(kinds), 2), int)
-    for shape in np.flatnonzero(is_visible & (kinds == MESH)):
-        if (mesh := meshes[shape]) not in known:
-            start = sum(map(len, triangles))
-            triangles.append(_triangles(model, mesh, sizes[shape]))
-            known[mesh] = start, start + len(triangles[-1])
-        spans[shape] = known[mesh]
-    return Scenery(
-        geoms=table(np.unique(np.flatnonzero(is_visible) % max(model.ngeom, 1))),
-        kinds=tuple(np.unique(kinds[is_visible]).tolist()),
-        shapes=Records.from_columns(VisibleGeom(is_visible=is_visible, start=spans[:, 0], stop=spans[:, 1])),
-        triangles=table(np.concatenate(triangles), float),
-    )
-
-
-def _triangles(model: Source, mesh: int, size: np.ndarray) -> np.ndarray:
-    faces = model.mesh_face[model.mesh_faceadr[mesh] :][: model.mesh_facenum[mesh]]
-    corners = model.vertices_of(mesh)[faces] / np.maximum(size, 1e-15)
-    return corners[z_order(corners)]

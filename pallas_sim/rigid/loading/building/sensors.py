@@ -22,6 +22,7 @@ from pallas_sim.rigid.model.records import (
     Sensor,
     TactileSensor,
 )
+from pallas_sim.rigid.model.scenery import opaque_shapes, scenery_of
 from pallas_sim.rigid.model.source import Source
 from pallas_sim.rigid.model.tables import (
     BALL,
@@ -83,13 +84,14 @@ def sensor_tables(model: Source, sparse_rows: SparseRowTables | None) -> SensorT
             cutoffs += [Cutoff(address=x, sensor=sensor, is_signed=datatype == _REAL) for x in addresses]
     bodies = np.arange(model.nbody)
     owners = np.concatenate([bodies, bodies, model.geom_bodyid, model.site_bodyid, model.cam_bodyid])
+    has_rays = any(name.startswith("rangefinder") for name in groups)
     return SensorTables(
         size=model.nsensordata,
         groups={name: Records.of(type(rows[0]), rows) for name, rows in sorted(groups.items())},
         cutoffs=Records.of(Cutoff, cutoffs),
         frame_bodyid=table(owners),
         cameras=_cameras(model) if uses_cameras(model) else Records.of(Camera, []),
-        scenery=probes.scenery(model) if any(name.startswith("rangefinder") for name in groups) else None,
+        scenery=scenery_of(model, opaque_shapes(model)) if has_rays else None,
         probes=_probes(model, set(groups)),
         mesh_sites=probes.mesh_sites(model) if groups else None,
         pads=_pads(model) if "tactile" in groups else None,
