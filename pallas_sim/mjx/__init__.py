@@ -7,6 +7,7 @@ from pallas_sim.mjx.contacts import Contact
 from pallas_sim.mjx.data import Data
 from pallas_sim.mjx.installation import install
 from pallas_sim.mjx.model import Model, put_model
+from pallas_sim.mjx.rays import ray
 from pallas_sim.mjx.stepping import com_pos, com_vel, forward, inverse, kinematics, step
 from pallas_sim.mjx.support import (
     apply_ft,
@@ -53,6 +54,7 @@ __all__ = [
     "name2id",
     "put_data",
     "put_model",
+    "ray",
     "set_state",
     "state_size",
     "step",

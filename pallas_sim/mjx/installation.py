@@ -10,17 +10,29 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from pallas_sim.mjx import contacts, data, enums, math, model, node, stepping, support, transfer
+from pallas_sim.mjx import contacts, data, enums, math, model, node, rays, stepping, support, transfer
 from pallas_sim.mjx.missing import MISSING
 from pallas_sim.rigid.api.arguments import positive_int
 
 _NAME = "mujoco.mjx"
 # MJX's inner modules from which programs import.
-_INNER = ("types", "io", "forward", "inverse", "smooth", "support", "passive", "sensor", "collision_driver")
+_INNER = (
+    "types",
+    "io",
+    "forward",
+    "inverse",
+    "smooth",
+    "support",
+    "passive",
+    "sensor",
+    "collision_driver",
+    "ray",
+)
 _OFFERED = {
     node: "PyTreeNode",
     model: "Model Option Statistic put_model",
     data: "Data",
+    rays: "ray",
     contacts: "Contact",
     transfer: "make_data put_data get_data get_data_into get_state set_state state_size",
     stepping: """step forward inverse kinematics com_pos com_vel camlight tendon transmission collision crb

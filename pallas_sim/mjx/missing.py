@@ -7,8 +7,7 @@ _ADVICE = {
     "call step or forward, which do the whole of it in one kernel": """
         euler implicit rungekutta4 solve make_constraint fwd_acceleration deriv_smooth_vel tendon_armature
         tendon_bias sensor_pos sensor_vel sensor_acc""",
-    "use a rangefinder sensor instead": "ray",
-    "render the result of get_data with MuJoCo": """
+    "use rigid.render, or render the result of get_data with MuJoCo": """
         create_render_context refit_bvh render render_with_segmentation get_depth get_rgb get_segmentation""",
     "time a jitted scan of step": "benchmark",
 }

@@ -12,6 +12,7 @@ from pallas_sim.rigid.api.calls import (
 from pallas_sim.rigid.api.mjdata import from_mujoco, to_mujoco
 from pallas_sim.rigid.api.planning import clearance, forward_kinematics, inverse_kinematics, jacobian
 from pallas_sim.rigid.api.rays import cast_rays, height_scan, lidar
+from pallas_sim.rigid.api.rendering import render
 from pallas_sim.rigid.api.stacking import stack
 from pallas_sim.rigid.api.states import make_state, reset
 from pallas_sim.rigid.loading.mjcf import load
@@ -19,10 +20,12 @@ from pallas_sim.rigid.loading.urdf.reading import read_urdf
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.pipeline.data import Data
+from pallas_sim.rigid.queries.images import FreeCamera
 from pallas_sim.rigid.smooth.custom import add_force, set_actuator
 
 __all__ = [
     "Data",
+    "FreeCamera",
     "State",
     "System",
     "add_force",
@@ -41,6 +44,7 @@ __all__ = [
     "make_state",
     "mass_matrix",
     "read_urdf",
+    "render",
     "reset",
     "set_actuator",
     "solve_mass",

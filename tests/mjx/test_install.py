@@ -16,7 +16,7 @@ from tests.rigid.scenes import model_of
 PROGRAM = """
 import mujoco.mjx
 from mujoco import mjx
-from mujoco.mjx import Data, ray, step
+from mujoco.mjx import Data, render, step
 from mujoco.mjx._src import math, support
 from mujoco.mjx._src.smooth import kinematics
 from mujoco.mjx._src.types import JointType
@@ -37,8 +37,8 @@ def assert_runs_here(program):
     assert program.support.contact_force is mjx.contact_force
     assert program.JointType.FREE.qpos_width() == 7
     np.testing.assert_array_equal(program.math.quat_inv(jnp.ones(4)), [1, -1, -1, -1])
-    with pytest.raises(NotImplementedError, match="has no ray"):
-        program.ray()
+    with pytest.raises(NotImplementedError, match="has no render"):
+        program.render()
 
 
 @pytest.mark.parametrize("imports_first", [True, False])

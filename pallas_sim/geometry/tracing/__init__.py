@@ -14,7 +14,7 @@ from pallas_sim.geometry.tracing.primitives import (
     PLANE,
     SPHERE,
 )
-from pallas_sim.geometry.tracing.scene import Scene, Shapes, scene_of
+from pallas_sim.geometry.tracing.scene import Scene, Shapes, empty_scene, scene_of
 from pallas_sim.geometry.tracing.search import Hit, first_hit, is_blocked
 from pallas_sim.geometry.tracing.surfaces import Surface, surface_at
 from pallas_sim.geometry.tracing.trees import Forest, ball_forest, mesh_forest
@@ -38,6 +38,7 @@ __all__ = [
     "Surface",
     "Terrain",
     "ball_forest",
+    "empty_scene",
     "first_hit",
     "is_blocked",
     "mesh_forest",

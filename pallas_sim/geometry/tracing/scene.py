@@ -36,6 +36,7 @@ class Shapes(NamedTuple):
     source: Any  # () int32: which mesh, cloud or height field
     label: Any  # () int32, 0 or more: the caller's number for it. Of two that are equally far, the lower wins
     is_one_sided: Any = None  # () whether it is unseen from inside or from behind; None if no shape is
+    remainder: Any = None  # (3,) what `pos` has no digits for, or None
 
 
 class Trees(NamedTuple):
@@ -75,7 +76,8 @@ class Scene(Struct):
             shape = shape._replace(kind=np.int32(self.kinds[0]))
         if self.anchor is None:
             return shape
-        return shape._replace(pos=_either(is_shared, shape.pos - self.anchor, shape.pos))
+        pos = _either(is_shared, shape.pos - self.anchor, shape.pos)
+        return shape._replace(pos=pos if shape.remainder is None else pos + shape.remainder)
 
     def terrain(self, field: Index) -> Terrain:
         assert self.fields is not None
@@ -122,7 +124,17 @@ def scene_of(
         balls=balls,
         fields=fields,
     )
-    return scene if scene.shared + scene.own <= _FEW else scene.replace(trees=_trees(lax.stop_gradient(scene)))
+    return (
+        scene if scene.shared + scene.own <= _FEW else scene.replace(trees=_trees(lax.stop_gradient(scene)))
+    )
+
+
+def empty_scene(dtype: np.dtype) -> Scene:
+    zero, ones = jnp.zeros(1, jnp.int32), jnp.ones((1, 3), dtype)
+    shapes = Shapes(
+        kind=zero + NOTHING, pos=ones, mat=jnp.eye(3, dtype=dtype)[None], size=ones, source=zero, label=zero
+    )
+    return Scene(shapes=shapes, kinds=(NOTHING,), shared=1)
 
 
 @jax.jit
@@ -131,7 +143,9 @@ def _trees(scene: Scene) -> Trees:
     shared = _tree(lower[None, : scene.shared], upper[None, : scene.shared])
     worlds = (len(lower) - scene.shared) // max(scene.own, 1)
     own = _tree(*(x[scene.shared :].reshape(worlds, scene.own, 3) for x in (lower, upper)))
-    return Trees(boxes=jnp.concatenate([shared[0], own[0]]), leaves=jnp.concatenate([shared[1], own[1] + scene.shared]))
+    return Trees(
+        boxes=jnp.concatenate([shared[0], own[0]]), leaves=jnp.concatenate([shared[1], own[1] + scene.shared])
+    )
 
 
 def _tree(lower: Array, upper: Array) -> tuple[Array, Array]:
@@ -140,7 +154,9 @@ def _tree(lower: Array, upper: Array) -> tuple[Array, Array]:
         return jnp.zeros((0, 12), lower.dtype), jnp.zeros(0, jnp.int32)
     order = halved(lower[0] + upper[0])
     is_used = (order >= 0)[None, :, None]
-    rows = rows_over(jnp.where(is_used, lower[:, order], ENDLESS), jnp.where(is_used, upper[:, order], -ENDLESS))
+    rows = rows_over(
+        jnp.where(is_used, lower[:, order], ENDLESS), jnp.where(is_used, upper[:, order], -ENDLESS)
+    )
     return rows.reshape(-1, 12), order
 
 

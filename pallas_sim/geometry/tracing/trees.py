@@ -160,7 +160,7 @@ def halved(centers: Array) -> Array:
 
 @halved.def_vmap
 def _as_the_first(size: int, is_batched: list[bool], centers: Array) -> tuple[Array, bool]:
-    """Any order gives the right hits, and sorting for each member of a batch would cost more than it saves."""
+    """Any order gives the right hits, and sorting each member of a batch would cost more than it saves."""
     return halved(centers[0] if size else jnp.zeros(centers.shape[1:], centers.dtype)), False
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from pallas_sim.geometry.quaternions import UPRIGHT
 from pallas_sim.geometry.tracing import MISS, Scene
 from pallas_sim.geometry.vectors import matvec, unit
 from pallas_sim.kernels import builtin_kernel, row
@@ -70,7 +71,9 @@ def cast_rays(
     rays, shape = _checked_rays(origins, directions, stance.qpos.high)
     limit = _length("max_dist", max_dist)
     layout = scenes.layout_of(system, scenery)
-    return _cast_rays(layout, frame, shape, scenery, stance._replace(placements=placement), system, rays, limit)
+    return _cast_rays(
+        layout, frame, shape, scenery, stance._replace(placement=placement), system, rays, limit
+    )
 
 
 def lidar(
@@ -96,7 +99,7 @@ def lidar(
             over a full turn that begins at 0.
         elevation: (rows,) angles in rad towards the frame's z axis, or one angle.
         groups: as for `cast_rays`.
-        exclude: as for `cast_rays`. By default it is the body that carries the lidar, unless that is the world.
+        exclude: as for `cast_rays`. By default, the body that carries the lidar, if that is not the world.
         max_dist: the range, in m.
 
     Returns:
@@ -113,7 +116,15 @@ def lidar(
     directions = directions[(None,) * (stance.qpos.high.ndim - 1) * (directions.ndim > 2)]
     exclude = carrier if exclude is None and carrier else exclude
     return cast_rays(
-        state, system, np.zeros(3), directions, body=body, site=site, groups=groups, exclude=exclude, max_dist=max_dist
+        state,
+        system,
+        np.zeros(3),
+        directions,
+        body=body,
+        site=site,
+        groups=groups,
+        exclude=exclude,
+        max_dist=max_dist,
     )
 
 
@@ -132,7 +143,7 @@ def height_scan(
 ) -> Array:
     """How high a body or a site is above the ground, at the points of a level grid that turns with it.
 
-    The grid follows the frame's position and heading, but not its roll or pitch. The default has 17 x 11 points.
+    The grid follows the frame's position and heading, but not its roll or pitch. By default it is 17 x 11.
 
     Args:
         state: one environment or many, or an array of qpos.
@@ -157,8 +168,10 @@ def height_scan(
     scenery = scenes.chosen_scenery(system, groups, exclude)
     frame, placement = _frame(system, body, site, yaw_only=True)
     rays, shape = _checked_rays(points, [0, 0, -1], stance.qpos.high)
-    stance = stance._replace(placements=placement)
-    return _heights(scenes.layout_of(system, scenery), frame, shape, scenery, stance, system, rays, above, below)
+    stance = stance._replace(placement=placement)
+    return _heights(
+        scenes.layout_of(system, scenery), frame, shape, scenery, stance, system, rays, above, below
+    )
 
 
 class _Frame(NamedTuple):
@@ -197,7 +210,7 @@ def _cast_rays(
     if not math.prod(batch + shape):
         none = jnp.zeros(batch + shape, dtype)
         return RayHits(dist=none, geom=none.astype(jnp.int32), normal=jnp.zeros((*none.shape, 3), dtype))
-    poses = scenes.poses_of(layout, scenery, (frame.mount,) if frame else (), stance, system)
+    poses = scenes.poses_of(layout, scenery, frame and frame.mount, stance, system)
     if frame is None:  # the point nearest to the world's origin in the box around the rays' origins
         finite = jnp.where(jnp.isfinite(rays.origins), rays.origins, 0)
         nearest = scenes.on_grid(jnp.clip(0, finite.min(1), finite.max(1)))
@@ -205,9 +218,9 @@ def _cast_rays(
         eyes = _Eyes(anchor=poses.anchor, pos=None, mat=None, heading=None)
     else:
         assert poses.mount_pos is not None and poses.mount_mat is not None
-        eyes = _Eyes(anchor=poses.anchor, pos=poses.mount_pos[:, 0], mat=poses.mount_mat[:, 0], heading=None)
+        eyes = _Eyes(anchor=poses.anchor, pos=poses.mount_pos, mat=poses.mount_mat, heading=None)
         if frame.is_level:
-            eyes = eyes._replace(mat=None, heading=jax.vmap(unit)(poses.mount_mat[:, 0, :2, 0])[0])
+            eyes = eyes._replace(mat=None, heading=jax.vmap(unit)(poses.mount_mat[:, :2, 0])[0])
     scene = scenes.scene_with(layout, scenery, poses, system)
     world, ray = (x.ravel() for x in jnp.indices((math.prod(batch), math.prod(shape)), jnp.int32))
     kernel = builtin_kernel(_one_ray, (0, 0, None, None, None, None))
@@ -216,14 +229,14 @@ def _cast_rays(
     return jax.tree.map(lambda x: x.reshape(batch + shape + x.shape[1:]), hits)
 
 
-def _one_ray(world: Array, ray: Array, rays: _Rays, eyes: _Eyes, scene: Scene | None, limit: Array) -> RayHits:
+def _one_ray(world: Array, ray: Array, rays: _Rays, eyes: _Eyes, scene: Scene, limit: Array) -> RayHits:
     start, direction = (row(row(x, world if len(x) > 1 else 0), ray if x.shape[1] > 1 else 0) for x in rays)
     eye = row(eyes, world)
     if eye.pos is None:
         start = start - eye.anchor
     else:
         start, direction = eye.pos + _turned(eye, start), _turned(eye, direction)
-    return cast(scene and scene.of_world(world, eye.anchor), start, direction, limit)
+    return cast(scene.of_world(world, eye.anchor), start, direction, limit)
 
 
 def _turned(eye: _Eyes, vector: Array) -> Array:
@@ -265,7 +278,9 @@ def _checked_rays(origins: ArrayLike, directions: ArrayLike, qpos: Array) -> tup
         or any(x.shape[-1:] != (3,) for x in given.values())
         or (lead and (len(full) <= len(lead) or any(n not in (1, m) for n, m in zip(full, lead))))
     ):
-        each = f", or for each environment {(*batch, 'n', 3)} or {(*batch, 1, 3)}".replace("'", "") * bool(batch)
+        each = f", or for each environment {(*batch, 'n', 3)} or {(*batch, 1, 3)}".replace("'", "") * bool(
+            batch
+        )
         raise ValueError(f"the rays have {found}, but each must be (3,) or (n, 3){each}")
     if isinstance(given["directions"], np.ndarray) and not given["directions"].any(axis=-1).all():
         raise ValueError("a ray's direction is zero; each needs some length")
@@ -296,14 +311,18 @@ def _angles(name: str, value: ArrayLike, most: float) -> Array | np.ndarray:
     if angles.ndim > 1:
         raise ValueError(f"{name} has shape {angles.shape}, but must be one angle or a list of them")
     if not isinstance(angles, jax.core.Tracer) and not np.all(np.abs(angles) <= most + 1e-6):
-        raise ValueError(f"{name} reaches {np.abs(angles).max():g}, but is in rad; use np.radians for degrees")
+        raise ValueError(
+            f"{name} reaches {np.abs(angles).max():g}, but is in rad; use np.radians for degrees"
+        )
     return angles
 
 
 def _grid(size: Sequence[float], spacing: float) -> np.ndarray:
     """(along x, along y, 3)"""
     if np.shape(size) != (2,) or not (np.isfinite(size).all() and min(size) >= 0 and 0 < spacing < math.inf):
-        raise ValueError(f"size must be two lengths and spacing above 0, but they are {size!r} and {spacing!r}")
+        raise ValueError(
+            f"size must be two lengths and spacing above 0, but they are {size!r} and {spacing!r}"
+        )
     counts = (int(length / spacing + 1e-6) + 1 for length in size)
     x, y = np.meshgrid(*(spacing * (np.arange(n) - (n - 1) / 2) for n in counts), indexing="ij")
     return np.stack([x, y, 0 * x], axis=-1)
@@ -326,9 +345,9 @@ def _frame(
         return None, None
     frame = _Frame(mount=Mount(body=_carrier(system, body, site)), is_level=bool(yaw_only))
     if site is None:
-        return frame, Placement(pos=np.zeros((1, 3)), quat=np.eye(1, 4))
+        return frame, Placement(pos=np.zeros(3), quat=np.array(UPRIGHT, float))
     (k,) = _chosen_frames(system, None, site)[0].numbers
-    return frame, Placement(pos=system.site_pos[..., k : k + 1, :], quat=system.site_quat[..., k : k + 1, :])
+    return frame, Placement(pos=system.site_pos[..., k, :], quat=system.site_quat[..., k, :])
 
 
 def _robot_of(system: System, body: int) -> list[int]:

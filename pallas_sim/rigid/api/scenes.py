@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim.geometry.quaternions import quat_mul, quat_to_mat, renormalized, rotate
-from pallas_sim.geometry.tracing import HFIELD, Forest, Scene, Shapes, scene_of
-from pallas_sim.geometry.twofold import Twofold
+from pallas_sim.geometry.tracing import HFIELD, Forest, Scene, Shapes, empty_scene, scene_of
+from pallas_sim.geometry.twofold import Twofold, exactly
 from pallas_sim.kernels import outside_traces
 from pallas_sim.rigid.api.arguments import checked_state
 from pallas_sim.rigid.api.launch import run
@@ -24,7 +24,7 @@ from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.variants import variant_of
 from pallas_sim.rigid.queries.sight import Posed, Stance, posed
-from pallas_sim.rigid.sensors.cameras import Mount, Placement
+from pallas_sim.rigid.sensors.cameras import Mount
 
 T = TypeVar("T")
 Groups = int | Sequence[int] | None
@@ -67,7 +67,9 @@ def checked_stance(where: State | Array, system: System) -> tuple[Stance, System
 
 def in_groups(model: Source, groups: Groups) -> np.ndarray:
     """A mask of the shapes, (variants * ngeom,). As in MuJoCo, a group out of range counts as the nearest."""
-    chosen = np.arange(GROUPS) if groups is None else np.ravel(groups if np.isscalar(groups) else list(groups))  # type: ignore[arg-type]
+    chosen = (
+        np.arange(GROUPS) if groups is None else np.ravel(groups if np.isscalar(groups) else list(groups))
+    )  # type: ignore[arg-type]
     is_list = chosen.dtype.kind in "iu" and len(set(chosen.tolist())) == len(chosen)
     if chosen.size and not (is_list and chosen.min() >= 0 and chosen.max() < GROUPS):
         raise ValueError(
@@ -129,16 +131,21 @@ def in_one_axis(x: Array, batch: tuple[int, ...], rank: int) -> Array:
     return jnp.broadcast_to(x, batch + own).reshape(math.prod(batch), *own)
 
 
-def poses_of(
-    layout: Layout, scenery: Scenery, mounts: tuple[Mount, ...], stance: Stance, system: System
-) -> Posed:
-    """With the environments in one axis. They count from an anchor near the first mount, if there is one."""
+def poses_of(layout: Layout, scenery: Scenery, mount: Mount | None, stance: Stance, system: System) -> Posed:
+    """With the environments in one axis. They count from an anchor near the mount, if there is one."""
     batch, dtype = stance.qpos.high.shape[:-1], stance.qpos.high.dtype
-    placements = jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[-2:]).astype(dtype), stance.placements)
+
+    def for_each(x: Array, shape: tuple[int, ...]) -> Array:
+        return jnp.broadcast_to(x.astype(dtype) if x.dtype.kind == "f" else x, batch + shape)
+
+    stance = stance._replace(
+        placement=jax.tree.map(lambda x: for_each(x, x.shape[-1:]), stance.placement),
+        lamps=jax.tree.map(lambda x: for_each(x, x.shape), stance.lamps),
+    )
     geoms = tuple(scenery.geoms[k] for k in layout.own)
-    poses = run(functools.partial(posed, geoms, mounts), stance._replace(placements=placements), system)
+    poses = run(functools.partial(posed, geoms, mount), stance, system)
     poses = jax.tree.map(lambda x: in_one_axis(x, batch, x.ndim - len(batch)), poses)
-    return poses.from_anchor(poses.anchor + on_grid(poses.mount_pos[:, 0])) if mounts else poses
+    return poses if poses.mount_pos is None else poses.from_anchor(poses.anchor + on_grid(poses.mount_pos))
 
 
 def on_grid(point: Array) -> Array:
@@ -146,18 +153,13 @@ def on_grid(point: Array) -> Array:
     return _GRID * jnp.round(lax.stop_gradient(point) / _GRID)
 
 
-def joined(placements: Sequence[Placement]) -> Placement:
-    """A table of single placements, each of which may lead with the environments."""
-    return jax.tree.map(lambda *rows: jnp.stack(jnp.broadcast_arrays(*rows), axis=-2), *placements)
-
-
 def scene_with(
     layout: Layout, scenery: Scenery, poses: Posed, system: System, one_sided: tuple[int, ...] = ()
-) -> Scene | None:
-    """None if there is nothing to see. The geoms `one_sided` are unseen from inside."""
-    if not scenery.geoms:
-        return None
+) -> Scene:
+    """The geoms `one_sided` are unseen from inside."""
     dtype = poses.anchor.dtype
+    if not scenery.geoms:
+        return empty_scene(dtype)
 
     def flat(x: Array, rank: int) -> Array:
         return (x.reshape(-1, *x.shape[x.ndim - rank :]) if x.ndim > rank else x).astype(dtype)
@@ -171,22 +173,30 @@ def scene_with(
     fields = scenery.fields(flat(system.hfield_data, 1), flat(system.hfield_size, 2))
     shared = own = None
     if layout.shared:
-        pos, mat = _fixed_frames(layout, np.array(scenery.geoms)[list(layout.shared)], system)
-        shared = shapes(layout.shared, 0, pos.astype(dtype), mat.astype(dtype))
+        pos, mat = _fixed_frames(layout, np.array(scenery.geoms)[list(layout.shared)], system, dtype)
+        shared = shapes(layout.shared, 0, pos.high, mat)._replace(remainder=pos.low)
     if layout.own:
         variant = variant_of(system)
-        own = shapes(layout.own, jnp.ravel(variant) if np.ndim(variant) else variant, poses.geom_pos, poses.geom_mat)
+        own = shapes(
+            layout.own, jnp.ravel(variant) if np.ndim(variant) else variant, poses.geom_pos, poses.geom_mat
+        )
         if fields is not None and len(fields.address) > len(scenery.grids):
             first = np.arange(len(poses.anchor), dtype=np.int32)[:, None] * len(scenery.grids)
             own = own._replace(source=own.source + jnp.where(own.kind == HFIELD, first, 0))
+        if shared is not None and shared.remainder is not None:
+            own = own._replace(remainder=jnp.zeros_like(own.pos))
     return scene_of(shared, scenery.kinds, own=own, meshes=scenery.meshes, fields=fields)
 
 
-def _fixed_frames(layout: Layout, geoms: np.ndarray, system: System) -> tuple[Array, Array]:
-    pos, quat = system.geom_pos[geoms], system.geom_quat[geoms]
+def _fixed_frames(
+    layout: Layout, geoms: np.ndarray, system: System, dtype: np.dtype
+) -> tuple[Twofold, Array]:
+    """A position is a sum over the geom's ancestors, which keeps its digits far from the origin."""
+    pos, quat = Twofold(system.geom_pos[geoms].astype(dtype)), system.geom_quat[geoms].astype(dtype)
     for bodies in map(np.array, layout.ancestors):
-        turn = jax.vmap(renormalized)(system.body_quat[bodies])
-        pos, quat = system.body_pos[bodies] + jax.vmap(rotate)(turn, pos), jax.vmap(quat_mul)(turn, quat)
+        turn = jax.vmap(renormalized)(system.body_quat[bodies].astype(dtype))
+        turned = jax.tree.map(functools.partial(jax.vmap(rotate), turn), pos)
+        pos, quat = exactly(system.body_pos[bodies].astype(dtype)) + turned, jax.vmap(quat_mul)(turn, quat)
     return pos, jax.vmap(lambda quat: quat_to_mat(renormalized(quat)))(quat)
 
 

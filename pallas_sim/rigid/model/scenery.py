@@ -64,7 +64,9 @@ def trees_of_meshes(model: Source, meshes: tuple[int, ...]) -> Forest:
     """Over their own triangles, not their hulls."""
     faces = [model.mesh_faceadr[k] + np.arange(model.mesh_facenum[k], dtype=np.int32) for k in meshes]
     vertices = model.mesh_vert.astype(np.float32, copy=False)
-    forest = mesh_forest([vertices[model.mesh_vertadr[k] + model.mesh_face[x]] for k, x in zip(meshes, faces)])
+    forest = mesh_forest(
+        [vertices[model.mesh_vertadr[k] + model.mesh_face[x]] for k, x in zip(meshes, faces)]
+    )
     return forest.replace(numbers=np.concatenate(faces).astype(np.int32)[forest.numbers])
 
 
@@ -87,6 +89,8 @@ def scenery_of(
         source=by_variant(np.where(is_mesh, np.searchsorted(meshes, source), source * (kind == HFIELD))),
         label=by_variant(np.arange(len(kind))),
         unit_size=by_variant(np.where(is_mesh[:, None], model.shapes("geom_size"), 1), float),
-        grids=np.column_stack([model.hfield_adr, model.hfield_ncol - 1, model.hfield_nrow - 1]).astype(np.int32),
+        grids=np.column_stack([model.hfield_adr, model.hfield_ncol - 1, model.hfield_nrow - 1]).astype(
+            np.int32
+        ),
         meshes=trees(model, tuple(meshes.tolist())) if len(meshes) else None,
     )

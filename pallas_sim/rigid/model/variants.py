@@ -31,7 +31,9 @@ def own_rows(system: System, of_shapes: Any) -> Any:
 
 def geom_type(system: System, geom: Index) -> Index:
     variants = system.topology.variants
-    return system.topology.geom_type[geom] if variants is None else variants.geom_type[variant_of(system), geom]
+    return (
+        system.topology.geom_type[geom] if variants is None else variants.geom_type[variant_of(system), geom]
+    )
 
 
 def geom_types(system: System) -> Any:

@@ -3,19 +3,20 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from pallas_sim.geometry.quaternions import quat_to_mat
+from pallas_sim.geometry.shading.lights import Light
 from pallas_sim.geometry.tracing import Scene, first_hit, surface_at
 from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import TINY, unit_or
-from pallas_sim.kernels import Index, Records, empty, indexed, over, over_numbered, row, with_row
+from pallas_sim.kernels import Index, indexed, loop, over, plain, row, with_row
 from pallas_sim.pytree import Struct
+from pallas_sim.rigid.model.paints import Lamp
 from pallas_sim.rigid.model.records import Branch
 from pallas_sim.rigid.model.system import System
-from pallas_sim.rigid.model.tables import TARGET_COM, TRACK_COM
 from pallas_sim.rigid.sensors.cameras import Mount, Placement, mounted_pose
+from pallas_sim.rigid.sensors.lamps import placed_light
 from pallas_sim.rigid.sensors.rays import frames_of
 from pallas_sim.rigid.smooth.kinematics import Mocap, Poses, local_kinematics
 
@@ -40,48 +41,50 @@ class Stance(NamedTuple):
 
     qpos: Twofold
     mocap: Mocap | None
-    placements: Placement | None = None  # a row for each mount
+    placement: Placement | None = None  # of the camera, or of the frame in which rays are given
+    lamps: Lamp | None = None
 
 
 class Posed(NamedTuple):
     """Positions count from the anchor."""
 
     anchor: Array  # (3,); NaN if the state is not finite
-    geom_pos: Array | None  # (geoms, 3)
-    geom_mat: Array | None  # (geoms, 3, 3)
-    mount_pos: Array | None  # (mounts, 3)
-    mount_mat: Array | None  # (mounts, 3, 3)
+    geom_pos: Array | None = None  # (geoms, 3)
+    geom_mat: Array | None = None  # (geoms, 3, 3)
+    mount_pos: Array | None = None  # (3,)
+    mount_mat: Array | None = None  # (3, 3)
+    lights: Light | None = None
 
     def from_anchor(self, anchor: Array) -> "Posed":
         """The same, for any leading axes, counted from another."""
-        shift = (self.anchor - anchor)[..., None, :]
-        geom_pos, mount_pos = (None if x is None else x + shift for x in (self.geom_pos, self.mount_pos))
-        return self._replace(anchor=anchor + 0 * self.anchor, geom_pos=geom_pos, mount_pos=mount_pos)
+        shift = self.anchor - anchor
+        return self._replace(
+            anchor=jnp.where(jnp.isnan(shift), jnp.nan, anchor),
+            geom_pos=None if self.geom_pos is None else self.geom_pos + shift[..., None, :],
+            mount_pos=None if self.mount_pos is None else self.mount_pos + shift,
+            lights=self.lights and self.lights._replace(pos=self.lights.pos + shift[..., None, :]),
+        )
 
 
-def posed(geoms: tuple[int, ...], mounts: tuple[Mount, ...], stance: Stance, system: System) -> Posed:
+def posed(geoms: tuple[int, ...], mount: Mount | None, stance: Stance, system: System) -> Posed:
     poses = local_kinematics(system, stance.qpos, stance.mocap)
-    geom_pos, geom_mat = frames_of(system, poses, geoms) if geoms else (None, None)
-    mount_pos, mount_mat = _mount_frames(system, poses, mounts, stance.placements) if mounts else (None, None)
     is_finite = jnp.all(jnp.isfinite(stance.qpos.high))
-    anchor = jnp.where(is_finite, -lax.stop_gradient(poses.xpos[0]), jnp.nan)
-    return Posed(anchor=anchor, geom_pos=geom_pos, geom_mat=geom_mat, mount_pos=mount_pos, mount_mat=mount_mat)
+    result = Posed(anchor=jnp.where(is_finite, -lax.stop_gradient(poses.xpos[0]), jnp.nan))
+    if geoms:
+        pos, mat = frames_of(system, poses, geoms)
+        result = result._replace(geom_pos=pos, geom_mat=mat)
+    if mount is None or stance.placement is None:
+        return result
+    centers = _subtree_centers(system, poses)  # not computed unless the mount or a light follows one
+    pose = mounted_pose(poses, centers, Mount(*map(jnp.int32, mount)), plain(stance.placement))
+    result = result._replace(mount_pos=pose.pos, mount_mat=quat_to_mat(pose.quat))
+    if (lamps := stance.lamps) is None:
+        return result
 
+    def place(k: Index, lights: Light) -> Light:
+        return with_row(lights, k, placed_light(row(lamps, k), poses, centers, pose))
 
-def _mount_frames(
-    system: System, poses: Poses, mounts: tuple[Mount, ...], placements: Placement | None
-) -> tuple[Array, Array]:
-    uses_centers = any(mount.mode in (TRACK_COM, TARGET_COM) for mount in mounts)
-    centers = _subtree_centers(system, poses) if uses_centers else poses.xpos
-
-    def place(k: Index, mount: Mount, frames: tuple[Array, Array]) -> tuple[Array, Array]:
-        pos, quat = mounted_pose(poses, centers, mount, row(placements, k))
-        return with_row(frames, k, (pos, quat_to_mat(quat)))
-
-    room = empty((len(mounts), 3), centers.dtype), empty((len(mounts), 3, 3), centers.dtype)
-    if len(mounts) == 1:  # its numbers are then known while tracing
-        return place(0, Mount(*map(np.int32, mounts[0])), room)
-    return over_numbered(Records.of(Mount, mounts), place, room)
+    return result._replace(lights=loop(0, len(lamps.body), place, lamps.light))
 
 
 def _subtree_centers(system: System, poses: Poses) -> Array:
@@ -96,12 +99,10 @@ def _subtree_centers(system: System, poses: Poses) -> Array:
     return indexed(jnp.where(total > TINY, sums[:, :3] / jnp.maximum(total, TINY), poses.xipos))
 
 
-def cast(scene: Scene | None, start: Array, direction: Array, limit: Array) -> RayHits:
+def cast(scene: Scene, start: Array, direction: Array, limit: Array) -> RayHits:
     """`geom` is the label of the shape. `limit` is in multiples of the direction, as the distance is."""
     way, length = unit_or(direction, jnp.nan)
     is_valid = jnp.all(jnp.isfinite(start)) & jnp.all(jnp.isfinite(way))
-    if scene is None:
-        return RayHits(dist=jnp.where(is_valid, -jnp.ones_like(length), jnp.nan), geom=jnp.int32(-1), normal=0 * start)
     hit = first_hit(scene, start, way, jnp.where(is_valid, limit * length, -1))
     surface = surface_at(scene, hit, start, way)
     dist = jnp.where(hit.shape >= 0, surface.distance / length, jnp.where(is_valid, -1, jnp.nan))

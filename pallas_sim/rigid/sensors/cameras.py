@@ -38,7 +38,7 @@ class Mount(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """The numbers of a mount, as a camera's. The last three are None if no mount in the table tracks."""
+    """The numbers of a mount, as a camera's. The last three may be None for one that is fixed."""
 
     pos: Any
     quat: Any

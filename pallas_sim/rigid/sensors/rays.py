@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_sim.geometry.tracing import Scene, first_hit, surface_at
+from pallas_sim.geometry.tracing import Scene, empty_scene, first_hit, surface_at
 from pallas_sim.kernels import Index, empty, over_numbered, plain, row, with_row
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.variants import variant_of
@@ -21,12 +21,12 @@ def frames_of(system: System, poses: Poses, geoms: tuple[int, ...]) -> tuple[Arr
     return plain(over_numbered(np.array(geoms, np.int32), place, room))
 
 
-def scene_for_sensors(system: System, poses: Poses) -> Scene | None:
-    """None if there is nothing to see. It has no tree over the geoms: few rays would not repay building it."""
+def scene_for_sensors(system: System, poses: Poses) -> Scene:
+    """It has no tree over the geoms, since few rays would not repay building it."""
     scenery = system.topology.sensors.scenery
     assert scenery is not None
     if not scenery.geoms:
-        return None
+        return empty_scene(poses.xpos.dtype)
     pos, mat = frames_of(system, poses, scenery.geoms)
     return Scene(
         shapes=scenery.shapes(variant_of(system), plain(system.geom_size), pos, mat),
@@ -37,10 +37,8 @@ def scene_for_sensors(system: System, poses: Poses) -> Scene | None:
     )
 
 
-def cast(system: System, scene: Scene | None, start: Array, way: Array, body: Index) -> tuple[Array, Array]:
+def cast(system: System, scene: Scene, start: Array, way: Array, body: Index) -> tuple[Array, Array]:
     """The distance to the nearest geom that is not on `body`, or -1, and the outward normal there."""
-    if scene is None:
-        return -jnp.ones((), way.dtype), jnp.zeros_like(way)
     bodies = np.tile(np.asarray(system.topology.geom_bodyid), system.topology.source.nvariant)
     hit = first_hit(scene, start, way, sees=lambda label: row(bodies, label) != body)
     surface = surface_at(scene, hit, start, way)

@@ -8,13 +8,12 @@ import numpy as np
 from scipy.spatial import ConvexHull
 from scipy.spatial.transform import Rotation
 
-from pallas_sim.kernels import Records
 from pallas_sim.rigid.loading.building.common import spans_of
 from pallas_sim.rigid.loading.building.hulls import build_hulls
 from pallas_sim.rigid.loading.building.pairs import by_shapes
 from pallas_sim.rigid.loading.building.shapes import shape_tables
 from pallas_sim.rigid.model.source import Source
-from pallas_sim.rigid.model.tables import ABSENT, BOX, MESH, MeshSites, Pairs, Probes, table
+from pallas_sim.rigid.model.tables import BOX, MESH, MeshSites, Pairs, Probes, table
 
 DISTANCES = ("geomdist", "geomnormal", "geomfromto")
 
