@@ -134,7 +134,8 @@ def on_terrain(terrain: Terrain, part: Index, start: Array, way: Array) -> tuple
     to_wall = jnp.where(part == _NEAR_WALL, near, far)
     distance = jnp.where(part == _BASE, _to_base(terrain, start, way), to_wall)
     x, y, _, base = terrain.size
-    point = start + jnp.where(part < 0, distance, 0) * way
+    distance = jnp.where(part < 0, distance, 0)
+    point = start + distance * way
     height = jnp.where(part == _BASE, point[2] + base / 2, 0)
     normal = face_normal(jnp.stack([x, y, base / 2]), jnp.stack([point[0], point[1], height]))
     return choose(part < 0, (distance, normal), on_hills)

@@ -43,8 +43,14 @@ def through_ellipsoid(radii: Array, start: Array, way: Array) -> Span:
 
 
 def through_box(size: Array, start: Array, way: Array) -> Span:
-    pace = 1 / jnp.maximum(jnp.abs(way), 1e-12)
-    return jnp.max((-size - sign(way) * start) * pace), jnp.min((size - sign(way) * start) * pace)
+    """A ray that runs within a face counts as inside."""
+    pace, ahead = 1 / jnp.maximum(jnp.abs(way), 1e-12), sign(way) * start
+    stays = (jnp.abs(way) <= 1e-12) & (jnp.abs(start) <= size)
+    enter, leave = (
+        jnp.where(stays, -MISS, (-size - ahead) * pace),
+        jnp.where(stays, MISS, (size - ahead) * pace),
+    )
+    return jnp.max(enter), jnp.min(leave)
 
 
 def through_both(a: Span, b: Span) -> Span:

@@ -57,9 +57,9 @@ def first_hit(
         reach = best.distance * (1 + 2 * np.finfo(way.dtype).eps)
         none = Crossing(distance=reach, part=jnp.int32(0))
         distance, part = _cross(scene, shape, is_seen, any_will_do, *seen_from(shape, start, way), none)
-        is_tied = (distance == best.distance) & (distance < reach) & (shape.label < best.label)
+        is_tied = (distance == best.distance) & (shape.label < best.label)
         own = Hit(distance=_ended(distance, any_will_do), shape=jnp.int32(k), label=shape.label, part=part)
-        return choose((distance < best.distance) | is_tied, own, best)
+        return choose((distance < reach) & ((distance < best.distance) | is_tied), own, best)
 
     miss = Hit(distance=limit, shape=jnp.int32(-1), label=jnp.int32(-1), part=jnp.int32(0))
     if scene.trees is not None:

@@ -33,7 +33,7 @@ def jumble(seed, copies=1, at=(0, 0, 0), extra="", head=""):
       <worldbody>
         <geom type="plane" size="0 0 1" {placed([0, 0, -2])}/>
         <geom type="plane" size="1 .5 1" {placed([0, 1.5, 0])} euler="80 10 0"/>
-        <geom type="hfield" hfield="hills" {placed([0, 0, -1.3])} euler="10 0 20"/>
+        <geom type="hfield" hfield="hills" {placed([0, 0, -1.25])} euler="10 0 20"/>
         <geom type="box" size="1 1 1" {placed([0, 0, 0])} rgba="1 1 1 0"/>
         <body name="shelf" {placed([0, 0, 0])} euler="0 0 90"><body {pose(0.1)}>{geoms(1.5)}</body></body>
         <body name="robot" {placed([0.5, 0, 0])}><freejoint/>{geoms(1)}
