@@ -73,7 +73,9 @@ class _Spring(NamedTuple):
     holds: Array  # (3, 3) the share of a further motion that it resists
 
 
-def _over_geoms(obstacles: Obstacles, r: Twofold, radius: Array, visit: Callable[[_Near, T], T], carry: T) -> T:
+def _over_geoms(
+    obstacles: Obstacles, r: Twofold, radius: Array, visit: Callable[[_Near, T], T], carry: T
+) -> T:
     """Runs `carry = visit(near, carry)` for each geom that a particle may touch in this substep."""
     geoms, grid = obstacles.geoms, obstacles.grid
     x, reach = grid.replace(anchor=obstacles.origin).local(r), radius + _TRAVEL * grid.cell

@@ -52,8 +52,8 @@ def _warn_of_traps(system: System, robot: rigid.State, continuum: mpm.State) -> 
     if np.any(medium.gravity) and not medium.walls:
         if np.isin(system.robot.topology.geom_type, (PLANE, HFIELD)).any():
             warnings.warn(
-                "the model's planes and height fields hold only the robot, and the continuum has no walls, so "
-                "it will fall through; give mpm.make_system a floor, as in walls=[mpm.Plane(...)]",
+                "the model's planes and height fields hold only the robot, and the continuum has no walls, "
+                "so it will fall through; give mpm.make_system a floor, as in walls=[mpm.Plane(...)]",
                 stacklevel=4,
             )
     elif np.any(system.robot.opt.gravity) and not np.any(medium.gravity):
@@ -64,8 +64,8 @@ def _warn_of_traps(system: System, robot: rigid.State, continuum: mpm.State) -> 
         )
     if (buried := np.asarray(_are_buried(system, robot, continuum))).any():
         warnings.warn(
-            f"{buried.sum()} particles are inside the robot's geoms, the first being r[{buried.argmax()}], and "
-            "will be carried along as if they were part of it; leave them out, or start the robot clear of them",
+            f"{buried.sum()} particles are inside the robot's geoms, the first being r[{buried.argmax()}], "
+            "and will be carried along as if they were part of it; leave them out, or start the robot higher",
             stacklevel=4,
         )
 
@@ -84,7 +84,9 @@ def start(system: System, robot: rigid.State, continuum: Any) -> State:
     grip = first_grip(robot, system.robot)
     if not checks.is_traced(system, robot, continuum):
         _warn_of_traps(system, robot, continuum)
-    touch = contact.Touch(stretch=jnp.zeros_like(continuum.r), sunk=jnp.full_like(continuum.mass, contact.UNSEEN))
+    touch = contact.Touch(
+        stretch=jnp.zeros_like(continuum.r), sunk=jnp.full_like(continuum.mass, contact.UNSEEN)
+    )
     memory = ContinuumContacts(grip=grip, touch=touch, was_too_long=jnp.zeros((), bool))
     return State(robot=robot, medium=continuum, load=grip.load, _contact=memory)
 

@@ -85,7 +85,9 @@ def _exchange(bed: _Bed, obstacles: Obstacles, plan: Plan, scene: mpm.Scene) -> 
         drag = contact.drag(bed.work.particles, bed.touch, scene.bodies, obstacles.replace(velocity=guess))
         drag = jax.tree.map(lambda x: scene.typical_mass * x, drag)
         kick = _kick(plan, drag, unhindered - guess)
-        return alike(_Exchange(guess=guess, kick=kick, impulse=drag.impulse - matvec(drag.inertia, kick)), last)
+        return alike(
+            _Exchange(guess=guess, kick=kick, impulse=drag.impulse - matvec(drag.inertia, kick)), last
+        )
 
     none = jnp.zeros_like(start)
     return iterate(improved, alike(_Exchange(guess=start, kick=none, impulse=none)), _ROUNDS)
@@ -97,7 +99,9 @@ def _substep(
     ((work, touch), progress), dt = both, plan.substep
     obstacles = obstacles_at(substeps.placed(plan, progress), robot, scene.setting)
     guess, kick, impulse = _exchange(both[0], obstacles, plan, scene)
-    particles, touch = contact.met(work.particles, touch, scene.bodies, obstacles.replace(velocity=guess), kick)
+    particles, touch = contact.met(
+        work.particles, touch, scene.bodies, obstacles.replace(velocity=guess), kick
+    )
     bed = _Bed(work=mpm.advance(work.replace(particles=particles), scene), touch=touch)
     return alike((bed, substeps.moved(plan, substeps.pushed(plan, progress, impulse / dt, dt))), both)
 

@@ -26,8 +26,8 @@ def slab(mass, size="0.03 0.03 0.01", friction=0.5):
 def joined(robot, material=SAND, *, origin=0.0, floor=0.0, v=None, qvel=None, dt=5e-4, **options):
     """A robot over a block of 6 x 6 x 3 cells, which stands at the origin in a box of its own width."""
     origin = np.broadcast_to(origin, 3)
-    lower, upper = origin + [-0.06, -0.06, 0], origin + [0.06, 0.06, 0.06]
-    walls = [mpm.Box(lower + floor, upper + [0, 0, 0.3] - floor)]
+    lower, upper = np.add(origin, [-0.06, -0.06, 0]), origin + 0.06
+    walls = [mpm.Box(lower + floor, np.add(upper, [0, 0, 0.3]) - floor)]
     options = {"gravity": robot.opt.gravity, "walls": walls, "wall_friction": 0.5} | options
     medium = mpm.make_system(dt, origin - 0.4, [0.8] * 3, CELL, material, **options)
     bed = mpm.make_state(medium, *mpm.fill(medium.replace(walls=()), lower, upper), DENSITY, v=v)

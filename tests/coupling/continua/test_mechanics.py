@@ -83,9 +83,9 @@ def test_default_precision_is_as_good_far_from_the_origin():
 
 @slow
 def test_a_tumbling_chain_of_every_shape_keeps_the_momenta():
-    links = """<geom type="sphere" size="0.015"/><geom type="ellipsoid" size="0.02 0.01 0.015" pos="0 0.03 0"/>
+    links = """<geom size="0.015"/><geom type="ellipsoid" size="0.02 0.01 0.015" pos="0 0.03 0"/>
         <geom type="capsule" size="0.012 0.015" pos="0 -0.03 0.01"/>
-        <body pos="0.03 0 0"><joint axis="0 1 0"/><geom type="cylinder" size="0.012 0.01" pos="0.01 -0.02 0"/>
+        <body pos="0.03 0 0"><joint axis="0 1 0"/><geom type="cylinder" size=".012 .01" pos="0.01 -0.02 0"/>
         <geom type="mesh" mesh="wedge" pos="0 0.01 -0.01"/></body>"""
     wedge = '<asset><mesh name="wedge" vertex="0 0 0  0.03 0 0  0 0.03 0  0 0 0.02"/></asset>'
     robot = model(free(links, [0.01, 0.02, 0.085]), gravity=(0, 0, 0), extra=wedge)
