@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array, ds
 
 from pallas_sim.coupling.ground.soil import RFT
-from pallas_sim.geometry.vectors import dot
 
 
 class Plane(NamedTuple):
@@ -67,7 +66,7 @@ class Terrain(NamedTuple):
 
     def depth_near(self, plane: Plane, center: Array, offset: Array) -> Array:
         """Of `center + offset`, where the plane is the one at `center`. Zero above the surface."""
-        depth = plane.depth + dot(plane.down, offset) if self.is_level else self.depth(center + offset)
+        depth = plane.depth - offset[2] if self.is_level else self.depth(center + offset)
         return jnp.maximum(depth, 0)
 
 

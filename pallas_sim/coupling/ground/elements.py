@@ -15,10 +15,10 @@ from jax import Array
 from pallas_sim.coupling.ground.depths import Terrain
 from pallas_sim.coupling.ground.surfaces import Shape, Surfaces
 from pallas_sim.geometry.vectors import cross, dot, matvec, perpendicular, ratio, root, unit_or, vecmat
-from pallas_sim.kernels import Index, choose, loop, loop_used, over, when
+from pallas_sim.kernels import Index, choose, indexed, loop, loop_used, over, when
 from pallas_sim.rigid.model.tables import BOX, CAPSULE, CYLINDER, ELLIPSOID, MESH, SPHERE
 
-_RINGS, _SPOKES = 3, 6  # on each half of a ball
+_LOWER, _UPPER = (3, 6), (2, 5)  # rings and spokes on the halves of a ball. The upper one carries little
 _STRIPS = {CAPSULE: 8, CYLINDER: 16}  # around a tube. A cylinder is often a wheel
 _CHORDS = 8  # across a disc
 _SEGMENTS = 4  # along a tube on uneven ground
@@ -46,6 +46,7 @@ class Placed(NamedTuple):
     center: Array  # (3,)
     axes: Array  # (3, 3) as columns
     size: Array  # (3,)
+    bare_ends: Array  # (2,) 0 for an end of a capsule that lies within a sphere, and else 1
 
 
 Visit = Callable[[Element, Any], Any]
@@ -57,6 +58,21 @@ def may_be_buried(geom: Placed, terrain: Terrain) -> Array:
     of_box = dot(rise, jnp.where(kind == CYLINDER, jnp.stack([radius, radius, length]), geom.size))
     reach = jnp.where(kind == SPHERE, radius, jnp.where(kind == CAPSULE, radius + length * rise[2], of_box))
     return (kind >= SPHERE) & (terrain.most_depth(geom.center) + reach > 0)
+
+
+def covered_by(geom: Placed, other: Placed) -> Placed:
+    """A shin often ends inside its round foot, where the soil cannot reach it. It may stick out by 5%."""
+    radius, ball = geom.size[0], other.size[0]
+
+    def bare(outwards: Array) -> Array:
+        offset = other.center - (geom.center + geom.size[1] * outwards)
+        ahead = dot(offset, outwards)
+        aside = root(dot(offset, offset) - ahead**2 + (1e-3 * radius) ** 2)
+        to_rim, to_dome = root(ahead**2 + (aside + radius) ** 2), root(dot(offset, offset)) + radius
+        return jnp.clip((jnp.where(ahead > 0, to_rim, to_dome) / ball - 1.05) * 10, 0, 1)
+
+    ends = jnp.stack([bare(-geom.axes[:, 2]), bare(geom.axes[:, 2])])
+    return geom._replace(bare_ends=jnp.minimum(geom.bare_ends, ends))
 
 
 def over_elements(geom: Placed, surfaces: Surfaces, terrain: Terrain, visit: Visit, sums: Any) -> Any:
@@ -76,37 +92,44 @@ def over_elements(geom: Placed, surfaces: Surfaces, terrain: Terrain, visit: Vis
     return sums
 
 
-def _half_ball(dtype: np.dtype) -> np.ndarray:
-    """Rows of a fraction of the buried height, a share of the area, and the cosine and sine of an azimuth."""
-    nodes, weights = np.polynomial.legendre.leggauss(_RINGS)
-    ring, spoke = np.indices((_RINGS, _SPOKES)).reshape(2, -1)
-    azimuth = (spoke + ring % 2 / 2) * 2 * np.pi / _SPOKES
-    columns = [(nodes[ring] + 1) / 2, weights[ring] * np.pi / _SPOKES, np.cos(azimuth), np.sin(azimuth)]
-    return np.column_stack(columns).astype(dtype)
-
-
-def _over_cap(buried: Array, up: Array, across: Array, visit: Callable[..., Any], sums: Any) -> Any:
+def _over_cap(buried: Array, axes: Array | None, visit: Callable[..., Any], sums: Any) -> Any:
     """`visit(point, area, spread, sums)` on the unit ball, from its bottom to the height `buried`.
 
-    Each half has its own rule, since the force of a vertical push ends at the equator.
+    Each half has its own rule, since the force of a vertical push ends at the equator. The ball's `axes` are
+    columns, of which the last points up; None means the world's.
     """
-    first = unit_or(across - dot(across, up) * up, perpendicular(up))[0]
-    second = cross(up, first)
     spread = _TURN * jnp.sqrt(jnp.clip(buried, 1e-6, 1))
+    rings, spokes = (indexed(x.astype(buried.dtype)) for x in _ball_rules())
 
-    def on_half(half: Index, sums: Any) -> Any:
-        below = half.astype(up.dtype)
+    def on_ring(ring: Index, sums: Any) -> Any:
+        below, fraction, share = rings[ring]
         height = jnp.minimum(buried - below, 1)
+        rise = below + fraction * height
+        width = root(rise * (2 - rise))
 
-        def at(node: Array, sums: Any) -> Any:
-            fraction, share, cos, sin = node
-            rise = below + fraction * height
-            point = root(rise * (2 - rise)) * (cos * first + sin * second) + (rise - 1) * up
-            return visit(point, share * height, spread, sums)
+        def at(spoke: Index, sums: Any) -> Any:
+            point = jnp.stack([*(width * spokes[ring, spoke]), rise - 1])
+            return visit(point if axes is None else matvec(axes, point), share * height, spread, sums)
 
-        return when(height > 0, functools.partial(over, _half_ball(up.dtype), at), sums)
+        count = jnp.where(ring < _LOWER[0], jnp.int32(_LOWER[1]), jnp.int32(_UPPER[1]))
+        return when(height > 0, functools.partial(loop_used, count, _LOWER[1], at), sums)
 
-    return loop(0, 2, on_half, sums)
+    return loop(0, len(rings), on_ring, sums)
+
+
+def _axes_about(up: Array, across: Array) -> Array:
+    first = unit_or(across - dot(across, up) * up, perpendicular(up))[0]
+    return jnp.stack([first, cross(up, first), up], axis=1)
+
+
+def _ball_rules() -> tuple[np.ndarray, np.ndarray]:
+    """Each ring's half, fraction of the buried height and area of a point; and its spokes' directions."""
+    rings, azimuths = [], []
+    for half, (count, spokes) in enumerate((_LOWER, _UPPER)):
+        for k, (node, weight) in enumerate(zip(*np.polynomial.legendre.leggauss(count))):
+            rings.append((half, (node + 1) / 2, weight * np.pi / spokes))
+            azimuths.append((np.arange(_LOWER[1]) + k % 2 / 2) * 2 * np.pi / spokes)
+    return np.array(rings), np.stack([np.cos(azimuths), np.sin(azimuths)], axis=-1)
 
 
 def _round_ends(geom: Placed, terrain: Terrain, visit: Visit, sums: Any) -> Any:
@@ -117,12 +140,13 @@ def _round_ends(geom: Placed, terrain: Terrain, visit: Visit, sums: Any) -> Any:
     def on_end(end: Index, sums: Any) -> Any:
         outwards = jnp.where(end == 0, -geom.axes[:, 2], geom.axes[:, 2])
         center = geom.center + jnp.where(is_capsule, geom.size[1], 0) * outwards
+        bare = jnp.where(end == 0, geom.bare_ends[0], geom.bare_ends[1])
         plane = terrain.plane(center, radius)
         down, steepness = unit_or(plane.down, plane.down)
 
         def at(normal: Array, share: Array, spread: Array, sums: Any) -> Any:
             outer = jnp.clip(0.5 + dot(normal, outwards) * (0.5 / spread), 0, 1)
-            area = radius**2 * share * jnp.where(is_capsule, outer, 1)
+            area = radius**2 * share * jnp.where(is_capsule, bare * outer, 1)
             weight = area * terrain.depth_near(plane, center, radius * normal)
             element = Element(
                 point=center + radius * normal, normal=normal, area=area, weight=weight, spread=spread
@@ -130,8 +154,9 @@ def _round_ends(geom: Placed, terrain: Terrain, visit: Visit, sums: Any) -> Any:
             return visit(element, sums)
 
         buried = 1 + (plane.depth + plane.margin) / (radius * steepness)
-        is_buried = (buried > 0) & (is_capsule | (end == 0))
-        return when(is_buried, functools.partial(_over_cap, buried, -down, east, at), sums)
+        is_buried = (buried > 0) & jnp.where(is_capsule, bare > 0, end == 0)
+        axes = None if terrain.is_level else _axes_about(-down, east)
+        return when(is_buried, functools.partial(_over_cap, buried, axes, at), sums)
 
     return loop(0, 2, on_end, sums)
 
@@ -152,7 +177,7 @@ def _ellipsoid(geom: Placed, terrain: Terrain, visit: Visit, sums: Any) -> Any:
             Element(point=geom.center + offset, normal=normal, area=area, weight=weight, spread=spread), sums
         )
 
-    return _over_cap(1 + (plane.depth + plane.margin) / steepness, -down, duals[0], at, sums)
+    return _over_cap(1 + (plane.depth + plane.margin) / steepness, _axes_about(-down, duals[0]), at, sums)
 
 
 class _Arc(NamedTuple):
@@ -189,9 +214,9 @@ def _tube(geom: Placed, terrain: Terrain, visit: Visit, sums: Any) -> Any:
         arc = _buried_arc(geom, plane.down, plane.depth + plane.margin)
         width = 2 * arc.angle / strips.astype(length.dtype)
 
-        def on_strip(strip: Index, sums: Any) -> Any:
-            angle = (strip.astype(length.dtype) + 0.5) * width - arc.angle
-            normal = jnp.cos(angle) * arc.lowest + jnp.sin(angle) * arc.sideways
+        def on_strip(turn: Array, _: Index, known: tuple[Array, Any]) -> tuple[Array, Any]:
+            (cos, sin), sums = known
+            normal = cos * arc.lowest + sin * arc.sideways
             most = terrain.depth_near(plane, deep, radius * normal)
             least = other.depth + radius * dot(other.down, normal)
             buried = _buried_share(most, least)
@@ -204,11 +229,16 @@ def _tube(geom: Placed, terrain: Terrain, visit: Visit, sums: Any) -> Any:
                     Element(point=point, normal=normal, area=area, weight=weight, spread=width / 2), sums
                 )
 
-            return over(np.array([1 - _GAUSS, 1 + _GAUSS], length.dtype) / 2, at, sums)
+            turned = jnp.stack([cos * turn[0] - sin * turn[1], sin * turn[0] + cos * turn[1]])
+            return turned, over(np.array([1 - _GAUSS, 1 + _GAUSS], length.dtype) / 2, at, sums)
 
-        return when(
-            arc.angle > 0, functools.partial(loop_used, strips, max(_STRIPS.values()), on_strip), sums
-        )
+        def on_arc(sums: Any) -> Any:
+            first, turn = (jnp.stack([jnp.cos(x), jnp.sin(x)]) for x in (width / 2 - arc.angle, width))
+            return loop_used(strips, max(_STRIPS.values()), functools.partial(on_strip, turn), (first, sums))[
+                1
+            ]
+
+        return when(arc.angle > 0, on_arc, sums)
 
     return loop(0, segments, on_segment, sums)
 

@@ -35,7 +35,8 @@ _TERMS: dict[tuple[int, ...], tuple[float, float, float]] = {
 def _cubic(variables: tuple[Array, ...], powers: tuple[int, ...] = ()) -> Array:
     """By Horner's rule in one variable after another, whose short chains a processor can overlap."""
     if len(powers) == len(variables):
-        return jnp.array(_TERMS[powers], variables[0].dtype)
+        i, k, j = powers
+        return jnp.array(_TERMS[i, j, k], variables[0].dtype)
     highest, *lower = (_cubic(variables, (*powers, k)) for k in range(3 - sum(powers), -1, -1))
     return functools.reduce(lambda total, term: total * variables[len(powers)] + term, lower, highest)
 
@@ -46,7 +47,8 @@ def uncapped(normal: Array, heading: Array) -> Array:
     The outward `normal` and the `heading` of the motion are unit vectors, and z is up. A face that looks
     upwards takes the absolute value of g.n, which is continuous and never gains energy.
     """
-    variables = -heading[2], jnp.abs(normal[2]), dot(normal, heading)
+    # x2 is innermost: it is the same all round a level ring, so its part is hoisted out of that loop.
+    variables = -heading[2], dot(normal, heading), jnp.abs(normal[2])
     along_normal, along_heading, downwards = _cubic(variables)
     return along_normal * normal + along_heading * heading - jnp.pad(downwards[None], (2, 0))
 

@@ -18,7 +18,7 @@ from jax import Array, lax
 from pallas_sim import rigid
 from pallas_sim.coupling.ground import law
 from pallas_sim.coupling.ground.depths import Terrain
-from pallas_sim.coupling.ground.elements import Element, Placed, may_be_buried, over_elements
+from pallas_sim.coupling.ground.elements import Element, Placed, covered_by, may_be_buried, over_elements
 from pallas_sim.coupling.ground.response import (
     Response,
     along_path,
@@ -33,6 +33,7 @@ from pallas_sim.geometry.vectors import cross, dot
 from pallas_sim.health import Monitored
 from pallas_sim.kernels import Index, indexed, loop, loop_used, over, over_numbered, when, with_row
 from pallas_sim.pytree import Struct
+from pallas_sim.rigid.model.tables import CAPSULE, SPHERE
 from pallas_sim.rigid.model.variants import shape_number
 from pallas_sim.rigid.smooth.dynamics import Smooth
 from pallas_sim.rigid.smooth.forces import body_forces
@@ -111,7 +112,30 @@ def ground_load(state: rigid.State, scene: Scene, load: Array, memory: Memory) -
 def _placed(scene: Scene, geom: Index) -> Placed:
     center, axes = geom_frame(scene.system, scene.smooth.poses, geom)
     shape = scene.surfaces.shapes[shape_number(scene.system, geom)]
-    return Placed(shape=shape, center=center, axes=axes, size=scene.system.geom_size[geom])
+    return Placed(
+        shape=shape,
+        center=center,
+        axes=axes,
+        size=scene.system.geom_size[geom],
+        bare_ends=jnp.ones(2, center.dtype),
+    )
+
+
+def _exposed(scene: Scene, at: Body, number: Index) -> Placed:
+    """The geom, less what the spheres on its own body cover."""
+    geom, shapes = _placed(scene, number), scene.surfaces.shapes
+    if not {SPHERE, CAPSULE} <= scene.surfaces.kinds:
+        return geom
+
+    def cover(k: Index, bare_ends: Array) -> Array:
+        def by_sphere(bare_ends: Array) -> Array:
+            return covered_by(geom._replace(bare_ends=bare_ends), _placed(scene, at.first + k)).bare_ends
+
+        is_sphere = shapes[shape_number(scene.system, at.first + k)].kind == SPHERE
+        return when(is_sphere & (geom.shape.kind == CAPSULE), by_sphere, bare_ends)
+
+    most = int(scene.surfaces.bodies.columns.count.max())
+    return geom._replace(bare_ends=loop_used(at.count, most, cover, geom.bare_ends))
 
 
 def _bodies_near(scene: Scene) -> Array:
@@ -179,7 +203,7 @@ def _resistance(scene: Scene, at: Body, heading: Array) -> tuple[Array, Array]:
         return sums[0] + wrench, sums[1] + _point_mass(element.weight, element.point)
 
     def on_geom(k: Index, sums: Any) -> Any:
-        geom = _placed(scene, at.first + k)
+        geom = _exposed(scene, at, at.first + k)
         return over_elements(geom._replace(center=geom.center - center), scene.surfaces, terrain, add, sums)
 
     most = int(scene.surfaces.bodies.columns.count.max())
