@@ -1,4 +1,4 @@
-"""Draw a run, a saved state, a particle file, a scene or a robot, as a 3D page, a picture or an animation."""
+"""Draw a run, a saved state, a particle file, a scene or a robot, as a 3D page, a picture or a film."""
 
 import argparse
 import os
@@ -9,15 +9,15 @@ import jax
 import numpy as np
 
 import pallas_sim as ps
-from pallas_sim import mpm, particles, rigid
+from pallas_sim import coupling, mpm, particles, rigid
 from pallas_sim.cli.jobs import is_particle_file, job_of
 from pallas_sim.cli.options import count, output_file
 from pallas_sim.rigid.model.state import Frame
 from pallas_sim.running.outputs import CHECKPOINT
 from pallas_sim.saving import frames
 
-_STATES = (particles.State, particles.Slabs, mpm.State, rigid.State, Frame)
-_SYSTEMS = (particles.System, mpm.System, rigid.System)
+_STATES = (coupling.State, particles.State, particles.Slabs, mpm.State, rigid.State, Frame)
+_SYSTEMS = (coupling.System, particles.System, mpm.System, rigid.System)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,25 +26,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "-o",
         "--output",
-        type=output_file(".html", ".png", ".gif"),
+        type=output_file(".html", ".png", ".gif", ".mp4"),
         default="view.html",
         help="default: %(default)s",
     )
     add("--color", metavar="FIELD", help="for grains: speed, x, y, z or a field such as rad")
     add("--envs", type=count(1, 1024), metavar="N", help="for robots: how many to show (default: 16)")
+    add("--camera", metavar="NAME", help="one of the model's cameras, by its name or its number")
+    add(
+        "--angles",
+        type=float,
+        nargs=2,
+        metavar=("AZIMUTH", "ELEVATION"),
+        help="of the free camera, in degrees",
+    )
+    add("--target", nargs="+", metavar="X", help="what it looks at: a point's coordinates, or a body's name")
+    add("--zoom", type=float, default=1.0, help="how many times larger things appear")
+    add(
+        "--size",
+        type=count(16, 4096),
+        nargs=2,
+        default=(720, 480),
+        metavar=("WIDTH", "HEIGHT"),
+        help="in pixels",
+    )
+    add("--fps", type=float, help="how many frames pass in a second")
+    add("--title", default="", help="a line of text above the view")
 
 
 def run(args: argparse.Namespace) -> None:
     path = pathlib.Path(os.path.expanduser(args.source))
+    options = {
+        name: getattr(args, name) for name in ("color", "envs", "angles", "zoom", "size", "fps", "title")
+    }
+    options |= {"camera": _camera(args.camera), "target": _target(args.target)}
     if path.is_dir() or path.suffix.lower() == ".npz":
         with jax.enable_x64(True):
-            ps.show(*_saved(path), args.output, color=args.color, envs=args.envs)
+            ps.show(*_saved(path), args.output, **options)
     elif is_particle_file(args.source):
-        ps.show(_grains(path), None, args.output, color=args.color, envs=args.envs)
+        ps.show(_grains(path), None, args.output, **options)
     else:
         job = job_of(args.source, {"envs": args.envs or 1})
-        ps.show(job.state, job.system, args.output, color=args.color, envs=args.envs)
+        ps.show(job.state, job.system, args.output, **options)
     print(f"wrote {args.output}")
+
+
+def _camera(text: str | None) -> str | int | None:
+    return int(text) if text and text.isdecimal() else text
+
+
+def _target(words: list[str] | None) -> str | list[float] | None:
+    """A point, typed with spaces or with commas, or else a name."""
+    text = " ".join(words or ())
+    try:
+        return [float(x) for x in text.replace(",", " ").split()] or None
+    except ValueError:
+        return text
 
 
 def _grains(path: pathlib.Path) -> dict[str, Any]:

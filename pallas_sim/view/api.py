@@ -10,15 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_sim import particles, rigid
-from pallas_sim.files import Path, as_path, replacing
-from pallas_sim.view import grains, robots
+from pallas_sim import coupling, particles, rigid
+from pallas_sim.files import Path, as_path, drafting
+from pallas_sim.view import coupled, grains, robots
 from pallas_sim.view.page import page
-from pallas_sim.view.picture import write_gif, write_png
-from pallas_sim.view.scene import Scene, thinned
+from pallas_sim.view.picture import video_library, write_gif, write_mp4, write_png
+from pallas_sim.view.scene import Choose, Scene, thinned
 
 _BYTES, _FRAMES = 60 * 10**6, 2000  # of frames in a page, at most
-_SUFFIXES = (".html", ".png", ".gif")
+_WRITERS = {".png": write_png, ".gif": write_gif, ".mp4": write_mp4}
+SUFFIXES = (".html", *_WRITERS)
 
 
 class View:
@@ -27,32 +28,35 @@ class View:
     As the last value of a notebook's cell it appears in 3D, or as the picture that was written.
     """
 
-    def __init__(self, scene: Scene, size: tuple[int, int], path: Path | None) -> None:
-        self._scene, self._size, self._path = scene, size, path
+    def __init__(
+        self, scene: Scene, size: tuple[int, int], path: Path | None, fps: float | None = None
+    ) -> None:
+        self._scene, self._size, self._path, self._fps = scene, size, path, fps
 
     def save(self, path: Path) -> None:
         """Writes the view to a file.
 
         Args:
-            path: ends in .html for a page that works offline, .png for the last frame, or .gif for an
-                animation.
+            path: ends in .html for a page that works offline, .png for the last frame, .gif for a short
+                animation, or .mp4 for a film of all frames.
         """
         suffix = _suffix(path)
-        with replacing(path) as file:
+        with drafting(path) as draft:
             if suffix == ".html":
-                file.write(page(self._scene).encode())
+                draft.write_bytes(page(self._scene, self._size).encode())
             else:
-                (write_png if suffix == ".png" else write_gif)(file, self._scene, self._size)
+                _WRITERS[suffix](draft, self._scene, self._size, self._fps)
 
     def _repr_html_(self) -> str | None:
         if self._path is not None:
             return _as_image(self._path)
         style = f"width: 100%; max-width: {self._size[0]}px; height: {self._size[1]}px; border: 0"
-        text = html.escape(page(self._scene))
+        text = html.escape(page(self._scene, self._size))
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{text}"></iframe>'
 
     def __repr__(self) -> str:
-        count = len(self._scene.captions)
+        is_film = self._path is not None and _suffix(self._path) == ".mp4"
+        count = self._scene.reel.frames if is_film and self._scene.reel else len(self._scene.captions)
         end = f"written to {self._path}" if self._path else "to show in a notebook, or to .save('view.html')"
         return f"View of {count} frame{'s' * (count != 1)}, {end}"
 
@@ -69,8 +73,12 @@ def show(
     angles: tuple[float, float] | None = None,
     size: tuple[int, int] = (720, 480),
     title: str = "",
+    camera: str | int | None = None,
+    zoom: float = 1.0,
+    target: str | Sequence[float] | None = None,
+    fps: float | None = None,
 ) -> View:
-    """Draws grains or robots: in a notebook, or to a page, a picture or an animation.
+    """Draws grains, continua or robots, or a robot in its medium: in a notebook, or to a file.
 
     Args:
         state: a state, or the frames of a rollout. For grains, any dict or object with `r` and `rad` will
@@ -78,11 +86,11 @@ def show(
         system: the system, which holds the walls or the robot's shapes. Grains can be drawn without it. Of
             your own solver's system, the fields `rad`, `walls`, `gravity`, `box_anchor`, `box_length` and
             `periodic` are used if it has them.
-        path: a file to write. It ends in .html for a page that works offline, .png for the last frame, or
-            .gif for an animation.
+        path: a file to write. It ends in .html for a page that works offline, .png for the last frame,
+            .gif for a short animation, or .mp4 for a film of all frames, which needs the `video` extra.
         color: what colours the grains: "speed", "x", "y", "z", the name of a field, an array of shape (n,)
             or (frames, n), or a function from one frame to an array (n,). A vector counts by its length.
-            The default is the speed, or the height if all grains are at rest.
+            The default is the speed, or the height if all are at rest. Around a robot they look like sand.
         cmap: a Matplotlib colour map or its name, for grains. It needs the `view` extra.
         limits: the values of `color` at the two ends of the colour map. For an end that is None, the data
             decide, leaving out the most extreme 0.2% of a large set.
@@ -90,6 +98,12 @@ def show(
         angles: the camera's azimuth and elevation, in degrees.
         size: the width and the height in pixels, each from 16 to 4096.
         title: a line of text above the view.
+        camera: the name or the number of one of the model's cameras. The default is a free one, which frames
+            what moves.
+        zoom: how many times larger things appear.
+        target: what the free camera looks at: a point, in m, or the name of a body, which it then follows.
+        fps: how many of the given frames pass in a second. By default a robot moves in real time, in an MP4
+            at 60 frames a second at most, and grains get 25.
 
     Returns:
         A view, which shows itself in a notebook and has `.save(path)`.
@@ -97,11 +111,20 @@ def show(
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, system))):
         raise TypeError("ps.show draws results; call it outside jit, grad and vmap")
     _check_options(size, angles, limits)
+    _check_camera(camera, angles, zoom, target, fps)
     suffix = None if path is None else _suffix(path)
-    scene = _scene(state, system, _chooser(suffix), envs, color, cmap, limits)
-    angles = scene.angles if angles is None else (float(angles[0]), float(angles[1]))
-    caption = "" if title is None else str(title)
-    view = View(dataclasses.replace(scene, title=caption, angles=angles), size, path)
+    if suffix == ".mp4":
+        video_library()  # if it is missing, that is said before any work is done
+    scene = _scene(state, system, _chooser(suffix), envs, grains.Coloring(color, cmap, limits), target)
+    scene = dataclasses.replace(
+        scene,
+        title="" if title is None else str(title),
+        angles=scene.angles if angles is None else (float(angles[0]), float(angles[1])),
+        camera=_camera_number(camera, scene),
+        zoom=float(zoom),
+        rate=scene.rate if fps is None or not scene.reel else fps * len(scene.captions) / scene.reel.frames,
+    )
+    view = View(scene, (int(size[0]), int(size[1])), path, None if fps is None else float(fps))
     if path is not None:
         view.save(path)
     return view
@@ -119,6 +142,38 @@ def _check_options(size: Any, angles: Any, limits: Any) -> None:
         )
 
 
+def _check_camera(camera: Any, angles: Any, zoom: Any, target: Any, fps: Any) -> None:
+    if not (_is_number(zoom) and 1e-3 <= zoom <= 1e4):
+        raise ValueError(
+            f"zoom is {zoom!r} but must be a number from 0.001 to 10,000; 2 shows things twice as large"
+        )
+    if fps is not None and not (_is_number(fps) and 0.01 <= fps <= 1000):
+        raise ValueError(f"fps is {fps!r} but must be a number of frames per second, from 0.01 to 1000")
+    if not (target is None or isinstance(target, str)):
+        given = np.array(target, object)
+        if given.ndim != 1 or not all(map(_is_number, given)):
+            raise ValueError(f"target is {target!r} but must be a point, or the name of a body")
+    if camera is not None and not (angles is None and target is None):
+        raise ValueError("angles and target are for the free camera; leave them out, or leave out camera")
+
+
+def _camera_number(camera: Any, scene: Scene) -> int | None:
+    names = [own.name for own in scene.cameras]
+    if camera is None:
+        return None
+    if isinstance(camera, str) and camera and camera in names:
+        return names.index(camera)
+    if isinstance(camera, int | np.integer) and not isinstance(camera, bool) and 0 <= camera < len(names):
+        return int(camera)
+    known = ", ".join(repr(name or k) for k, name in enumerate(names))
+    found = (
+        f"the model's cameras are {known}"
+        if names
+        else "there are no cameras here; use angles, zoom and target"
+    )
+    raise ValueError(f"camera is {camera!r}, but {found}")
+
+
 def _is_pair(pair: Any, is_valid: Callable[[Any], bool | np.bool]) -> bool:
     return np.array(pair, object).shape == (2,) and all(is_valid(x) for x in pair)
 
@@ -130,18 +185,23 @@ def _is_number(x: Any) -> bool:
 def _as_image(path: Path) -> str | None:
     if (suffix := _suffix(path)) == ".html" or not as_path(path).exists():
         return None
-    return (
-        f'<img src="data:image/{suffix[1:]};base64,{base64.b64encode(as_path(path).read_bytes()).decode()}">'
-    )
+    if suffix != ".mp4":
+        return f'<img src="{_inline(path, "image/" + suffix[1:])}">'
+    is_small = as_path(path).stat().st_size < _BYTES
+    return f'<video controls loop src="{_inline(path, "video/mp4")}"></video>' if is_small else None
+
+
+def _inline(path: Path, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(as_path(path).read_bytes()).decode()}"
 
 
 def _suffix(path: Path) -> str:
-    if (suffix := as_path(path).suffix.lower()) not in _SUFFIXES:
-        raise ValueError(f"{path} must end in {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}")
+    if (suffix := as_path(path).suffix.lower()) not in SUFFIXES:
+        raise ValueError(f"{path} must end in {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}")
     return suffix
 
 
-def _chooser(suffix: str | None) -> Any:
+def _chooser(suffix: str | None) -> Choose:
     def choose(count: int, bytes_each: int) -> np.ndarray:
         if not count:
             raise ValueError("there are no frames to show; a rollout makes steps // every of them")
@@ -157,12 +217,21 @@ def _has_fields(system: Any) -> bool:
     return dataclasses.is_dataclass(system) or hasattr(system, "_fields")
 
 
-def _scene(state: Any, system: Any, choose: Any, envs: Any, *coloring: Any) -> Scene:
+def _scene(
+    state: Any, system: Any, choose: Choose, envs: Any, coloring: grains.Coloring, target: Any
+) -> Scene:
     state = particles.join(state) if isinstance(state, particles.Slabs) else state
+    if isinstance(state, coupling.State) != isinstance(system, coupling.System):
+        raise TypeError(
+            "a coupled state goes with its coupled system; for one of the two alone, call "
+            "ps.show(state.robot, system.robot) or ps.show(state.medium, system.medium)"
+        )
+    if isinstance(system, coupling.System):
+        return coupled.scene(state, system, envs, choose, coloring, target)
     if isinstance(system, rigid.System):
         if any(option is not None for option in coloring):
             raise TypeError("color, cmap and limits are for grains; a robot has its model's colours")
-        return robots.scene(state, system, envs, choose)
+        return robots.scene(state, system, envs, choose, target)
     if hasattr(state, "qpos"):
         raise TypeError("a robot's shapes are in its system; call ps.show(state, system)")
     if not (system is None or isinstance(system, Mapping) or _has_fields(system)):
@@ -173,4 +242,4 @@ def _scene(state: Any, system: Any, choose: Any, envs: Any, *coloring: Any) -> S
         )
     if envs is not None:
         raise TypeError("envs is for a batch of robots")
-    return grains.scene(grains.Frames(state, choose), system, *coloring)
+    return grains.scene(grains.Frames(state, choose), system, coloring, target)

@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from pallas_sim.view.scene import Legend
-
 SHADES = 256
-RAMP = np.array([[38, 84, 110], [42, 157, 143], [240, 228, 200], [238, 186, 80], [226, 98, 66]]) / 255
+RAMP = np.array([[50, 104, 146], [42, 157, 143], [240, 228, 200], [238, 186, 80], [226, 98, 66]]) / 255
 
 
 def palette(cmap: Any) -> np.ndarray:
@@ -23,12 +21,18 @@ def palette(cmap: Any) -> np.ndarray:
     return matplotlib.colormaps.get_cmap(cmap)(steps)[:, :3]
 
 
-def shades(values: np.ndarray, shown: np.ndarray, label: str, limits: Any) -> tuple[np.ndarray, Legend]:
-    """Without `limits`, a few extreme values are left out of the range, so that they do not flatten it."""
-    found, given = _range(values[shown & np.isfinite(values)]), (None, None) if limits is None else limits
-    low, high = (x if limit is None else float(limit) for x, limit in zip(found, given))
+def limits_of(values: np.ndarray, given: Any) -> tuple[float, float]:
+    """Where none is given, a few extreme values are left out of the range, so that they do not flatten it."""
+    found = _range(values[np.isfinite(values)])
+    low, high = (
+        x if end is None else float(end) for x, end in zip(found, (None, None) if given is None else given)
+    )
+    return low, high
+
+
+def shades(values: np.ndarray, low: float, high: float) -> np.ndarray:
     scaled = np.nan_to_num((values - low) / (high - low)) if high != low else np.zeros(values.shape)
-    return np.rint(np.clip(scaled, 0, 1) * (SHADES - 1)).astype(np.uint8), Legend(label, low, high)
+    return np.rint(np.clip(scaled, 0, 1) * (SHADES - 1)).astype(np.uint8)
 
 
 def _range(values: np.ndarray) -> tuple[float, float]:

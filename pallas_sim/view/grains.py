@@ -1,6 +1,6 @@
 """A granular state, or frames of one, as a Scene."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +10,13 @@ from pallas_sim.convert import to_numpy
 from pallas_sim.health import on_host
 from pallas_sim.particles.model.control import IS_OFF
 from pallas_sim.view import colors, walls
-from pallas_sim.view.scene import Part, Scene, Spheres, captions
+from pallas_sim.view.scene import Choose, Legend, Part, Reel, Scene, Spheres, captions, corners, once
 
 
 class Frames:
     """Reads the chosen frames of any object or dict with `r` and `rad`. A single state is one frame."""
 
-    def __init__(self, source: Any, choose: Callable[[int, int], np.ndarray]) -> None:
+    def __init__(self, source: Any, choose: Choose) -> None:
         self.source, shape = source, np.shape(field(source, "r"))
         if len(shape) not in (2, 3) or shape[-1] not in (2, 3):
             raise ValueError(
@@ -24,7 +24,11 @@ class Frames:
                 "world with jax.tree.map(lambda x: x[:, 0], frames)"
             )
         self.lead, (self.grains, self.dim) = shape[:-2], shape[-2:]
-        self.chosen = choose(shape[0] if self.lead else 1, 8 * self.grains)
+        self.count = shape[0] if self.lead else 1
+        self.chosen = choose(self.count, 8 * self.grains)
+
+    def at(self, chosen: np.ndarray) -> "Frames":
+        return Frames(self.source, lambda *_: chosen)
 
     def pick(self, x: Any) -> np.ndarray:
         """Of an array that has the frames' axis if there are frames."""
@@ -86,39 +90,86 @@ def radii(state: Any, system: Any) -> Any:
     return field(system, "rad") if field(state, "rad") is None else field(state, "rad")
 
 
-def scene(frames: Frames, system: Any, color: Any, cmap: Any, limits: Any) -> Scene:
-    r = frames.pick(field(frames.source, "r")).astype(np.float32)
-    shown = np.asarray(np.isfinite(r).all(2))
-    if (active := field(frames.source, "active")) is not None:
-        shown &= frames.per_grain(active, "active") > 0
-    rad = np.where(shown, frames.per_grain(radii(frames.source, system), "rad"), 0)
-    label, values = _coloring(frames, color, r)
-    shade, legend = colors.shades(np.broadcast_to(values, shown.shape), shown, label, limits)
+class Coloring(NamedTuple):
+    """As `show` takes them."""
 
-    system = _setting(system, r, rad)
-    bounds, axes = _bounds(r, rad, system), _axes(system, frames.dim)
-    r = walls.in_3d(np.where(shown[..., None], r, bounds.mean(0).astype(np.float32))) @ axes.T
-    parts = [p._replace(poses=axes @ p.poses) for p in _walls(frames, system, bounds) if len(p.mesh.faces)]
-    time = field(frames.source, "time")
+    color: Any = None
+    cmap: Any = None
+    limits: Any = None
+
+
+def scene(
+    frames: Frames, system: Any, coloring: Coloring, target: Any = None, is_upright: bool = False
+) -> Scene:
+    """If it `is_upright`, z is up whatever the gravity."""
+    r, rad = _positions(frames, system)
+    setting = _setting(system, r, rad)
+    bounds = _bounds(r, rad, setting)
+    axes = _axes(None if is_upright else setting, frames.dim)
+    color = default_color(frames) if coloring.color is None else coloring.color
+    label, values = _coloring(frames, color, r)
+    ends = colors.limits_of(np.broadcast_to(values, rad.shape)[rad > 0], coloring.limits)
+    palette, time = colors.palette(coloring.cmap), field(frames.source, "time")
+
+    def moving(own: Frames, r: np.ndarray, rad: np.ndarray, values: np.ndarray) -> dict[str, Any]:
+        r = walls.in_3d(np.where(rad[..., None] > 0, r, bounds.mean(0).astype(r.dtype))) @ axes.T
+        parts = [part for part in _walls(own, setting, bounds) if len(part.mesh.faces)]
+        return {
+            "captions": captions(None if time is None else np.ravel(on_host(time)), own.chosen),
+            "parts": tuple(part._replace(poses=axes @ part.poses) for part in parts),
+            "spheres": Spheres(r, once(rad), once(colors.shades(values, *ends)), palette),
+        }
+
+    def moving_at(chosen: np.ndarray) -> dict[str, Any]:
+        r, rad = _positions(own := frames.at(chosen), system)
+        return moving(own, r, rad, _coloring(own, color, r)[1])
+
+    now = moving(frames, r, rad, values)
+    box = np.sort(walls.in_3d(bounds) @ axes.T, axis=0)
     return Scene(
-        captions=captions(None if time is None else np.ravel(on_host(time)), frames.chosen),
-        bounds=np.sort(walls.in_3d(bounds) @ axes.T, axis=0),
+        **now,
+        bounds=box,
         angles=(-90, 0) if frames.dim == 2 else (-64, 22),
-        parts=tuple(parts),
-        spheres=Spheres(r, _once(rad), _once(shade), colors.palette(cmap)),
-        legend=legend,
+        legend=Legend(label, *ends),
+        outline=_outline(now["spheres"], now["parts"], box),
+        target=None if target is None else walls.in_3d(_point(target, frames.dim))[None] @ axes.T,
+        reel=Reel(frames.count, Scene.rate, moving_at),
     )
 
 
-def _once(x: np.ndarray) -> np.ndarray:
-    return x[:1] if (x == x[:1]).all() else x
+def _positions(frames: Frames, system: Any) -> tuple[np.ndarray, np.ndarray]:
+    """And the radii, which are 0 for the grains that are not shown."""
+    r = frames.pick(field(frames.source, "r"))
+    r = r.astype(np.result_type(r, np.float32), copy=False)
+    shown = np.asarray(np.isfinite(r).all(2))
+    if (active := field(frames.source, "active")) is not None:
+        shown &= frames.per_grain(active, "active") > 0
+    return r, np.where(shown, frames.per_grain(radii(frames.source, system), "rad"), 0)
+
+
+def _point(target: Any, dim: int) -> np.ndarray:
+    if isinstance(target, str) or np.shape(target) != (dim,):
+        raise ValueError(f"target is {target!r}, but among these grains it must be a point of {dim} numbers")
+    return np.asarray(target, float)
+
+
+def _outline(spheres: Spheres, parts: tuple[Part, ...], box: np.ndarray) -> np.ndarray:
+    """The walls and a sample of the grains, as far as they lie within the box."""
+    r = spheres.r.reshape(-1, 3)
+    sample = np.concatenate([r[:: 1 + len(r) // 20_000], r[[*r.argmin(0), *r.argmax(0)]]]) if len(r) else r
+    around = sample[:, None] + spheres.rad.max(initial=0) * np.concatenate([np.eye(3), -np.eye(3)])
+    of_walls = [part.mesh.vertices @ part.poses[0, :, :3].T + part.poses[0, :, 3] for part in parts]
+    points = np.concatenate([around.reshape(-1, 3), *of_walls])
+    return np.clip(points, *box) if len(r) else corners(box)
+
+
+def default_color(frames: Frames) -> str:
+    v = field(frames.source, "v")
+    return "speed" if v is not None and frames.pick(v).any() else "xyz"[frames.dim - 1]
 
 
 def _coloring(frames: Frames, color: Any, r: np.ndarray) -> tuple[str, np.ndarray]:
     source, coordinates = frames.source, tuple("xyz"[: frames.dim])
-    if color is None:
-        is_moving = field(source, "v") is not None and frames.pick(field(source, "v")).any()
-        color = "speed" if is_moving else coordinates[-1]
     if callable(color):
         one_by_one = (color(jax.tree.map(lambda x, k=k: x[k], source)) for k in frames.chosen)
         values = np.stack([on_host(x) for x in (one_by_one if frames.lead else [color(source)])])

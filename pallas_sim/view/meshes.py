@@ -16,22 +16,22 @@ def grid_faces(rows: int, columns: int) -> np.ndarray:
     return np.stack([np.stack([a, b, c], -1), np.stack([a, c, d], -1)], -2)
 
 
-def lathe(profile: object) -> Mesh:
-    """Points (radius, z) turned about z. A rising profile faces outwards; a point given twice is a crease."""
-    (radius, z), angle = np.asarray(profile, float).T[..., None], np.linspace(0, 2 * np.pi, SIDES + 1)
+def lathe(profile: object, sides: int = SIDES) -> Mesh:
+    """Points (radius, z) turned about z. A rising profile faces outwards."""
+    (radius, z), angle = np.asarray(profile, float).T[..., None], np.linspace(0, 2 * np.pi, sides + 1)
     vertices = np.stack(np.broadcast_arrays(radius * np.cos(angle), radius * np.sin(angle), z), -1)
     faces = grid_faces(*vertices.shape[:2]).reshape(-1, 3)
-    return Mesh(vertices.reshape(-1, 3), faces - SIDES * (faces % (SIDES + 1) == SIDES), smooth=True)
+    return Mesh(vertices.reshape(-1, 3), faces - sides * (faces % (sides + 1) == sides))
 
 
 def capsule(radius: float, half: float) -> Mesh:
-    latitude = np.linspace(0, np.pi / 2, 7)
+    latitude = np.linspace(0, np.pi / 2, 9)
     cap = np.stack([radius * np.cos(latitude), half + radius * np.sin(latitude)], 1)
     return lathe([*(cap * [1, -1])[::-1], *cap[0 if half else 1 :]])
 
 
-def cylinder(radius: float, half: float) -> Mesh:
-    return lathe([(0, -half), *[(radius, -half)] * 2, *[(radius, half)] * 2, (0, half)])
+def cylinder(radius: float, half: float, sides: int = SIDES) -> Mesh:
+    return lathe([(0, -half), (radius, -half), (radius, half), (0, half)], sides)
 
 
 def box(bounds: np.ndarray) -> Mesh:
@@ -102,15 +102,5 @@ def coarsened(mesh: Mesh, cells: int) -> Mesh:
     _, merged, counts = np.unique(cell, return_inverse=True, return_counts=True)
     vertices = np.stack([np.bincount(merged, x) / counts for x in mesh.vertices.T], 1)
     faces = merged[mesh.faces]
-    return Mesh(vertices, faces[(faces != np.roll(faces, 1, 1)).all(1)])
-
-
-def corner_normals(mesh: Mesh) -> np.ndarray:
-    """(faces, 3, 3), not of unit length."""
-    a, b, c = mesh.vertices[mesh.faces].swapaxes(0, 1)
-    normals = np.repeat(np.cross(b - a, c - a)[:, None], 3, 1)
-    if not mesh.smooth:
-        return normals
-    sums = np.zeros_like(mesh.vertices, float)
-    np.add.at(sums, mesh.faces, normals / np.maximum(np.linalg.norm(normals, axis=2, keepdims=True), 1e-30))
-    return sums[mesh.faces]
+    kept = (faces != np.roll(faces, 1, 1)).all(1)
+    return Mesh(vertices, faces[kept], None if mesh.uv is None else mesh.uv[kept])

@@ -10,39 +10,113 @@ import numpy as np
 
 from pallas_sim.health import on_host
 from pallas_sim.rigid import State, System
-from pallas_sim.rigid.api.launch import run
 from pallas_sim.rigid.model import tables
-from pallas_sim.rigid.smooth.kinematics import geom_frames, kinematics
+from pallas_sim.rigid.model.paints import geom_paint, mesh_uv
+from pallas_sim.rigid.model.source import Source
 from pallas_sim.view import meshes
-from pallas_sim.view.scene import Mesh, Part, Scene, captions
-from pallas_sim.view.stage import arranged
+from pallas_sim.view.posing import posed
+from pallas_sim.view.scene import Choose, Mesh, Part, Reel, Scene, captions, once
+from pallas_sim.view.stage import Robot, Stage, stage_for
 
 _ENVS = 16  # shown by default
-_FINE = 4000  # faces: a mesh with more is coarsened
 
 
-def scene(source: Any, system: System, envs: Any, choose: Callable[[int, int], np.ndarray]) -> Scene:
-    qpos, time = _timeline(source, system)
-    envs = _chosen_envs(envs, qpos.shape[1])
-    chosen = choose(len(qpos), 48 * len(envs) * system.topology.ngeom)
-    mocap = _mocap(source, qpos.shape[:2])
-    robots = []
-    makers: dict[float, Callable[..., Mesh]] = {}  # for each model of a stack
-    for env in envs:
-        own, items = _of_env(system, env), [x[chosen, env] for x in (qpos, *mocap)]
-        positions, rotations = map(np.asarray, _poses(items, own))
-        poses = np.concatenate([rotations, positions[..., None]], 3)
-        variant = 0 if own._variant is None else float(own._variant)
-        mesh_of = makers.setdefault(variant, functools.cache(functools.partial(_mesh, own)))
-        robots.append({geom: _part(own, geom, poses[:, geom], mesh_of) for geom in _visible(own)})
-    parts, bounds, shift = arranged(robots, system)
-    seconds = 0 if time is None else abs(float(time[chosen[-1]] - time[chosen[0]]))
-    rate = float(np.clip((len(chosen) - 1) / seconds, 10, 2000)) if seconds > 0 else 25.0
-    return Scene(captions(time, chosen), bounds, (-60, 20), tuple(parts), shift=shift, rate=rate)
+class Timeline:
+    """Reads the chosen environments of a state, of frames, or of an array of qpos."""
+
+    def __init__(self, source: Any, system: System, envs: Any) -> None:
+        self.system = system
+        self.qpos, self.time, self.has_frames = _timeline(source, system)
+        self.envs = _chosen_envs(envs, self.qpos.shape[1])
+        self.mocap = _mocap(source, self.qpos.shape[:2])
+        self.bytes_each = 48 * len(self.envs) * system.topology.ngeom
+        self._shape = functools.cache(_shape)
+        self._stretched = functools.cache(functools.partial(_stretched, system.topology.source))
+
+    def robots(self, chosen: np.ndarray) -> list[Robot]:
+        return [self._robot(env, chosen) for env in self.envs]
+
+    def _robot(self, env: int, chosen: np.ndarray) -> Robot:
+        system = _of_env(self.system, env)
+        source = system.topology.source.variant(0 if system._variant is None else int(system._variant))
+        geoms, bodies, cameras = posed(system, self.qpos[chosen, env], [x[chosen, env] for x in self.mocap])
+        looks = system._appearance
+        parts = {
+            geom: _part(
+                system, source, geom, looks.geom_rgba[geom], geoms[:, geom], self._mesh(system, source, geom)
+            )
+            for geom in _visible(system)
+        }
+        return Robot(parts=parts, cameras=cameras, bodies=bodies)
+
+    def _mesh(self, system: System, source: Source, geom: int) -> Mesh:
+        kind, size, loaded = source.geom_type[geom], system.geom_size[geom], source.geom_size[geom]
+        if kind == tables.HFIELD:
+            return _terrain(system, geom)
+        if kind < tables.MESH or source.geom_dataid[geom] < 0:
+            return self._shape(kind, *size.tolist())
+        stretch = np.divide(size, loaded, out=np.ones(3), where=loaded > 0)
+        return self._stretched(source.geom_dataid[geom], *stretch.tolist())
+
+    def rate(self, chosen: np.ndarray) -> float:
+        """Frames per second, at which these play in real time."""
+        seconds = 0 if self.time is None else abs(float(self.time[chosen[-1]] - self.time[chosen[0]]))
+        return float(np.clip((len(chosen) - 1) / seconds, 10, 2000)) if seconds > 0 else Scene.rate
 
 
-def _timeline(source: Any, system: System) -> tuple[np.ndarray, np.ndarray | None]:
-    """qpos as (frames, environments, nq), and the frames' times."""
+def scene(source: Any, system: System, envs: Any, choose: Choose, target: Any = None) -> Scene:
+    timeline = Timeline(source, system, envs)
+    chosen = choose(len(timeline.qpos), timeline.bytes_each)
+    robots = timeline.robots(chosen)
+    return staged(timeline, chosen, robots, stage_for(robots, system.topology.source), target)
+
+
+def staged(timeline: Timeline, chosen: np.ndarray, robots: list[Robot], stage: Stage, target: Any) -> Scene:
+    """`robots` are those of the chosen frames."""
+    source, aim = timeline.system.topology.source, _aim(target, timeline.system)
+
+    def moving(frames: np.ndarray, robots: list[Robot]) -> dict[str, Any]:
+        shift = (
+            None
+            if stage.shift is None
+            else np.stack([np.interp(frames, chosen, x) for x in stage.shift.T], 1)
+        )
+        return {
+            "captions": captions(timeline.time, frames),
+            "parts": stage.parts(robots),
+            "cameras": robots[0].cameras,
+            "shift": shift,
+            "target": aim(robots[0]),
+        }
+
+    count = len(timeline.qpos)
+    return Scene(
+        **moving(chosen, robots),
+        bounds=np.array([stage.outline.min(0), stage.outline.max(0)]),
+        angles=(-60, 20),
+        rate=timeline.rate(chosen),
+        outline=stage.outline,
+        sky=source.textures[source.skybox] if source.skybox >= 0 else None,
+        reel=Reel(
+            count, timeline.rate(np.arange(count)), lambda frames: moving(frames, timeline.robots(frames))
+        ),
+    )
+
+
+def _aim(target: Any, system: System) -> Callable[[Robot], np.ndarray | None]:
+    """Where the target is in each frame. A body's is its centre of mass."""
+    if isinstance(target, str):
+        if not target or target not in (names := system.names("body")):
+            known = ", ".join(filter(None, system.names("body")))
+            raise ValueError(f"target is {target!r}, but the model's bodies are {known}")
+        return lambda robot: np.nan_to_num(robot.bodies[:, names.index(target)], posinf=0, neginf=0)
+    if target is not None and np.shape(target) != (3,):
+        raise ValueError(f"target is {target!r} but must be a point of 3 numbers, or the name of a body")
+    return lambda _: None if target is None else np.asarray(target, float)[None]
+
+
+def _timeline(source: Any, system: System) -> tuple[np.ndarray, np.ndarray | None, bool]:
+    """qpos as (frames, environments, nq), the frames' times, and whether the source has an axis of frames."""
     qpos = getattr(source, "qpos", source)
     if np.shape(qpos)[-1:] != (system.nq,):
         found = f"shape {np.shape(qpos)}" if hasattr(qpos, "shape") else f"a {type(source).__name__}"
@@ -56,7 +130,7 @@ def _timeline(source: Any, system: System) -> tuple[np.ndarray, np.ndarray | Non
         has_frames = bool((steps > 0).all() if isinstance(source, State) else steps.any())
     qpos = qpos if has_frames else qpos[None]
     qpos = qpos.reshape(len(qpos), math.prod(qpos.shape[1:-1]), system.nq)
-    return qpos, None if time is None or not qpos.size else time.reshape(len(qpos), -1)[:, 0]
+    return qpos, None if time is None or not qpos.size else time.reshape(len(qpos), -1)[:, 0], has_frames
 
 
 def _mocap(source: Any, lead: tuple[int, ...]) -> list[np.ndarray]:
@@ -82,8 +156,6 @@ def _chosen_envs(envs: Any, count: int) -> list[int]:
 def _visible(system: System) -> np.ndarray:
     """Those that MuJoCo shows at first, unless that would hide the whole robot."""
     looks, bodies = system._appearance, system.topology.geom_bodyid
-    if looks is None:
-        return np.arange(len(bodies))
     shown = (looks.geom_rgba[:, 3] > 0) & (looks.geom_group <= 2)
     return np.flatnonzero(
         shown if shown[bodies > 0].any() else shown | ((bodies > 0) & (looks.geom_type != tables.ABSENT))
@@ -96,31 +168,19 @@ def _of_env(system: System, env: int) -> System:
     return jax.tree.unflatten(jax.tree.structure(system), own)
 
 
-@jax.jit
-def _poses(items: list[Any], system: System) -> Any:
-    def posed(item: list[Any], system: System) -> Any:
-        poses = kinematics(system, item[0], (item[1], item[2]) if item[1:] else None)
-        return geom_frames(system, poses, np.arange(system.topology.ngeom))
-
-    return run(posed, items, system)
-
-
-def _part(system: System, geom: int, poses: np.ndarray, mesh_of: Callable[..., Mesh]) -> Part:
-    rgba = (0.5, 0.5, 0.5, 1) if system._appearance is None else system._appearance.geom_rgba[geom].tolist()
-    body = system.topology.geom_bodyid[geom]
-    is_hidden = system._appearance and (system._appearance.geom_group[geom] > 2 or not rgba[3])
-    alpha = 1 if is_hidden else rgba[3]  # it stands in for a missing visual geom
-    rgb = np.multiply(rgba[:3], 1 - 0.15 * min(rgba[:3])).tolist()  # white would vanish on the page
-    name = system.names("geom")[geom] or system.names("body")[body] or f"geom {geom}"
+def _part(system: System, source: Source, geom: int, rgba: np.ndarray, poses: np.ndarray, mesh: Mesh) -> Part:
+    *rgb, alpha = rgba.tolist()
+    if source.geom_group[geom] > 2 or not alpha:  # it stands in for a missing visual geom
+        alpha = 1
+    rgb = np.multiply(rgb, 1 - 0.08 * min(rgb)).tolist()  # white would vanish on the page
+    name = system.names("geom")[geom] or system.names("body")[source.geom_bodyid[geom]] or f"geom {geom}"
     poses = np.where(np.isfinite(poses).all((1, 2), keepdims=True), poses, 0)  # what blew up vanishes
-    poses = poses[:1] if (poses == poses[:1]).all() else poses
-    mesh = _terrain(system, geom) if system.topology.geom_type[geom] == tables.HFIELD else None
-    return Part(mesh or mesh_of(geom, *system.geom_size[geom].tolist()), poses, (*rgb, alpha), name)
+    paint, texture = geom_paint(source, geom, None, system.geom_size[geom])
+    return Part(mesh, once(poses), (*rgb, alpha), name, paint=paint, texture=texture)
 
 
-def _mesh(system: System, geom: int, x: float, y: float, z: float) -> Mesh:
-    size, looks = np.array([x, y, z]), system._appearance
-    kind = looks.geom_type[geom]
+def _shape(kind: int, x: float, y: float, z: float) -> Mesh:
+    size = np.array([x, y, z])
     if kind in (tables.SPHERE, tables.ELLIPSOID):
         ball = meshes.capsule(1, 0)
         return ball._replace(vertices=ball.vertices * (x if kind == tables.SPHERE else size))
@@ -128,12 +188,12 @@ def _mesh(system: System, geom: int, x: float, y: float, z: float) -> Mesh:
         return (meshes.capsule if kind == tables.CAPSULE else meshes.cylinder)(x, y)
     if kind == tables.PLANE:
         return meshes.sheet(np.array([-x, x]), np.array([-y, y]))
-    if looks is None or kind < tables.MESH or looks.geom_dataid[geom] < 0:
-        return meshes.box(np.array([-size, size]))
-    first, count, first_face, faces = looks.mesh_spans[looks.geom_dataid[geom]]
-    stretch = np.divide(size, looks.geom_size[geom], out=np.ones(3), where=looks.geom_size[geom] > 0)
-    mesh = Mesh(looks.mesh_vert[first : first + count] * stretch, looks.mesh_face[first_face:][:faces])
-    return meshes.coarsened(mesh, 36) if faces > _FINE and system.topology.geom_bodyid[geom] else mesh
+    return meshes.box(np.array([-size, size]))
+
+
+def _stretched(source: Source, mesh: int, *stretch: float) -> Mesh:
+    faces = source.mesh_face[source.mesh_faceadr[mesh] :][: source.mesh_facenum[mesh]]
+    return Mesh(source.vertices_of(mesh) * stretch, faces, mesh_uv(source, mesh))
 
 
 def _terrain(system: System, geom: int) -> Mesh:

@@ -4,10 +4,11 @@ import dataclasses
 
 from PIL import Image, ImageDraw, ImageFont
 
-from pallas_sim.view.picture import FAINT_INK, INK, PAPER, picture
+from pallas_sim.view.picture import FAINT_INK, INK, PAPER, pictures
 from pallas_sim.view.scene import Scene
 
 _PANEL = (900, 560)
+_RAYS = 1, 3  # from each pixel to the sun and to the sky
 _COLUMNS = 2
 _MARGIN, _HEADING = 30, 70
 
@@ -18,8 +19,9 @@ def draw_sheet(scene: Scene) -> Image.Image:
     pen = ImageDraw.Draw(sheet)
     pen.text((2 * _MARGIN, _MARGIN), scene.title, INK, ImageFont.load_default(30))
     bare = dataclasses.replace(scene, title="", captions=[""] * len(scene.captions))
-    for k, caption in enumerate(scene.captions):
+    panels = pictures(bare, range(len(scene.captions)), _PANEL, _RAYS)
+    for k, (caption, panel) in enumerate(zip(scene.captions, panels)):
         x, y = _MARGIN + k % _COLUMNS * width, _HEADING + k // _COLUMNS * height
-        sheet.paste(picture(bare, k, _PANEL), (x, y))
+        sheet.paste(panel, (x, y))
         pen.text((x + _MARGIN, y + height - _MARGIN), caption, FAINT_INK, ImageFont.load_default(26), "ls")
     return sheet

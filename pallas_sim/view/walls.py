@@ -6,10 +6,12 @@ import numpy as np
 
 from pallas_sim import particles
 from pallas_sim.view import meshes
-from pallas_sim.view.scene import STILL, Mesh, Part
+from pallas_sim.view.scene import MATT, STILL, Mesh, Part
 
 _PALE, _STRIPE, _SOLID = (0.9, 0.89, 0.87, 1), (0.8, 0.79, 0.78, 1), (0.6, 0.62, 0.66, 1)
-_GLASS, _LINE = (0.55, 0.65, 0.75, 0.3), (0.45, 0.45, 0.48, 1)
+_GLASS, _LINE = (0.25, 0.33, 0.42, 0.13), (0.45, 0.45, 0.48, 1)
+_SIDES = 128  # of a circle: with fewer, grains would poke through the wall
+_GLOSSY = MATT._replace(specular=0.6)
 
 
 def in_3d(points: np.ndarray) -> np.ndarray:
@@ -40,11 +42,11 @@ def parts(wall: Any, name: str, bounds: np.ndarray, width: float, moved: Any, is
         return [Part(meshes.rods(in_3d(_segments(wall, bounds)), width), poses, _LINE, name, backdrop=True)]
     mesh = _surface(wall, bounds)
     if isinstance(wall, particles.Cone | particles.Mesh):
-        return [Part(mesh, poses, _GLASS, name)]
+        return [Part(mesh, poses, _GLASS, name, paint=_GLOSSY)]
     if not getattr(wall, "inside", True):
-        return [Part(mesh, poses, _SOLID, name)]
+        return [Part(mesh, poses, _SOLID, name, paint=_GLOSSY)]
     if isinstance(wall, particles.Cylinder) and wall.omega is not None:  # so that it is seen to turn
-        is_pale = np.arange(len(mesh.faces)) // 8 % 2 == 0
+        is_pale = np.arange(len(mesh.faces)) // (_SIDES // 4) % 2 == 0
         stripes = ((mesh.faces[is_pale], _PALE), (mesh.faces[~is_pale], _STRIPE))
         return [Part(mesh._replace(faces=faces), poses, rgba, name, backdrop=True) for faces, rgba in stripes]
     return [Part(mesh, poses, _PALE, name, backdrop=True)]
@@ -57,7 +59,7 @@ def _surface(wall: Any, bounds: np.ndarray) -> Mesh:
     if isinstance(wall, particles.Mesh):
         return Mesh(wall.vertices, wall.faces)
     if isinstance(wall, particles.Cone):
-        shell = meshes.lathe([(wall.radius, 0), (wall.end_radius, wall.length)])
+        shell = meshes.lathe([(wall.radius, 0), (wall.end_radius, wall.length)], _SIDES)
         return meshes.placed(shell, wall.axis, wall.point)
     solid = meshes.box(np.array([wall.lower, wall.upper])) if isinstance(wall, particles.Box) else None
     solid = solid or _cylinder(wall, bounds)
@@ -67,9 +69,11 @@ def _surface(wall: Any, bounds: np.ndarray) -> Mesh:
 def _cylinder(wall: Any, bounds: np.ndarray) -> Mesh:
     axis = np.eye(3)[2] if wall.axis is None else wall.axis / np.linalg.norm(wall.axis)
     if wall.length is not None:
-        return meshes.placed(meshes.cylinder(wall.radius, wall.length / 2), axis, wall.point)
+        return meshes.placed(meshes.cylinder(wall.radius, wall.length / 2, _SIDES), axis, wall.point)
     along = (meshes.corners(bounds) - wall.point) @ axis
-    return meshes.placed(meshes.lathe([(wall.radius, z) for z in (min(along), max(along))]), axis, wall.point)
+    return meshes.placed(
+        meshes.lathe([(wall.radius, z) for z in (min(along), max(along))], _SIDES), axis, wall.point
+    )
 
 
 def _segments(wall: Any, bounds: np.ndarray) -> np.ndarray:

@@ -155,7 +155,7 @@ def test_a_batch_is_told_from_a_trajectory():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"path": "a.mp4"}, "must end in .html, .png or .gif"),
+        ({"path": "a.avi"}, "must end in .html, .png, .gif or .mp4"),
         ({"color": "hate"}, "choose one of speed, x, y, z, r, rad, v, heat"),
         ({"color": np.ones(7)}, "each of 3 grains"),
         ({"size": (10**5, 10)}, "from 16 to 4096"),

@@ -44,6 +44,7 @@ class Trees(NamedTuple):
 
     boxes: Array  # (rows, 12)
     leaves: Array  # int32: the shape in each leaf of the first tree and then of the others, if it has one
+    used: Any = None  # () int32: the leaves of the first tree, if its tables are padded
 
 
 class Scene(Struct):

@@ -94,6 +94,7 @@ def _through_trees(
     before, each = (leaves_for(count) if count else 0 for count in (scene.shared, scene.own))
     in_world = start if scene.anchor is None else start + scene.anchor
     shared = _Tree(first_row=np.int32(0), leaves=np.int32(before), first_leaf=np.int32(0), start=in_world)
+    shared = shared if trees.used is None else shared._replace(leaves=trees.used)
     own_row = before + each * scene.world if scene.own else before
     own = _Tree(first_row=own_row, leaves=np.int32(each), first_leaf=np.int32(before), start=start)
 
@@ -137,7 +138,8 @@ def _cross(
             if kind == MESH:
                 distance, meets = frame.to_triangle(item, is_one_sided)
             else:
-                distance, meets = first_crossing(through_ellipsoid(item[3], start - item[:3], way)), True
+                distance = first_crossing(through_ellipsoid(item[3], start - item[:3], way))
+                meets = distance < MISS
             own = Crossing(distance=_ended(distance, any_will_do), part=part)
             return choose(meets & (distance < crossing.distance), own, crossing)
 

@@ -128,7 +128,7 @@ def _spread(count: int, slots: int) -> np.ndarray:
     return (np.arange(slots, dtype=np.int64) * count // slots).astype(np.int32)
 
 
-def _halved_on_host(centers: np.ndarray, leaves: int, per_leaf: int) -> np.ndarray:
+def halved_on_host(centers: np.ndarray, leaves: int, per_leaf: int) -> np.ndarray:
     """An order in which each node's items are halved across the axis along which they spread the most."""
     order = _spread(len(centers), leaves * per_leaf)
     points = np.ascontiguousarray(centers[order].T)
@@ -143,7 +143,7 @@ def _halved_on_host(centers: np.ndarray, leaves: int, per_leaf: int) -> np.ndarr
 
 @jax.custom_batching.custom_vmap
 def halved(centers: Array) -> Array:
-    """`_halved_on_host` under jit, with one item in each leaf, or -1 for none."""
+    """`halved_on_host` under jit, with one item in each leaf, or -1 for none."""
     slots = _spread(len(centers), leaves_for(len(centers)))
     depth = len(slots).bit_length() - 1
     places = jnp.arange(len(slots), dtype=jnp.int32)
@@ -175,7 +175,7 @@ def _forest(
         leaves = leaves_for(-(-len(own) // _PER_LEAF))
         per_leaf = -(-len(own) // leaves)
         lower, upper = bounds(own.astype(np.float32, copy=False))
-        order = _halved_on_host((lower + upper) / 2, leaves, per_leaf)
+        order = halved_on_host((lower + upper) / 2, leaves, per_leaf)
         by_leaf = order.reshape(leaves, per_leaf).T
         boxes.append(rows_over(lower[by_leaf].min(0), upper[by_leaf].max(0)))
         items.append(own[order])

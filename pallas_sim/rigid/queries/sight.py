@@ -75,7 +75,7 @@ def posed(geoms: tuple[int, ...], mount: Mount | None, stance: Stance, system: S
         result = result._replace(geom_pos=pos, geom_mat=mat)
     if mount is None or stance.placement is None:
         return result
-    centers = _subtree_centers(system, poses)  # not computed unless the mount or a light follows one
+    centers = subtree_centers(system, poses)  # not computed unless the mount or a light follows one
     pose = mounted_pose(poses, centers, Mount(*map(jnp.int32, mount)), plain(stance.placement))
     result = result._replace(mount_pos=pose.pos, mount_mat=quat_to_mat(pose.quat))
     if (lamps := stance.lamps) is None:
@@ -87,7 +87,7 @@ def posed(geoms: tuple[int, ...], mount: Mount | None, stance: Stance, system: S
     return result._replace(lights=loop(0, len(lamps.body), place, lamps.light))
 
 
-def _subtree_centers(system: System, poses: Poses) -> Array:
+def subtree_centers(system: System, poses: Poses) -> Array:
     """(nbody, 3). Without any mass, that is the body's own centre."""
 
     def pass_up(branch: Branch, sums: Array) -> Array:

@@ -40,7 +40,7 @@ const SPHERE_FRAGMENT = `
     gl_FragColor = vec4(pow(tint * diffuse + gloss, vec3(1.0 / 2.2)), 1.0);
   }`;
 
-// These two add their objects to the scene, and return a function that sets them to a frame.
+// Returns a function that sets them to a frame.
 function addSpheres(scene, spheres) {
   const geometry = new THREE.InstancedBufferGeometry();
   const square = new Float32Array([-1, -1, 0, 1, -1, 0, 1, 1, 0, -1, 1, 0]);
@@ -68,61 +68,168 @@ function addSpheres(scene, spheres) {
   };
 }
 
-function addParts(group) {
-  const geometries = data.meshes.map((mesh) => {
-    const geometry = new THREE.BufferGeometry();
-    geometry.setAttribute("position", new THREE.BufferAttribute(unpacked(mesh.vertices, Float32Array), 3));
-    geometry.setIndex(new THREE.BufferAttribute(unpacked(mesh.faces, Uint32Array), 1)).computeVertexNormals();
-    return geometry;
-  });
-  const poses = data.parts.map((part) => unpacked(part.poses, Float32Array));
-  for (const part of data.parts) {
-    const [red, green, blue, opacity] = part.rgba;
-    const material = new THREE.MeshLambertMaterial({
-      color: new THREE.Color().setRGB(red, green, blue, THREE.SRGBColorSpace),
-      flatShading: !data.meshes[part.mesh].smooth,
-      side: part.backdrop ? THREE.FrontSide : THREE.DoubleSide,
-      opacity, transparent: opacity < 1, depthWrite: opacity >= 1,
+// The place of a point in its texture, as geometry/shading/textures.py finds it. The numbers are its mappings.
+const PAINT = `
+  uniform vec3 unit, repeats; uniform int mapping; uniform float horizon;
+  uniform sampler2D flatTexture; uniform samplerCube cubeTexture;
+  varying vec3 own, fromFocus; varying vec2 ownUv;
+  vec3 textured() {
+    vec3 p = own * unit;
+    float girth = length(p.xy), beyond = (abs(p.z) - 1.0) * unit.x / unit.z;
+    bool onDome = mapping == 5 && beyond > 0.0;
+    #if defined(CUBE)
+      return texture(cubeTexture, vec3(p.xy, onDome ? sign(p.z) * (1.0 + beyond) : p.z) * repeats).rgb;
+    #elif defined(FLAT)
+      float latitude = atan(onDome ? beyond : p.z, girth) / PI;
+      float down = onDome ? step(0.0, p.z) - 2.0 * sign(p.z) * latitude : 0.5 - (mapping == 3 ? latitude : p.z / 2.0);
+      vec2 place = vec2(fract(atan(p.y, p.x) / PI2), down), above = vec2(p.x, -p.y) / 2.0;
+      bool isLevel = mapping < 2 || abs(p.z) >= max(abs(p.x), abs(p.y));
+      if (mapping == 4 && abs(p.z) > girth) place = p.xy / 2.0 + 0.5;
+      if (mapping <= 2) place = isLevel ? above : vec2(abs(p.x) > abs(p.y) ? p.y : p.x, -p.z) / 2.0;
+      if (mapping == 1 || mapping == 2) place += 0.5;
+      if (mapping == 6) place = ownUv;
+      vec4 slopes = vec4(dFdx(place), dFdy(place));
+      if (mapping > 2) slopes -= round(slopes); // across a seam
+      slopes *= repeats.xyxy;
+      return textureGrad(flatTexture, place * repeats.xy - (mapping == 0 ? 0.5 : 0.0), slopes.xy, slopes.zw).rgb;
+    #else
+      return vec3(1.0);
+    #endif
+  }`;
+const PAINTED = `
+  diffuseColor.rgb *= textured();
+  #ifdef FADES
+    diffuseColor.a *= 1.0 - smoothstep(horizon, 3.0 * horizon, length(fromFocus));
+  #endif`;
+const HORIZON = { value: data.horizon };
+const SKY_VERTEX = `
+  varying vec3 way;
+  void main() {
+    way = (vec4(position.x / projectionMatrix[0][0], position.y / projectionMatrix[1][1], -1, 0) * viewMatrix).xyz;
+    gl_Position = vec4(position.xy, 1, 1);
+  }`;
+const SKY_FRAGMENT = `
+  uniform samplerCube cubeTexture; varying vec3 way;
+  void main() { gl_FragColor = linearToOutputTexel(texture(cubeTexture, vec3(way.x, way.z, -way.y))); }`;
+
+// A function that gives the texture of a number. It fills in when its images are decoded.
+function textureMaker(redraw) {
+  const made = new Map();
+  return (number, isCube) => {
+    const key = `${number} ${isCube}`;
+    if (made.has(key)) return made.get(key);
+    const texture = isCube ? new THREE.CubeTexture() : new THREE.Texture();
+    Object.assign(texture, { colorSpace: THREE.SRGBColorSpace, anisotropy: 8 });
+    if (!isCube) texture.wrapS = texture.wrapT = THREE.RepeatWrapping;
+    const faces = data.textures[number].map((text) => createImageBitmap(new Blob([unpacked(text, Uint8Array)])));
+    Promise.all(faces).then((images) => {
+      texture.image = isCube ? [0, 1, 2, 3, 4, 5].map((k) => images[k % images.length]) : images[0];
+      texture.needsUpdate = true;
+      redraw();
     });
-    const options = { name: part.name, matrixAutoUpdate: false, receiveShadow: true, castShadow: !part.backdrop };
-    group.add(Object.assign(new THREE.Mesh(geometries[part.mesh], material), options));
+    return made.set(key, texture).get(key);
+  };
+}
+
+function makeGeometry(mesh) {
+  const geometry = new THREE.BufferGeometry(), vertices = unpacked(mesh.vertices, Float32Array);
+  const faces = unpacked(mesh.faces, Uint32Array), corners = new Float32Array(3 * faces.length);
+  for (let k = 0; k < corners.length; k++) corners[k] = vertices[3 * faces[Math.floor(k / 3)] + k % 3];
+  geometry.setAttribute("position", new THREE.BufferAttribute(corners, 3));
+  geometry.setAttribute("normal", new THREE.BufferAttribute(unpacked(mesh.normals, Int8Array), 3, true));
+  if (mesh.uv) geometry.setAttribute("uv", new THREE.BufferAttribute(unpacked(mesh.uv, Float32Array), 2));
+  return geometry;
+}
+
+function makeMaterial({ rgba: [red, green, blue, alpha], paint, texture, backdrop, fades }, textureOf) {
+  const color = new THREE.Color().setRGB(red, green, blue, THREE.SRGBColorSpace);
+  const material = new THREE.MeshPhongMaterial({
+    color, emissive: color, emissiveIntensity: paint.emission,
+    specular: new THREE.Color().setScalar(0.1 * paint.specular), shininess: 128 * paint.shininess + 1,
+    side: backdrop ? THREE.FrontSide : THREE.DoubleSide,
+    opacity: alpha, transparent: alpha < 1 || fades, depthWrite: alpha >= 1,
+  });
+  const uniforms = { unit: paint.scale, repeats: paint.repeat, mapping: paint.mapping };
+  material.defines = fades ? { FADES: "" } : {};
+  if (texture !== null) {
+    material.defines[paint.is_cube ? "CUBE" : "FLAT"] = "";
+    uniforms[paint.is_cube ? "cubeTexture" : "flatTexture"] = textureOf(texture, paint.is_cube > 0);
   }
-  return (k) => group.children.forEach((mesh, n) => {
-    const first = poses[n].length > 12 ? 12 * k : 0;
-    mesh.matrix.set(...poses[n].subarray(first, first + 12), 0, 0, 0, 1);
-    mesh.matrixWorldNeedsUpdate = true;
+  material.onBeforeCompile = (shader) => {
+    for (const [name, value] of Object.entries(uniforms)) shader.uniforms[name] = { value };
+    shader.uniforms.horizon = HORIZON;
+    shader.vertexShader = shader.vertexShader.replace("void main() {", `
+      varying vec3 own, fromFocus; varying vec2 ownUv;
+      void main() { own = position; ownUv = uv; fromFocus = (modelMatrix * vec4(position, 1.0)).xyz;`);
+    shader.fragmentShader = shader.fragmentShader
+      .replace("void main() {", `${PAINT}\nvoid main() {`).replace("#include <map_fragment>", PAINTED);
+  };
+  return material;
+}
+
+// A function that sets an object to its pose in a frame.
+function poser(object, packed) {
+  const poses = unpacked(packed, Float32Array);
+  object.matrixAutoUpdate = false;
+  return (k) => {
+    const first = poses.length > 12 ? 12 * k : 0;
+    object.matrix.set(...poses.subarray(first, first + 12), 0, 0, 0, 1);
+    object.matrixWorldNeedsUpdate = true;
+  };
+}
+
+function addParts(group, textureOf) {
+  const geometries = data.meshes.map(makeGeometry);
+  return data.parts.map((part) => {
+    const mesh = new THREE.Mesh(geometries[part.mesh], makeMaterial(part, textureOf));
+    const castShadow = !part.backdrop && part.rgba[3] > 0.5;
+    group.add(Object.assign(mesh, { name: part.name, receiveShadow: true, castShadow, renderOrder: -part.fades }));
+    return poser(mesh, part.poses);
   });
 }
 
-function addLights(scene, centre, radius) {
-  const sky = new THREE.HemisphereLight(0xffffff, 0xaaaaaa, 2.1);
+function addSky(scene, textureOf) {
+  const geometry = new THREE.BufferGeometry();
+  geometry.setAttribute("position", new THREE.BufferAttribute(new Float32Array([-1, -1, 0, 3, -1, 0, -1, 3, 0]), 3));
+  const uniforms = { cubeTexture: { value: textureOf(data.sky, true) } };
+  const shaders = { vertexShader: SKY_VERTEX, fragmentShader: SKY_FRAGMENT };
+  const material = new THREE.ShaderMaterial({ uniforms, ...shaders, depthTest: false, depthWrite: false });
+  const sky = Object.assign(new THREE.Mesh(geometry, material), { frustumCulled: false, renderOrder: -2 });
+  scene.add(sky);
+  return sky;
+}
+
+function addLights(scene) {
+  const sky = new THREE.HemisphereLight(0xffffff, 0xbbbbbb, 1.9), radius = data.size;
   sky.position.set(0, 0, 1);
-  const sun = new THREE.DirectionalLight(0xffffff, 1.3);
-  sun.position.set(0.8, -0.6, 1.7).multiplyScalar(radius).add(centre);
-  sun.target.position.copy(centre);
-  sun.castShadow = !data.spheres;
-  sun.shadow.normalBias = radius / 300;
-  sun.shadow.mapSize.set(2048, 2048);
+  const sun = new THREE.DirectionalLight(0xffffff, 1.7);
+  sun.position.fromArray(data.sun).multiplyScalar(2 * radius);
+  sun.castShadow = true;
+  Object.assign(sun.shadow, { normalBias: radius / 400, radius: 3 }).mapSize.set(2048, 2048);
   Object.assign(sun.shadow.camera, { left: -radius, right: radius, top: radius, bottom: -radius, near: 0, far: 6 * radius });
   scene.add(sky, sun, sun.target);
 }
 
-// From the scene's angles, and just far enough to see all corners of its bounds.
-function makeCamera(centre, radius, aspect) {
-  const camera = new THREE.PerspectiveCamera(25, aspect, radius / 50, radius * 200);
-  const [azimuth, elevation] = data.angles.map((degrees) => degrees * Math.PI / 180);
-  const flat = Math.max(Math.cos(elevation), 1e-4);
-  const front = new THREE.Vector3(flat * Math.cos(azimuth), flat * Math.sin(azimuth), Math.sin(elevation));
-  camera.up.set(0, 0, 1);
-  camera.lookAt(front.clone().negate());
-  const slope = 0.9 * Math.tan(camera.fov * Math.PI / 360);
-  const distances = [0, 1, 2, 3, 4, 5, 6, 7].map((k) => {
-    const corner = new THREE.Vector3(...[0, 1, 2].map((axis) => data.bounds[(k >> axis) & 1][axis]));
-    const { x, y, z } = corner.sub(centre).applyQuaternion(camera.quaternion.clone().invert());
-    return z + Math.max(Math.abs(x) / aspect, Math.abs(y)) / slope;
+// `height` is that of what it sees: at a distance of 1, or at any if the camera is orthographic.
+function setLens(camera, height, aspect) {
+  const half = height / 2;
+  if (camera.isOrthographicCamera) {
+    Object.assign(camera, { left: -half * aspect, right: half * aspect, top: half, bottom: -half });
+  } else {
+    Object.assign(camera, { fov: Math.atan(half) * 360 / Math.PI, aspect });
+  }
+  camera.updateProjectionMatrix();
+}
+
+// The model's cameras, each with an entry in the menu.
+function addCameras(world) {
+  element("cameras").hidden = !data.cameras.length;
+  return data.cameras.map(({ name, is_orthographic }, k) => {
+    const camera = new (is_orthographic ? THREE.OrthographicCamera : THREE.PerspectiveCamera)();
+    world.add(Object.assign(camera, { near: data.size / 200, far: data.size * 200 }));
+    element("cameras").add(new Option(name || `camera ${k}`, k, false, k === data.camera));
+    return camera;
   });
-  camera.position.copy(centre).addScaledVector(front, Math.max(...distances, radius));
-  return camera;
 }
 
 function addText() {
@@ -158,42 +265,59 @@ function main() {
   const renderer = new THREE.WebGLRenderer({ canvas, antialias: !data.spheres });
   renderer.shadowMap.enabled = true;
   renderer.setClearColor("#fbfaf7");
-  const [low, high] = data.bounds.map((corner) => new THREE.Vector3(...corner));
-  const centre = low.clone().lerp(high, 0.5), radius = low.distanceTo(high) / 2 || 1;
+  // The focus stays at the origin, and the world moves.
   const scene = new THREE.Scene(), world = new THREE.Group(), parts = new THREE.Group();
   scene.add(world.add(parts));
-  addLights(scene, centre, radius);
-  const setters = [addParts(parts), ...(data.spheres ? [addSpheres(world, data.spheres)] : [])];
-  const shift = data.shift && unpacked(data.shift, Float32Array);
-  const camera = makeCamera(centre, radius, canvas.clientWidth / canvas.clientHeight || 1.5);
-  const controls = new THREE.OrbitControls(camera, canvas);
-  controls.target.copy(centre);
-  controls.update();
+  addLights(scene);
+  const distance = Math.hypot(...data.eye), focus = unpacked(data.focus, Float64Array);
+  const free = new THREE.PerspectiveCamera(30, 1, distance / 100, distance * 100), cameras = addCameras(world);
+  free.up.set(0, 0, 1);
+  free.position.fromArray(data.eye);
+  const controls = new THREE.OrbitControls(free, canvas);
+  const chosen = () => cameras[element("cameras").value] ?? free;
 
   let isDue = false;
+  const draw = () => {
+    isDue = false;
+    const camera = chosen(), aspect = canvas.clientWidth / canvas.clientHeight || 1;
+    const own = data.cameras[cameras.indexOf(camera)];
+    setLens(camera, own ? own.height : data.height * Math.max(1, data.aspect / aspect), aspect);
+    controls.enabled = !own;
+    sky.visible = Boolean(own);
+    HORIZON.value = own ? 30 * data.size : data.horizon;
+    // A model's camera may sit inside a geom, and must see out of it.
+    parts.children.forEach(({ material }, k) => {
+      const side = own || data.parts[k].backdrop ? THREE.FrontSide : THREE.DoubleSide;
+      if (side !== material.side) Object.assign(material, { side, needsUpdate: true });
+    });
+    renderer.render(scene, camera);
+  };
   const redraw = () => {
-    if (!isDue) requestAnimationFrame(() => { isDue = false; renderer.render(scene, camera); });
+    if (!isDue) requestAnimationFrame(draw);
     isDue = true;
   };
+  const textureOf = textureMaker(redraw);
+  const sky = data.sky === null ? {} : addSky(scene, textureOf);
+  const setters = [...addParts(parts, textureOf), ...cameras.map((camera, k) => poser(camera, data.cameras[k].poses))];
+  if (data.spheres) setters.push(addSpheres(world, data.spheres));
   const setFrame = (k) => {
     setters.forEach((set) => set(k));
-    if (shift) world.position.fromArray(shift, 3 * k).negate();
+    world.position.fromArray(focus, focus.length > 3 ? 3 * k : 0).negate();
     element("scrub").value = k;
     element("caption").textContent = data.captions[k];
     redraw();
   };
   controls.addEventListener("change", redraw);
+  element("cameras").onchange = redraw;
   canvas.addEventListener("webglcontextrestored", redraw);
   new ResizeObserver(() => {
     renderer.setPixelRatio(data.spheres ? 2 : Math.min(devicePixelRatio, 2)); // traced edges need more pixels
     renderer.setSize(canvas.clientWidth, canvas.clientHeight, false);
-    camera.aspect = canvas.clientWidth / canvas.clientHeight || 1;
-    camera.updateProjectionMatrix();
     redraw();
   }).observe(canvas);
   canvas.onclick = ({ offsetX, offsetY }) => {
     const ray = new THREE.Raycaster();
-    ray.setFromCamera(new THREE.Vector2(2 * offsetX / canvas.clientWidth - 1, 1 - 2 * offsetY / canvas.clientHeight), camera);
+    ray.setFromCamera(new THREE.Vector2(2 * offsetX / canvas.clientWidth - 1, 1 - 2 * offsetY / canvas.clientHeight), chosen());
     element("name").textContent = ray.intersectObjects(parts.children)[0]?.object.name ?? "";
   };
   addPlayer(setFrame);

@@ -1,6 +1,6 @@
 export {
-  BufferAttribute, BufferGeometry, Color, DataTexture, DirectionalLight, DoubleSide, FrontSide, Group,
-  HemisphereLight, InstancedBufferAttribute, InstancedBufferGeometry, Mesh, MeshLambertMaterial,
-  PerspectiveCamera, Raycaster, SRGBColorSpace, Scene, ShaderMaterial, Vector2, Vector3, WebGLRenderer,
+  BufferAttribute, BufferGeometry, Color, CubeTexture, DataTexture, DirectionalLight, DoubleSide, FrontSide, Group,
+  HemisphereLight, InstancedBufferAttribute, InstancedBufferGeometry, Mesh, MeshPhongMaterial, OrthographicCamera,
+  PerspectiveCamera, Raycaster, RepeatWrapping, SRGBColorSpace, Scene, ShaderMaterial, Texture, Vector2, WebGLRenderer,
 } from "three";
 export { OrbitControls } from "three/addons/controls/OrbitControls.js";
