@@ -10,11 +10,13 @@ from pallas_sim.rigid.api.calls import (
     step_with_data,
 )
 from pallas_sim.rigid.api.mjdata import from_mujoco, to_mujoco
+from pallas_sim.rigid.api.paths import plan_path
 from pallas_sim.rigid.api.planning import clearance, forward_kinematics, inverse_kinematics, jacobian
 from pallas_sim.rigid.api.rays import cast_rays, height_scan, lidar
 from pallas_sim.rigid.api.rendering import render
 from pallas_sim.rigid.api.stacking import stack
 from pallas_sim.rigid.api.states import make_state, reset
+from pallas_sim.rigid.api.trajectories import time_path
 from pallas_sim.rigid.loading.mjcf import load
 from pallas_sim.rigid.loading.urdf.reading import read_urdf
 from pallas_sim.rigid.model.state import State
@@ -43,6 +45,7 @@ __all__ = [
     "load",
     "make_state",
     "mass_matrix",
+    "plan_path",
     "read_urdf",
     "render",
     "reset",
@@ -51,5 +54,6 @@ __all__ = [
     "stack",
     "step",
     "step_with_data",
+    "time_path",
     "to_mujoco",
 ]

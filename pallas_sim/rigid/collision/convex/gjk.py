@@ -58,7 +58,7 @@ def _on_triangle(new: Array, first: Array, second: Array, turn: int) -> tuple[_P
     return part, jnp.where(is_proper, volume, 0)
 
 
-def _reduced(new: Corner, old: tuple[Corner, Corner, Corner]) -> tuple[Nearest, Array]:
+def reduced(new: Corner, old: tuple[Corner, Corner, Corner]) -> tuple[Nearest, Array]:
     """The nearest part of the tetrahedron, and whether the origin is in the cone at its new corner."""
     points = [corner.point for corner in old]
     triangles, volumes = zip(*(_on_triangle(new.point, points[k], points[(k + 1) % 3], k) for k in range(3)))
@@ -99,7 +99,7 @@ def distance(a: Solid, b: Solid, guess: Array, reach: Array, tolerance: Array) -
         apart = at_least > reach
 
         def go_on(_: tuple[Array, Outcome]) -> tuple[Array, Outcome]:
-            found, holds = _reduced(new, choose(search.iterations == 0, (new, new, new), nearest.corners))
+            found, holds = reduced(new, choose(search.iterations == 0, (new, new, new), nearest.corners))
             closer = ~(holds & (at_least < 0)) & (found.gap < nearest.gap)
             # If rounding stalls the search before it has shown a gap, the depth must decide.
             overlap = (found.gap <= tolerance) | (~closer & (at_least < 0))

@@ -1,0 +1,230 @@
+"""Looks for a plane between one geom and the convex hull of two placements of another, by GJK's method.
+
+All is in the frame of the first geom. A motion is called clear only once such a plane has been found, so an
+iteration that stalls can cost a path, but never pass a collision.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_sim.geometry.colliders.shapes import FAR, Shape
+from pallas_sim.geometry.vectors import dot, matvec, unit
+from pallas_sim.kernels import Index, choose, loop, loop_while, when
+from pallas_sim.rigid.collision.convex import gjk, ground
+from pallas_sim.rigid.collision.convex.solids import Corner, Placement, Solid, core_size, support
+from pallas_sim.rigid.collision.terrain import Terrain
+from pallas_sim.rigid.model.tables import BOX, HFIELD, PLANE, Hulls
+from pallas_sim.rigid.model.topology import Topology
+from pallas_sim.rigid.queries.paths.linkage import Linkage
+from pallas_sim.rigid.queries.paths.scene import Scene, length
+
+CLEAR, UNPROVEN, BLOCKED = range(3)  # a shorter motion may prove clear, unless the hull itself is too near
+_ITERATIONS = 32
+
+
+class Heights(NamedTuple):
+    """The height fields of one problem."""
+
+    address: Array  # () int32, of its part of `World.ground`
+    size: Array  # as hfield_size
+
+
+class World(NamedTuple):
+    topology: Topology
+    linkage: Linkage
+    hulls: Hulls  # in the working precision
+    scene: Scene
+    heights: Heights
+    ground: Array  # the hfield_data of all problems
+
+    def shape_of(self, part: Index) -> tuple[Array, Array]:
+        """A part's type, and its row in the tables of shapes. If all lanes share them, lookups cost less."""
+        if self.topology.variants is not None:
+            return self.scene.parts.kind[part], self.scene.parts.shape[part]
+        geom = self.linkage.parts[part].geom
+        return self.topology.geom_type[geom], geom
+
+
+class Box(NamedTuple):
+    """Along the axes of some frame."""
+
+    low: Array
+    high: Array
+
+    @staticmethod
+    def around(shape: Shape) -> "Box":
+        half = matvec(jnp.abs(shape.mat), shape.size)
+        return Box(low=shape.pos - half, high=shape.pos + half)
+
+    def joined(self, other: "Box") -> "Box":
+        return Box(low=jnp.minimum(self.low, other.low), high=jnp.maximum(self.high, other.high))
+
+    def widened(self, distance: Array) -> "Box":
+        return Box(low=self.low - distance, high=self.high + distance)
+
+    def meets(self, other: "Box") -> Array:
+        return ~jnp.any((other.low > self.high) | (self.low > other.high))
+
+    def is_within(self, other: "Box", distance: Array) -> Array:
+        gaps = jnp.maximum(jnp.maximum(other.low - self.high, self.low - other.high), 0)
+        return ~(dot(gaps, gaps) > distance**2)
+
+    def way_to(self, other: "Box") -> Array:
+        """The normal of the face beyond which the other box is farthest."""
+        above, below = other.low - self.high, self.low - other.high
+        x, y, z = jnp.maximum(above, below)
+        is_widest = jnp.stack([(x >= y) & (x >= z), (y > x) & (y >= z), (z > x) & (z > y)])
+        return jnp.where(is_widest, jnp.where(above >= below, 1, -1), 0).astype(x.dtype)
+
+
+class Passage(NamedTuple):
+    """How the second part of a pair moves past the first."""
+
+    first: Index
+    second: Index
+    ends: tuple[Shape, Shape]  # of the second's box
+    own: Box  # around the first
+    swept: Box  # around both ends
+    sag: Array
+
+
+def _solid(world: World, side: int, part: Index, pos: Array, axes: Array, radius: Array) -> Solid:
+    kinds = frozenset(BOX if kind == PLANE else kind for kind in world.linkage.kinds[side])
+    kind, shape = world.shape_of(part)
+    place = Placement(origin=pos, axes=axes, duals=axes)  # nothing here reads the duals
+    kind = jnp.where(kind == PLANE, BOX, kind)
+    return Solid(hulls=world.hulls, kinds=kinds, kind=kind, geom=shape, place=place, radius=radius)
+
+
+def _fixed_solid(world: World, passage: Passage) -> Solid:
+    """For a plane, it is a block that reaches well past the other geom."""
+    kind, _ = world.shape_of(passage.first)
+    half, radius = core_size(kind, world.scene.parts.size[passage.first])
+    pos = world.scene.parts.origin[passage.first]
+    if PLANE in world.linkage.kinds[0]:
+        low, high = passage.swept
+        width = length(high - low) + jnp.abs(low[2])
+        under = jnp.append((low + high)[:2] / 2, -width)
+        pos, half = choose(kind == PLANE, (under, jnp.full(3, width)), (pos, half))
+    return _solid(world, 0, passage.first, pos, jnp.where(jnp.eye(3, dtype=bool), half[None], 0), radius)
+
+
+def _moving_solids(world: World, passage: Passage, skin: Array) -> tuple[Solid, Solid]:
+    parts = world.scene.parts
+    half, radius = core_size(world.shape_of(passage.second)[0], parts.size[passage.second])
+    half = jnp.where(radius > 0, half, jnp.maximum(half - skin, half / 8))
+    radius = jnp.maximum(radius - skin, radius / 8)
+    origin = parts.origin[passage.second]
+    a, b = (
+        _solid(world, 1, passage.second, end.pos + matvec(end.mat, origin), end.mat * half[None], radius)
+        for end in passage.ends
+    )
+    return a, b
+
+
+class _Search(NamedTuple):
+    iterations: Array
+    going: Array
+    verdict: Array
+    gap: Array  # no less than the true one
+    normal: Array
+    corners: tuple[Corner, Corner, Corner]
+
+
+def _search(
+    fixed: Solid, moving: tuple[Solid, Solid], guess: Array, least: Array, doubt: Array, is_wanted: Array
+) -> tuple[Array, Array]:
+    """The verdict on whether the solids are `least + doubt` apart, and the last normal that was tried."""
+    touching = least + fixed.radius + moving[0].radius
+    enough = touching + doubt + 4 * jnp.finfo(least.dtype).eps * jnp.max(jnp.abs(fixed.place.axes))
+
+    def corner(point: Array) -> Corner:
+        return Corner(point=point, on_a=point, vertices=jnp.zeros(2, jnp.int32))
+
+    def step(search: _Search) -> _Search:
+        a, b = (support(solid, -search.normal)[0] for solid in moving)
+        nearer = jnp.where(dot(a - b, search.normal) < 0, a, b)
+        new = corner(support(fixed, search.normal)[0] - nearer)
+        at_least = -dot(new.point, search.normal)
+
+        def go_on(_: _Search) -> _Search:
+            normal, gap = unit(-new.point)
+            alone = (gap, normal, (new, new, new)), jnp.bool(False)
+            (gap, normal, corners), holds = when(search.iterations > 0, reduce, alone)
+            is_closer = ~(holds & (at_least < 0)) & (gap < search.gap)
+            is_blocked = (gap <= touching) | (~is_closer & (at_least < touching))
+            return _Search(
+                iterations=search.iterations + 1,
+                going=is_closer & (gap > enough) & (search.iterations < _ITERATIONS),
+                verdict=jnp.where(is_blocked, BLOCKED, jnp.int32(UNPROVEN)),
+                gap=gap,
+                normal=normal,
+                corners=corners,
+            )
+
+        def reduce(_: object) -> tuple[tuple[Array, Array, tuple[Corner, Corner, Corner]], Array]:
+            found, holds = gjk.reduced(new, search.corners)
+            return (found.gap, found.normal, found.corners), holds
+
+        parted = search._replace(going=jnp.bool(False), verdict=jnp.int32(CLEAR))
+        return when(~(at_least > enough), go_on, parted)
+
+    start = _Search(
+        iterations=jnp.int32(0),
+        going=is_wanted,
+        verdict=jnp.int32(CLEAR),
+        gap=jnp.asarray(FAR, guess.dtype),
+        normal=guess,
+        corners=(corner(guess),) * 3,
+    )
+    last = loop_while(lambda search: search.going, step, start)
+    return last.verdict, last.normal
+
+
+def _terrain(world: World, part: Index) -> Terrain:
+    grid = world.topology.geom_grid[world.linkage.parts[part].geom]
+    return Terrain(
+        data=world.ground,
+        address=world.heights.address + grid.address,
+        cells=jnp.stack([grid.columns, grid.rows]) - 1,
+        size=world.heights.size[grid.hfield],
+    )
+
+
+def separate(world: World, passage: Passage, least: Array, hint: Array) -> tuple[Array, Array]:
+    """The verdict on whether the pair stays `least` apart, and the normal that shows it, or else zero.
+
+    `hint` is such a normal from an earlier motion. A `least` of -FAR means that the pair does not count.
+    """
+    fixed = _fixed_solid(world, passage)
+    moving = _moving_solids(world, passage, skin=jnp.maximum(-least, 0))
+    is_wanted, least = least > -FAR, jnp.maximum(least, 0)
+    doubt = passage.sag + world.scene.rounding
+    guess = jnp.where(dot(hint, hint) > 0.5, hint, passage.own.way_to(passage.swept))
+    if HFIELD not in fixed.kinds:
+        verdict, normal = _search(fixed, moving, guess, least, doubt, is_wanted)
+        return verdict, jnp.where(verdict == CLEAR, normal, 0)
+
+    terrain, is_ground = _terrain(world, passage.first), fixed.is_any(HFIELD)
+    low, high = passage.swept.widened(least + doubt)
+    first = terrain.cell_at(low)
+    under = ground.Footprint(first=first, cells=terrain.cell_at(high) - first + 1, bottom=low[2])
+    field = Shape(pos=jnp.zeros_like(guess), mat=jnp.eye(3, dtype=guess.dtype), size=terrain.size[:3])
+
+    def try_prism(k: Index, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        triangle = terrain.triangle(under.part(terrain, k))
+
+        def test(_: tuple[Array, Array]) -> tuple[Array, Array]:
+            prism = ground.prism(terrain, field, triangle)
+            up = unit(prism.duals[:, 2])[0]
+            place, way = choose(is_ground, (prism, up), (fixed.place, guess))
+            return _search(fixed._replace(place=place), moving, way, least, doubt, is_wanted)
+
+        is_high = ~is_ground | (jnp.max(triangle[:, 2]) >= under.bottom)
+        return when((found[0] == CLEAR) & is_high, test, found)
+
+    count = jnp.where(is_ground, 2 * under.cells[0] * under.cells[1], 1)
+    verdict, normal = loop(0, count, try_prism, (jnp.int32(CLEAR), guess))
+    return verdict, jnp.where(verdict == CLEAR, normal, 0)
