@@ -18,7 +18,10 @@ from pallas_sim.view.scene import Camera, Mesh, Part, Scene, Spheres
 
 _LEVELS = 2**16 - 1
 _OF_PAINT = ("emission", "specular", "shininess", "scale", "repeat", "mapping", "is_cube")
-_FINE = 4000  # faces: a mesh with more is coarsened
+_MANY, _FINE = (
+    400_000,
+    4000,
+)  # faces: in a scene with more than the first, a mesh above the second is coarsened
 _DETAIL = 1 / 500  # of the size of what is framed: vertices that are closer than this may then be merged
 
 
@@ -46,7 +49,8 @@ def _described(scene: Scene, aspect: float) -> dict[str, Any]:
     distinct = {id(part.mesh): part.mesh for part in parts}
     textures = {id(x): x for x in (scene.sky, *(part.texture for part in parts)) if x is not None}
     numbers = {key: k for keys in (distinct, textures) for k, key in enumerate(keys)}
-    legend = scene.legend
+    is_heavy = sum(len(part.mesh.faces) for part in parts) > _MANY
+    detail, legend = _DETAIL * shot.size / scene.zoom if is_heavy else None, scene.legend
     return {
         "title": scene.title,
         "captions": scene.captions,
@@ -64,7 +68,7 @@ def _described(scene: Scene, aspect: float) -> dict[str, Any]:
         "camera": scene.camera,
         "legend": legend and [legend.label, *legend.ends],
         "spheres": scene.spheres and _spheres(scene.spheres),
-        "meshes": [_mesh(mesh, _DETAIL * shot.size / scene.zoom) for mesh in distinct.values()],
+        "meshes": [_mesh(mesh, detail) for mesh in distinct.values()],
         "textures": [[_packed_image(face) for face in texture] for texture in textures.values()],
         "sky": numbers.get(id(scene.sky)),
         "parts": [_part(part, numbers) for part in parts],
@@ -75,8 +79,8 @@ def _camera(camera: Camera, zoom: float) -> dict[str, Any]:
     return camera._asdict() | {"poses": _packed(camera.poses, "<f4"), "height": camera.height / zoom}
 
 
-def _mesh(mesh: Mesh, detail: float) -> dict[str, Any]:
-    if len(mesh.faces) > _FINE and (cells := np.ptp(mesh.vertices, axis=0).max() / detail) < 1000:
+def _mesh(mesh: Mesh, detail: float | None) -> dict[str, Any]:
+    if detail and len(mesh.faces) > _FINE and (cells := np.ptp(mesh.vertices, axis=0).max() / detail) < 1000:
         mesh = meshes.coarsened(mesh, max(int(cells), 36))
     return {
         "vertices": _packed(mesh.vertices, "<f4"),

@@ -4,13 +4,14 @@ import io
 import os
 import shutil
 
+import mujoco
 import numpy as np
 import pytest
 from PIL import Image
 
 import pallas_sim as ps
 from pallas_sim import rigid
-from tests.view.scenes import ODD_NAME, grain_system, robot_model, share_of
+from tests.view.scenes import ODD_NAME, ROOM, grain_system, robot_model, share_of
 
 
 @pytest.fixture(scope="module")
@@ -82,3 +83,20 @@ def test_a_robot_plays_and_orbits_in_a_notebook_and_its_names_stay_text(page, tm
     inner.click("#play")
     assert inner.inner_text("#play") == "Play"
     assert inner.inner_text("#caption") == f"frame {inner.input_value('#scrub')}"
+
+
+def test_a_models_camera_sees_textures_and_the_sky_and_its_name_stays_text(page, tmp_path):
+    spec = mujoco.MjSpec.from_string(ROOM)
+    spec.camera("plan").name = ODD_NAME
+    ps.show(np.zeros(1), rigid.load(spec.compile()), tmp_path / "a.html", camera=ODD_NAME)
+    page.goto((tmp_path / "a.html").as_uri())
+    assert page.locator("option").all_text_contents() == ["free camera", "fixed", ODD_NAME, "chase"]
+    assert not page.locator("#bold").count()
+    for _ in range(50):  # the textures are decoded in the background
+        plan = np.asarray(screenshot(page).convert("RGB").resize((96, 64)), int)
+        quarters = plan[[16, 16, 48, 48], [32, 64, 32, 64]]
+        if is_ready := plan[32, 2, 1] > 200 and quarters.max(1).min() > 50:
+            break
+    assert is_ready and (quarters[:, 2] > quarters[:, 0] + 100).tolist() == [True, False, False, True]
+    page.select_option("#cameras", "")
+    assert share_of(screenshot(page), 0) > 0.15

@@ -1,6 +1,5 @@
 """What the renderer draws, against geometry, closed forms and MuJoCo's rays."""
 
-import dataclasses
 import sys
 
 import av
@@ -14,7 +13,7 @@ from pallas_sim import rigid
 from pallas_sim.view import api, meshes, studio
 from pallas_sim.view.picture import FINE, pictures
 from pallas_sim.view.scene import STILL, Camera, Mesh, Part, Scene, Spheres
-from tests.view.scenes import share_of
+from tests.view.scenes import ROOM, drawn, is_red, share_of
 
 RED, BLUE = [1, 0, 0], [0, 0, 1]
 PAPER = [251, 250, 247]
@@ -22,27 +21,6 @@ PAPER = [251, 250, 247]
 # Looks along +y at the square from -2 to 2 in x and z, with 25 pixels per unit.
 FRONT = Camera(np.array([[[1, 0, 0, 0], [0, 0, -1, -20], [0, 1, 0, 0.0]]]), 4.0, is_orthographic=True)
 ABOVE = Camera(np.array([[[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 20.0]]]), 4.0, is_orthographic=True)
-
-ROOM = """
-<mujoco>
-  <asset>
-    <texture type="skybox" builtin="flat" rgb1="0 1 0" rgb2="0 1 0" width="8" height="48"/>
-    <texture name="squares" type="2d" builtin="checker" rgb1="0 0 1" rgb2="1 1 1" width="64" height="64"/>
-    <material name="squares" texture="squares"/>
-  </asset>
-  <default><geom contype="0" conaffinity="0"/></default>
-  <worldbody>
-    <geom type="plane" size="30 30 1" material="squares"/>
-    <geom name="wall" type="box" size="20 0.01 5" pos="0 -0.6 5" rgba="0.5 0.5 0.5 1"/>
-    <camera name="fixed" pos="0.3 0.9 0.8" xyaxes="-1 0.3 0 0 -0.3 1" fovy="60"/>
-    <camera name="plan" pos="0 0 15" projection="orthographic" fovy="60"/>
-    <body name="cart" pos="0 0 0.5">
-      <joint type="slide" axis="1 0 0"/>
-      <geom name="cart" type="box" size="0.15 0.1 0.1" rgba="1 0 0 1"/>
-      <camera name="chase" mode="trackcom" pos="0 1 0" xyaxes="-1 0 0 0 0 1"/>
-    </body>
-  </worldbody>
-</mujoco>"""
 
 
 def pixels(r=(), rad=(), colours=(), parts=(), camera=FRONT):
@@ -57,16 +35,6 @@ def pixels(r=(), rad=(), colours=(), parts=(), camera=FRONT):
 def covered(image):
     """The share of each pixel that a red thing covers: it sends back little blue."""
     return np.clip((PAPER[2] - image[..., 2]) / (PAPER[2] - 20), 0, 1)
-
-
-def drawn(*arguments, **options):
-    scene = ps.show(*arguments, **options)._scene
-    scene = dataclasses.replace(scene, captions=[""] * len(scene.captions), legend=None)
-    return np.asarray(next(pictures(scene, [len(scene.captions) - 1], (96, 64), (1, 1))), int)
-
-
-def is_red(image):
-    return image[..., 0] > 50 + image[..., 1:].max(2)
 
 
 @pytest.fixture(scope="module")

@@ -203,10 +203,10 @@ function addLights(scene) {
   const sky = new THREE.HemisphereLight(0xffffff, 0xbbbbbb, 1.9), radius = data.size;
   sky.position.set(0, 0, 1);
   const sun = new THREE.DirectionalLight(0xffffff, 1.7);
-  sun.position.fromArray(data.sun).multiplyScalar(2 * radius);
+  sun.position.fromArray(data.sun).multiplyScalar(6 * radius);
   sun.castShadow = true;
   Object.assign(sun.shadow, { normalBias: radius / 400, radius: 3 }).mapSize.set(2048, 2048);
-  Object.assign(sun.shadow.camera, { left: -radius, right: radius, top: radius, bottom: -radius, near: 0, far: 6 * radius });
+  Object.assign(sun.shadow.camera, { left: -radius, right: radius, top: radius, bottom: -radius, near: 0, far: 12 * radius });
   scene.add(sky, sun, sun.target);
 }
 
