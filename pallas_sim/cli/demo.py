@@ -18,8 +18,9 @@ from pallas_sim import particles
 from pallas_sim.cli import options
 from pallas_sim.view import meshes
 from pallas_sim.view.colors import RAMP
-from pallas_sim.view.scene import STILL, Part, Scene, Spheres
+from pallas_sim.view.scene import Scene, Spheres
 from pallas_sim.view.sheet import draw_sheet
+from pallas_sim.view.walls import backdrop
 
 _GRAVITY = 9.81  # m/s^2
 _DIAMETER = 0.01  # m, of the largest grain
@@ -83,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _draw(views: dict[str, np.ndarray], scene: _Scene, title: str) -> Any:
     bounds = np.array([np.zeros(3), scene.box])
-    channel = Part(meshes.inside_out(meshes.box(bounds)), STILL, (0.93, 0.92, 0.9, 1), backdrop=True)
+    channel = backdrop(meshes.inside_out(meshes.box(bounds)))
     spheres = Spheres(
         np.stack([*views.values()]), scene.rad[None], np.arange(len(scene.rad))[None], scene.colors
     )

@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_sim import coupling
+from pallas_sim import coupling, mpm
 from pallas_sim.coupling.media import system_axes
 from pallas_sim.health import on_host
+from pallas_sim.kernels import is_key
 from pallas_sim.view import colors, grains, meshes, robots
 from pallas_sim.view.scene import MATT, STILL, Choose, Part, Scene, Spheres
 from pallas_sim.view.stage import Robot, Stage, block, moved, reach, stage_for
 
-_SAND = np.array([[0.76, 0.62, 0.42], [0.93, 0.82, 0.62]])  # its darkest and its palest grains
+_SAND = np.array([[0.72, 0.62, 0.47], [0.92, 0.84, 0.68]])  # its darkest and its palest grains
 _FAR = 50  # times the range of the robots: so far reaches the soil that they share
 
 
@@ -48,7 +49,8 @@ def scene(
     beds = _beds(frames, media, coloring)
     extent = np.array([np.min([x.bounds[0] for x in beds], 0), np.max([x.bounds[1] for x in beds], 0)])
     stage = _with_lowered_floors(stage_for(shown, system.robot.topology.source, block(extent)))
-    return _joined(robots.staged(timeline, chosen, shown, stage, target), beds, stage.offsets)
+    is_loose = isinstance(system.medium, mpm.System) and beds[0].legend is None
+    return _joined(robots.staged(timeline, chosen, shown, stage, target), beds, stage.offsets, is_loose)
 
 
 def _of_env(system: coupling.System, batch: tuple[int, ...], env: int) -> Any:
@@ -67,10 +69,7 @@ def _frames_of_env(medium: Any, timeline: robots.Timeline, batch: tuple[int, ...
     if not batch:
         return medium
     index = (slice(None),) * timeline.has_frames + np.unravel_index(env % math.prod(batch), batch)
-    return jax.tree.map(
-        lambda x: x[index] if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else on_host(x)[index],
-        medium,
-    )
+    return jax.tree.map(lambda x: (x if is_key(x.dtype) else on_host(x))[index], medium)
 
 
 def _with_lowered_floors(stage: Stage) -> Stage:
@@ -103,7 +102,7 @@ def _beds(frames: list[grains.Frames], systems: list[Any], coloring: grains.Colo
     return beds if (ends == ends[0]).all() else colored(coloring._replace(limits=(ends.min(), ends.max())))
 
 
-def _joined(robot: Scene, beds: list[Scene], offsets: np.ndarray) -> Scene:
+def _joined(robot: Scene, beds: list[Scene], offsets: np.ndarray, is_loose: bool) -> Scene:
     assert robot.reel is not None and beds[0].spheres is not None
     reel = robot.reel
     palette = beds[0].spheres.palette if beds[0].legend else np.linspace(*_SAND, colors.SHADES)
@@ -117,13 +116,22 @@ def _joined(robot: Scene, beds: list[Scene], offsets: np.ndarray) -> Scene:
             shade=np.concatenate(np.broadcast_arrays(*(x.shade for x in clouds)), 1),
             palette=palette,
         )
-        return own | {"parts": (*own["parts"], *walls), "spheres": spheres}
+        return own | {
+            "parts": (*own["parts"], *walls),
+            "spheres": _loosened(spheres) if is_loose else spheres,
+        }
 
     def moving_at(frames: np.ndarray) -> dict[str, Any]:
         return moving(reel.moving(frames), [bed.reel.moving(frames) for bed in beds if bed.reel])
 
     now = moving({"parts": robot.parts}, [vars(bed) for bed in beds])
     return dataclasses.replace(robot, **now, legend=beds[0].legend, reel=reel._replace(moving=moving_at))
+
+
+def _loosened(spheres: Spheres) -> Spheres:
+    """A continuum starts on a lattice. Each particle is drawn at another place within its own volume."""
+    within = np.random.default_rng(1).uniform(-0.7, 0.7, spheres.r.shape[1:]).astype(spheres.r.dtype)
+    return spheres._replace(r=spheres.r + within * spheres.rad[..., None], rad=1.1 * spheres.rad)
 
 
 # Resistive ground

@@ -8,9 +8,10 @@ from pallas_sim import particles
 from pallas_sim.view import meshes
 from pallas_sim.view.scene import MATT, STILL, Mesh, Part
 
-_PALE, _STRIPE, _SOLID = (0.9, 0.89, 0.87, 1), (0.8, 0.79, 0.78, 1), (0.6, 0.62, 0.66, 1)
+_PALE, _STRIPE, _SOLID = (0.84, 0.83, 0.81, 1), (0.74, 0.73, 0.72, 1), (0.6, 0.62, 0.66, 1)
 _GLASS, _LINE = (0.25, 0.33, 0.42, 0.13), (0.45, 0.45, 0.48, 1)
 _SIDES = 128  # of a circle: with fewer, grains would poke through the wall
+_EVEN = MATT._replace(emission=0.35)  # so that a container's sides are about as pale as its floor
 _GLOSSY = MATT._replace(specular=0.6)
 
 
@@ -32,6 +33,10 @@ def outline(bounds: np.ndarray, width: float) -> Part:
     return Part(meshes.rods(in_3d(meshes.box_edges(bounds)), width / 3), STILL, _LINE, "box", backdrop=True)
 
 
+def backdrop(mesh: Mesh, poses: np.ndarray = STILL, name: str = "", rgba: tuple[float, ...] = _PALE) -> Part:
+    return Part(mesh, poses, rgba, name, backdrop=True, paint=_EVEN)
+
+
 def parts(wall: Any, name: str, bounds: np.ndarray, width: float, moved: Any, is_off: Any) -> list[Part]:
     """`moved` is the wall's shift and turn in each frame, or None. `bounds` cut endless walls short."""
     poses = STILL if moved is None or not (moved[0].any() or moved[1][:, 1:].any()) else _poses(wall, *moved)
@@ -48,8 +53,8 @@ def parts(wall: Any, name: str, bounds: np.ndarray, width: float, moved: Any, is
     if isinstance(wall, particles.Cylinder) and wall.omega is not None:  # so that it is seen to turn
         is_pale = np.arange(len(mesh.faces)) // (_SIDES // 4) % 2 == 0
         stripes = ((mesh.faces[is_pale], _PALE), (mesh.faces[~is_pale], _STRIPE))
-        return [Part(mesh._replace(faces=faces), poses, rgba, name, backdrop=True) for faces, rgba in stripes]
-    return [Part(mesh, poses, _PALE, name, backdrop=True)]
+        return [backdrop(mesh._replace(faces=faces), poses, name, rgba) for faces, rgba in stripes]
+    return [backdrop(mesh, poses, name)]
 
 
 def _surface(wall: Any, bounds: np.ndarray) -> Mesh:

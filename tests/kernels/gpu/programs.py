@@ -242,6 +242,15 @@ def planning():
     return plan, (state.qpos + 0.1, jnp.array([0.0, 0.0, 0.5]))
 
 
+def drawing():
+    from pallas_sim.view import framing, picture, studio, tables
+
+    scene = ps.show({"r": np.eye(3), "rad": 0.5})._scene
+    shot = framing.shot_of(scene, 1.0)
+    traced = tables.Props((), None, is_one_sided=False).tables(scene.spheres, 0, shot.focus[0])
+    return studio.tile, (np.zeros(2, np.int32), traced, picture._setup(shot, 0, (64, 64), picture.FINE))
+
+
 def casadi_example(name):
     pytest.importorskip("casadi")
     from pallas_sim.casadi import examples
@@ -273,6 +282,7 @@ BUILT_IN = CORE | {
     "measurements": _differentiated(measurements),
     "population": population,
     "slabs": slabs,
+    "drawing": drawing,
     "heated": heated,
     "queries": _differentiated(rigid_queries, hopper),
     "planning": _differentiated(planning),
