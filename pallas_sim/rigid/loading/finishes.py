@@ -33,7 +33,7 @@ def finishes_of(model: mujoco.MjModel) -> dict[str, Any]:
         "geom_texuniform": of_geoms(model.mat_texuniform, False),
         "geom_finish": of_geoms(np.column_stack(finish), _NO_FINISH),
         "mesh_uv": _corner_uv(model, model.geom_dataid[(model.geom_type == MESH) & (shown >= 0)]),
-        "headlight": head.active * np.array([head.ambient, head.diffuse, head.specular]),
+        "headlight": bool(head.active) * np.array([head.ambient, head.diffuse, head.specular]),
         "extent": float(model.stat.extent),
         "center": np.array(model.stat.center),
         **{name: float(getattr(model.vis.global_, name)) for name in ("fovy", "azimuth", "elevation")},
