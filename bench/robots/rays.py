@@ -65,7 +65,7 @@ def heap(rng):
 
 
 def g1_meshes(rng):
-    """Rays at random vertices of a G1, from eight places around it. Neighbouring rays have little in common."""
+    """Rays at random vertices of a G1, from eight places around it. Neighbours have little in common."""
     spec = meshed_g1()
     spec.delete(spec.geom("floor"))
     model = spec.compile()

@@ -73,7 +73,7 @@ class Props:
         corners = [
             (x.vertices - middle).astype(np.float32)[x.faces] for x, middle in zip(shapes, self._middles)
         ]
-        self._meshes = tracing.mesh_forest(corners)
+        self._meshes = tracing.mesh_forest(corners, is_quick=True)
         self._padded_meshes = _padded_forest(self._meshes)
         self._looks = _looks(parts, shapes, sky)
         self._fades = _padded(np.array([False, *(part.fades for part in parts)], np.float32), _SHAPES)

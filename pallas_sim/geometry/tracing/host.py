@@ -22,7 +22,7 @@ def scene_on_host(
     center = shapes.pos + np.einsum("nij,nj->ni", shapes.mat, roots[:, :3])
     half = np.einsum("nij,nj->ni", abs(shapes.mat), roots[:, 3:6])
     leaves = leaves_for(len(center))
-    order = halved_on_host(center, leaves, 1)
+    order = halved_on_host(center, center, leaves, leaves)
     is_used = np.isin(np.arange(leaves), np.unique(order, return_index=True)[1])  # some come twice
     is_used = (is_used & (shapes.kind[order] != NOTHING))[:, None]
     lower, upper = (

@@ -164,14 +164,14 @@ def _tree(lower: Array, upper: Array) -> tuple[Array, Array]:
 def _bounds(scene: Scene) -> tuple[Array, Array]:
     """(n, 3) each: the corners of the box around each shape. It is empty if the shape is not finite."""
     shapes = scene.shapes
-    center, half = _local_bounds(scene)
-    center, half = shapes.pos + matvec(shapes.mat, center), matvec(abs(shapes.mat), half)
+    center, half, radius = _local_bounds(scene)
+    center, half = shapes.pos + matvec(shapes.mat, center), jnp.minimum(matvec(abs(shapes.mat), half), radius)
     is_there = ((shapes.kind != NOTHING) & jnp.isfinite(center + half).all(1))[:, None]
     return jnp.where(is_there, center - half, ENDLESS), jnp.where(is_there, center + half, -ENDLESS)
 
 
-def _local_bounds(scene: Scene) -> tuple[Array, Array]:
-    """The centre and the half-widths of a box around each shape, in its frame."""
+def _local_bounds(scene: Scene) -> tuple[Array, Array, Array]:
+    """The centre and the half-widths of a box around each shape, in its frame, and the radius of a ball."""
     kind, size, source = scene.shapes.kind[:, None], scene.shapes.size, scene.shapes.source
     is_up = np.array([[False, False, True]])
     radius, length = size[:, :1], size[:, 1:2]
@@ -179,14 +179,16 @@ def _local_bounds(scene: Scene) -> tuple[Array, Array]:
     half = jnp.where(kind == CAPSULE, jnp.where(is_up, radius + length, radius), half)
     half = jnp.where(kind == CYLINDER, jnp.where(is_up, length, radius), half)
     half = jnp.where(kind == PLANE, jnp.where(is_up, 0, jnp.where(size > 0, size, ENDLESS)), half)
+    ball = jnp.where(kind == SPHERE, radius, jnp.where(kind == CAPSULE, radius + length, jnp.inf))
     for own, forest in ((MESH, scene.meshes), (BALLS, scene.balls)):
         if forest is not None:
-            middle, reach = forest.bounds(source)
+            middle, reach, round_reach = forest.bounds(source)
             center = jnp.where(kind == own, middle * size, center)
             half = jnp.where(kind == own, reach * abs(size), half)
+            ball = jnp.where(kind == own, round_reach * abs(size).max(1, keepdims=True), ball)
     if scene.fields is not None:
         extents = jnp.asarray(scene.fields.size)[source]
         top, base = extents[:, 2:3], extents[:, 3:]
         center = jnp.where((kind == HFIELD) & is_up, (top - base) / 2, center)
         half = jnp.where(kind == HFIELD, jnp.where(is_up, (top + base) / 2, extents[:, :3]), half)
-    return center, half
+    return center, half, ball

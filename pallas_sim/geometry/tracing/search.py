@@ -47,7 +47,8 @@ def first_hit(
     any_will_do: Array | bool = False,
 ) -> Hit:
     """The nearest shape before `limit`. If any will do, the search ends at once, with a distance of -1."""
-    limit = jnp.minimum(jnp.asarray(limit, way.dtype), MISS)
+    is_finite = jnp.isfinite(jnp.sum(start + way))
+    limit = jnp.where(is_finite, jnp.minimum(jnp.asarray(limit, way.dtype), MISS), -1)
     scene, start, way, limit = lax.stop_gradient(plain((scene, start, way, limit)))
 
     def try_shape(k: Index, best: Hit) -> Hit:

@@ -1,7 +1,8 @@
 """Balanced binary trees of boxes, which each ray walks on its own, nearest box first, without a stack.
 
 Nodes are numbered as in a heap: the root is 1, and the children of k are 2k and 2k + 1. A tree with n leaves,
-a power of two, takes n rows. Row k holds the boxes of both children of node k, and row 0 that of the root.
+a power of two, takes n rows. Row k holds the boxes of both children of node k, and row 0 that of the root,
+followed in a forest by the radius of a ball with the same centre that also holds the whole tree.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,15 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.geometry.vectors import sign
+from pallas_sim.geometry.vectors import ratio, sign
 from pallas_sim.kernels import Index, choose, loop, loop_while, row, when
 from pallas_sim.pytree import Struct
 
 Best = TypeVar("Best", bound=tuple)  # a NamedTuple with a `distance`
 AnyArray = Any  # of NumPy or of JAX
+_Axes = Callable[[np.ndarray, int], np.ndarray]  # from the items' boxes, (6, n), and the number of nodes
 
 ENDLESS = 1e12  # the half-width of a box without end; minus that makes an empty one
-_PER_LEAF = 4  # triangles or balls, at most
+_PER_LEAF = 6  # triangles or balls, at most
 _ROUNDINGS = 8  # by which boxes are widened, so that no ray that meets an item misses its box
 
 
@@ -32,10 +34,10 @@ class Forest(Struct):
     numbers: AnyArray  # (n,) int32: each item's place in the given lists, counted through them all
     spans: AnyArray  # (trees, 4) int32: the first row, the leaves, the first item, and the items in each leaf
 
-    def bounds(self, tree: Array) -> tuple[Array, Array]:
-        """The centres and the half-widths, each (..., 3), of the boxes around whole trees."""
+    def bounds(self, tree: Array) -> tuple[Array, Array, Array]:
+        """The centres and the half-widths, (..., 3), of the boxes around whole trees, and radii, (..., 1)."""
         roots = jnp.asarray(self.boxes)[jnp.asarray(self.spans)[tree, 0]]
-        return roots[..., :3], roots[..., 3:6]
+        return roots[..., :3], roots[..., 3:6], roots[..., 6:7]
 
     def search(
         self, tree: Index, start: Array, way: Array, meet: Callable[[Array, Array, Best], Best], best: Best
@@ -64,6 +66,15 @@ class _Place(NamedTuple):
         return _Place(node=(self.node >> levels) ^ 1, trail=(self.trail >> levels) ^ 1)
 
 
+def _later(a: Array, b: Array | float) -> Array:
+    """One instruction. `jnp.maximum` takes four on x86, to pass NaN on."""
+    return jnp.where(a > b, a, b)
+
+
+def _sooner(a: Array, b: Array) -> Array:
+    return jnp.where(a < b, a, b)
+
+
 def walk(
     boxes: AnyArray,
     first_row: Index,
@@ -84,8 +95,9 @@ def walk(
 
     def entry(box: Array, limit: Array) -> tuple[Array, Array]:
         middle, half = box[:3] * slope - offset, box[3:] * pace + slack
-        enter = jnp.maximum(jnp.max(middle - half), 0)
-        return enter, enter <= jnp.minimum(jnp.min(middle + half), limit)
+        (x0, y0, z0), (x1, y1, z1) = middle - half, middle + half
+        enter = _later(_later(x0, y0), _later(z0, 0))
+        return enter, enter <= _sooner(_sooner(x1, y1), _sooner(z1, limit))
 
     def descend(place: _Place, limit: Array) -> _Place:
         pair = row(boxes, first_row + place.node).astype(way.dtype)
@@ -128,33 +140,64 @@ def _spread(count: int, slots: int) -> np.ndarray:
     return (np.arange(slots, dtype=np.int64) * count // slots).astype(np.int32)
 
 
-def halved_on_host(centers: np.ndarray, leaves: int, per_leaf: int) -> np.ndarray:
-    """An order in which each node's items are halved across the axis along which they spread the most."""
-    order = _spread(len(centers), leaves * per_leaf)
-    points = np.ascontiguousarray(centers[order].T)
+def _widest_axes(edges: np.ndarray, nodes: int) -> np.ndarray:
+    """(nodes,): along which each node's items spread the most."""
+    centers, starts = edges[3:] - edges[:3], np.arange(0, edges.shape[1], edges.shape[1] // nodes)
+    return (np.maximum.reduceat(centers, starts, 1) - np.minimum.reduceat(centers, starts, 1)).argmax(0)
+
+
+def _tightest_axes(edges: np.ndarray, nodes: int) -> np.ndarray:
+    """(nodes,): the cut that gives the halves' boxes the least area, so that the fewest rays enter them."""
+    areas, starts = [], np.arange(0, edges.shape[1], edges.shape[1] // nodes // 2)
+    for centers in edges[3:] - edges[:3]:
+        most = np.maximum.reduceat(edges.take(_halves(centers.reshape(nodes, -1)), 1), starts, 1)
+        x, y, z = most[:3] + most[3:]
+        areas.append((x * y + y * z + z * x).reshape(nodes, 2).sum(1))
+    return np.argmin(areas, 0)
+
+
+def _halves(keys: np.ndarray) -> np.ndarray:
+    """The flat order that puts the lower half of each row before its upper half."""
+    count = keys.shape[1]
+    return (np.argpartition(keys, count // 2, 1) + np.arange(0, keys.size, count)[:, None]).ravel()
+
+
+def halved_on_host(
+    lower: np.ndarray, upper: np.ndarray, leaves: int, slots: int, axes: _Axes = _widest_axes
+) -> np.ndarray:
+    """The item in each slot, after each node's items have been halved across an axis."""
+    order = _spread(len(lower), slots)
+    edges = np.ascontiguousarray(np.hstack([-lower, upper])[order].T)  # so that maxima give both corners
     for level in range(leaves.bit_length() - 1):
-        starts = np.arange(0, len(order), len(order) >> level)
-        widths = np.maximum.reduceat(points, starts, 1) - np.minimum.reduceat(points, starts, 1)
-        keys = points.reshape(3, len(starts), -1)[widths.argmax(0), np.arange(len(starts))]
-        moves = (np.argpartition(keys, keys.shape[1] // 2, 1) + starts[:, None]).ravel()
-        order, points = order[moves], points.take(moves, 1)
+        nodes = np.arange(1 << level)
+        centers = (edges[3:] - edges[:3]).reshape(3, len(nodes), -1)
+        moves = _halves(centers[axes(edges, len(nodes)), nodes])
+        order, edges = order[moves], edges.take(moves, 1)
     return order
 
 
 @jax.custom_batching.custom_vmap
 def halved(centers: Array) -> Array:
-    """`halved_on_host` under jit, with one item in each leaf, or -1 for none."""
+    """`halved_on_host` under jit, across the widest axes, with one item in each leaf, or -1 for none.
+
+    A node, a place along the axis and a slot share one integer, since XLA sorts bare integers much faster.
+    """
     slots = _spread(len(centers), leaves_for(len(centers)))
-    depth = len(slots).bit_length() - 1
-    places = jnp.arange(len(slots), dtype=jnp.int32)
+    count, depth = len(slots), len(slots).bit_length() - 1
+    places = jnp.arange(count, dtype=jnp.int32)
+    centers = jnp.nan_to_num(centers)[slots]
 
     def halve(level: Array, order: Array) -> Array:
-        node, points = places >> (depth - level), centers[jnp.asarray(slots)[order]]
-        widths = jax.ops.segment_max(points, node, len(slots)) - jax.ops.segment_min(points, node, len(slots))
-        keys = points[places, jnp.argmax(widths, 1)[node]]
-        return lax.sort((node, keys, order), num_keys=2)[2]
+        node, points = places >> (depth - level), centers[order]
+        low = jax.ops.segment_min(points, node, count)[node]
+        width = jax.ops.segment_max(points, node, count)[node] - low
+        axis, bits = jnp.argmax(width, 1), jnp.minimum(31 - depth - level, 20)
+        along = (ratio(points - low, width)[places, axis] * (1 << bits).astype(points.dtype)).astype(
+            jnp.int32
+        )
+        return lax.sort((node << bits | jnp.clip(along, 0, (1 << bits) - 1)) << depth | order) & (count - 1)
 
-    order = lax.fori_loop(np.int32(0), np.int32(depth), halve, places)
+    order = lax.fori_loop(np.int32(0), np.int32(min(depth, 31 - depth)), halve, places)
     return jnp.asarray(np.where(np.diff(slots, prepend=-1) > 0, slots, -1))[order]
 
 
@@ -164,8 +207,14 @@ def _as_the_first(size: int, is_batched: list[bool], centers: Array) -> tuple[Ar
     return halved(centers[0] if size else jnp.zeros(centers.shape[1:], centers.dtype)), False
 
 
+def _radius(lower: np.ndarray, upper: np.ndarray, center: np.ndarray) -> float:
+    """Of a ball around all boxes that are not empty."""
+    corners = np.maximum(upper - center, center - lower).clip(0)
+    return 1.0001 * float(np.sqrt(np.einsum("ij,ij->i", corners, corners).max()))
+
+
 def _forest(
-    lists: Sequence[np.ndarray], bounds: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+    lists: Sequence[np.ndarray], bounds: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]], axes: _Axes
 ) -> Forest:
     boxes, items, numbers, spans = [], [], [], []
     rows = slots = given = 0
@@ -175,9 +224,10 @@ def _forest(
         leaves = leaves_for(-(-len(own) // _PER_LEAF))
         per_leaf = -(-len(own) // leaves)
         lower, upper = bounds(own.astype(np.float32, copy=False))
-        order = halved_on_host((lower + upper) / 2, leaves, per_leaf)
+        order = halved_on_host(lower, upper, leaves, leaves * per_leaf, axes)
         by_leaf = order.reshape(leaves, per_leaf).T
         boxes.append(rows_over(lower[by_leaf].min(0), upper[by_leaf].max(0)))
+        boxes[-1][0, 6] = _radius(lower, upper, boxes[-1][0, :3])
         items.append(own[order])
         numbers.append(order + np.int32(given))
         spans.append((rows, leaves, slots, per_leaf))
@@ -190,14 +240,17 @@ def _forest(
     )
 
 
-def mesh_forest(meshes: Sequence[np.ndarray]) -> Forest:
-    """Built on the host, for one or more meshes, each given as the corners of its triangles, (n, 3, 3)."""
+def mesh_forest(meshes: Sequence[np.ndarray], is_quick: bool = False) -> Forest:
+    """Built on the host, for one or more meshes, each given as the corners of its triangles, (n, 3, 3).
+
+    A quick forest is built sooner, and slower to search: it suits a few pictures.
+    """
 
     def bounds(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         a, b, c = corners.swapaxes(0, 1)
         return np.minimum(np.minimum(a, b), c), np.maximum(np.maximum(a, b), c)
 
-    return _forest(meshes, bounds)
+    return _forest(meshes, bounds, _widest_axes if is_quick else _tightest_axes)
 
 
 def ball_forest(clouds: Sequence[np.ndarray]) -> Forest:
@@ -208,4 +261,4 @@ def ball_forest(clouds: Sequence[np.ndarray]) -> Forest:
         is_shown = (radius > 0) & np.isfinite(center.sum(1, keepdims=True))
         return np.where(is_shown, center - radius, ENDLESS), np.where(is_shown, center + radius, -ENDLESS)
 
-    return _forest(clouds, bounds)
+    return _forest(clouds, bounds, _widest_axes)

@@ -103,7 +103,7 @@ def cast(scene: Scene, start: Array, direction: Array, limit: Array) -> RayHits:
     """`geom` is the label of the shape. `limit` is in multiples of the direction, as the distance is."""
     way, length = unit_or(direction, jnp.nan)
     is_valid = jnp.all(jnp.isfinite(start)) & jnp.all(jnp.isfinite(way))
-    hit = first_hit(scene, start, way, jnp.where(is_valid, limit * length, -1))
+    hit = first_hit(scene, start, way, limit * length)
     surface = surface_at(scene, hit, start, way)
     dist = jnp.where(hit.shape >= 0, surface.distance / length, jnp.where(is_valid, -1, jnp.nan))
     return RayHits(dist=dist, geom=hit.label, normal=surface.normal)
