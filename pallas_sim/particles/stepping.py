@@ -85,7 +85,7 @@ def _run(loop: Callable[..., Any], state: S, system: System) -> S:
     return slots.leave(work, state, start)
 
 
-def _ready_for_flows(state: State | Slabs, system: System) -> State:
+def ready_for_flows(state: State | Slabs, system: System) -> State:
     """In the form that a step returns, so that a loop can carry it."""
     if isinstance(state, Slabs):
         raise NotImplementedError("sources, sinks and meters cannot span devices; step this state on one")
@@ -110,7 +110,7 @@ def _flowing(state: State, system: System, n: Array) -> State:
 @jax.jit
 def _step(state: S, system: System, n: Array) -> S:
     if schedule.flows_of(system):
-        return _flowing(_ready_for_flows(state, system), system, n)  # type: ignore[return-value]
+        return _flowing(ready_for_flows(state, system), system, n)  # type: ignore[return-value]
     return _run(functools.partial(_looped, n), state, system)
 
 
@@ -124,7 +124,7 @@ def _reversible_step(state: S, system: System, n: int) -> S:
         run = functools.partial(_run, functools.partial(_scanned, 1), system=system)
         return schedule.around(run, state, system), None
 
-    return checkpointed_scan(jax.checkpoint(one, prevent_cse=False), _ready_for_flows(state, system), n)[0]
+    return checkpointed_scan(jax.checkpoint(one, prevent_cse=False), ready_for_flows(state, system), n)[0]
 
 
 def _steps(search: str, state: S, system: System, n: Array | int) -> S:

@@ -39,6 +39,7 @@ class Reactions(NamedTuple):
     weight: Array  # () of the root of overlap over radius, as which the stiffness of Hertz's law grows
     weight_squared: Array
     stiffness: Array  # () (omega dt)^2 of the link on them
+    inside: Array  # () how many have their centre within the geom
 
     def as_row(self) -> Array:
         return jnp.concatenate([self.wrench, jnp.stack(self[1:])])
@@ -48,7 +49,7 @@ class Reactions(NamedTuple):
         return cls(rows[:, :6], *rows[:, 6:].T)
 
 
-_COLUMNS = 9
+_COLUMNS = 10
 
 
 class _BothSides(Tally):
@@ -75,6 +76,7 @@ class _BothSides(Tally):
             weight=weight,
             weight_squared=weight * weight,
             stiffness=impedance_of(law, held, dt) * dt * mobility,
+            inside=(contact.distance < 0).astype(weight.dtype),
         )
         return super().effect(contact, response, partner, is_wall), reaction.as_row()
 

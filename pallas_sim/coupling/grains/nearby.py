@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_sim.coupling.geoms import Geoms, nearest
-from pallas_sim.coupling.grains.records import Nearby
+from pallas_sim.coupling.grains.records import GrainContacts, Nearby
 from pallas_sim.coupling.substeps import Placed
+from pallas_sim.geometry.twofold import exactly
 from pallas_sim.geometry.vectors import dot, vecmat
 from pallas_sim.kernels import Packed, builtin_kernel, pack, ragged_loop, row, unpack, with_row
 from pallas_sim.loops import rarely
@@ -106,11 +107,12 @@ def _relisted(lists: Lists, work: Work, now: Instant, geoms: Geoms, placed: Plac
     return Lists(nearby=nearby, slot=known.slot, geoms=search.placed, needed=needed)
 
 
-def entered(by_row: Nearby, needed: Array, like: Placed) -> Lists:
+def entered(memory: GrainContacts) -> Lists:
     """Lists that must be `updated` before they are used."""
-    rows = jnp.arange(len(by_row.count), dtype=jnp.int32)
-    nowhere = jax.tree.map(lambda x: jnp.full(x.shape, 1e12, x.dtype), like)
-    return Lists(nearby=pack(by_row, "blocks"), slot=rows, geoms=nowhere, needed=needed)
+    rows = jnp.arange(len(memory.nearby.count), dtype=jnp.int32)
+    far = jnp.full((len(memory.wrench), 3, 3), 1e12, memory.wrench.dtype)
+    nowhere = Placed(center=exactly(far[:, 0]), axes=far, velocity=jnp.zeros_like(memory.wrench))
+    return Lists(nearby=pack(memory.nearby, "blocks"), slot=rows, geoms=nowhere, needed=memory.needed)
 
 
 def left(lists: Lists) -> Nearby:

@@ -11,7 +11,7 @@ from pallas_sim.coupling.substeps import Grip
 from pallas_sim.health import Buffer, Monitored, on_host
 from pallas_sim.pytree import Struct, static
 
-IS_TOO_LIGHT, IS_TOO_LONG = 1, 2  # the bits of `GrainContacts.faults`
+IS_TOO_LIGHT, IS_TOO_LONG, IS_INSIDE = 1, 2, 4  # the bits of `GrainContacts.faults`
 
 
 class GrainOptions(Struct):
@@ -53,6 +53,8 @@ class GrainContacts(Struct, Monitored):
 
     def _faults(self) -> list[str]:
         messages = {
+            IS_INSIDE: "the centre of a grain lay inside a geom of the robot; keep the robot clear of the "
+            "grains when you place either, and of their sources. If it has pressed that deep, stiffen the law",
             IS_TOO_LIGHT: "a link of the robot was too light for the stiffness of all the grains that it "
             "touched, so its motion was unstable; shorten the grains' dt, or give the link more mass",
             IS_TOO_LONG: "the substeps were longer than the grains' dt; their number was fixed by "

@@ -2,27 +2,29 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_sim import rigid
+from pallas_sim import particles, rigid
 from pallas_sim.coupling import substeps
 from pallas_sim.coupling.geoms import Geoms, colliding_geoms
 from pallas_sim.coupling.grains import contacts, nearby
 from pallas_sim.coupling.grains.contacts import Bodies
-from pallas_sim.coupling.grains.records import IS_TOO_LIGHT, IS_TOO_LONG, GrainContacts
+from pallas_sim.coupling.grains.records import IS_INSIDE, IS_TOO_LIGHT, IS_TOO_LONG, GrainContacts
 from pallas_sim.coupling.substeps import Grip, Placed, Plan, Progress
 from pallas_sim.coupling.types import State, System
-from pallas_sim.geometry.twofold import exactly
 from pallas_sim.kernels import independent
-from pallas_sim.loops import alike, checkpointed_scan, differentiated_as, when
+from pallas_sim.loops import alike, checkpointed_scan, differentiated_as, iterate, when
+from pallas_sim.particles.flows import schedule
 from pallas_sim.particles.integrate import slots, verlet
 from pallas_sim.particles.integrate.consistency import check_fit
 from pallas_sim.particles.model.prescribed_motion import Instant
+from pallas_sim.particles.stepping import ready_for_flows
 
+T = TypeVar("T")
 _MOST_STIFFNESS = 4  # (omega dt)^2 beyond which velocity Verlet is unstable
 
 
@@ -30,6 +32,7 @@ class _Bed(NamedTuple):
     """The grains between two substeps, and their contacts with the geoms."""
 
     work: slots.Work
+    stale: Array  # whether the grains' accelerations must first be evaluated anew
     lists: nearby.Lists
     wrench: Array
     crowd: Array
@@ -45,14 +48,15 @@ class _Setting(NamedTuple):
     plan: Plan
 
 
-class _Coupled(NamedTuple):
-    robot: rigid.State
-    grip: Grip
-    bed: _Bed
-    stale: Array  # whether the grains' accelerations must first be evaluated anew
+class _Counts(NamedTuple):
+    """Python integers make loops that reverse mode can follow, and traced ones faster loops."""
+
+    steps: Array | int
+    substeps: Array | int  # in each
 
 
 _Both = tuple[_Bed, Progress]
+_Rows = tuple[particles.State, GrainContacts]  # a `_Bed` outside its slots
 
 
 @jax.jit
@@ -80,84 +84,138 @@ def _with_geoms(bed: _Bed, setting: _Setting, placed: Placed, now: Instant) -> _
     )
     rates, listed, reactions = contacts.with_geoms(work.grains, work.rates, bed.lists.nearby, bodies, now)
     is_too_light = (contacts.by_link(geoms, reactions.stiffness) > _MOST_STIFFNESS).any()
+    faults = IS_TOO_LIGHT * is_too_light + IS_INSIDE * (reactions.inside > 0).any()
     return _Bed(
         work=work.replace(rates=rates),
+        stale=jnp.zeros((), bool),
         lists=bed.lists._replace(nearby=listed),
         wrench=reactions.wrench,
         crowd=contacts.crowd_of(geoms, reactions),
-        faults=jnp.where(is_too_light, bed.faults | IS_TOO_LIGHT, bed.faults),
+        faults=bed.faults | faults.astype(jnp.int32),
     )
 
 
-def _looped(both: _Both, setting: _Setting, count: Array | int, stale: Array) -> _Both:
+def _looped(both: _Both, setting: _Setting, count: Array | int) -> _Both:
     def trip(t: Array, both: _Both) -> _Both:
         return _substep(both, setting, jnp.where(t < 0, 0, setting.start.dt))
 
-    return lax.fori_loop(-stale.astype(jnp.int32), jnp.int32(count), trip, alike(both))
+    return lax.fori_loop(-both[0].stale.astype(jnp.int32), jnp.int32(count), trip, alike(both))
 
 
-def _scanned(both: _Both, setting: _Setting, count: int, stale: Array) -> _Both:
+def _scanned(both: _Both, setting: _Setting, count: int) -> _Both:
     """`_looped`, in a form that reverse mode can follow."""
     recomputed, dt = jax.checkpoint(_substep, prevent_cse=False), setting.start.dt
-    both = when(stale, _substep, both, setting, jnp.zeros_like(dt))
+    both = when(both[0].stale, _substep, both, setting, jnp.zeros_like(dt))
     return checkpointed_scan(lambda both, _: (recomputed(both, setting, dt), None), both, count)[0]
 
 
-def _entered(state: State, system: System, count: Array | int) -> tuple[_Coupled, Instant]:
-    grains, memory = state.medium, state._contact
-    check_fit(grains, system.medium)
-    substep = system.robot.opt.timestep / count
-    work, start = slots.enter(grains, system.medium.replace(dt=substep))
-    center = memory.grip.center
-    like = Placed(
-        center=exactly(center), axes=jnp.zeros((*center.shape, 3), center.dtype), velocity=memory.wrench
+def _setting(system: System, start: Instant, plan: Plan) -> _Setting:
+    material = system._interface.material
+    return _Setting(
+        start=start,
+        geoms=colliding_geoms(system.robot),
+        material=jnp.array(material, jnp.int32) if any(material) else None,
+        plan=plan,
     )
-    is_too_long = substep > system.medium.dt * (1 + 1e-4)
+
+
+def _entered(rows: _Rows, system: System) -> tuple[_Bed, Instant]:
+    grains, memory = rows
+    work, start = slots.enter(grains, system.medium)
     bed = _Bed(
         work=work,
-        lists=nearby.entered(memory.nearby, memory.needed, like),
+        stale=grains.stale,
+        lists=nearby.entered(memory),
         wrench=memory.wrench,
         crowd=memory.crowd,
-        faults=jnp.where(is_too_long, memory.faults | IS_TOO_LONG, memory.faults),
+        faults=memory.faults,
     )
-    return alike(_Coupled(robot=state.robot, grip=memory.grip, bed=bed, stale=grains.stale)), start
+    return bed, start
 
 
-def _left(end: _Coupled, state: State, start: Instant) -> State:
-    bed = end.bed
-    memory = GrainContacts(
-        grip=end.grip,
+def _left(bed: _Bed, rows: _Rows, start: Instant) -> _Rows:
+    grains, memory = rows
+    memory = memory.replace(
         nearby=nearby.left(bed.lists),
         wrench=bed.wrench,
         crowd=bed.crowd,
         needed=bed.lists.needed,
         faults=bed.faults,
     )
-    grains = slots.leave(bed.work, state.medium, start).replace(stale=end.stale)
-    return State(robot=end.robot, medium=grains, load=end.grip.load, _contact=memory)
+    return slots.leave(bed.work, grains, start).replace(stale=bed.stale), memory
 
 
-def _robot_step(
-    loop: Callable[..., _Both], count: Array | int, system: System, start: Instant, now: _Coupled
-) -> _Coupled:
-    material = system._interface.material
-    plan, progress = substeps.begin(now.robot, system.robot, now.grip, count)
-    setting = _Setting(
-        start=start,
-        geoms=colliding_geoms(system.robot),
-        material=jnp.array(material, jnp.int32) if any(material) else None,
-        plan=plan,
-    )
-    bed, progress = loop((now.bed, progress), setting, count, now.stale)
-    robot, grip = substeps.finish(plan, progress, now.robot, system.robot)
-    return alike(_Coupled(robot=robot, grip=grip, bed=bed, stale=jnp.zeros((), bool)), now)
+def _among_flows(rows: _Rows, progress: Progress, plan: Plan, system: System, count: Any) -> Any:
+    """Sources, sinks and meters act on the grains in their rows, between stretches of substeps."""
+
+    def stretch(loop: Callable[..., _Both], length: Any, carry: tuple[_Rows, Progress]) -> Any:
+        (grains, memory), progress = carry
+
+        def run(grains: particles.State) -> particles.State:
+            nonlocal memory, progress
+            bed, start = _entered((grains, memory), system)
+            bed, progress = loop((bed, progress), _setting(system, start, plan), length)
+            grains, memory = _left(bed, (grains, memory), start)
+            return grains
+
+        grains = schedule.around(run, grains, system.medium)
+        return alike(((grains, memory), progress), carry)
+
+    def until_due(carry: tuple[_Rows, Progress]) -> Any:
+        (grains, _), progress = carry
+        length = jnp.minimum(count - progress.done, schedule.steps_to_next(grains, system.medium))
+        return stretch(_looped, length, carry)
+
+    if not isinstance(count, int):
+        return lax.while_loop(lambda carry: carry[1].done < count, until_due, alike((rows, progress)))
+    one = jax.checkpoint(lambda carry, _: (stretch(_scanned, 1, carry), None), prevent_cse=False)
+    return checkpointed_scan(one, alike((rows, progress)), count)[0]
 
 
-def _steps(state: State, system: System, n: Array | int) -> State:
+def _robot_steps(
+    through: Callable[[T, Progress, Plan], tuple[T, Progress]],
+    medium: T,
+    state: State,
+    system: System,
+    counts: _Counts,
+) -> tuple[rigid.State, Grip, T]:
+    """`through` takes the medium through the substeps of one."""
+
+    def step(carry: tuple[rigid.State, Grip, T]) -> tuple[rigid.State, Grip, T]:
+        robot, grip, medium = carry
+        plan, progress = substeps.begin(robot, system.robot, grip, counts.substeps)
+        medium, progress = through(medium, progress, plan)
+        return alike((*substeps.finish(plan, progress, robot, system.robot), medium), carry)
+
+    return iterate(step, alike((state.robot, state._contact.grip, medium)), counts.steps)
+
+
+def _steps(state: State, system: System, counts: _Counts) -> State:
+    grains, memory, count = state.medium, state._contact, counts.substeps
+    check_fit(grains, system.medium)
+    substep = system.robot.opt.timestep / count
+    is_too_long = substep > system.medium.dt * (1 + 1e-4)
+    memory = memory.replace(faults=jnp.where(is_too_long, memory.faults | IS_TOO_LONG, memory.faults))
+    system = system.replace(medium=system.medium.replace(dt=substep))
+    if schedule.flows_of(system.medium):
+        through = functools.partial(_among_flows, system=system, count=count)
+        rows = ready_for_flows(grains, system.medium), memory
+        robot, grip, (grains, memory) = _robot_steps(through, rows, state, system, counts)
+    else:
+        bed, start = _entered((grains, memory), system)
+        loop: Any = _scanned if isinstance(count, int) else _looped
+
+        def in_slots(bed: _Bed, progress: Progress, plan: Plan) -> _Both:
+            return loop((bed, progress), _setting(system, start, plan), count)
+
+        robot, grip, bed = _robot_steps(in_slots, bed, state, system, counts)
+        grains, memory = _left(bed, (grains, memory), start)
+    return State(robot=robot, medium=grains, load=grip.load, _contact=memory.replace(grip=grip))
+
+
+def _traced_steps(state: State, system: System, n: Array) -> State:
     count = system._interface.substeps or substeps.count(system.robot.opt.timestep, system.medium.dt)
-    coupled, start = _entered(state, system, count)
-    step = functools.partial(_robot_step, _looped, count, system, start)
-    return _left(lax.fori_loop(0, n, lambda _, now: step(now), coupled), state, start)
+    return _steps(state, system, _Counts(steps=n, substeps=jnp.int32(count)))
 
 
 def _reversible_steps(state: State, system: System, n: int) -> State:
@@ -166,15 +224,13 @@ def _reversible_steps(state: State, system: System, n: int) -> State:
             "a gradient needs a fixed number of substeps, but coupling.make_system was given a traced time "
             "step; call it outside jit and grad, or give it substeps="
         )
-    coupled, start = _entered(state, system, count)
-    step = functools.partial(_robot_step, _scanned, count, system, start)
-    return _left(checkpointed_scan(lambda now, _: (step(now), None), coupled, n)[0], state, start)
+    return _steps(state, system, _Counts(steps=n, substeps=count))
 
 
 def advance(state: State, system: System, n: Any) -> State:
     """On a CPU the environments of a batch run one after another, as worlds of grains alone do."""
-    plain = independent(_steps, in_turn=True)
+    plain = independent(_traced_steps, in_turn=True)
     if not isinstance(n, int):
-        return differentiated_as(_steps, plain)(state, system, n)
+        return differentiated_as(_traced_steps, plain)(state, system, n)
     twin = functools.partial(_reversible_steps, n=n)
     return differentiated_as(twin, lambda *args: plain(*args, jnp.int32(n)))(state, system)
