@@ -178,12 +178,12 @@ def fit_ground(
     if width > bed.span / 2 or depth > bed.thickness * 2 / 3:
         raise ValueError(
             f"a plate {width:g} m wide and {depth:g} m deep would feel the walls of a bed {bed.span:.3g} m "
-            f"wide and {bed.thickness:.3g} m deep; keep within a half of its width and two thirds of its depth"
+            f"wide and {bed.thickness:.3g} m deep; keep within half its width and two thirds of its depth"
         )
     if width < _LEAST_PARTICLES * bed.particle:
         warnings.warn(
-            f"the plate is only {width / bed.particle:.1f} particles wide, so the fit is rough; give a larger "
-            "width, or a wider or finer bed",
+            f"the plate is only {width / bed.particle:.1f} particles wide, so the fit is rough; give a "
+            "larger width, or a wider or finer bed",
             stacklevel=2,
         )
     push = _Push(width=width, depth=depth, friction=friction, speed=_FROUDE * (gravity * depth) ** 0.5)

@@ -54,7 +54,7 @@ class GrainContacts(Struct, Monitored):
     def _faults(self) -> list[str]:
         messages = {
             IS_INSIDE: "the centre of a grain lay inside a geom of the robot; keep the robot clear of the "
-            "grains when you place either, and of their sources. If it has pressed that deep, stiffen the law",
+            "grains when you place either, and of their sources. If it sank that far, stiffen the law",
             IS_TOO_LIGHT: "a link of the robot was too light for the stiffness of all the grains that it "
             "touched, so its motion was unstable; shorten the grains' dt, or give the link more mass",
             IS_TOO_LONG: "the substeps were longer than the grains' dt; their number was fixed by "

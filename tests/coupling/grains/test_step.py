@@ -1,4 +1,4 @@
-"""A free body among grains, against conservation laws and closed forms. Most tests share one compiled step."""
+"""A free body among grains, against conservation laws and closed forms. Most tests share a compiled step."""
 
 import jax
 import jax.numpy as jnp
@@ -131,7 +131,7 @@ def test_friction_remembers_so_that_a_pushed_body_does_not_creep():
 
 @pytest.mark.parametrize("restitution", [0.3, 0.9])
 def test_a_plate_lighter_than_one_grain_comes_to_rest_on_many(restitution):
-    """Its contacts ring many times in a step of the robot, and it is pressed by a thousand times its weight."""
+    """Its contacts ring many times in a step of the robot, under a thousand times its weight."""
     robot = probe("box", (0.04, 0.04, 0.001), mass=5e-4, gravity=1000 * GRAVITY, timestep=2e-3)
     grains = medium(SAND.replace(restitution=restitution))
     state, system = coupled(robot, grains, pos=(0, 0, RAD + 0.001), **sheet())
