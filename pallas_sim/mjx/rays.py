@@ -14,7 +14,7 @@ from pallas_sim.mjx.data import Data
 from pallas_sim.mjx.model import Model
 from pallas_sim.rigid.api.scenes import in_groups, kept_scenery
 from pallas_sim.rigid.model.scenery import Scenery
-from pallas_sim.rigid.queries.sight import cast
+from pallas_sim.rigid.queries.rays import cast
 
 
 def ray(

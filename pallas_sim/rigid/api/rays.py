@@ -1,9 +1,8 @@
 """Rays, lidars and height scans. Each ray is an item of a kernel."""
 
-import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_sim.geometry.quaternions import UPRIGHT
-from pallas_sim.geometry.tracing import MISS, Scene
-from pallas_sim.geometry.vectors import matvec, unit
-from pallas_sim.kernels import builtin_kernel, row
+from pallas_sim.geometry.tracing import MISS
+from pallas_sim.geometry.vectors import unit
+from pallas_sim.kernels import builtin_kernel
 from pallas_sim.rigid.api import scenes
 from pallas_sim.rigid.api.arguments import numbers, positive_int
 from pallas_sim.rigid.api.planning import Names, _chosen_frames
@@ -22,7 +21,8 @@ from pallas_sim.rigid.api.scenes import Groups, Layout
 from pallas_sim.rigid.model.scenery import Scenery
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import System
-from pallas_sim.rigid.queries.sight import RayHits, Stance, cast
+from pallas_sim.rigid.queries.rays import Eye, RayHits, Rays, one_height, one_ray
+from pallas_sim.rigid.queries.sight import Stance
 from pallas_sim.rigid.sensors.cameras import Mount, Placement
 
 _MOST_RAYS = (2**31 - 1) // 3  # a kernel's indices have 32 bits
@@ -70,10 +70,8 @@ def cast_rays(
     scenery = scenes.chosen_scenery(system, groups, exclude, static)
     rays, shape = _checked_rays(origins, directions, stance.qpos.high)
     limit = _length("max_dist", max_dist)
-    layout = scenes.layout_of(system, scenery)
-    return _cast_rays(
-        layout, frame, shape, scenery, stance._replace(placement=placement), system, rays, limit
-    )
+    plan = _Plan(item=one_ray, layout=scenes.layout_of(system, scenery), frame=frame, shape=shape)
+    return _run(plan, stance._replace(placement=placement), system, scenery, rays, limit)
 
 
 def lidar(
@@ -168,10 +166,8 @@ def height_scan(
     scenery = scenes.chosen_scenery(system, groups, exclude)
     frame, placement = _frame(system, body, site, yaw_only=True)
     rays, shape = _checked_rays(points, [0, 0, -1], stance.qpos.high)
-    stance = stance._replace(placement=placement)
-    return _heights(
-        scenes.layout_of(system, scenery), frame, shape, scenery, stance, system, rays, above, below
-    )
+    plan = _Plan(item=one_height, layout=scenes.layout_of(system, scenery), frame=frame, shape=shape)
+    return _run(plan, stance._replace(placement=placement), system, scenery, rays, above, below)
 
 
 class _Frame(NamedTuple):
@@ -179,92 +175,38 @@ class _Frame(NamedTuple):
     is_level: bool
 
 
-class _Rays(NamedTuple):
-    """Each is (environments, rays, 3), where either count may be 1 for all."""
+class _Plan(NamedTuple):
+    """All that is static in a call."""
 
-    origins: Array
-    directions: Array
-
-
-class _Eyes(NamedTuple):
-    """For each environment, the frame in which its rays are given."""
-
-    anchor: Array | None  # (3,)
-    pos: Array | None  # (3,) from the anchor
-    mat: Array | None  # (3, 3)
-    heading: Array | None  # (2,) in place of `mat` for a level frame: the cosine and the sine of its yaw
+    item: Callable[..., Any]  # `one_ray` or `one_height`
+    layout: Layout
+    frame: _Frame | None
+    shape: tuple[int, ...]  # of one environment's rays
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _cast_rays(
-    layout: Layout,
-    frame: _Frame | None,
-    shape: tuple[int, ...],
-    scenery: Scenery,
-    stance: Stance,
-    system: System,
-    rays: _Rays,
-    limit: Array,
-) -> RayHits:
+@scenes.for_batch
+def _run(plan: _Plan, stance: Stance, system: System, scenery: Scenery, rays: Rays, *lengths: Array) -> Any:
     batch, dtype = stance.qpos.high.shape[:-1], stance.qpos.high.dtype
-    if not math.prod(batch + shape):
-        none = jnp.zeros(batch + shape, dtype)
-        return RayHits(dist=none, geom=none.astype(jnp.int32), normal=jnp.zeros((*none.shape, 3), dtype))
-    poses = scenes.poses_of(layout, scenery, frame and frame.mount, stance, system)
-    if frame is None:  # the point nearest to the world's origin in the box around the rays' origins
+    if not math.prod(batch + plan.shape):
+        rays = Rays(*jnp.ones((2, 1, 1, 3), dtype))
+    poses = scenes.poses_of(plan.layout, scenery, plan.frame and plan.frame.mount, stance, system)
+    if plan.frame is None:  # the point nearest to the world's origin in the box around the rays' origins
         finite = jnp.where(jnp.isfinite(rays.origins), rays.origins, 0)
         nearest = scenes.on_grid(jnp.clip(0, finite.min(1), finite.max(1)))
         poses = poses.from_anchor(jnp.broadcast_to(nearest, poses.anchor.shape))
-        eyes = _Eyes(anchor=poses.anchor, pos=None, mat=None, heading=None)
-    else:
-        assert poses.mount_pos is not None and poses.mount_mat is not None
-        eyes = _Eyes(anchor=poses.anchor, pos=poses.mount_pos, mat=poses.mount_mat, heading=None)
-        if frame.is_level:
-            eyes = eyes._replace(mat=None, heading=jax.vmap(unit)(poses.mount_mat[:, :2, 0])[0])
-    scene = scenes.scene_with(layout, scenery, poses, system)
-    world, ray = (x.ravel() for x in jnp.indices((math.prod(batch), math.prod(shape)), jnp.int32))
-    kernel = builtin_kernel(_one_ray, (0, 0, None, None, None, None))
-    hits = kernel(world, ray, rays, eyes, scene, jnp.minimum(limit, MISS).astype(dtype))
-    hits = hits.replace(geom=scenes.geoms_of(hits.geom, system))
-    return jax.tree.map(lambda x: x.reshape(batch + shape + x.shape[1:]), hits)
+    eyes = Eye(anchor=poses.anchor, pos=poses.mount_pos, mat=poses.mount_mat)
+    if eyes.mat is not None and plan.frame and plan.frame.is_level:
+        eyes = eyes._replace(mat=None, heading=jax.vmap(unit)(eyes.mat[:, :2, 0])[0])
+    scene = scenes.scene_with(plan.layout, scenery, poses, system)
+    kernel = builtin_kernel(plan.item, (0, 0, None, None, None, None))
+    lengths = tuple(jnp.minimum(x, MISS).astype(dtype) for x in lengths)
+    found = kernel(*scenes.item_indices(poses, (math.prod(plan.shape),)), rays, eyes, scene, lengths)
+    if isinstance(found, RayHits):
+        found = found.replace(geom=scenes.geoms_of(found.geom, system))
+    return jax.tree.map(lambda x: x.reshape(batch + plan.shape + x.shape[1:]), found)
 
 
-def _one_ray(world: Array, ray: Array, rays: _Rays, eyes: _Eyes, scene: Scene, limit: Array) -> RayHits:
-    start, direction = (row(row(x, world if len(x) > 1 else 0), ray if x.shape[1] > 1 else 0) for x in rays)
-    eye = row(eyes, world)
-    if eye.pos is None:
-        start = start - eye.anchor
-    else:
-        start, direction = eye.pos + _turned(eye, start), _turned(eye, direction)
-    return cast(scene.of_world(world, eye.anchor), start, direction, limit)
-
-
-def _turned(eye: _Eyes, vector: Array) -> Array:
-    if eye.heading is None:
-        return matvec(eye.mat, vector)
-    (cos, sin), (x, y, z) = eye.heading, vector
-    return jnp.stack([cos * x - sin * y, sin * x + cos * y, z])
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _heights(
-    layout: Layout,
-    frame: _Frame,
-    shape: tuple[int, ...],
-    scenery: Scenery,
-    stance: Stance,
-    system: System,
-    rays: _Rays,
-    above: Array,
-    below: Array,
-) -> Array:
-    above, below = (jnp.asarray(x, rays.origins.dtype) for x in (above, below))
-    rays = rays._replace(origins=rays.origins.at[..., 2].set(above))
-    dist = _cast_rays(layout, frame, shape, scenery, stance, system, rays, above + below).dist
-    return jnp.where(dist < 0, below, dist - above)
-
-
-def _checked_rays(origins: ArrayLike, directions: ArrayLike, qpos: Array) -> tuple[_Rays, tuple[int, ...]]:
+def _checked_rays(origins: ArrayLike, directions: ArrayLike, qpos: Array) -> tuple[Rays, tuple[int, ...]]:
     """The rays, and the shape that those of one environment have."""
     given = {"origins": numbers("origins", origins), "directions": numbers("directions", directions)}
     batch, found = qpos.shape[:-1], " and ".join(f"{name} {x.shape}" for name, x in given.items())
@@ -287,7 +229,7 @@ def _checked_rays(origins: ArrayLike, directions: ArrayLike, qpos: Array) -> tup
     shape = full[len(lead) :]
     if math.prod(batch + shape) > _MOST_RAYS:
         raise ValueError(f"one call takes at most {_MOST_RAYS:,} rays, but got {math.prod(batch + shape):,}")
-    return _Rays(*(_in_two_axes(x.astype(qpos.dtype), lead, shape) for x in given.values())), shape
+    return Rays(*(_in_two_axes(x.astype(qpos.dtype), lead, shape) for x in given.values())), shape
 
 
 def _in_two_axes(x: Array | np.ndarray, lead: tuple[int, ...], shape: tuple[int, ...]) -> Array:

@@ -101,7 +101,7 @@ def render(
     layout, housing = scenes.layout_of(system, scenery), _housing(model, chosen.mount.body)
     plan = _Plan(layout=layout, mount=chosen.mount, size=size, housing=housing, style=style)
     stance = stance._replace(placement=chosen.placement, lamps=lamps)
-    return _render(plan, scenery, stance, system, (chosen.fovy, chosen.sensorsize, chosen.intrinsic), looks)
+    return _render(plan, stance, system, scenery, (chosen.fovy, chosen.sensorsize, chosen.intrinsic), looks)
 
 
 def _looks(model: Source) -> tuple[Any, Any, Any]:
@@ -116,12 +116,12 @@ def _housing(model: Source, body: int) -> tuple[int, ...]:
     return tuple(np.flatnonzero(moves_along).tolist()) if body else ()
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@scenes.for_batch
 def _render(
     plan: _Plan,
-    scenery: Scenery,
     stance: Stance,
     system: System,
+    scenery: Scenery,
     lens: tuple[Any, Any, Any],
     looks: Looks | None,
 ) -> Image:
@@ -135,13 +135,12 @@ def _render(
 
     (width, height), worlds = plan.size, math.prod(batch)
     down, across = -(-height // _TILE), -(-width // _TILE)
-    world, tile_line, tile_column, line, column = jnp.indices((worlds, down, across, _TILE, _TILE), jnp.int32)
-    places = world, tile_column * _TILE + column, tile_line * _TILE + line
+    world, tile_line, tile_column, line, column = scenes.item_indices(poses, (down, across, _TILE, _TILE))
     kernel = builtin_kernel(functools.partial(see_pixel, plan.style), (0, 0, 0, None, None, None))
-    pixels = kernel(*(x.ravel() for x in places), views, scene, looks)
+    pixels = kernel(world, tile_column * _TILE + column, tile_line * _TILE + line, views, scene, looks)
 
     def as_image(x: Array) -> Array:
-        tiles = x.reshape(*world.shape, *x.shape[1:]).swapaxes(2, 3)
+        tiles = x.reshape(worlds, down, across, _TILE, _TILE, *x.shape[1:]).swapaxes(2, 3)
         return tiles.reshape(worlds, down * _TILE, across * _TILE, *x.shape[1:])[:, :height, :width]
 
     pixels = jax.tree.map(as_image, pixels)

@@ -50,7 +50,9 @@ def kept(model: Source, key: Hashable, build: Callable[[], T]) -> T:
 
 def kept_scenery(model: Source, is_shown: np.ndarray) -> Scenery:
     def trees(model: Source, meshes: tuple[int, ...]) -> Forest:
-        return kept(model, ("meshes", meshes), lambda: jax.device_put(trees_of_meshes(model, meshes)))
+        return kept(
+            model, ("meshes", meshes), lambda: jax.device_put(trees_of_meshes(model, meshes, is_quick=False))
+        )
 
     return kept(model, ("scenery", is_shown.tobytes()), lambda: scenery_of(model, is_shown, trees))
 
@@ -123,6 +125,34 @@ def _is_moving(model: Source) -> np.ndarray:
     for body, parent in enumerate(model.body_parentid):
         is_moving[body] |= is_moving[parent]
     return is_moving
+
+
+def for_batch(function: Callable[..., T]) -> Callable[..., T]:
+    """Jits a function of a static plan, a Stance and more, whose results lead with the environments.
+
+    On an explicit mesh the results are sharded as the environments are, and XLA places all in between.
+    """
+
+    @functools.wraps(function)
+    def run(plan: Hashable, stance: Stance, *arrays: Any) -> T:
+        sharding = jax.typeof(stance.qpos.high).sharding
+        if not any(sharding.spec):
+            return function(plan, stance, *arrays)
+        spec = jax.P(*sharding.spec[: stance.qpos.high.ndim - 1])
+        automatic = jax.sharding.auto_axes(
+            functools.partial(function, plan), out_sharding=sharding.update(spec=spec)
+        )
+        return automatic(stance, *arrays)
+
+    return jax.jit(run, static_argnums=0)
+
+
+def item_indices(poses: Posed, shape: tuple[int, ...]) -> list[Array]:
+    """For the items (environments, *shape) in one axis: the environment, and the index on each other axis."""
+    worlds, *others = jnp.indices((len(poses.anchor), *shape), jnp.int32, sparse=True)
+    # No anchor is infinite. But what depends on the environments' data is divided among devices as they are.
+    worlds = jnp.where(jnp.isinf(poses.anchor[:, 0]).reshape(worlds.shape), 0, worlds)
+    return [x.ravel() for x in jnp.broadcast_arrays(worlds, *others)]
 
 
 def in_one_axis(x: Array, batch: tuple[int, ...], rank: int) -> Array:

@@ -60,12 +60,12 @@ def opaque_shapes(model: Source) -> np.ndarray:
     return np.where(materials < 0, model.shapes("geom_rgba")[:, 3], of_material) != 0
 
 
-def trees_of_meshes(model: Source, meshes: tuple[int, ...]) -> Forest:
+def trees_of_meshes(model: Source, meshes: tuple[int, ...], is_quick: bool = True) -> Forest:
     """Over their own triangles, not their hulls."""
     faces = [model.mesh_faceadr[k] + np.arange(model.mesh_facenum[k], dtype=np.int32) for k in meshes]
     vertices = model.mesh_vert.astype(np.float32, copy=False)
     forest = mesh_forest(
-        [vertices[model.mesh_vertadr[k] + model.mesh_face[x]] for k, x in zip(meshes, faces)]
+        [vertices[model.mesh_vertadr[k] + model.mesh_face[x]] for k, x in zip(meshes, faces)], is_quick
     )
     return forest.replace(numbers=np.concatenate(faces).astype(np.int32)[forest.numbers])
 

@@ -1,4 +1,4 @@
-"""The poses that rays and cameras need of one environment, and what one ray finds."""
+"""The poses that rays and cameras need of one environment."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,9 @@ from jax import Array, lax
 
 from pallas_sim.geometry.quaternions import quat_to_mat
 from pallas_sim.geometry.shading.lights import Light
-from pallas_sim.geometry.tracing import Scene, first_hit, surface_at
 from pallas_sim.geometry.twofold import Twofold
-from pallas_sim.geometry.vectors import TINY, unit_or
+from pallas_sim.geometry.vectors import TINY
 from pallas_sim.kernels import Index, indexed, loop, over, plain, row, with_row
-from pallas_sim.pytree import Struct
 from pallas_sim.rigid.model.paints import Lamp
 from pallas_sim.rigid.model.records import Branch
 from pallas_sim.rigid.model.system import System
@@ -19,21 +17,6 @@ from pallas_sim.rigid.sensors.cameras import Mount, Placement, mounted_pose
 from pallas_sim.rigid.sensors.lamps import placed_light
 from pallas_sim.rigid.sensors.rays import frames_of
 from pallas_sim.rigid.smooth.kinematics import Mocap, Poses, local_kinematics
-
-
-class RayHits(Struct):
-    """What rays have met. Shapes are those of one ray; in front come the environments, and then the rays.
-
-    Attributes:
-        dist: () how far the ray went, or -1 for a miss. It is in m if the direction is a unit vector, and
-            otherwise in multiples of it. It is NaN if the ray or the state is not finite.
-        geom: () the number of the geom, or -1 for a miss.
-        normal: (3,) the unit vector that points out of the surface, in the world. Zeros for a miss.
-    """
-
-    dist: Array
-    geom: Array
-    normal: Array
 
 
 class Stance(NamedTuple):
@@ -97,13 +80,3 @@ def subtree_centers(system: System, poses: Poses) -> Array:
     sums = over(system.topology.body_branches, pass_up, jnp.hstack([mass * poses.xipos, mass]))
     total = sums[:, 3:]
     return indexed(jnp.where(total > TINY, sums[:, :3] / jnp.maximum(total, TINY), poses.xipos))
-
-
-def cast(scene: Scene, start: Array, direction: Array, limit: Array) -> RayHits:
-    """`geom` is the label of the shape. `limit` is in multiples of the direction, as the distance is."""
-    way, length = unit_or(direction, jnp.nan)
-    is_valid = jnp.all(jnp.isfinite(start)) & jnp.all(jnp.isfinite(way))
-    hit = first_hit(scene, start, way, limit * length)
-    surface = surface_at(scene, hit, start, way)
-    dist = jnp.where(hit.shape >= 0, surface.distance / length, jnp.where(is_valid, -1, jnp.nan))
-    return RayHits(dist=dist, geom=hit.label, normal=surface.normal)

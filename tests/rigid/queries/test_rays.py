@@ -111,7 +111,7 @@ def test_gradients_are_those_of_finite_differences(x64):
 
     gradient = jax.jit(jax.grad(total))(point)
     for name, value in point.items():
-        step = 1e-8 * rng.normal(size=value.shape) * (value != 0 if name == "geom_size" else 1)
+        step = 1e-8 * rng.normal(size=value.shape) * (np.asarray(value) != 0 if name == "geom_size" else 1)
         step[0] *= name != "body_pos"  # the world stays
         change = total(point | {name: value + step}) - total(point | {name: value - step})
         np.testing.assert_allclose(np.sum(gradient[name] * step), change / 2, rtol=1e-4, err_msg=name)
@@ -183,6 +183,23 @@ def test_vmap_gives_what_a_batch_does():
     system, qpos, rays = rigid.load(model), shaken(model, rng, 3), random_rays(rng, (3, 500))
     hits = jax.jit(jax.vmap(rigid.cast_rays, (0, None, 0, 0)))(qpos, system, *rays)
     assert_as_mujoco(hits, stacked(mj_rays(model, posed(model, x), *own) for x, *own in zip(qpos, *rays)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_batch_stays_on_its_devices(kind):
+    system = rigid.load(small('<geom type="plane" size="0 0 1"/>'))
+    sharding = jax.NamedSharding(jax.make_mesh((4,), ("envs",), (kind,)), jax.P("envs"))
+    heights = np.arange(1.0, 9)
+    qpos = jax.device_put(jnp.tile(system.qpos0, (8, 1)).at[:, 2].set(heights), sharding)
+    camera = rigid.FreeCamera(pos=(0, 0, 1), lookat=(0, 0, 0), body="robot")
+    scan = rigid.height_scan(qpos, system, body="robot")
+    depth = rigid.render(qpos, system, camera=camera, size=(8, 8), rgb=False).depth
+    hits = rigid.cast_rays(qpos, system, [0, 0, 10], [0, 0, -1])
+    np.testing.assert_allclose(np.asarray(scan)[:, 0, 0], heights, rtol=1e-6)
+    np.testing.assert_allclose(np.asarray(depth)[:, 0, 0], heights + 1, rtol=1e-6)
+    np.testing.assert_allclose(hits.dist, 9.9 - heights, rtol=1e-6)
+    assert all(x.sharding.spec[0] == "envs" for x in (scan, depth, hits.dist))
 
 
 def test_a_jitted_function_is_not_reused_for_a_model_that_only_looks_different():
