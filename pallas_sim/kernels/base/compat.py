@@ -320,6 +320,9 @@ def without_mesh() -> Iterator[None]:
 
 def varying_alike(args: Sequence[Any]) -> list[Any]:
     """Inside a `shard_map`: each argument as if it differed between all the devices that any of them does."""
+    # Under a mesh with explicit axes, vmap cannot batch a loop's carry that was made without the mesh.
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        args = [jax.reshard(x, jax.P()) if jax.typeof(x).sharding.mesh.empty else x for x in args]
     axes = [jax.typeof(x).manual_axis_type.varying for x in args]
     missing = [tuple(sorted(frozenset().union(*axes) - own)) for own in axes]
     return [jax.lax.pcast(x, names, to="varying") if names else x for x, names in zip(args, missing)]

@@ -66,6 +66,15 @@ def _stretches(item: Item, signature: Signature, dims: Sequence[int | None]) -> 
     return max(1, signature.count // max(SHORT, sum(x.size for x in shared + sums)))
 
 
+def _sharded_as_members(table: jax.Array, args: Sequence[Any], dims: Sequence[Any]) -> jax.Array:
+    """If all members have the same items, only their shared data shows how they are spread over devices."""
+    for x, dim in zip(args, dims):
+        if dim is not None and (entry := (sharding := jax.typeof(x).sharding).spec[dim]):
+            with compat.under_mesh(sharding.mesh):
+                return jax.reshard(table, jax.P(entry, None))
+    return table
+
+
 def _as_one_kernel(
     size: int, args: Sequence[Any], dims: Sequence[Any], item: Item, signature: Signature, options: Options
 ) -> list[Any]:
@@ -101,7 +110,7 @@ def _as_one_kernel(
     if size * count:
         members, places = (lax.broadcasted_iota(np.int32, (size, count), axis) for axis in (0, 1))
         stretch = members * stretches + lax.div(places, np.int32(-(-count // stretches)))
-        arrays, inputs = [stretch.ravel(), *arrays], ["batch_first", *inputs]
+        arrays, inputs = [_sharded_as_members(stretch, args, dims).ravel(), *arrays], ["batch_first", *inputs]
         types = [
             jax.ShapeDtypeStruct(x.shape[1:] if how else x.shape, x.dtype) for x, how in zip(arrays, inputs)
         ]

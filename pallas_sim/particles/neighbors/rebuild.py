@@ -284,7 +284,10 @@ def rebuild(
 
     grains, *fixed = _reorder(source, grains)
     balls, anchors = lax.stop_gradient(fixed)
-    order, slot = old.order[source], rank[old.slot]
+    # Without a sort no grain moves. JAX could not look a sharded batch of slots up in one common table.
+    order, slot = (
+        (old.order, old.slot) if isinstance(search, _AllPairs) else (old.order[source], rank[old.slot])
+    )
 
     faces = now.walls.faces if now.walls else None
     shared = _Shared(
