@@ -108,5 +108,7 @@ def test_the_kernel_tests_pass_on_aarch64():
     ]
     tests = ["tests/kernels/test_against_vmap.py", "tests/kernels/targets/test_runtime.py", "-k", "cpu"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    # In the emulator, XLA's own library for matrix products crashes, even on a plain `jax.vmap(jnp.matmul)`.
+    environment["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
     done = subprocess.run([*command, *tests], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
