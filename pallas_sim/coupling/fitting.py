@@ -3,30 +3,32 @@
 import warnings
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
 
 from pallas_sim import checks, health, rigid
-from pallas_sim.coupling.ground.law import uncapped
+from pallas_sim.coupling.ground.law import resistance
 from pallas_sim.coupling.ground.soil import RFT
 from pallas_sim.coupling.setup import make_state, make_system
 from pallas_sim.coupling.stepping import step
 
-_FROUDE = 0.25  # the plate's speed over sqrt(g depth): inertia then adds about a hundredth to the force
-_READINGS = 200  # steps of the plate over its depth
-_THICKNESS = 0.25  # of its width
-_LEAST_PARTICLES = 4  # across it
+_FROUDE = 0.25  # the probe's speed over sqrt(g depth): inertia then adds about a hundredth to the force
+_READINGS = 200  # steps of the probe over its depth
+_THICKNESS = 0.25  # of a plate, over its width
+_RINGS = 64  # of a ball
+_LEAST_PARTICLES = 4  # across the probe
 _MOST_MISFIT = 0.3  # of the force, in root mean square
-_MASS = 1e6  # times that of the bed, so that nothing slows the plate
+_MASS = 1e6  # times that of the bed, so that nothing slows the probe
 
-_PLATE = """
+_PROBE = """
 <mujoco>
   <option gravity="0 0 0" timestep="{dt}"/>
   <worldbody>
-    <body pos="{x} {y} {z}">
+    <body pos="{pos}">
       <joint type="slide" axis="0 0 -1"/>
-      <geom type="cylinder" size="{radius} {half}" mass="{mass}" friction="{friction}"/>
+      <geom type="{kind}" size="{size}" mass="{mass}" friction="{friction}"/>
     </body>
   </worldbody>
 </mujoco>
@@ -44,6 +46,7 @@ class _Bed(NamedTuple):
 
 
 class _Push(NamedTuple):
+    shape: str
     width: float
     depth: float
     friction: float
@@ -60,7 +63,7 @@ def _surveyed(state: Any) -> _Bed:
     middle, span = (low + high)[:2] / 2, (high - low)[:2].min()
     below = (np.abs(r[:, :2] - middle[None]) < span / 3).all(axis=1)
     if not below.any():
-        raise ValueError("fit_ground pushes a plate into the middle of a level bed, but nothing lies there")
+        raise ValueError("fit_ground pushes into the middle of a level bed, but nothing lies there")
     bottom = (r[:, 2] - rad)[below].min()
     thickness = 2 * (np.average(r[below, 2], weights=mass[below]) - bottom)
     return _Bed(
@@ -94,80 +97,106 @@ def _friction(medium: Any) -> float:
     return float(np.ravel(medium.law.friction)[0])
 
 
-def _plate(bed: _Bed, width: float, friction: float, dt: float) -> rigid.System:
+def _probe(bed: _Bed, push: _Push) -> rigid.System:
     """Just above the bed, on a slide that counts downwards."""
-    (x, y), half = bed.middle, _THICKNESS * width / 2
-    text = _PLATE.format(
-        dt=dt,
-        x=x,
-        y=y,
-        z=bed.top + half,
-        radius=width / 2,
-        half=half,
+    (x, y), radius = bed.middle, push.width / 2
+    kind, half = ("sphere", radius) if push.shape == "ball" else ("cylinder", _THICKNESS * radius)
+    text = _PROBE.format(
+        dt=push.depth / _READINGS / push.speed,
+        pos=f"{x} {y} {bed.top + half}",
+        kind=kind,
+        size=f"{radius} {half}",
         mass=_MASS * bed.mass,
-        friction=friction,
+        friction=push.friction,
     )
     return rigid.load(mujoco.MjModel.from_xml_string(text))
 
 
 def _pushed(medium: Any, bed_state: Any, bed: _Bed, push: _Push) -> tuple[np.ndarray, np.ndarray]:
-    """The depth of the plate and the mean force on it, in each step that it takes below the surface."""
-    stride = push.depth / _READINGS
-    plate = _plate(bed, push.width, push.friction, stride / push.speed)
-    system = make_system(plate, medium)
-    state = make_state(system, rigid.make_state(plate).replace(qvel=jnp.array([push.speed])), bed_state)
-    state = step(state, system, jnp.int32(max(round((bed.top - bed.level) / stride), 0)))
+    """The depth of the probe and the mean force on it, in each step that it takes below the surface."""
+    probe, stride, gap = _probe(bed, push), push.depth / _READINGS, bed.top - bed.level
+    system = make_system(probe, medium)
+    state = make_state(system, rigid.make_state(probe).replace(qvel=jnp.array([push.speed])), bed_state)
+    state = step(state, system, jnp.int32(max(round(gap / stride), 0)))
     depths, forces = [], []
     for _ in range(_READINGS):
+        depths.append(float(state.robot.qpos[0]) - gap)  # where the bed sees it in the middle of the step
         state = step(state, system, jnp.int32(1))
-        depths.append(
-            float(state.robot.qpos[0]) - stride - (bed.top - bed.level)
-        )  # in the middle of the step
         forces.append(float(state.load[1, 2]))
     health.check(state)
     return np.maximum(depths, 0), np.array(forces)
 
 
-def _slope(depths: np.ndarray, forces: np.ndarray) -> float:
-    """Of the line through the origin that fits best. It warns if the forces are not near any."""
-    slope = depths @ forces / (depths @ depths)
-    means = np.array([part.mean() for part in np.array_split(forces - slope * depths, 8)])
-    if (misfit := np.sqrt(np.mean(means**2) / np.mean(forces**2))) > _MOST_MISFIT:
+def _in_theory(depths: np.ndarray, push: _Push) -> np.ndarray:
+    """The force on the probe in ground of unit stiffness. A ball's lower half is cut into equal rings."""
+    radius = push.width / 2
+    if push.shape == "ball":
+        cosine = (np.arange(_RINGS) + 0.5) / _RINGS
+        heights, area = radius * (1 - cosine), 2 * np.pi * radius**2 / _RINGS
+    else:
+        cosine, heights, area = np.ones(1), np.zeros(1), np.pi * radius**2
+    normals = jnp.asarray(np.column_stack([np.sqrt(1 - cosine**2), 0 * cosine, -cosine]))
+    lift = jax.vmap(resistance, (0, None, None))(normals, jnp.array([0.0, 0.0, -1.0]), push.friction)[:, 2]
+    return area * np.maximum(depths[:, None] - heights[None], 0) @ np.asarray(lift)
+
+
+def _scale(theory: np.ndarray, forces: np.ndarray) -> float:
+    """The factor that makes the first fit the second best. It warns if none does well."""
+    scale = theory @ forces / (theory @ theory)
+    means = np.array([part.mean() for part in np.array_split(forces - scale * theory, 8)])
+    if not np.mean(means**2) <= _MOST_MISFIT**2 * np.mean(forces**2) or not scale > 0:
         warnings.warn(
-            f"the force on the plate is {misfit:.0%} off a line through the surface, so resistive ground is "
-            "a poor model of this bed; it must be level, at rest, without cohesion, and much deeper than "
-            "the plate goes",
+            "the force on the probe does not grow with depth as in resistive ground, so the fit is poor; the "
+            "bed must be level, at rest, without cohesion, and much deeper than the probe goes",
             stacklevel=3,
         )
-    return slope
+    return float(scale)
+
+
+def _check_sizes(width: float, depth: float, bed: _Bed) -> None:
+    if width > bed.span / 2 or depth > bed.thickness * 2 / 3:
+        raise ValueError(
+            f"a probe {width:g} m wide and {depth:g} m deep would feel the walls of a bed {bed.span:.3g} m "
+            f"wide and {bed.thickness:.3g} m deep; keep within half its width and two thirds of its depth"
+        )
+    if width < _LEAST_PARTICLES * bed.particle:
+        warnings.warn(
+            f"the probe is only {width / bed.particle:.1f} particles wide, so the fit is rough; give a "
+            "larger width, or a wider or finer bed",
+            stacklevel=3,
+        )
 
 
 def fit_ground(
     medium: Any,
     state: Any,
     *,
+    shape: str = "plate",
     width: float | None = None,
     depth: float | None = None,
     friction: float | None = None,
 ) -> RFT:
-    """The resistive ground that resists as a level bed does, found by pushing a round plate into its middle.
+    """The resistive ground that resists as a level bed does, found by pushing a probe into its middle.
 
-    The plate sinks slowly, and the force on it is fitted by a line through the bed's surface. It takes
-    about as long as a third of a second of the bed's own motion, and cannot be called inside `jit`.
+    The probe sinks slowly, for about a quarter of a second of the bed's time. Choose one like the robot's
+    foot: near the surface, a flat sole carries a cone of sand with it, and so meets more force beside a
+    round foot than the theory has it. It cannot be called inside `jit`.
 
     Args:
         medium: a `particles.System` or an `mpm.System`, with gravity down z.
         state: its state, settled. It is not changed.
-        width: the plate's diameter, in m; by default a quarter of the bed's width. Among coarse grains
-            the result depends on it, so give about that of the robot's foot.
-        depth: how far the plate goes below the surface, in m; by default its width, or a third of the bed's
-            depth if that is less.
+        shape: "plate" for a round flat plate, or "ball".
+        width: the probe's diameter, in m; by default a quarter of the bed's width.
+        depth: how far its bottom goes below the surface, in m; by default its width, or a third of the
+            bed's depth if that is less.
         friction: Coulomb's coefficient on the robot's surfaces, which the result takes over. By default it is
             that of the grains' law, or for a continuum 1, as on a geom that sets none.
 
     Returns:
         Ground with the fitted `stiffness`, and the bed's surface as its `height`.
     """
+    if shape not in ("plate", "ball"):
+        raise ValueError(f"shape is {shape!r}, but must be 'plate' or 'ball'")
     gravity, bed = _gravity(medium, state), _surveyed(state)
     width = bed.span / 4 if width is None else width
     checks.require_positive_number("width", width)
@@ -175,19 +204,8 @@ def fit_ground(
     checks.require_positive_number("depth", depth)
     friction = _friction(medium) if friction is None else friction
     checks.require("friction", np.asarray(friction, float), *checks.NOT_NEGATIVE)
-    if width > bed.span / 2 or depth > bed.thickness * 2 / 3:
-        raise ValueError(
-            f"a plate {width:g} m wide and {depth:g} m deep would feel the walls of a bed {bed.span:.3g} m "
-            f"wide and {bed.thickness:.3g} m deep; keep within half its width and two thirds of its depth"
-        )
-    if width < _LEAST_PARTICLES * bed.particle:
-        warnings.warn(
-            f"the plate is only {width / bed.particle:.1f} particles wide, so the fit is rough; give a "
-            "larger width, or a wider or finer bed",
-            stacklevel=2,
-        )
-    push = _Push(width=width, depth=depth, friction=friction, speed=_FROUDE * (gravity * depth) ** 0.5)
+    _check_sizes(width, depth, bed)
+    speed = _FROUDE * (gravity * depth) ** 0.5
+    push = _Push(shape=shape, width=width, depth=depth, friction=friction, speed=speed)
     depths, forces = _pushed(medium, state, bed, push)
-    down = jnp.array([0.0, 0.0, -1.0])
-    stiffness = _slope(depths, forces) / (np.pi * width**2 / 4 * float(uncapped(down, down)[2]))
-    return RFT(stiffness=float(stiffness), friction=friction, height=float(bed.level))
+    return RFT(stiffness=_scale(_in_theory(depths, push), forces), friction=friction, height=float(bed.level))

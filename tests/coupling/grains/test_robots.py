@@ -76,7 +76,7 @@ def test_a_batch_equals_its_environments_alone():
 
 def test_gradients_by_controls_robot_and_soil_match_finite_differences(x64):
     """The weld is active and the joint is damped, so the robot's response has a slope through both."""
-    state, system = paddle(v=-0.5)
+    state, system = paddle(SAND.replace(friction=0.05), v=-0.5)  # so low that contacts slide
     state = state.replace(robot=state.robot.replace(eq_active=jnp.array([True])))
 
     @jax.jit
@@ -98,7 +98,7 @@ def test_gradients_by_controls_robot_and_soil_match_finite_differences(x64):
 
     ones = jnp.ones(6)
     differences = np.array([(outcome(ones + d) - outcome(ones - d)) / 2e-7 for d in 1e-7 * jnp.eye(6)])
-    assert (np.abs(differences) > 1e-4).all()
+    assert (np.abs(differences) > 1e-4).all(), differences
     np.testing.assert_allclose(jax.jit(jax.grad(outcome))(ones), differences, rtol=1e-4)
 
 
