@@ -1,7 +1,5 @@
 """Robots in a medium, coupled both ways: resistive ground, grains or a continuum."""
 
-from pallas_sim.coupling.continua import records as _continua  # noqa: F401  # so that ps.load finds its types
-from pallas_sim.coupling.grains import records  # noqa: F401  # likewise
 from pallas_sim.coupling.ground.soil import RFT
 from pallas_sim.coupling.setup import make_state, make_system, reset
 from pallas_sim.coupling.stepping import forward, step, step_with_data

@@ -58,7 +58,7 @@ class Geoms(Struct):
         return len(self.kind)
 
 
-def _meets_medium(model: Source) -> np.ndarray:
+def meets_medium(model: Source) -> np.ndarray:
     collides = (model.geom_contype | model.geom_conaffinity) != 0
     listed = [model.pair_geom1, model.pair_geom2, () if model.allowed_pairs is None else model.allowed_pairs]
     for geoms in listed:
@@ -68,7 +68,7 @@ def _meets_medium(model: Source) -> np.ndarray:
 
 @functools.lru_cache(maxsize=16)
 def _table(model: Source) -> Table:
-    meets = np.stack([_meets_medium(model.variant(k)) for k in range(model.nvariant)])
+    meets = np.stack([meets_medium(model.variant(k)) for k in range(model.nvariant)])
     kind = np.where(meets.ravel(), model.shapes("geom_type"), ABSENT).astype(np.int32)
     size, mesh = np.maximum(model.shapes("geom_size"), 1e-15), model.shapes("geom_dataid")
     span, radius = np.zeros((len(kind), 2), np.int32), np.zeros(len(kind))

@@ -6,27 +6,39 @@ from typing import Any
 
 import jax
 
-from pallas_sim import kernels
+from pallas_sim import kernels, rigid
 from pallas_sim.coupling.types import Medium, System
+from pallas_sim.rigid.api.arguments import checked
 from pallas_sim.rigid.api.launch import batch_shapes
 
-# By the medium's package and class. Each of these modules has a MEDIUM, and loads at its first use.
+# Each of these modules has a MEDIUM, and loads at its first use.
 _MODULES = {
-    ("coupling", "RFT"): "pallas_sim.coupling.ground.medium",
-    ("particles", "System"): "pallas_sim.coupling.grains.medium",
-    ("mpm", "System"): "pallas_sim.coupling.continua.medium",
+    "coupling.RFT": "pallas_sim.coupling.ground.medium",
+    "particles.System": "pallas_sim.coupling.grains.medium",
+    "mpm.System": "pallas_sim.coupling.continua.medium",
 }
 
 
+def kind_of(thing: object) -> str:
+    """As users write it, such as "mpm.System"."""
+    root, package, *_ = f"{type(thing).__module__}.".split(".")
+    return f"{package}.{type(thing).__name__}" if root == "pallas_sim" else type(thing).__name__
+
+
+def checked_system(system: System, robot: rigid.State) -> tuple[rigid.State, System]:
+    """With the robot's state in full shape, and arrays for all numbers."""
+    robot, robot_system = checked(robot, system.robot)
+    medium = medium_of(system.medium).checked(system.medium, robot.qpos.dtype)
+    return robot, system.replace(robot=robot_system, medium=medium)
+
+
 def medium_of(medium: Any) -> Medium:
-    kind = type(medium)
-    package = f"{kind.__module__}.".split(".")[1]
-    if (package, kind.__name__) not in _MODULES:
+    if kind_of(medium) not in _MODULES:
         raise TypeError(
             "the medium must be a coupling.RFT, a particles.System or an mpm.System, but is a "
-            f"{kind.__module__}.{kind.__name__}"
+            f"{kind_of(medium)}"
         )
-    return importlib.import_module(_MODULES[package, kind.__name__]).MEDIUM
+    return importlib.import_module(_MODULES[kind_of(medium)]).MEDIUM
 
 
 def system_axes(system: System, batch: tuple[int, ...]) -> System:

@@ -1,5 +1,7 @@
 """Making a coupled system and state, and resetting some environments."""
 
+import bisect
+import functools
 from typing import Any
 
 import jax
@@ -8,9 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_sim import health, kernels, rigid
-from pallas_sim.coupling.media import first_system, medium_of
+from pallas_sim.coupling.media import checked_system, first_system, kind_of, medium_of
 from pallas_sim.coupling.types import State, System
-from pallas_sim.rigid.api.arguments import checked
 
 
 def make_system(robot_system: rigid.System, medium: Any, **options: Any) -> System:
@@ -27,7 +28,7 @@ def make_system(robot_system: rigid.System, medium: Any, **options: Any) -> Syst
     if not isinstance(robot_system, rigid.System):
         raise TypeError(
             f"make_system takes the result of rigid.load and then a medium, but its first argument is a "
-            f"{type(robot_system).__module__}.{type(robot_system).__name__}"
+            f"{kind_of(robot_system)}"
         )
     return medium_of(medium).prepare(robot_system, medium, **options)
 
@@ -47,17 +48,17 @@ def make_state(system: System, robot_state: rigid.State, medium_state: Any = Non
     if not isinstance(system, System) or not isinstance(robot_state, rigid.State):
         raise TypeError(
             "make_state takes the results of coupling.make_system and rigid.make_state, but found "
-            f"{_kind(system)} and {_kind(robot_state)}"
+            f"{kind_of(system)} and {kind_of(robot_state)}"
         )
-    robot, robot_system = checked(robot_state, system.robot)
+    robot, system = checked_system(system, robot_state)
     batch = robot.qpos.shape[:-1]
-    own = jnp.shape(getattr(medium_state, "r", ()))[:-2]
+    own = getattr(getattr(medium_state, "r", None), "shape", ())[:-2]
     if own not in ((), batch):
         raise ValueError(
             f"the medium's state is a batch of shape {own}, but the robot's is of shape {batch}; give one "
             "medium for all robots, or one for each"
         )
-    one = first_system(system.replace(robot=robot_system), batch)
+    one = first_system(system, batch)
     first = medium_of(system.medium).start(one, _first(robot, batch), _first(medium_state, own))
     return State(
         robot=robot,
@@ -65,11 +66,6 @@ def make_state(system: System, robot_state: rigid.State, medium_state: Any = Non
         load=jnp.zeros_like(robot.xfrc_applied),
         _contact=_repeated(first._contact, robot),
     )
-
-
-def _kind(thing: object) -> str:
-    package = f"{type(thing).__module__}.".split(".")[1]
-    return f"{package}.{type(thing).__name__}" if package else type(thing).__name__
 
 
 def _first(tree: Any, batch: tuple[int, ...]) -> Any:
@@ -104,7 +100,7 @@ def reset(state: State, mask: ArrayLike, initial: State) -> State:
         The state with those environments replaced.
     """
     if not (isinstance(state, State) and isinstance(initial, State)):
-        found = ", ".join(map(_kind, (state, mask, initial)))
+        found = ", ".join(map(kind_of, (state, mask, initial)))
         raise TypeError(f"expected (coupled state, mask, coupled initial state), but found ({found})")
     robot = rigid.reset(state.robot, mask, initial.robot)
     chosen = jnp.broadcast_to(jnp.asarray(mask), robot.qpos.shape[:-1])
@@ -114,14 +110,37 @@ def reset(state: State, mask: ArrayLike, initial: State) -> State:
 
 
 def _as_roomy(new: Any, old: Any) -> Any:
-    """`new`, whose buffers must be those of `old`."""
-    sizes = [[x.capacity for node in health.monitored(y) for x in node._buffers()] for y in (new, old)]
-    if sizes[0] != sizes[1]:
+    """`new` with the buffers of `old`, which may have grown since both were made."""
+    if jax.tree.structure(new, is_leaf=health.is_monitored) == jax.tree.structure(
+        old, is_leaf=health.is_monitored
+    ):
+        wishes = map(_wishes, health.monitored(new), health.monitored(old))
+        new = health.with_room(new, list(wishes))
+    rooms = [[x.capacity for node in health.monitored(y) for x in node._buffers()] for y in (new, old)]
+    if rooms[0] != rooms[1] or len(jax.tree.leaves(new)) != len(jax.tree.leaves(old)):
         raise ValueError(
-            f"the state's buffers have room for {sizes[1]} entries and the initial state's for {sizes[0]}, "
-            "as happens when a run has had to make room; make the initial medium with that much room"
+            f"the initial state does not fit: the buffers have room for {rooms[0]} and {rooms[1]} "
+            "entries; make both from one system, and give the initial medium no more room than the other"
         )
     return new
+
+
+def _wishes(small: health.Monitored, large: health.Monitored) -> dict[str, int]:
+    """What to ask of `small` for it to become as large. It adds a margin of its own to each wish."""
+
+    def suffices(option: str, wish: int) -> bool:
+        grown = jax.eval_shape(lambda x: x._with_room({option: wish}), small)
+        rooms: list[int] = []
+        jax.eval_shape(lambda x: rooms.extend(y.capacity for y in x._buffers()), grown)
+        return all(x >= y.capacity for x, y in zip(rooms, large._buffers()) if y.option == option)
+
+    lacking = sorted(
+        (y.option, y.capacity) for x, y in zip(small._buffers(), large._buffers()) if x.capacity < y.capacity
+    )
+    return {
+        option: 1 + bisect.bisect_left(range(1, most), True, key=functools.partial(suffices, option))
+        for option, most in dict(lacking).items()
+    }
 
 
 def _chosen(mask: Array, new: Any, old: Any) -> Any:

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_sim import checks, health, rigid
-from pallas_sim.coupling.media import mapped, medium_of
+from pallas_sim.coupling.media import checked_system, kind_of, mapped, medium_of
+from pallas_sim.coupling.touch import with_touches
 from pallas_sim.coupling.types import State, System, loaded
-from pallas_sim.rigid.api.arguments import checked, step_count
+from pallas_sim.rigid.api.arguments import step_count
 from pallas_sim.rigid.api.launch import weighed
 from pallas_sim.running import repeats
 
@@ -57,7 +58,8 @@ def step_with_data(state: State, system: System, n: int | Array = 1) -> tuple[St
 def forward(state: State, system: System) -> rigid.Data:
     """The robot's poses, accelerations and sensors, as `rigid.forward` gives them, under the medium's load.
 
-    Accelerometers and force and torque sensors feel `state.load`. The contacts are those between geoms.
+    Accelerometers and force and torque sensors feel `state.load`. A touch sensor adds the size of the force
+    on its body, if the force's line of action meets its site. Contacts are only those between geoms.
 
     Args:
         state: one environment or many.
@@ -67,22 +69,29 @@ def forward(state: State, system: System) -> rigid.Data:
         The robot's `Data` in each environment.
     """
     state, system = _checked(state, system)
-    return rigid.forward(loaded(state.robot, state.load), system.robot)
+    data = rigid.forward(loaded(state.robot, state.load), system.robot)
+    return with_touches(data, state.robot, system.robot, state.load)
 
 
 def _checked(state: State, system: System) -> tuple[State, System]:
     if not (isinstance(state, State) and isinstance(system, System)):
-        found = ", ".join(f"{type(x).__module__}.{type(x).__name__}" for x in (state, system))
+        found = f"{kind_of(state)}, {kind_of(system)}"
         raise TypeError(
             f"expected (state, system), from coupling's make_state and make_system, but found ({found})"
         )
-    robot, robot_system = checked(state.robot, system.robot)
+    kind = kind_of(system.medium)
+    if kind_of(state.medium) != (kind.replace("System", "State") if kind.endswith("System") else "NoneType"):
+        raise TypeError(
+            f"the state was not made for a {kind}; to move the robot into this medium, call "
+            "coupling.make_state(system, state.robot, ...)"
+        )
+    robot, system = checked_system(system, state.robot)
     if jnp.shape(state.load) != robot.xfrc_applied.shape:
         raise ValueError(
             f"the state was made for robots whose loads have shape {jnp.shape(state.load)}, but those of "
             f"state.robot have shape {robot.xfrc_applied.shape}; call coupling.make_state with this robot"
         )
-    return state.replace(robot=robot), system.replace(robot=robot_system)
+    return state.replace(robot=robot), system
 
 
 def _lacks_room(state: State) -> bool:

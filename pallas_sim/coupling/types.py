@@ -22,6 +22,28 @@ class System(Struct):
     medium: Any
     _interface: Any = None  # what the medium's `prepare` keeps of the options and of the two together
 
+    def replace(self, **changes: Any) -> Self:
+        """A copy with a changed robot or medium. For another model or kind of medium, call `make_system`.
+
+        Args:
+            **changes: new values of `robot` or `medium`.
+
+        Returns:
+            The new system.
+        """
+        if type(changes.get("medium", self.medium)) is not type(self.medium):
+            raise TypeError("replace keeps the kind of medium; for another, call coupling.make_system")
+        _require_fields(self, changes, "system.replace(medium=system.medium.replace({}=...))")
+        return super().replace(**changes)
+
+
+def _require_fields(owner: Struct, changes: dict[str, Any], cure: str) -> None:
+    if unknown := sorted(changes.keys() - vars(owner).keys()):
+        kind = type(owner).__name__
+        raise TypeError(
+            f"a coupling.{kind} has no {unknown[0]}; change a part, as in {cure.format(unknown[0])}"
+        )
+
 
 class State(Struct):
     """All that changes, from `make_state`. In a batch, every array leads with the environments.
@@ -60,11 +82,7 @@ class State(Struct):
         """
         if "ctrl" in changes:
             changes["robot"] = changes.get("robot", self.robot).replace(ctrl=changes.pop("ctrl"))
-        if unknown := sorted(changes.keys() - State.__annotations__.keys()):
-            raise TypeError(
-                f"a coupled state has no {unknown[0]}; change a part, as in "
-                f"state.replace(robot=state.robot.replace({unknown[0]}=...))"
-            )
+        _require_fields(self, changes, "state.replace(robot=state.robot.replace({}=...))")
         return super().replace(**changes)
 
 
@@ -72,8 +90,12 @@ def _shared(medium: Any, batch: tuple[int, ...]) -> None:
     return None
 
 
+def _as_it_is(medium: Any, dtype: Any) -> Any:
+    return medium
+
+
 class Medium(NamedTuple):
-    """How one kind of medium joins a robot. Only `prepare` and `axes` ever see a batch.
+    """How one kind of medium joins a robot. `start` and `advance` see one environment.
 
     Attributes:
         prepare: `prepare(robot_system, medium, **options)` checks the two, and returns the `System`.
@@ -83,12 +105,14 @@ class Medium(NamedTuple):
             and under `vmap` for a batch. n is a Python integer above 0, or else traced and maybe 0; reverse
             mode needs only the first. The robot's system is `weighed`. It returns the types it was given.
         axes: `axes(medium, batch)` checks the medium's shapes, and returns its `in_axes` for this batch.
+        checked: `checked(medium, dtype)` checks a medium that may have been changed, and gives it arrays.
     """
 
     prepare: Callable[..., System]
     start: Callable[[System, rigid.State, Any], State]
     advance: Callable[[State, System, Any], State]
     axes: Callable[[Any, tuple[int, ...]], Any] = _shared
+    checked: Callable[[Any, Any], Any] = _as_it_is
 
 
 def loaded(robot: rigid.State, load: Array) -> rigid.State:

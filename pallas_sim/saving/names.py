@@ -13,7 +13,7 @@ from typing import Any
 
 # Each package, and the module whose import defines all of its saved types and registers their saved forms.
 _PACKAGES = {
-    "coupling": "coupling",
+    "coupling": "coupling.saved",
     "geometry": "geometry.walls.shapes",
     "io": "io.records",
     "kernels": "kernels",

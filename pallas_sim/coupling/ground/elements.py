@@ -24,7 +24,7 @@ _CHORDS = 8  # across a disc
 _SEGMENTS = 4  # along a tube on uneven ground
 _GAUSS = 3**-0.5  # the rule of two points on the interval from -1 to 1
 _TURN = 0.2  # rad: half of the angle over which the normals of one element of a ball spread
-_GRAZING = 0.1  # the n.v over which a flat face that turns away from the motion loses its force
+_GRAZING = 0.05  # the n.v over which a flat face that turns away from the motion loses its force
 
 
 class Element(NamedTuple):
@@ -234,9 +234,8 @@ def _tube(geom: Placed, terrain: Terrain, visit: Visit, sums: Any) -> Any:
 
         def on_arc(sums: Any) -> Any:
             first, turn = (jnp.stack([jnp.cos(x), jnp.sin(x)]) for x in (width / 2 - arc.angle, width))
-            return loop_used(strips, max(_STRIPS.values()), functools.partial(on_strip, turn), (first, sums))[
-                1
-            ]
+            _, sums = loop_used(strips, _STRIPS[CYLINDER], functools.partial(on_strip, turn), (first, sums))
+            return sums
 
         return when(arc.angle > 0, on_arc, sums)
 

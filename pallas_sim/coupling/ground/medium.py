@@ -13,14 +13,14 @@ from jax import Array, lax
 from pallas_sim import checks, rigid
 from pallas_sim.coupling.ground.depths import Terrain, highest
 from pallas_sim.coupling.ground.soil import RFT, soil_axes
-from pallas_sim.coupling.ground.surfaces import Surfaces, colliding, surfaces_of
+from pallas_sim.coupling.ground.surfaces import Surfaces, surfaces_of
 from pallas_sim.coupling.ground.yielding import Memory, Scene, ground_load
 from pallas_sim.coupling.types import Medium, State, System, loaded
 from pallas_sim.kernels import choose, indexed
 from pallas_sim.loops import iterate
 from pallas_sim.rigid.api.launch import run_with_twin
 from pallas_sim.rigid.model.state import Stepped
-from pallas_sim.rigid.model.tables import PLANE
+from pallas_sim.rigid.model.tables import PLANE, geoms_of
 from pallas_sim.rigid.pipeline import derivatives
 from pallas_sim.rigid.pipeline.step import step as rigid_step
 from pallas_sim.rigid.smooth.dynamics import smooth_dynamics
@@ -79,7 +79,7 @@ def _with_solution(before: Walker, after: Walker) -> Walker:
 
 def _advance(state: State, system: System, n: int | Array) -> State:
     dtype, robot = state.robot.qpos.dtype, state.robot
-    soil = system.medium._checked(dtype)
+    soil = system.medium
     surfaces = _fitting(system._interface, system.robot)
     surfaces = surfaces.replace(triangles=lax.stop_gradient(surfaces.triangles).astype(dtype))
     ground = Ground(soil=soil, top=highest(soil), surfaces=surfaces)
@@ -120,9 +120,9 @@ def _prepare(robot: rigid.System, soil: RFT, **options: Any) -> System:
 def _warn_if_covered(robot: rigid.System, soil: RFT) -> None:
     """Most models have a floor at z = 0, which is where the soil begins by default."""
     tree = robot.topology
-    is_floor = colliding(tree.source)[: tree.ngeom] & (np.asarray(tree.geom_type) == PLANE)
+    paired = np.unique(geoms_of(tree.all_pairs))
     top = np.max(soil.height)
-    for geom in np.flatnonzero(is_floor):
+    for geom in paired[np.asarray(tree.geom_type)[paired] == PLANE]:
         level, is_upright = _plane_level(robot, int(geom))
         if is_upright and level >= top - 1e-6:
             warnings.warn(
@@ -155,4 +155,4 @@ def _start(system: System, robot: rigid.State, medium_state: Any) -> State:
     return State(robot=robot, medium=None, load=jnp.zeros_like(robot.xfrc_applied), _contact=memory)
 
 
-MEDIUM = Medium(prepare=_prepare, start=_start, advance=_advance, axes=soil_axes)
+MEDIUM = Medium(prepare=_prepare, start=_start, advance=_advance, axes=soil_axes, checked=RFT._checked)

@@ -5,10 +5,9 @@ mass matrix is diagonal, and a wrench on a link touches only the DoFs that carry
 factorisation, all loops here have fixed lengths, which suits reverse mode. Vectors are as in `spatial`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from pallas_sim import rigid
@@ -19,7 +18,6 @@ from pallas_sim.rigid.pipeline.implicit_damping import is_implicit
 from pallas_sim.rigid.smooth.actuation import over_damping_blocks
 from pallas_sim.rigid.smooth.dynamics import Smooth
 from pallas_sim.rigid.smooth.inertia import from_the_world
-from pallas_sim.rigid.smooth.spatial import inertia_times
 
 _ENTRIES = [(i, j) for i in range(6) for j in range(i + 1)]  # of a symmetric 6 x 6 matrix
 
@@ -112,38 +110,29 @@ def along_path(system: rigid.System, lastdof: Index, k: Index) -> tuple[Index, A
     return system.topology.dof_path[lastdof, jnp.maximum(level, 0)], level >= 0
 
 
-def longest_path(system: rigid.System, lastdofs: np.ndarray) -> int:
-    return int(np.asarray(system.topology.dof_depth)[lastdofs].max()) + 1
-
-
 def on_path(
-    system: rigid.System,
-    response: Response,
-    lastdof: Index,
-    length: int,
-    arm: Array,
-    wrench: Array,
-    cloud: Array,
-) -> tuple[Array, Array]:
-    """What a link's path to the root makes of a wrench, and how easily the link moves a cloud of points.
-
-    The wrench and the cloud, which has the form of an inertia, are about the point `arm` from the origin.
+    system: rigid.System, response: Response, lastdof: Index, length: int, arm: Array
+) -> tuple[Array, list[Array]]:
+    """What a link's path to the root makes of wrenches about the point `arm` from the tree's origin.
 
     Returns:
-        (length,) the reduced forces along the path; and the trace of the inverse inertia times the cloud.
+        (length, 6) the reduced force on each DoF of the path, for each unit wrench; and the rows of the
+        link's inverse inertia at that point.
     """
 
-    def ascend(k: Index, known: tuple[list[Array], Array, Array]) -> tuple[list[Array], Array, Array]:
-        columns, forces, trace = known
+    def ascend(k: Index, known: tuple[list[Array], Array, Any]) -> tuple[list[Array], Array, Any]:
+        columns, slopes, inverse = known
         dof, exists = along_path(system, lastdof, k)
-        slopes = jnp.where(exists, jnp.stack([dot(response.motion[dof], x) for x in columns]), 0)
-        columns = [x - slope * response.absorbed[dof] for x, slope in zip(columns, slopes)]
-        trace += response.mobility[dof] * dot(slopes, inertia_times(cloud, slopes))
-        return columns, forces.at[k].set(dot(slopes, wrench)), trace
+        own = jnp.where(exists, jnp.stack([dot(response.motion[dof], x) for x in columns]), 0)
+        columns = [x - slope * response.absorbed[dof] for x, slope in zip(columns, own)]
+        yielded = response.mobility[dof] * own
+        inverse = {(i, j): x + yielded[i] * own[j] for (i, j), x in inverse.items()}
+        return columns, slopes.at[k].set(own), inverse
 
-    # Each column follows one unit wrench at the point.
+    # Each column follows one unit wrench.
     axes, zeros = jnp.eye(3, dtype=arm.dtype), jnp.zeros_like(arm)
-    columns = [jnp.concatenate([x, zeros]) for x in axes] + [
-        jnp.concatenate([cross(arm, x), x]) for x in axes
-    ]
-    return loop(0, length, ascend, (columns, empty((length,), arm.dtype), zeros[0]))[1:]
+    torques = [jnp.concatenate([x, zeros]) for x in axes]
+    forces = [jnp.concatenate([cross(arm, x), x]) for x in axes]
+    start = torques + forces, empty((length, 6), arm.dtype), dict.fromkeys(_ENTRIES, zeros[0])
+    _, slopes, inverse = loop(0, length, ascend, start)
+    return slopes, [jnp.stack([inverse[max(i, j), min(i, j)] for j in range(6)]) for i in range(6)]

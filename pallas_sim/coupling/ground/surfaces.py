@@ -6,12 +6,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.spatial import ConvexHull
 
 from pallas_sim import rigid
+from pallas_sim.coupling.geoms import meets_medium
 from pallas_sim.kernels import Index, Records
 from pallas_sim.pytree import Struct, static
-from pallas_sim.rigid.model.source import Source
-from pallas_sim.rigid.model.tables import ABSENT, BOX, MESH, SPHERE
+from pallas_sim.rigid.model.tables import ABSENT, BOX, MESH
 
 _FEWEST_TRIANGLES = 48  # on a hull, so that each face can tell tipping from sinking
 
@@ -52,19 +53,12 @@ class Surfaces(Struct):
         return {shape.kind for shape in self.shapes} - {ABSENT}
 
 
-def colliding(source: Source) -> np.ndarray:
-    """For each geom of each variant, whether anything can touch it."""
-    is_paired = np.isin(np.arange(source.ngeom), [source.pair_geom1, source.pair_geom2])
-    has_bits = (source.shapes("geom_contype") | source.shapes("geom_conaffinity")) != 0
-    return has_bits | np.tile(is_paired, source.nvariant)
-
-
 def surfaces_of(robot: rigid.System, is_uneven: bool) -> Surfaces:
     """On uneven ground the triangles are finer, since the depth is linear across each."""
     tree, source = robot.topology, robot.topology.source
     moves = np.tile(np.asarray(tree.geom_lastdof) >= 0, source.nvariant)
-    kinds = source.shapes("geom_type")
-    kinds = np.where(colliding(source) & moves & (kinds >= SPHERE), kinds, ABSENT)
+    meets = np.concatenate([meets_medium(source.variant(k)) for k in range(source.nvariant)])
+    kinds = np.where(meets & moves, source.shapes("geom_type"), ABSENT)
     if (kinds == ABSENT).all():
         raise ValueError(
             "no geom of this model can meet the ground; it takes one with a contype or a conaffinity, or in "
@@ -118,8 +112,6 @@ def _cube() -> np.ndarray:
 
 
 def _hull(points: np.ndarray) -> np.ndarray:
-    from scipy.spatial import ConvexHull  # slow to import
-
     hull = ConvexHull(points)
     return _facing_out(points[hull.simplices], hull.equations[:, :3])
 

@@ -3,9 +3,6 @@
 Resistive force theory gives the wrench on a body that moves in some direction, at any speed. Here that
 is a limit: each body gets the share of it, from 0 to 1, that just stops its motion against it within the
 step. So the ground only ever takes energy, however stiff it is, and a body that it can carry stands still.
-
-A body at rest has no direction of motion, so it remembers the last one. The memory weighs as much as the
-velocity that the load could cause in one step, which is the least that keeps the direction from oscillating.
 """
 
 import functools
@@ -19,11 +16,18 @@ from pallas_sim import rigid
 from pallas_sim.coupling.ground import law
 from pallas_sim.coupling.ground.depths import Terrain
 from pallas_sim.coupling.ground.elements import Element, Placed, covered_by, may_be_buried, over_elements
+from pallas_sim.coupling.ground.patches import (
+    LEAST_SPEED,
+    Patch,
+    motion_at,
+    point_moments,
+    steadying,
+    wrench_about,
+)
 from pallas_sim.coupling.ground.response import (
     Response,
     along_path,
     link_accelerations,
-    longest_path,
     on_path,
     reduced,
     response_of,
@@ -31,7 +35,7 @@ from pallas_sim.coupling.ground.response import (
 from pallas_sim.coupling.ground.surfaces import Body, Surfaces
 from pallas_sim.geometry.vectors import cross, dot
 from pallas_sim.health import Monitored
-from pallas_sim.kernels import Index, indexed, loop, loop_used, over, over_numbered, when, with_row
+from pallas_sim.kernels import Index, empty, indexed, loop, loop_used, over, over_numbered, when, with_row
 from pallas_sim.pytree import Struct
 from pallas_sim.rigid.model.tables import CAPSULE, SPHERE
 from pallas_sim.rigid.model.variants import shape_number
@@ -40,13 +44,8 @@ from pallas_sim.rigid.smooth.forces import body_forces
 from pallas_sim.rigid.smooth.inertia import link_motions
 from pallas_sim.rigid.smooth.kinematics import Poses, geom_frame
 from pallas_sim.rigid.smooth.motion import carried
-from pallas_sim.rigid.smooth.spatial import inertia_times
 
-_PERSISTENCE = 1.0  # of the remembered direction, in units of the least that is stable for any shape
-_DAMPING = 0.3  # of a change of direction, as a share of the resistance
 _SWEEPS = 2  # over the bodies, there and back
-_LEAST_WEIGHT = 1e-17  # m^3. Below this and the next, derivatives overflow in float32
-_LEAST_SPEED = 1e-8  # m/s
 
 
 class Memory(Struct, Monitored):
@@ -70,6 +69,11 @@ class Scene(NamedTuple):
     smooth: Smooth  # without the ground
     surfaces: Surfaces
     terrain: Terrain
+
+    @property
+    def longest_path(self) -> int:
+        """The most DoFs that carry one of the bodies."""
+        return int(np.asarray(self.system.topology.dof_depth)[self.surfaces.bodies.columns.lastdof].max()) + 1
 
 
 class Limits(NamedTuple):
@@ -161,22 +165,14 @@ def _limits(
 ) -> Limits:
     """`rates` are the links' velocities, and the accelerations that they would have under the last load."""
     system, poses, bodies = scene.system, scene.smooth.poses, scene.surfaces.bodies
-    dt, stiffness = system.opt.timestep, scene.terrain.soil.stiffness
-    length = longest_path(system, np.asarray(bodies.columns.lastdof))
+    dt, length = system.opt.timestep, scene.longest_path
 
     def find(k: Index, at: Body, limits: Limits) -> Limits:
         velocity, trend = (_at_center(poses, x, at) for x in rates)
         heading = velocity + dt * trend + slips[k]
-        wrench, cloud = _resistance(scene, at, heading)
-        wrench, direction = _steadied(wrench, cloud, heading, slips[k])
-        arm = poses.xipos[at.body] - poses.origin[at.lastdof]
-        forces, ease = on_path(
-            system, response, at.lastdof, length, arm, stiffness * wrench, stiffness * cloud
-        )
-        weight = _PERSISTENCE * at.sharing.astype(dt.dtype) * dt * ease
-        power = stiffness * dot(wrench, velocity)
+        wrench, moments = _resistance(scene, at, heading)
         return with_row(
-            limits, k, Limits(wrench=stiffness * wrench, power=power, forces=forces, slip=weight * direction)
+            limits, k, _limit(scene, response, at, Patch.of(moments), (wrench, velocity, heading, slips[k]))
         )
 
     def visit(k: Index, at: Body, limits: Limits) -> Limits:
@@ -186,8 +182,32 @@ def _limits(
     return over_numbered(bodies, visit, none)
 
 
+def _limit(scene: Scene, response: Response, at: Body, patch: Patch, vectors: tuple[Array, ...]) -> Limits:
+    """Of one body, from the theory's wrench, its velocity, its heading and its remembered slip."""
+    system, poses, length = scene.system, scene.smooth.poses, scene.longest_path
+    stiffness = scene.terrain.soil.stiffness
+    wrench = wrench_about(patch.center, vectors[0])
+    velocity, heading, slip = (motion_at(patch.center, x) for x in vectors[1:])
+    arm = poses.xipos[at.body] + patch.center - poses.origin[at.lastdof]
+    slopes, inverse_inertia = on_path(system, response, at.lastdof, length, arm)
+    wrench = stiffness * (wrench + steadying(patch, inverse_inertia, wrench, heading, slip))
+
+    def project(level: Index, forces: Array) -> Array:
+        return forces.at[level].set(dot(slopes[level], wrench))
+
+    # Bodies that are welded together all answer to the same motion, so each must answer less.
+    most_force = stiffness * patch.weight * at.sharing.astype(arm.dtype)
+    weight = system.opt.timestep * most_force * patch.ease(inverse_inertia)
+    return Limits(
+        wrench=wrench_about(-patch.center, wrench),
+        power=dot(wrench, velocity),
+        forces=loop(0, length, project, empty((length,), arm.dtype)),
+        slip=vectors[2] * (weight * lax.rsqrt(patch.squared_speed(heading))),
+    )
+
+
 def _resistance(scene: Scene, at: Body, heading: Array) -> tuple[Array, Array]:
-    """For a unit of stiffness: the wrench against this motion, and the inertia of the elements' weights."""
+    """For a unit of stiffness: the wrench against this motion, and the moments of the elements' weights."""
     center = scene.smooth.poses.xipos[at.body]
     terrain = scene.terrain.about(center)
     spin, slide = heading[:3], heading[3:]
@@ -196,11 +216,11 @@ def _resistance(scene: Scene, at: Body, heading: Array) -> tuple[Array, Array]:
     def add(element: Element, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         velocity = slide + cross(spin, element.point)
         # An element at the axis of a turn moves in all directions at once.
-        way = velocity * lax.rsqrt(dot(velocity, velocity) + blur * element.area + _LEAST_SPEED**2)
+        way = velocity * lax.rsqrt(dot(velocity, velocity) + blur * element.area + LEAST_SPEED**2)
         stress = law.resistance(element.normal, way, terrain.soil.friction)
         force = (element.weight * element.leading(way)) * stress
         wrench = jnp.concatenate([cross(element.point, force), force])
-        return sums[0] + wrench, sums[1] + _point_mass(element.weight, element.point)
+        return sums[0] + wrench, sums[1] + point_moments(element.weight, element.point)
 
     def on_geom(k: Index, sums: Any) -> Any:
         geom = _exposed(scene, at, at.first + k)
@@ -208,28 +228,6 @@ def _resistance(scene: Scene, at: Body, heading: Array) -> tuple[Array, Array]:
 
     most = int(scene.surfaces.bodies.columns.count.max())
     return loop_used(at.count, most, on_geom, (jnp.zeros(6, center.dtype), jnp.zeros(10, center.dtype)))
-
-
-def _point_mass(mass: Array, point: Array) -> Array:
-    (x, y, z), (mx, my, mz) = point, mass * point
-    xx, yy, zz = mx * x, my * y, mz * z
-    return jnp.stack([yy + zz, xx + zz, xx + yy, -mx * y, -mx * z, -my * z, mx, my, mz, mass])
-
-
-def _steadied(wrench: Array, cloud: Array, heading: Array, slip: Array) -> tuple[Array, Array]:
-    """The wrench with a term against any change of direction, and the direction at a mean speed of 1.
-
-    The term vanishes in steady motion and at rest. Without it a flat foot would rock, since a slight tilt of
-    its motion changes no element's force.
-    """
-    is_buried = cloud[9] > _LEAST_WEIGHT
-    shape = cloud * jnp.where(is_buried, 1 / jnp.where(is_buried, cloud[9], 1), 0)
-    square, square_before = (jnp.maximum(dot(x, inertia_times(shape, x)), 0) for x in (heading, slip))
-    direction = heading * jnp.where(is_buried, lax.rsqrt(square + _LEAST_SPEED**2), 0)
-    of_slip = inertia_times(shape, slip)
-    swerve = of_slip - dot(direction, of_slip) * inertia_times(shape, direction)
-    gain = _DAMPING * lax.rsqrt((square + square_before) / 2 + _LEAST_SPEED**2)
-    return wrench + gain * jnp.maximum(-dot(wrench, direction), 0) * swerve, direction
 
 
 def _shares(

@@ -49,7 +49,7 @@ def solver(state: State, system: System, smooth: Smooth, mass: Array) -> Callabl
             gyroscopic = _gyroscopic_slope(state, smooth, at)
             block = _free_block(matrix, at.dofadr) + system.opt.timestep * gyroscopic
             dofs = ds(at.dofadr, 6)
-            return qacc.at[dofs].set(_solve_small(block.T if transposed else block, force[dofs]))
+            return qacc.at[dofs].set(solve_small(block.T if transposed else block, force[dofs]))
 
         qacc = inertia.back_solve(tree, factor, force)
         if system.opt.integrator != "implicitfast":
@@ -166,7 +166,7 @@ def _gyroscopic_slope(state: State, smooth: Smooth, free: Joint) -> Array:
     return jnp.stack(columns, axis=1)
 
 
-def _solve_small(matrix: Array, b: Array) -> Array:
+def solve_small(matrix: Array, b: Array) -> Array:
     """Gauss-Jordan elimination. The matrix is close to a mass matrix, so it needs no pivoting."""
     rows = list(jnp.concatenate([matrix, b[:, None]], axis=1))
     for k in range(len(rows)):
