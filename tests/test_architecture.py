@@ -47,7 +47,9 @@ def imports():
     return {file.relative_to(PACKAGE).with_suffix("").parts: set(imported_by(file)) for file in files}
 
 
-@pytest.mark.parametrize("folder", [(), ("kernels",), ("rigid",), ("particles",)], ids="/".join)
+@pytest.mark.parametrize(
+    "folder", [(), ("kernels",), ("rigid",), ("particles",), ("coupling",)], ids="/".join
+)
 def test_imports_point_down(folder):
     line, depth = diagrams()[folder], len(folder)
     inside = {module for module in imports() if module[:depth] == folder}

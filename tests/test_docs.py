@@ -16,6 +16,7 @@ NO_NAN = r"(?s)(?!.*\bnan\b).*"
 PRINTED = {
     "README": r"-?0\.\d+\n",
     "cache": r"(?s).*: \d+ hits in .*",
+    "coupling": r"(?s)\[0\.25 0\.28\] \[88\. 88\.\]\n.*",
     "getting-started": r"\(10, 100, 2\)\nTrue\n\(64, 2\)\n\[ 46  91 136\]\n",
     "gradients": r"0\.500 0\.125\n\[ 0\. +3\. 12\. 27\.\]\n",
     "learning": r"\[100 100 100\]\n",

@@ -15,6 +15,8 @@ PRINTED = {
     "5": r"6[0-4] of 64 poles stand",
     "6": r"lands at \[(\d+\.\d\d).* itself at \[\1",
     "8": r"friction angle: found 3(3\.[5-9]|4\.[0-5]), truly 34\.0",
+    "9": r"(?s)walk 3\.\d to 3\.\d m, and 0 of 16 fall.*"
+    r"found (1\.9[3-9]|2\.0|2\.1[01])\d*e\+06, truly 2\.024e\+06",
 }
 
 
@@ -38,7 +40,7 @@ def printed_by(path, folder, changes=None):
 )
 def test_a_notebook_runs_in_an_empty_folder_and_shows_pictures(path, tmp_path):
     printed = printed_by(path, tmp_path)
-    assert re.search(PRINTED.get(path.name[0], ""), printed) and "Warning" not in printed
+    assert re.search(PRINTED.get(path.name.partition("_")[0], ""), printed) and "Warning" not in printed
 
 
 def frictions(folder, changes):

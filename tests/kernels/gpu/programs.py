@@ -242,6 +242,16 @@ def planning():
     return plan, (state.qpos + 0.1, jnp.array([0.0, 0.0, 0.5]))
 
 
+def on_ground(field):
+    from pallas_sim import coupling
+    from tests.coupling.ground.bodies import MODEL
+
+    robot = rigid.load(MODEL)
+    soil = {"height": np.eye(4) / 100, "size": (1.0, 1.0)} if field else {}
+    system = coupling.make_system(robot, coupling.RFT(stiffness=1e6, friction=0.5, **soil))
+    return coupling.step, (coupling.make_state(system, rigid.make_state(robot, ENVS)), system)
+
+
 def drawing():
     from pallas_sim.view import framing, picture, studio, tables
 
@@ -284,6 +294,8 @@ BUILT_IN = CORE | {
     "slabs": slabs,
     "drawing": drawing,
     "heated": heated,
+    "level_ground": _differentiated(on_ground, False),
+    "uneven_ground": functools.partial(on_ground, True),
     "queries": _differentiated(rigid_queries, hopper),
     "planning": _differentiated(planning),
     "cooperative_cg": functools.partial(rigid_step, sunk_quadruped, "cooperative", solver="cg"),
