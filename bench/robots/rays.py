@@ -1,6 +1,6 @@
 """Rays and cameras: against mj_multiRay and Embree, beside a quadruped's steps, and for a batch of G1s.
 
-    python -m bench.robots.rays [terrain] [heap] [g1-meshes] [scan] [depth]
+    python -m bench.robots.rays [terrain] [heap] [g1-meshes] [scan] [depth] [model.xml]
 
 Both peers run on all cores. Embree is given the scene as one mesh whose tree is already built, while
 `cast_rays` starts from qpos in every call. The G1's meshes come from the package example-robot-data.
@@ -72,6 +72,16 @@ def g1_meshes(rng):
     origins = 2 * fan(1, 9, 20, 20)[:8] + [0, 0, 0.5]
     vertices = triangles(model, placed(model, model.qpos0)).mean(1)
     return model, origins, rng.choice(vertices, (8, 8192)) - origins[:, None]
+
+
+def from_file(path, rng):
+    """Lidars of 32 x 512 rays around the middle of a model, of which they see the meshes in groups 0 to 2."""
+    model = mujoco.MjModel.from_xml_path(path)
+    model.geom_group[model.geom_type != mujoco.mjtGeom.mjGEOM_MESH] = 3
+    model.geom_rgba[:, 3] = model.mat_rgba[:, 3] = 1
+    vertices = triangles(model, placed(model, model.qpos0)).mean(1)
+    origins = rng.uniform(*np.percentile(vertices, [25, 75], axis=0), (8, 3))
+    return model, origins, np.tile(fan(32, 512, -25, 25), (8, 1, 1))
 
 
 def meshed_g1():
@@ -147,7 +157,7 @@ def require_same(what, ours, theirs):
     common.require_close(f"{what}, the share of rays that differ", differ, 0, 1e-3)
 
 
-def race_rays(scene):
+def race_rays(name, scene):
     model, origins, directions = scene(np.random.default_rng(0))
     directions /= np.linalg.norm(directions, axis=-1, keepdims=True)
     system, data = rigid.load(model), [placed(model, model.qpos0) for _ in origins]
@@ -165,9 +175,7 @@ def race_rays(scene):
         "cast_rays": lambda: program(*arguments)[0],
     }
     dist = np.asarray(runs["cast_rays"]())
-    print(
-        f"\n{scene.__name__}: {len(corners):,} triangles; {np.mean(dist >= 0):.0%} of {dist.size:,} rays hit"
-    )
+    print(f"\n{name}: {len(corners):,} triangles; {np.mean(dist >= 0):.0%} of {dist.size:,} rays hit")
     for peer in ("mj_multiRay", "Embree"):
         require_same(peer, dist, runs[peer]())
     timings = common.interleave(runs)
@@ -265,9 +273,9 @@ def race_depth(envs=256):
 
 
 PARTS = {
-    "terrain": functools.partial(race_rays, terrain),
-    "heap": functools.partial(race_rays, heap),
-    "g1-meshes": functools.partial(race_rays, g1_meshes),
+    "terrain": functools.partial(race_rays, "terrain", terrain),
+    "heap": functools.partial(race_rays, "heap", heap),
+    "g1-meshes": functools.partial(race_rays, "G1", g1_meshes),
     "scan": lambda: [race_scan(ground) for ground in ("a plane", "hills")],
     "depth": race_depth,
 }
@@ -275,4 +283,4 @@ PARTS = {
 if __name__ == "__main__":
     print(common.hardware())
     for part in sys.argv[1:] or PARTS:
-        PARTS[part]()
+        PARTS.get(part, functools.partial(race_rays, part, functools.partial(from_file, part)))()
