@@ -252,6 +252,25 @@ def on_ground(field):
     return coupling.step, (coupling.make_state(system, rigid.make_state(robot, ENVS)), system)
 
 
+def sight():
+    """Rays, a height scan and images of every shape."""
+    from tests.rigid.queries.sights import jumble
+
+    state, system = _robots(lambda: rigid.load(jumble(0)))
+
+    def look(qpos):
+        hits = rigid.lidar(qpos, system, site="eye", azimuth=8)
+        image = rigid.render(qpos, system, size=(4, 4))
+        return (
+            hits,
+            rigid.height_scan(qpos, system, body="robot", spacing=0.5),
+            image.depth,
+            jax.lax.stop_gradient(image.rgb),
+        )
+
+    return look, (state.qpos,)
+
+
 def drawing():
     from pallas_sim.view import framing, picture, studio, tables
 
@@ -292,6 +311,7 @@ BUILT_IN = CORE | {
     "measurements": _differentiated(measurements),
     "population": population,
     "slabs": slabs,
+    "sight": _differentiated(sight),
     "drawing": drawing,
     "heated": heated,
     "level_ground": _differentiated(on_ground, False),
