@@ -74,13 +74,13 @@ def _mapped(paint: Paint, source: Source, geom: int, size: np.ndarray) -> Paint:
     half = np.where(half > 0, half, 1.0)
     paint = paint._replace(mapping=mapping, scale=1 / half)
     if kind == MESH and (uv := mesh_uv(source, source.geom_dataid[geom])) is not None:
-        repeat = np.append(source.geom_texrepeat[geom], 1) * (half if is_uniform else 1)
+        repeat = np.array([*source.geom_texrepeat[geom], 1]) * (half if is_uniform else 1)
         density = _uv_density(source, source.geom_dataid[geom], uv * repeat[:2])
         return paint._replace(mapping=textures.UNWRAPPED, repeat=repeat, density=density)
     if source.geom_texcube[geom]:
         repeat = half ** (int(is_uniform) + (kind not in _MAPPINGS))  # MuJoCo scales only the simple shapes
         return paint._replace(is_cube=True, repeat=repeat, density=0.5 / half.max())
-    repeat = np.append(source.geom_texrepeat[geom], 1) * (half if is_uniform else 1)
+    repeat = np.array([*source.geom_texrepeat[geom], 1]) * (half if is_uniform else 1)
     return paint._replace(repeat=repeat, density=0.5 * np.sqrt(abs(repeat / half)[:2].prod()))
 
 
@@ -122,7 +122,7 @@ def lamps_of(source: Source) -> Lamp:
     headlight = Light((0, 0, 0), (0, 0, -1), *head)
     return Lamp(
         light=Light(*(np.concatenate([[a], b], dtype=np.float32) for a, b in zip(headlight, lights))),
-        body=np.append(-1, source.light_bodyid[on]).astype(np.int32),
-        mode=np.append(0, mode).astype(np.int32),
-        target=np.append(-1, source.light_targetbodyid[on]).astype(np.int32),
+        body=np.array([-1, *source.light_bodyid[on]], np.int32),
+        mode=np.array([0, *mode], np.int32),
+        target=np.array([-1, *source.light_targetbodyid[on]], np.int32),
     )

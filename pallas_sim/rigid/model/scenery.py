@@ -56,7 +56,7 @@ class Scenery(Struct):
 def opaque_shapes(model: Source) -> np.ndarray:
     """(variants * ngeom,). As in MuJoCo, a ray passes through a geom that is wholly transparent."""
     materials = model.shapes("geom_matid")
-    of_material = np.append(model.mat_rgba[:, 3], 0)[materials]
+    of_material = np.pad(model.mat_rgba[:, 3], (0, 1))[materials]
     return np.where(materials < 0, model.shapes("geom_rgba")[:, 3], of_material) != 0
 
 
