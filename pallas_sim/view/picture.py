@@ -98,7 +98,7 @@ def write_gif(path: pathlib.Path, scene: Scene, size: Size, fps: float | None) -
     images = list(_with_progress(pictures(scene, frames, size, QUICK), len(frames)))
     # One palette for all frames: what stands still then neither flickers nor takes room.
     samples = np.concatenate([np.asarray(images[k]) for k in thinned(len(images), 4)])
-    palette = Image.fromarray(samples).quantize(255, Image.Quantize.MAXCOVERAGE)
+    palette = Image.fromarray(samples).quantize(255, Image.Quantize.MAXCOVERAGE, kmeans=2000)
     first, *rest = (image.quantize(palette=palette, dither=Image.Dither.NONE) for image in images)
     pause = int(np.clip(1000 * count / len(frames) / scene.rate, 20, 200 if fps is None else 60_000))
     first.save(path, "GIF", save_all=True, append_images=rest, duration=pause, loop=0)

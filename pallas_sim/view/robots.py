@@ -174,9 +174,16 @@ def _part(system: System, source: Source, geom: int, rgba: np.ndarray, poses: np
         alpha = 1
     rgb = np.multiply(rgb, 1 - 0.08 * min(rgb)).tolist()  # white would vanish on the page
     name = system.names("geom")[geom] or system.names("body")[source.geom_bodyid[geom]] or f"geom {geom}"
-    poses = np.where(np.isfinite(poses).all((1, 2), keepdims=True), poses, 0)  # what blew up vanishes
     paint, texture = geom_paint(source, geom, None, system.geom_size[geom])
-    return Part(mesh, once(poses), (*rgb, alpha), name, paint=paint, texture=texture)
+    return Part(mesh, once(_vanishing(poses)), (*rgb, alpha), name, paint=paint, texture=texture)
+
+
+def _vanishing(poses: np.ndarray) -> np.ndarray:
+    """What has blown up shrinks to a point, where it was last seen."""
+    is_finite = np.isfinite(poses).all((1, 2))
+    last = np.maximum.accumulate(np.where(is_finite, np.arange(len(poses)), is_finite.argmax()))
+    point = np.nan_to_num(poses[last], posinf=0, neginf=0) * np.array([0, 0, 0, 1], poses.dtype)
+    return np.where(is_finite[:, None, None], poses, point)
 
 
 def _shape(kind: int, x: float, y: float, z: float) -> Mesh:

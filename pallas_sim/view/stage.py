@@ -54,7 +54,7 @@ def moved(part: Part, offset: np.ndarray) -> Part:
 def _corners(parts: Iterable[Part], frames: np.ndarray | None = None) -> np.ndarray:
     """(frames, n, 3): those of the box around each part."""
     spans = []
-    for part in parts:
+    for part in (part for part in parts if part.poses[..., :3].any()):  # or else it is never seen
         points = corners(np.array([part.mesh.vertices.min(0), part.mesh.vertices.max(0)]))
         poses = part.poses if frames is None or len(part.poses) == 1 else part.poses[frames]
         spans.append(points @ poses[..., :3].swapaxes(1, 2) + poses[:, None, :, 3])
@@ -96,19 +96,21 @@ def stage_for(
 
 
 def _action(robot: Robot, source: Source) -> list[Part]:
-    """The mechanisms that move in these frames, or else the robots; and what lies close to them."""
+    """The robots; what moves in these frames, or else the loose objects; and what lies close to them."""
     solids = {geom: part for geom, part in robot.parts.items() if source.geom_type[geom] != tables.PLANE}
     welds = source.body_weldid[source.geom_bodyid]
     has_dofs = source.body_dofnum[welds] > 0
     # A mechanism is a tree of DoFs, or else a body: that of a mocap can move too.
-    trees = np.append(source.dof_treeid, 0)[source.body_dofadr[welds]]
+    trees = np.pad(source.dof_treeid, (0, 1))[source.body_dofadr[welds]]
     mechanism = np.where(has_dofs, trees, -1 - source.geom_bodyid)
     free = [part for geom, part in solids.items() if has_dofs[geom]] or list(solids.values())
     least = _STIR * _size(free)
     stirring = {
         mechanism[geom] for geom, part in solids.items() if np.ptp(_corners([part]), axis=0).max() > least
     }
-    chosen = stirring or set(_robots_and_loose_things(source))
+    driven = _driven_trees(source)
+    loose = np.flatnonzero(source.tree_dofnum > 2 * bool(driven))  # a door or a knob has fewer DoFs
+    chosen = driven | (stirring or set(loose))
     action = [part for geom, part in solids.items() if mechanism[geom] in chosen] or free
 
     # Near it all the time, so that a camera that follows leaves the scenery behind.
@@ -123,11 +125,9 @@ def _action(robot: Robot, source: Source) -> list[Part]:
     return action + list(filter(is_near, solids.values()))
 
 
-def _robots_and_loose_things(source: Source) -> np.ndarray:
-    """The trees of DoFs that are driven, or have more than a door or a knob has. Without a drive, all are."""
+def _driven_trees(source: Source) -> set[int]:
     joints = source.actuator_trnid[source.actuator_trntype == 0, 0]
-    is_driven = np.isin(np.arange(source.ntree), source.dof_treeid[source.jnt_dofadr[joints]])
-    return np.flatnonzero(is_driven | (source.tree_dofnum > 2) | ~is_driven.any())
+    return set(source.dof_treeid[source.jnt_dofadr[joints]].tolist())
 
 
 def block(bounds: np.ndarray) -> Part:

@@ -8,10 +8,10 @@ from pallas_sim import particles
 from pallas_sim.view import meshes
 from pallas_sim.view.scene import MATT, STILL, Mesh, Part
 
-_PALE, _STRIPE, _SOLID = (0.84, 0.83, 0.81, 1), (0.74, 0.73, 0.72, 1), (0.6, 0.62, 0.66, 1)
+_PALE, _STRIPE, _SOLID = (0.69, 0.68, 0.67, 1), (0.6, 0.595, 0.59, 1), (0.6, 0.62, 0.66, 1)
 _GLASS, _LINE = (0.25, 0.33, 0.42, 0.13), (0.45, 0.45, 0.48, 1)
 _SIDES = 128  # of a circle: with fewer, grains would poke through the wall
-_EVEN = MATT._replace(emission=0.35)  # so that a container's sides are about as pale as its floor
+_EVEN = MATT._replace(emission=0.55)  # so that a container's sides are about as pale as its floor
 _GLOSSY = MATT._replace(specular=0.6)
 
 

@@ -191,3 +191,16 @@ def test_an_mp4_without_its_library_names_the_install_command(tmp_path, monkeypa
 def test_meshes_are_closed_and_face_outwards(mesh, volume):
     enclosed = np.linalg.det(mesh.vertices[mesh.faces] + 5).sum() / 6
     np.testing.assert_allclose(enclosed, volume, rtol=0.03)  # facets cut the curves short
+
+
+def test_doors_and_what_blew_up_are_left_out_of_the_frame():
+    model = mujoco.MjModel.from_xml_string("""<mujoco><worldbody>
+        <body><joint name="arm" type="slide"/><geom size="0.1"/></body>
+        <body pos="0 0 -9"><joint name="door"/><geom type="box" size="1 0.1 0.1"/></body>
+        </worldbody><actuator><motor joint="arm"/></actuator></mujoco>""")
+    system = rigid.load(model)
+    for qpos, heights in (([0, 0], [-0.1, 0.1]), ([0, 1], [-9.1, 0.1]), ([np.nan, 0], [-0.1, 0.1])):
+        bounds = ps.show(np.array([[0, 0], qpos], float), system)._scene.bounds
+        np.testing.assert_allclose(bounds[:, 2], heights, atol=1e-5)
+    bounds = ps.show(np.array([[500, 0], [np.nan, 0]]), system)._scene.bounds
+    np.testing.assert_allclose(bounds[:, 2], [499.9, 500.1], atol=1e-3)
