@@ -8,16 +8,13 @@ from ompl import base, geometric, util
 
 from bench.robots.path_problems import ARM, Checker
 
-_checkers = {}
+CHECKERS = {}
 
 
 class Settings(NamedTuple):
     range: float  # the longest edge, in rad
-    shorten: bool
+    resolution: float  # between the tests of an edge, as a part of the space's diagonal; by default 0.01
     seconds: float = 5.0  # after which a problem counts as unsolved
-    resolution: float = (
-        0.01  # OMPL's default: between the tests of an edge, as a part of the space's diagonal
-    )
 
 
 class Answer(NamedTuple):
@@ -29,7 +26,7 @@ class Answer(NamedTuple):
 def start_process(models):
     util.setLogLevel(util.LogLevel.LOG_NONE)
     util.RNG.setSeed(1)
-    _checkers.update({kind: Checker(model) for kind, model in models.items()})
+    CHECKERS.update({kind: Checker(model) for kind, model in models.items()})
 
 
 def _space(model):
@@ -42,7 +39,7 @@ def _space(model):
 
 
 def solve(kind, settings, problem):
-    began, checker, checks = time.process_time(), _checkers[kind], 0
+    began, checker, checks = time.process_time(), CHECKERS[kind], 0
     checker.set_scene(problem)
 
     def is_valid(state):
@@ -65,12 +62,10 @@ def solve(kind, settings, problem):
     if not setup.haveExactSolutionPath():
         return Answer(path=None, seconds=time.process_time() - began, checks=checks)
     path = setup.getSolutionPath()
-    if (
-        settings.shorten
-    ):  # shortcuts alone, as ours: simplifySolution would also fit a spline, and take longer
-        simplifier = geometric.PathSimplifier(information)
-        simplifier.reduceVertices(path)
-        simplifier.partialShortcutPath(path)
-        simplifier.reduceVertices(path)
+    # Shortcuts alone, as ours. simplifySolution would also fit a spline, and take longer.
+    simplifier = geometric.PathSimplifier(information)
+    simplifier.reduceVertices(path)
+    simplifier.partialShortcutPath(path)
+    simplifier.reduceVertices(path)
     waypoints = np.array([state[0:ARM] for state in path.getStates()])
     return Answer(path=waypoints, seconds=time.process_time() - began, checks=checks)

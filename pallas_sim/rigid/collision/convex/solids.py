@@ -124,8 +124,8 @@ def support(solid: Solid, direction: Array) -> tuple[Array, Array]:
     return solid.place.at(best[0]), best[1]
 
 
-def _guess(hulls: Hulls, geom: Index, way: Array) -> Array:
-    """The furthest vertex for the middle of the cube map's cell that `way` points at."""
+def guide_cell(hulls: Hulls, geom: Index, way: Array) -> Array:
+    """The cell of a mesh's cube map that `way` points at, as its place in `Hulls.guide`."""
     cube_map = hulls.geom_guide[geom]
     cells = cube_map.cells
     x, y, z = way
@@ -136,7 +136,7 @@ def _guess(hulls: Hulls, geom: Index, way: Array) -> Array:
     side = 4 - 2 * (on_x | on_y).astype(jnp.int32) - 2 * on_x.astype(jnp.int32) + (major < 0)
     places = (jnp.stack(minor) / jnp.maximum(jnp.abs(major), TINY**2) + 1) * (cells.astype(way.dtype) / 2)
     row, column = jnp.clip(places.astype(jnp.int32), 0, cells - 1)
-    return hulls.guide[cube_map.address + (side * cells + row) * cells + column]
+    return cube_map.address + (side * cells + row) * cells + column
 
 
 class _Peak(NamedTuple):
@@ -161,7 +161,7 @@ def climb(hulls: Hulls, geom: Index, way: Array) -> tuple[Array, Array]:
         before, here = walk
         return before != here.vertex
 
-    first = _guess(hulls, geom, way)
+    first = hulls.guide[guide_cell(hulls, geom, way)]
     start = _Peak(height=dot(hulls.vertices[first], way), vertex=first.astype(way.dtype))
     top = loop_while(has_moved, step, (-jnp.ones((), way.dtype), start))[0].astype(jnp.int32)
     return hulls.vertices[top], top

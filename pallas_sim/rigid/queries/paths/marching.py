@@ -19,7 +19,7 @@ from pallas_sim.rigid.queries.paths.sweep import Leeway, Memory, fresh_memory, j
 
 T = TypeVar("T")
 # Strides, as parts of the size of the space.
-_FIRST_STRIDE = 1 / 15
+_FIRST_STRIDE, _AFTER_PROBE = 1 / 40, 1 / 15
 _COARSE_STRIDE = 1 / 30  # an edge ends where one of this length is blocked
 _FINE_STRIDE = _COARSE_STRIDE / 32  # or where one of this length cannot be proven
 _LONGER, _AFTER_UNPROVEN, _AFTER_BLOCKED = 1.6, 0.5, 0.3  # factors from one stride to the next
@@ -57,7 +57,7 @@ def make_edge(world: World, origin: Array, target: Array, care: Care, probes: bo
         care=Care(*(jnp.asarray(x, unit.dtype) for x in care)),
         unit=unit,
         done=jnp.zeros_like(unit),
-        stride=unit * _FIRST_STRIDE,
+        stride=unit * (_AFTER_PROBE if probes else _FIRST_STRIDE),
         probes=jnp.bool(probes),
         has_failed=jnp.bool(False),
         is_over=jnp.bool(False),

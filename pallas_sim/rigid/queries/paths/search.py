@@ -20,8 +20,9 @@ from pallas_sim.rigid.queries.paths.separation import World
 
 _RANGE = 1 / 8  # of the size of the space: the longest edge towards a random point
 _STEPS_PER_NODE, _MOST_NODES = 8, 2**15  # for the room in the trees. If that is used up they are planted anew
-_SAMPLES_PER_CARE, _MOST_CARE = 64, 1000  # the longer a search takes, the narrower the gaps that it tries
-_STRAIGHT = Care(leaving=16, onward=16)
+_NEAR_ROOT = 0.7  # the share of the samples that are centred on the tree's root, where it is often hemmed in
+_PATIENCE, _MOST_CARE = 256, 1000  # past so many samples, a search tries ever narrower gaps
+_STRAIGHT = Care(leaving=2, onward=0.5)
 
 
 class Path(NamedTuple):
@@ -61,13 +62,15 @@ def _nearest(nodes: _Nodes, count: Array, side: Array, point: Array) -> Array:
     return loop(0, count, compare, (jnp.asarray(jnp.inf, point.dtype), side))[1]
 
 
-def _sample(request: Request, world: World, job: Job, number: Array) -> Array:
+def _sample(request: Request, world: World, job: Job, number: Array, root: Array) -> Array:
     space, tied = world.scene.space, ties(request)
-    shares = draws(job.seed, number, len(tied), space.low)
-    leaders = np.where(
-        tied.any(axis=1), tied.argmax(axis=1), np.arange(len(tied))
-    )  # coupled joints move in step
-    return space.low + (space.high - space.low) * shares[leaders]
+    numbers = draws(job.seed, number, len(tied) + 1, space.low)
+    # Coupled joints share one number, so that they move in step.
+    leaders = np.where(tied.any(axis=1), tied.argmax(axis=1), np.arange(len(tied)))
+    shares, width = numbers[leaders], space.high - space.low
+    of_root = (root - space.low) / jnp.where(width == 0, 1, width)
+    shares = jnp.where(numbers[-1] < _NEAR_ROOT, jnp.clip(of_root + shares - 0.5, 0, 1), shares)
+    return space.low + width * shares
 
 
 def _next_edge(request: Request, world: World, job: Job, edge: Edge, trees: _Trees) -> tuple[Edge, _Trees]:
@@ -78,14 +81,16 @@ def _next_edge(request: Request, world: World, job: Job, edge: Edge, trees: _Tre
     is_full = count >= len(nodes.side)
     count, surplus = jnp.where(is_full, 2, count), jnp.where(is_full, 0, surplus)
 
-    connects = has_grown & (trees.meets < 0) & ~is_full
+    # A node at which an obstacle ended the edge can seldom be reached, so most of those are passed over.
+    is_promising = (edge.done >= 1) | (has_grown & (trees.samples & 7 == 7))
+    connects = is_promising & (trees.meets < 0) & ~is_full
     side = jnp.where(connects, 1 - trees.side, (surplus > 0).astype(jnp.int32))
-    aim = jnp.where(connects, tip, _sample(request, world, job, trees.samples))
+    aim = jnp.where(connects, tip, _sample(request, world, job, trees.samples, nodes.point[side]))
     source = _nearest(nodes, count, side, aim)
     origin = nodes.point[source]
     share = jnp.minimum(_RANGE * world.scene.space.size / (length(aim - origin) + TINY), 1)
     target = jnp.where(connects, aim, origin + share * (aim - origin))
-    care = jnp.minimum(1 + trees.samples.astype(tip.dtype) / _SAMPLES_PER_CARE, _MOST_CARE)
+    care = jnp.minimum(0.5 + (trees.samples.astype(tip.dtype) / _PATIENCE) ** 2, _MOST_CARE)
     trees = _Trees(
         nodes=nodes,
         count=count,
@@ -97,7 +102,7 @@ def _next_edge(request: Request, world: World, job: Job, edge: Edge, trees: _Tre
         is_joined=jnp.bool(False),
     )
     # An edge that has come some way has done its job, so it stops at the first obstacle.
-    return make_edge(world, origin, target, Care(leaving=care, onward=care / 16)), trees
+    return make_edge(world, origin, target, Care(leaving=care, onward=care / 8)), trees
 
 
 def _following(request: Request, world: World, job: Job, edge: Edge, trees: _Trees) -> tuple[Edge, _Trees]:

@@ -4,6 +4,7 @@ All is in the frame of the first geom. A motion is called clear only once such a
 iteration that stalls can cost a path, but never pass a collision.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,14 +12,16 @@ from jax import Array
 
 from pallas_sim.geometry.colliders.shapes import FAR, Shape
 from pallas_sim.geometry.vectors import dot, matvec, unit
-from pallas_sim.kernels import Index, choose, loop, loop_while, when
+from pallas_sim.kernels import Index, Table, choose, loop, loop_while, when
 from pallas_sim.rigid.collision.convex import gjk, ground
 from pallas_sim.rigid.collision.convex.solids import Corner, Placement, Solid, core_size, support
 from pallas_sim.rigid.collision.terrain import Terrain
-from pallas_sim.rigid.model.tables import BOX, HFIELD, PLANE, Hulls
+from pallas_sim.rigid.model.tables import BOX, HFIELD, MESH, PLANE, Hulls
 from pallas_sim.rigid.model.topology import Topology
+from pallas_sim.rigid.queries.paths.boxes import Box
 from pallas_sim.rigid.queries.paths.linkage import Linkage
 from pallas_sim.rigid.queries.paths.scene import Scene, length
+from pallas_sim.rigid.queries.paths.supports import estimate_support
 
 CLEAR, UNPROVEN, BLOCKED = range(3)  # a shorter motion may prove clear, unless the hull itself is too near
 _ITERATIONS = 32
@@ -35,6 +38,7 @@ class World(NamedTuple):
     topology: Topology
     linkage: Linkage
     hulls: Hulls  # in the working precision
+    estimates: Table  # of `supports`, likewise
     scene: Scene
     heights: Heights
     ground: Array  # the hfield_data of all problems
@@ -45,38 +49,6 @@ class World(NamedTuple):
             return self.scene.parts.kind[part], self.scene.parts.shape[part]
         geom = self.linkage.parts[part].geom
         return self.topology.geom_type[geom], geom
-
-
-class Box(NamedTuple):
-    """Along the axes of some frame."""
-
-    low: Array
-    high: Array
-
-    @staticmethod
-    def around(shape: Shape) -> "Box":
-        half = matvec(jnp.abs(shape.mat), shape.size)
-        return Box(low=shape.pos - half, high=shape.pos + half)
-
-    def joined(self, other: "Box") -> "Box":
-        return Box(low=jnp.minimum(self.low, other.low), high=jnp.maximum(self.high, other.high))
-
-    def widened(self, distance: Array) -> "Box":
-        return Box(low=self.low - distance, high=self.high + distance)
-
-    def meets(self, other: "Box") -> Array:
-        return ~jnp.any((other.low > self.high) | (self.low > other.high))
-
-    def is_within(self, other: "Box", distance: Array) -> Array:
-        gaps = jnp.maximum(jnp.maximum(other.low - self.high, self.low - other.high), 0)
-        return ~(dot(gaps, gaps) > distance**2)
-
-    def way_to(self, other: "Box") -> Array:
-        """The normal of the face beyond which the other box is farthest."""
-        above, below = other.low - self.high, self.low - other.high
-        x, y, z = jnp.maximum(above, below)
-        is_widest = jnp.stack([(x >= y) & (x >= z), (y > x) & (y >= z), (z > x) & (z > y)])
-        return jnp.where(is_widest, jnp.where(above >= below, 1, -1), 0).astype(x.dtype)
 
 
 class Passage(NamedTuple):
@@ -133,43 +105,69 @@ class _Search(NamedTuple):
     corners: tuple[Corner, Corner, Corner]
 
 
+class _Solids(NamedTuple):
+    estimates: Table
+    fixed: Solid
+    moving: tuple[Solid, Solid]
+
+    def nearest_along(self, normal: Array, enough: Array) -> tuple[Array, Array]:
+        """A point of the Minkowski difference, and whether the solids are `enough` apart along the normal.
+
+        If they are not, the point shows it. A mesh is climbed only if the estimates leave that open.
+        """
+
+        def compare(on_fixed: Array, a: Array, b: Array) -> tuple[Array, Array]:
+            point = on_fixed - jnp.where(dot(a - b, normal) < 0, a, b)
+            return point, -dot(point, normal) > enough
+
+        def climb(_: tuple[Array, Array]) -> tuple[Array, Array]:
+            return compare(support(self.fixed, normal)[0], *(support(x, -normal)[0] for x in self.moving))
+
+        on_fixed, doubt = estimate_support(self.estimates, self.fixed, normal)
+        (a, doubt_a), (b, doubt_b) = (estimate_support(self.estimates, x, -normal) for x in self.moving)
+        point, seems_apart = compare(on_fixed, a, b)
+        if MESH not in self.fixed.kinds | self.moving[0].kinds:
+            return point, seems_apart
+        gap = jnp.minimum(dot(a - on_fixed, normal) - doubt_a, dot(b - on_fixed, normal) - doubt_b) - doubt
+        return when(seems_apart & ~(gap > enough), climb, (point, seems_apart))
+
+
+def _corner(point: Array) -> Corner:
+    return Corner(point=point, on_a=point, vertices=jnp.zeros(2, jnp.int32))
+
+
+def _with_corner(point: Array, touching: Array, enough: Array, search: _Search) -> _Search:
+    def reduce(_: object) -> tuple[tuple[Array, Array, tuple[Corner, Corner, Corner]], Array]:
+        found, holds = gjk.reduced(new, search.corners)
+        return (found.gap, found.normal, found.corners), holds
+
+    new, at_least = _corner(point), -dot(point, search.normal)
+    normal, gap = unit(-point)
+    alone = (gap, normal, (new, new, new)), jnp.bool(False)
+    (gap, normal, corners), holds = when(search.iterations > 0, reduce, alone)
+    is_closer = ~(holds & (at_least < 0)) & (gap < search.gap)
+    is_blocked = (gap <= touching) | (~is_closer & (at_least < touching))
+    return _Search(
+        iterations=search.iterations + 1,
+        going=is_closer & (gap > enough) & (search.iterations < _ITERATIONS),
+        verdict=jnp.where(is_blocked, BLOCKED, jnp.int32(UNPROVEN)),
+        gap=gap,
+        normal=normal,
+        corners=corners,
+    )
+
+
 def _search(
-    fixed: Solid, moving: tuple[Solid, Solid], guess: Array, least: Array, doubt: Array, is_wanted: Array
+    solids: _Solids, guess: Array, least: Array, doubt: Array, is_wanted: Array
 ) -> tuple[Array, Array]:
     """The verdict on whether the solids are `least + doubt` apart, and the last normal that was tried."""
-    touching = least + fixed.radius + moving[0].radius
-    enough = touching + doubt + 4 * jnp.finfo(least.dtype).eps * jnp.max(jnp.abs(fixed.place.axes))
-
-    def corner(point: Array) -> Corner:
-        return Corner(point=point, on_a=point, vertices=jnp.zeros(2, jnp.int32))
+    touching = least + solids.fixed.radius + solids.moving[0].radius
+    enough = touching + doubt + 4 * jnp.finfo(least.dtype).eps * jnp.sum(jnp.abs(solids.fixed.place.axes))
 
     def step(search: _Search) -> _Search:
-        a, b = (support(solid, -search.normal)[0] for solid in moving)
-        nearer = jnp.where(dot(a - b, search.normal) < 0, a, b)
-        new = corner(support(fixed, search.normal)[0] - nearer)
-        at_least = -dot(new.point, search.normal)
-
-        def go_on(_: _Search) -> _Search:
-            normal, gap = unit(-new.point)
-            alone = (gap, normal, (new, new, new)), jnp.bool(False)
-            (gap, normal, corners), holds = when(search.iterations > 0, reduce, alone)
-            is_closer = ~(holds & (at_least < 0)) & (gap < search.gap)
-            is_blocked = (gap <= touching) | (~is_closer & (at_least < touching))
-            return _Search(
-                iterations=search.iterations + 1,
-                going=is_closer & (gap > enough) & (search.iterations < _ITERATIONS),
-                verdict=jnp.where(is_blocked, BLOCKED, jnp.int32(UNPROVEN)),
-                gap=gap,
-                normal=normal,
-                corners=corners,
-            )
-
-        def reduce(_: object) -> tuple[tuple[Array, Array, tuple[Corner, Corner, Corner]], Array]:
-            found, holds = gjk.reduced(new, search.corners)
-            return (found.gap, found.normal, found.corners), holds
-
+        point, is_apart = solids.nearest_along(search.normal, enough)
         parted = search._replace(going=jnp.bool(False), verdict=jnp.int32(CLEAR))
-        return when(~(at_least > enough), go_on, parted)
+        return when(~is_apart, functools.partial(_with_corner, point, touching, enough), parted)
 
     start = _Search(
         iterations=jnp.int32(0),
@@ -177,7 +175,7 @@ def _search(
         verdict=jnp.int32(CLEAR),
         gap=jnp.asarray(FAR, guess.dtype),
         normal=guess,
-        corners=(corner(guess),) * 3,
+        corners=(_corner(guess),) * 3,
     )
     last = loop_while(lambda search: search.going, step, start)
     return last.verdict, last.normal
@@ -200,11 +198,12 @@ def separate(world: World, passage: Passage, least: Array, hint: Array) -> tuple
     """
     fixed = _fixed_solid(world, passage)
     moving = _moving_solids(world, passage, skin=jnp.maximum(-least, 0))
+    solids = _Solids(estimates=world.estimates, fixed=fixed, moving=moving)
     is_wanted, least = least > -FAR, jnp.maximum(least, 0)
     doubt = passage.sag + world.scene.rounding
     guess = jnp.where(dot(hint, hint) > 0.5, hint, passage.own.way_to(passage.swept))
     if HFIELD not in fixed.kinds:
-        verdict, normal = _search(fixed, moving, guess, least, doubt, is_wanted)
+        verdict, normal = _search(solids, guess, least, doubt, is_wanted)
         return verdict, jnp.where(verdict == CLEAR, normal, 0)
 
     terrain, is_ground = _terrain(world, passage.first), fixed.is_any(HFIELD)
@@ -220,7 +219,7 @@ def separate(world: World, passage: Passage, least: Array, hint: Array) -> tuple
             prism = ground.prism(terrain, field, triangle)
             up = unit(prism.duals[:, 2])[0]
             place, way = choose(is_ground, (prism, up), (fixed.place, guess))
-            return _search(fixed._replace(place=place), moving, way, least, doubt, is_wanted)
+            return _search(solids._replace(fixed=fixed._replace(place=place)), way, least, doubt, is_wanted)
 
         is_high = ~is_ground | (jnp.max(triangle[:, 2]) >= under.bottom)
         return when((found[0] == CLEAR) & is_high, test, found)

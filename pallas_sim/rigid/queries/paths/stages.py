@@ -23,6 +23,7 @@ from pallas_sim.rigid.queries.paths.scene import Problem, Scene, make_scene
 from pallas_sim.rigid.queries.paths.search import Path, searcher
 from pallas_sim.rigid.queries.paths.separation import Heights, World
 from pallas_sim.rigid.queries.paths.shortening import Rough, shortener
+from pallas_sim.rigid.queries.paths.supports import estimates_of
 from pallas_sim.rigid.queries.paths.sweep import Leeway
 
 _LONGEST_QUEUE = 32
@@ -43,6 +44,7 @@ def _world(request: Request, scene: Scene, heights: Heights, ground: Array) -> W
         topology=request.topology,
         linkage=linkage_of(request),
         hulls=hulls,  # type: ignore[arg-type]  # only meshes read it
+        estimates=estimates_of(request.topology).astype(scene.margin.dtype),
         scene=scene,
         heights=heights,
         ground=ground,

@@ -16,27 +16,29 @@ from jax import Array
 from pallas_sim.geometry.colliders.shapes import FAR, Shape
 from pallas_sim.geometry.quaternions import quat_mul, quat_to_mat, rotate
 from pallas_sim.geometry.vectors import dot, vecmat
-from pallas_sim.kernels import Index, choose, indexed, loop, over, row, when, with_row
+from pallas_sim.kernels import Index, choose, empty, indexed, loop, over, row, when, with_row
 from pallas_sim.rigid.model.tables import PLANE, table
+from pallas_sim.rigid.queries.paths.boxes import Box
 from pallas_sim.rigid.queries.paths.linkage import Run
 from pallas_sim.rigid.queries.paths.sag import follow_links
-from pallas_sim.rigid.queries.paths.separation import CLEAR, Box, Passage, World, separate
+from pallas_sim.rigid.queries.paths.separation import CLEAR, Passage, World, separate
 from pallas_sim.rigid.smooth.kinematics import Pose, identity
 
 T = TypeVar("T")
 
 
 class Placed(NamedTuple):
-    """The scene at one end of a motion."""
+    """The parts' boxes at one end of a motion."""
 
-    pos: Array  # (m, 3) of the parts
+    pos: Array  # (m, 3)
     mat: Array  # (m, 3, 3)
-    centers: Array  # (n + 1, 3) of the links' balls
 
 
 class Motion(NamedTuple):
     ends: tuple[Placed, Placed]
-    boxes: Box  # (m, 3) each, along the world's axes: around each part's whole motion, with half the margin
+    # Along the world's axes, around the whole motion and half the margin.
+    part_boxes: Box  # (m, 3) each
+    link_boxes: Box  # (n + 1, 3) each
     sags: Array  # (spans,)
 
 
@@ -60,53 +62,65 @@ def _wanted(world: World) -> Array:
     return world.scene.margin + 4 * world.scene.rounding
 
 
-def _with_part(world: World, k: Index, links: list[Pose], sag: Array, motion: Motion) -> Motion:
+def _ground_box(pos: Array, mat: Array) -> Box:
+    """Around all that is under a plane."""
+    is_level = (mat[0, 2] == 0) & (mat[1, 2] == 0) & (mat[2, 2] > 0)
+    far = jnp.full(3, FAR, pos.dtype)
+    return Box(low=-far, high=far.at[2].set(jnp.where(is_level, pos[2], FAR)))
+
+
+def _with_part(world: World, k: Index, links: list[Pose], motion: Motion, may_be_plane: bool) -> Motion:
     """The motion with one part placed, by the poses of its link at the two ends."""
-    parts, ends, boxes = world.scene.parts, [], []
+    parts, number, ends, boxes = world.scene.parts, world.linkage.parts[k].link, [], []
     for link, end in zip(links, motion.ends):
         pos = link.pos + rotate(link.quat, parts.pos[k])
         mat = quat_to_mat(quat_mul(link.quat, parts.quat[k]))
-        ends.append(end._replace(pos=end.pos.at[k].set(pos), mat=end.mat.at[k].set(mat)))
+        ends.append(with_row(end, k, Placed(pos=pos, mat=mat)))
         boxes.append(Box.around(Shape(pos=pos, mat=mat, size=parts.half[k])))
-    room = jnp.where(world.shape_of(k)[0] == PLANE, FAR, sag + _wanted(world) / 2)
-    box = boxes[0].joined(boxes[1]).widened(room)
-    return motion._replace(ends=(ends[0], ends[1]), boxes=with_row(motion.boxes, k, box))
+    box = boxes[0].joined(boxes[1])
+    if may_be_plane:
+        box = choose(world.shape_of(k)[0] == PLANE, _ground_box(pos, mat), box)
+    box = box.widened(motion.sags[number] + _wanted(world) / 2)
+    return motion._replace(
+        ends=(ends[0], ends[1]),
+        part_boxes=with_row(motion.part_boxes, k, box),
+        link_boxes=with_row(motion.link_boxes, number, row(motion.link_boxes, number).joined(box)),
+    )
+
+
+def _empty_boxes(count: int, dtype: np.dtype) -> Box:
+    return indexed(Box(low=jnp.full((count, 3), FAR, dtype), high=jnp.full((count, 3), -FAR, dtype)))
 
 
 def place(world: World, memory: Memory, first: Array, last: Array) -> Motion:
     poses, sags = follow_links(world.linkage, world.scene, first, last)
 
     def place_part(k: Index, motion: Motion) -> Motion:
-        link = world.linkage.parts[k].link
-        return _with_part(world, k, [row(end, link) for end in poses], sags[link], motion)
+        links = [row(end, world.linkage.parts[k].link) for end in poses]
+        return _with_part(world, k, links, motion, may_be_plane=False)
 
-    def with_balls(placed: Placed, poses: Pose) -> Placed:
-        def place_ball(k: Index, centers: Array) -> Array:
-            link = row(poses, k)
-            return centers.at[k].set(link.pos + rotate(link.quat, world.scene.links.center[k]))
-
-        return placed._replace(centers=loop(0, len(poses.pos), place_ball, placed.centers))
-
-    motion = over(table(np.flatnonzero(world.linkage.parts.columns.link)), place_part, memory.motion)
-    a, b = map(with_balls, motion.ends, poses)
-    return motion._replace(ends=(a, b), sags=sags)
+    motion = memory.motion._replace(link_boxes=_empty_boxes(len(first) + 1, first.dtype), sags=sags)
+    return over(table(np.flatnonzero(world.linkage.parts.columns.link)), place_part, motion)
 
 
 def fresh_memory(world: World) -> Memory:
     linkage, dtype = world.linkage, world.scene.margin.dtype
     count = len(world.scene.parts.pos)
 
-    def room(*shape: int) -> Array:
-        return indexed(jnp.zeros(shape, dtype))
-
     def place_part(k: Index, motion: Motion) -> Motion:
-        return _with_part(world, k, [identity(dtype)] * 2, jnp.zeros((), dtype), motion)
+        return _with_part(world, k, [identity(dtype)] * 2, motion, may_be_plane=True)
 
-    placed = Placed(pos=room(count, 3), mat=room(count, 3, 3), centers=room(len(linkage.axes) + 1, 3))
-    boxes = Box(low=room(count, 3), high=room(count, 3))
-    motion = Motion(ends=(placed, placed), boxes=boxes, sags=room(len(linkage.spans)))
+    def unplaced() -> Placed:
+        return Placed(pos=empty((count, 3), dtype), mat=empty((count, 3, 3), dtype))
+
+    motion = Motion(
+        ends=(unplaced(), unplaced()),
+        part_boxes=_empty_boxes(count, dtype),
+        link_boxes=_empty_boxes(len(linkage.axes) + 1, dtype),
+        sags=jnp.zeros(len(linkage.spans), dtype),
+    )
     motion = over(table(np.flatnonzero(linkage.parts.columns.link == 0)), place_part, motion)
-    return Memory(motion=motion, normals=room(max(len(linkage.first), 1), 3))
+    return indexed(Memory(motion=motion, normals=jnp.zeros((max(len(linkage.first), 1), 3), dtype)))
 
 
 def _own_box(world: World, part: Index) -> Box:
@@ -143,34 +157,22 @@ def over_near_pairs(
     going: Callable[[T], Array],
     carry: T,
 ) -> T:
-    """Runs `carry = visit(pair, passage, carry)`, while `going`, for each pair that no bound keeps apart.
-
-    The bounds are, in turn: the ball of the second part's link, boxes in the world, and the parts' own boxes.
-    """
+    """Runs `carry = visit(pair, passage, carry)`, while `going`, for each pair that no boxes keep apart."""
 
     def try_run(run: Run, carry: T) -> T:
-        reach = motion.sags[run.span] + _wanted(world)
+        own = row(motion.part_boxes, run.part)
 
         def try_pair(pair: Index, carry: T) -> T:
             second = world.linkage.second[pair]
 
             def look_closer(carry: T) -> T:
                 passage = _passage(world, motion, run, second)
-                return when(
-                    passage.own.is_within(passage.swept, reach),
-                    functools.partial(visit, pair, passage),
-                    carry,
-                )
+                is_near = passage.own.is_within(passage.swept, passage.sag + _wanted(world))
+                return when(is_near, functools.partial(visit, pair, passage), carry)
 
-            return when(
-                going(carry) & row(motion.boxes, run.part).meets(row(motion.boxes, second)),
-                look_closer,
-                carry,
-            )
+            return when(going(carry) & own.meets(row(motion.part_boxes, second)), look_closer, carry)
 
-        a, b = (vecmat(end.centers[run.link] - end.pos[run.part], end.mat[run.part]) for end in motion.ends)
-        track = Box(low=jnp.minimum(a, b), high=jnp.maximum(a, b))
-        is_near = _own_box(world, run.part).is_within(track, world.scene.links.radius[run.link] + reach)
+        is_near = own.meets(row(motion.link_boxes, run.link))
         return when(going(carry) & is_near, lambda carry: loop(run.start, run.stop, try_pair, carry), carry)
 
     return over(world.linkage.runs, try_run, carry)
