@@ -135,6 +135,27 @@ def boundaries():
     return loaded, (particles.make_state(system, *_lattice(5)), system)
 
 
+def flows():
+    """A source, a meter and a sink."""
+    region = particles.Box([0, 0, 3], [5, 5, 5])
+    system = particles.make_system(
+        1e-3,
+        [0, 0, 0],
+        [5, 5, 5],
+        particles.Hooke(2e3),
+        False,
+        sources=[particles.Source(region, rad=0.3, density=1.0, v=[0, 0, -9], total=20)],
+        meters=[particles.Meter(point=[0, 0, 2], normal=[0, 0, -1])],
+        sinks=[particles.Sink(particles.Box([0, 0, 0], [5, 5, 1.9]))],
+    )
+
+    def fed(state, system):
+        after = particles.step(state, system, 3)
+        return after.v, after.meters[0].mass, after.sinks[0].mass
+
+    return fed, (particles.make_state(system), system)
+
+
 def measurements():
     def measure(state, system):
         profile = particles.profile(state, system, bins=3)
@@ -316,6 +337,8 @@ BUILT_IN = CORE | {
     "heated": heated,
     "level_ground": _differentiated(on_ground, False),
     "uneven_ground": functools.partial(on_ground, True),
+    "flows": flows,
+    "noslip": functools.partial(rigid_step, sunk_quadruped, noslip_iterations=2),
     "queries": _differentiated(rigid_queries, hopper),
     "planning": _differentiated(planning),
     "cooperative_cg": functools.partial(rigid_step, sunk_quadruped, "cooperative", solver="cg"),
