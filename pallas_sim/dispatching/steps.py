@@ -43,7 +43,10 @@ class StepDispatcher(dispatch):
         return step
 
     def run(self, state: Any, system: Any, n: Any, *more: Any) -> Any:
-        return self._options[self.chosen(state, system)][0](state, system, n, *more)
+        return self.implementation(state, system)(state, system, n, *more)
+
+    def implementation(self, state: Any, system: Any) -> Callable[..., Any]:
+        return self._options[self.chosen(state, system)][0]
 
     def chosen(self, state: Any, system: Any) -> str:
         return self._choice((state, system), {}).chosen

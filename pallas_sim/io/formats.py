@@ -159,8 +159,8 @@ def _in_3d(data: ParticleData) -> ParticleData:
         r=r,
         v=v,
         omega=np.pad(data.omega[:, None], ((0, 0), (2, 0))),
-        box_anchor=np.append(data.box_anchor, -half),
-        box_length=np.append(data.box_length, 2 * half),
+        box_anchor=np.append(data.box_anchor, [-half]),
+        box_length=np.append(data.box_length, [2 * half]),
         periodic=(*(data.periodic or (False, False)), True),
     )
 

@@ -1,5 +1,6 @@
 """Checks the arguments of the public calls, and brings them to their full shapes."""
 
+import functools
 import operator
 from typing import SupportsIndex
 
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from pallas_sim.rigid.model import digits
 from pallas_sim.rigid.model.state import State, field_dtype, field_shapes
 from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.model.topology import Topology
 from pallas_sim.rigid.model.validation import checked_system
 
 _MOST_COUNT = 2**31 - 1  # of steps, environments or iterations: counters are int32
@@ -100,13 +102,41 @@ def checked(state: State, system: System) -> tuple[State, System]:
 def checked_state(state: State, system: System) -> State:
     if (state.history is None) != (system.topology.history is None):
         raise ValueError("only one of the state and the system has delays; make the state from this system")
+    if _is_whole(state, system):
+        return state
     qpos = real_array("state.qpos", state.qpos)
     batch = qpos.shape[:-1]
     fields = {
         name: per_env(f"state.{name}", getattr(state, name), batch, shape, field_dtype(name, qpos.dtype))
-        for name, shape in field_shapes(system).items()
+        for name, shape in field_shapes(system.topology).items()
     }
     return state.replace(**fields, **fitted_internals(state, qpos.shape, qpos.dtype))
+
+
+def _is_whole(state: State, system: System) -> bool:
+    """Whether every field is right already, as after a step."""
+    qpos = state.qpos
+    if not (isinstance(qpos, Array) and qpos.dtype in (np.float32, np.float64)):
+        return False
+    kind = type(qpos)
+    for name, shape, dtype in _signature(system.topology, qpos.shape[:-1], qpos.dtype):
+        field = getattr(state, name)
+        if type(field) is not kind or field.shape != shape or field.dtype != dtype:
+            return False
+    return True
+
+
+@functools.lru_cache(maxsize=8)
+def _signature(
+    topology: Topology, batch: tuple[int, ...], real: np.dtype
+) -> list[tuple[str, tuple[int, ...], np.dtype]]:
+    public = [(name, shape, field_dtype(name, real)) for name, shape in field_shapes(topology).items()]
+    internal = (
+        ("_time_parts", (2,), real),
+        ("_qpos_parts", (topology.nq, 2), real),
+        ("_precision_loss", (), "i4"),
+    )
+    return [(name, batch + shape, np.dtype(dtype)) for name, shape, dtype in (*public, *internal)]
 
 
 def fitted_internals(state: State, shape: tuple[int, ...], real: DTypeLike) -> dict[str, Array]:

@@ -14,7 +14,7 @@ from pallas_sim.kernels import with_tangent
 from pallas_sim.loops import differentiated_as
 from pallas_sim.rigid.api.arguments import checked, per_env, step_count
 from pallas_sim.rigid.api.launch import computing_dtype, run, run_with_twin, weighed
-from pallas_sim.rigid.api.step_forms import one_step, steps
+from pallas_sim.rigid.api.step_forms import checked_steps, one_step, steps
 from pallas_sim.rigid.model.state import State, is_sane
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.pipeline import derivatives
@@ -43,7 +43,7 @@ def step(state: State, system: System, n: int | Array = 1) -> State:
         The state `n` steps later, in the same shapes and precision.
     """
     count = step_count(n)
-    return steps.run(*checked(state, system), count).into(state)
+    return checked_steps(state, system, count).into(state)
 
 
 @steps.serves
@@ -63,7 +63,7 @@ def step_with_data(state: State, system: System, n: int | Array = 1) -> tuple[St
         The state `n` steps later, and the `Data` of the state `n - 1` steps later.
     """
     count = step_count(n)
-    stepped, data = steps.run(*checked(state, system), count, "start")
+    stepped, data = checked_steps(state, system, count, "start")
     return stepped.into(state), data
 
 

@@ -83,7 +83,7 @@ def from_mujoco(data: "MjData | Sequence[MjData]", system: System) -> State:
             f"from_mujoco needs a mujoco.MjData or a list of one or more, not {type(data).__name__}"
         )
     state = make_state(system, len(each) if is_batch else None)
-    shapes = field_shapes(system)
+    shapes = field_shapes(system.topology)
     exact = {}
     for name in _FIELDS:
         values = [getattr(one, name) for one in each]

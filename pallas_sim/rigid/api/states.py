@@ -52,7 +52,7 @@ def make_state(
     if max_contacts is None:
         max_contacts = min(default_capacity(system.topology), system.topology.most_contacts)
     key = None if keyframe is None else _key_index(system, keyframe)
-    each = sum(map(math.prod, field_shapes(system).values())) + 2 * system.nq
+    each = sum(map(math.prod, field_shapes(system.topology).values())) + 2 * system.nq
     count = math.prod(batch)
     size = 2 * each * system.qpos0.dtype.itemsize * count  # a step holds the old state and the new one
     require_memory(size, f"stepping {count:,} environments", "use fewer at once")
@@ -78,7 +78,7 @@ def _filled(system: System, batch: tuple[int, ...], key: int | None, room: int) 
             given[name] = flat[..., key, :].reshape(*flat.shape[:-2], len(bodies), size)
     fields = {
         name: jnp.full(batch + shape, given.get(name, 0), field_dtype(name, system.qpos0.dtype))
-        for name, shape in field_shapes(system).items()
+        for name, shape in field_shapes(system.topology).items()
     }
     return State(max_contacts=room, **fields)
 

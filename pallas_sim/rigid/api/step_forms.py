@@ -12,7 +12,8 @@ from jax import Array, lax
 from pallas_sim.dispatching.steps import StepDispatcher, for_gpu, one_item_at_a_time
 from pallas_sim.kernels import CholeskySolve
 from pallas_sim.loops import checkpointed_scan
-from pallas_sim.rigid.api.launch import computing_dtype, run_with_twin, weighed
+from pallas_sim.rigid.api.bundles import checked_for_step, ready
+from pallas_sim.rigid.api.launch import computing_dtype, run_with_twin
 from pallas_sim.rigid.model.state import State, Stepped
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.topology import TILE
@@ -55,7 +56,7 @@ def _one_step_with_data(state: State, system: System, report: Report, staged: bo
 @functools.partial(jax.jit, static_argnames=("n", "staged"))
 def _fixed_steps(state: State, system: System, n: int, staged: bool) -> Stepped:
     """A count that is known when tracing makes a scan, which reverse mode needs."""
-    system = weighed(system)
+    system = ready(system)
     if n == 1:
         return one_step(state, system, staged)
 
@@ -67,7 +68,7 @@ def _fixed_steps(state: State, system: System, n: int, staged: bool) -> Stepped:
 
 @functools.partial(jax.jit, static_argnames="staged")
 def _traced_steps(state: State, system: System, n: Array, staged: bool) -> Stepped:
-    system = weighed(system)
+    system = ready(system)
     return lax.fori_loop(0, n, lambda _, now: one_step(now.into(state), system, staged), Stepped.of(state))
 
 
@@ -76,7 +77,7 @@ def _fixed_steps_with_data(
     state: State, system: System, n: int, report: Report, staged: bool
 ) -> tuple[Stepped, Data]:
     """Only the last step runs the kernel that reports."""
-    system = weighed(system)
+    system = ready(system)
     before = _fixed_steps(state, system, n - 1, staged).into(state) if n > 1 else state
     after, data = _one_step_with_data(before, system, report, staged)
     return after if n else Stepped.of(state), data
@@ -86,7 +87,7 @@ def _fixed_steps_with_data(
 def _traced_steps_with_data(
     state: State, system: System, n: Array, report: Report, staged: bool
 ) -> tuple[Stepped, Data]:
-    system = weighed(system)
+    system = ready(system)
     before = _traced_steps(state, system, jnp.maximum(n, 1) - 1, staged)
     after, data = _one_step_with_data(before.into(state), system, report, staged)
     return jax.tree.map(functools.partial(jnp.where, n > 0), after, before), data
@@ -152,3 +153,9 @@ steps = StepDispatcher(
     _trial,
     former_names={"narrow": "fused", "wide": "fused", "staged_batch_last": "staged"},
 )
+
+
+def checked_steps(state: State, system: System, n: int | Array, report: Report | None = None) -> Any:
+    """Checks the arguments, and runs the chosen form."""
+    state, passed = checked_for_step(state, system)
+    return steps.implementation(state, system)(state, passed, n, report)

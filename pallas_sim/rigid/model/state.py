@@ -16,7 +16,7 @@ from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.health import Buffer, Monitored, on_host
 from pallas_sim.pytree import Struct, static
 from pallas_sim.rigid.model import digits
-from pallas_sim.rigid.model.system import System
+from pallas_sim.rigid.model.topology import Topology
 
 BLOWN_UP = 1e10  # MuJoCo's mjMAXVAL
 FARTHEST = 100.0  # m from the anchor, where float32 rounds positions to about 10 micrometres
@@ -241,7 +241,11 @@ class Stepped(Struct):
         return cls(**{name: getattr(state, name) for name in cls.__annotations__})
 
     def into(self, state: State) -> State:
-        return state.replace(**vars(self))
+        if getattr(state.diverged, "shape", ()) != getattr(self.diverged, "shape", None):
+            return state.replace(**vars(self))
+        after = object.__new__(type(state))  # `replace` would take longer than a small robot's step
+        vars(after).update(vars(state), **vars(self))
+        return after
 
 
 def _which(mask: np.ndarray) -> str:
@@ -267,9 +271,8 @@ def _fresh_internals(qpos: Any, diverged: Any) -> dict[str, Any]:
     }
 
 
-def field_shapes(system: System) -> dict[str, tuple[int, ...]]:
+def field_shapes(tree: Topology) -> dict[str, tuple[int, ...]]:
     """The shape of each public field for one environment."""
-    tree = system.topology
     nmocap = len(tree.mocap_bodies)
     return {
         "qpos": (tree.nq,),

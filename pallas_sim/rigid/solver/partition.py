@@ -81,7 +81,7 @@ def partition(topology: Topology, found: ContactBuffer, rows: Constraints) -> tu
 
 def _contact_trees(topology: Topology) -> Table:
     """(pairs, 2): the trees that a contact joins. A fixed geom counts for the other's tree."""
-    trees = np.append(topology.dof_treeid, -1)[topology.geom_lastdof[geoms_of(topology.all_pairs)]]
+    trees = np.append(topology.dof_treeid, [-1])[topology.geom_lastdof[geoms_of(topology.all_pairs)]]
     return table(np.where(trees < 0, trees[:, ::-1], trees))
 
 
