@@ -5,6 +5,8 @@ Each subcommand is a module with a docstring, whose first line is its summary, `
 """
 
 import argparse
+import contextlib
+import importlib
 import os
 import sys
 import warnings
@@ -14,31 +16,29 @@ from typing import Any
 
 import jax
 
-from pallas_sim.cli import cache, casadi, demo, doctor, example, run, show
+from pallas_sim import kernels
+from pallas_sim.cli import doctor
 from pallas_sim.health import SimulationError
 
 __all__ = ["main"]
 
-_COMMANDS: dict[str, ModuleType] = {
-    "demo": demo,
-    "example": example,
-    "run": run,
-    "show": show,
-    "casadi": casadi,
-    "doctor": doctor,
-    "cache": cache,
-}
+_COMMANDS = ("demo", "example", "run", "show", "casadi", "doctor", "cache")
+_REPEATED = ("demo", "run", "show")  # these start sooner if XLA's programs are kept too
 
 _USER_ERRORS = (ValueError, OSError, ImportError, NotImplementedError, SimulationError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command. The exit status is 0, 1 for an error, 2 for wrong usage or 130 after Ctrl-C."""
-    args = _parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    # The other commands' modules would take time to import.
+    args = _parser([name for name in argv[:1] if name in _COMMANDS] or _COMMANDS).parse_args(argv)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.ExitStack() as stack:
             warnings.showwarning = _show_warning
-            _COMMANDS[args.command].run(args)
+            if args.command in _REPEATED:
+                stack.enter_context(kernels.keeping_programs(kernels.host_processor()))
+            _module(args.command).run(args)
     except KeyboardInterrupt as stop:
         print(f"pallas-sim: {str(stop) or 'interrupted'}", file=sys.stderr)
         return 130
@@ -53,7 +53,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def _module(command: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{command}")
+
+
+def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pallas-sim", description="Fast simulation in JAX, on CPUs and GPUs."
     )
@@ -63,7 +67,8 @@ def _parser() -> argparse.ArgumentParser:
         version=f"%(prog)s {doctor.version('pallas-sim') or 'from a source tree'} (JAX {jax.__version__})",
     )
     commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name in names:
+        module = _module(name)
         description = module.__doc__ or ""
         command = commands.add_parser(name, help=description.partition("\n")[0], description=description)
         module.add_arguments(command)

@@ -1,17 +1,23 @@
 """What `run` and `show` can be given, a robot or a granular scene, in one form."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_sim import particles, rigid
+import pallas_sim as ps  # which imports `rigid` only when a robot needs it
+from pallas_sim import particles
 from pallas_sim.io import formats
 from pallas_sim.scenes import read_scene
+
+if TYPE_CHECKING:
+    from pallas_sim import rigid
 
 ROBOT_SETTINGS: dict[str, Any] = {"envs": 1024, "keyframe": None, "control": "random", "seed": 0}
 _ROBOT_STEPS = 500
@@ -59,7 +65,7 @@ def job_of(source: str, settings: dict[str, Any], robot: rigid.System | None = N
     with jax.enable_x64(bool(settings.get("float64")) or jax.config.read("jax_enable_x64")):
         if is_scene(source):
             return _scene(source, settings)
-        return _robots(robot or rigid.load(source), ROBOT_SETTINGS | settings)
+        return _robots(robot or ps.rigid.load(source), ROBOT_SETTINGS | settings)
 
 
 def _scene(path: str, settings: dict[str, Any]) -> Job:
@@ -99,12 +105,12 @@ def _unit(state: Any) -> str:
 
 def _robots(system: rigid.System, settings: dict[str, Any]) -> Job:
     envs = settings["envs"]
-    state = rigid.make_state(system, envs, _keyframe(settings["keyframe"], system))
+    state = ps.rigid.make_state(system, envs, _keyframe(settings["keyframe"], system))
     control = None
     if settings["control"] == "random":
         control = jax.tree_util.Partial(_random, jax.random.key(settings["seed"]), system.actuator_ctrlrange)
     return Job(
-        step=rigid.step,
+        step=ps.rigid.step,
         state=state,
         system=system,
         steps=settings.get("steps") or _ROBOT_STEPS,

@@ -21,8 +21,6 @@ from pallas_sim.cli.jobs import ROBOT_SETTINGS, Job, is_scene, job_of
 from pallas_sim.cli.options import count, output_file
 from pallas_sim.files import as_path, replacing
 from pallas_sim.particles.flows.checking import KINDS
-from pallas_sim.rigid.loading.sources import model_path
-from pallas_sim.rigid.loading.urdf.document import is_urdf
 from pallas_sim.running.outputs import CHECKPOINT, Checkpointed
 from pallas_sim.saving import frames
 from pallas_sim.scenes import Scene, cues
@@ -164,7 +162,12 @@ def _was_imported_otherwise(model: str, saved: dict[str, Any]) -> bool:
     """Runs of format 1, which have no checksums, come from before the URDF importer changed its defaults."""
     if "checksums" in saved:
         return "keeps_robot" in saved["settings"]
-    return not is_scene(model) and is_urdf(model_path(model))
+    if is_scene(model):
+        return False
+    from pallas_sim.rigid.loading.sources import model_path  # a scene starts sooner without `rigid`
+    from pallas_sim.rigid.loading.urdf.document import is_urdf
+
+    return is_urdf(model_path(model))
 
 
 def _settings(args: argparse.Namespace, folder: pathlib.Path, saved: Any) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from pallas_sim.kernels.base.sharding import independent
 from pallas_sim.kernels.blocks.call import pallas_call
 from pallas_sim.kernels.cache import store as disk_cache
 from pallas_sim.kernels.cache.entries import cache_info, key_of
+from pallas_sim.kernels.cache.programs import keeping_programs
 from pallas_sim.kernels.cache.snapshot import fingerprint
 from pallas_sim.kernels.compiler.rewrites.decompositions import powers_of_two
 from pallas_sim.kernels.control_flow import (

@@ -170,9 +170,9 @@ def _scatter(sections: list[Section], groups: list[Grains], system: particles.Sy
 
 
 def _warn_of_overlaps(sections: list[Section], groups: list[Grains]) -> None:
-    from scipy.spatial import KDTree  # JAX depends on SciPy, but does not load this part
-
     for (_, one), (section, other) in itertools.combinations(zip(sections, groups), 2):
+        from scipy.spatial import KDTree  # slow to import, and most scenes have one group
+
         if not len(one["r"]) or (one["frozen"].all() and other["frozen"].all()):
             continue
         distance, nearest = KDTree(one["r"]).query(other["r"])

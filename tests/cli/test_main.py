@@ -18,7 +18,8 @@ def run_with(monkeypatch):
 
     def run(action, *argv):
         module = types.SimpleNamespace(__doc__="A job.", add_arguments=lambda parser: None, run=action)
-        monkeypatch.setitem(cli._COMMANDS, "job", module)
+        monkeypatch.setattr(cli, "_COMMANDS", ("job",))
+        monkeypatch.setitem(sys.modules, "pallas_sim.cli.job", module)
         return cli.main(["job", *argv])
 
     return run

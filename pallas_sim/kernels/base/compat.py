@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax._src import checkify, config, core, dispatch, effects, source_info_util, tree_util
+from jax._src import compilation_cache as jax_cache
 from jax._src.interpreters import batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.state import indexing
@@ -545,3 +546,17 @@ def mosaic_kernel(
             inout_shape=updated_types,
         )
     return list(run(*read, *updated))
+
+
+@contextlib.contextmanager
+def compilation_cache(cache: Any) -> Iterator[None]:
+    """Has JAX keep every executable in `cache`, however quickly it compiles."""
+    name = "jax_persistent_cache_min_compile_time_secs"
+    before = jax_cache._cache, getattr(jax.config, name)
+    jax_cache._cache = cache
+    jax.config.update(name, 0.0)
+    try:
+        yield
+    finally:
+        jax_cache._cache = before[0]
+        jax.config.update(name, before[1])

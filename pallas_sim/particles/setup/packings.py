@@ -1,18 +1,20 @@
 """Starting positions and sizes. These run on the host and return NumPy arrays."""
 
+import contextlib
+import hashlib
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 from jax import Array
 
-from pallas_sim import checks
+from pallas_sim import checks, kernels
 from pallas_sim.geometry.digits import in_two_parts
 from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.walls.shapes import Plane, Wall
 from pallas_sim.geometry.walls.tables import clearance
 from pallas_sim.health import overflows
-from pallas_sim.kernels import builtin_kernel
+from pallas_sim.kernels import builtin_kernel, disk_cache
 from pallas_sim.particles.fire import minimize
 from pallas_sim.particles.flows.sizes import check_sizes, radii_at
 from pallas_sim.particles.laws import Contact, Law
@@ -191,15 +193,37 @@ def random_packing(
         if not wraps
     ]
     system = system.replace(walls=[*(wall.replace(material=0) for wall in system.walls), *lids])
-    r = _scattered(system, rad, np.random.default_rng(seed))
-    state = make_state(system, r, _SWELLING * rad, mass=(rad / rad.mean()) ** dim)
+    rng = np.random.default_rng(seed)
+    key = _key(system, rad, rng)
+    with contextlib.suppress(disk_cache.Absent):
+        return np.frombuffer(disk_cache.read(key)).reshape(-1, dim).copy()
+    r = _pushed_apart(system, _scattered(system, rad, rng), rad)
+    if r is None:
+        raise ValueError(too_dense)
+    disk_cache.write(key, r.tobytes())
+    return r
+
+
+def _key(system: System, rad: np.ndarray, rng: np.random.Generator) -> str:
+    """A packing takes longer than a short run, so it is kept on disk, under all that decides it."""
+    leaves, structure = kernels.flatten(system)
+    arrays = map(np.asarray, (rad, *leaves))
+    numbers = [(x.shape, x.dtype.name, hashlib.sha256(x.tobytes()).hexdigest()) for x in arrays]
+    machine = kernels.host_processor(), kernels.described_devices(), kernels.requested_backend("auto")
+    return kernels.key_of(
+        "packing", numbers, kernels.fingerprint(structure), rng.bit_generator.state, machine
+    )
+
+
+def _pushed_apart(system: System, r: np.ndarray, rad: np.ndarray) -> np.ndarray | None:
+    state = make_state(system, r, _SWELLING * rad, mass=(rad / rad.mean()) ** r.shape[1])
     for _ in range(_ROUNDS):
         state = _relaxed(state, system)
         found = contacts(state, system)
         swelling = (_SWELLING - 1) * (rad[found.i] + np.where(found.j < 0, 0, rad[found.j]))
         if (found.overlap < 0.9 * swelling).all():
-            return state._precise("r").on_host()
-    raise ValueError(too_dense)
+            return np.asarray(state._precise("r").on_host(), np.float64)
+    return None
 
 
 def _scattered(system: System, rad: np.ndarray, rng: np.random.Generator) -> np.ndarray:
