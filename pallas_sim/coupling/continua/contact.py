@@ -1,4 +1,4 @@
-"""How a continuum's particles meet a robot's geoms. `docs/internals/coupling.md` gives the reasons.
+"""How a continuum's particles meet a robot's geoms. `docs/internals/coupled-step.md` has the reasons.
 
 Each particle is a sphere on a spring that is as stiff as one substep allows, with Coulomb's friction. The
 impulse changes the particle's velocity, and the step of the continuum then spreads it over the grid.

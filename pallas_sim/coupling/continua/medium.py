@@ -18,7 +18,7 @@ from pallas_sim.coupling.types import Medium, State, System
 from pallas_sim.geometry.twofold import exactly
 from pallas_sim.mpm.stepping import surroundings
 from pallas_sim.mpm.types import check_fit
-from pallas_sim.rigid.model.tables import HFIELD, PLANE
+from pallas_sim.rigid.model.tables import HFIELD, PLANE, geoms_of
 
 
 def prepare(robot: rigid.System, continuum: mpm.System, *, substeps: int | None = None) -> System:
@@ -39,15 +39,17 @@ def prepare(robot: rigid.System, continuum: mpm.System, *, substeps: int | None 
 
 
 @jax.jit
-def _are_buried(system: System, robot: rigid.State, continuum: mpm.State) -> Array:
+def _placed(system: System, robot: rigid.State, continuum: mpm.State) -> tuple[Array, Array, Array]:
+    """The centres and axes of all the model's geoms, and which particles are buried in one."""
     data, ids = rigid.forward(robot, system.robot), geoms.geom_ids(system.robot)
     still = jnp.zeros((len(ids), 6), robot.qpos.dtype)
     placed = Placed(center=exactly(data.geom_xpos[ids]), axes=data.geom_xmat[ids], velocity=still)
     obstacles = obstacles_at(placed, system.robot, surroundings(system.medium, continuum.origin).setting)
-    return contact.are_buried(continuum._as_given("r"), continuum.rad, obstacles)
+    are_buried = contact.are_buried(continuum._as_given("r"), continuum.rad, obstacles)
+    return data.geom_xpos, data.geom_xmat, are_buried
 
 
-def _warn_of_traps(system: System, robot: rigid.State, continuum: mpm.State) -> None:
+def _warn_of_gravity(system: System) -> None:
     medium = system.medium
     if np.any(medium.gravity) and not medium.walls:
         if np.isin(system.robot.topology.geom_type, (PLANE, HFIELD)).any():
@@ -62,12 +64,32 @@ def _warn_of_traps(system: System, robot: rigid.State, continuum: mpm.State) -> 
             "mpm.make_system gravity=[0, 0, -9.81]",
             stacklevel=4,
         )
-    if (buried := np.asarray(_are_buried(system, robot, continuum))).any():
+
+
+def _floors(robot: rigid.System) -> list[int]:
+    """The planes that stop every moving geom. One that lets a tool through may well cover a bed."""
+    tree, ids = robot.topology, geoms.geom_ids(robot)
+    pairs, moving = np.asarray(geoms_of(tree.all_pairs)), ids[np.asarray(tree.geom_lastdof)[ids] >= 0]
+    planes = np.flatnonzero(np.asarray(tree.geom_type) == PLANE)
+    return [k for k in planes if len(moving) and np.isin(moving, pairs[(pairs == k).any(axis=1)]).all()]
+
+
+def _warn_of_places(system: System, robot: rigid.State, continuum: mpm.State) -> None:
+    centers, axes, buried = jax.device_get(_placed(system, robot, continuum))
+    if buried.any():
         warnings.warn(
             f"{buried.sum()} particles are inside the robot's geoms, the first being r[{buried.argmax()}], "
             "and will be carried along as if they were part of it; leave them out, or start the robot higher",
             stacklevel=4,
         )
+    for k in _floors(system.robot):
+        if ((np.asarray(continuum.r) - centers[k]) @ axes[k, :, 2] < 0).all():
+            warnings.warn(
+                f"the whole continuum lies beneath the rigid floor (geom {k}), so the robot will stand on "
+                "that and never touch it. Raise the bed, or lower the floor, with robot = "
+                f"robot.replace(geom_pos=robot.geom_pos.at[..., {k}, 2].add(-1))",
+                stacklevel=4,
+            )
 
 
 def start(system: System, robot: rigid.State, continuum: Any) -> State:
@@ -83,7 +105,8 @@ def start(system: System, robot: rigid.State, continuum: Any) -> State:
         )
     grip = first_grip(robot, system.robot)
     if not checks.is_traced(system, robot, continuum):
-        _warn_of_traps(system, robot, continuum)
+        _warn_of_gravity(system)
+        _warn_of_places(system, robot, continuum)
     touch = contact.Touch(
         stretch=jnp.zeros_like(continuum.r), sunk=jnp.full_like(continuum.mass, contact.UNSEEN)
     )

@@ -38,7 +38,8 @@ class _Coupled(NamedTuple):
 
 
 def obstacles_at(placed: Placed, robot: rigid.System, setting: Setting) -> Obstacles:
-    geoms, origin = colliding_geoms(robot), lax.stop_gradient(placed.center[0])
+    geoms = colliding_geoms(robot)
+    origin = lax.stop_gradient(placed.center[-1])  # the first are the world's, which may be far away
     belt = None
     if geoms.belt is not None:
         belt = matvec(placed.axes[:, None], geoms.belt.reshape(-1, 2, 3)).reshape(-1, 6)

@@ -1,5 +1,6 @@
 """Small scenes that several tests share, so that they share compiled steps too."""
 
+import jax.numpy as jnp
 import mujoco
 import numpy as np
 
@@ -37,7 +38,7 @@ def joined(robot, material=SAND, *, origin=0.0, floor=0.0, v=None, qvel=None, dt
 
 
 def run(state, system, n):
-    state = coupling.step(state, system, n)
+    state = coupling.step(state, system, jnp.int32(n))  # one compile for every n
     ps.check(state)
     return state
 

@@ -109,3 +109,21 @@ def test_a_belt_drives_the_sand_and_a_periodic_bed_has_no_end():
     robot = model(plate + free('<geom size="0.01"/>', [0, 0, 5]))
     state, system = joined(robot, STIFF, walls=(), periodic=[True, False, False])
     np.testing.assert_allclose(run(state, system, 100).medium.v[:, 1].mean(), 0.3 * G * 100 * DT, rtol=0.03)
+
+
+@slow
+def test_a_thin_cup_that_is_shaken_keeps_all_its_sand():
+    """It is a mocap body, with walls a fortieth of a cell thick, shaken at 5 g across and 2 g up."""
+    walls = "".join(
+        f'<geom type="box" pos="{x} {y} 0.3" size="{0.0605 - abs(x)} {0.0605 - abs(y)} 0.3"/>'
+        for x, y in ((0.06025, 0), (-0.06025, 0), (0, 0.06025), (0, -0.06025))
+    )
+    bottom = '<geom type="box" pos="0 0 -0.00025" size="0.0605 0.0605 0.00025"/>'
+    robot = model(f'<body mocap="true">{bottom}{walls}</body>' + free('<geom size="0.01"/>', [1, 0, 0]))
+    state, system = joined(robot, walls=())
+    for k in range(1, 401):
+        place = G / 40**2 * np.array([4, 3, 2]) * (1 - np.cos(40 * k * DT))
+        state = run(state.replace(robot=state.robot.replace(mocap_pos=place[None])), system, 1)
+    inside = mpm.positions(state.medium) - place
+    assert np.abs(inside[:, :2]).max() < 0.06 and inside[:, 2].min() > 0
+    assert np.abs(state.medium.v).max() > 0.5
