@@ -121,7 +121,8 @@ def wall_loads(state: State, system: System) -> WallLoads:
         )
     work = stepping.entered(state, scene)
     setting = stepping.setting_for_step(work, scene)
-    _, loads = nodes.on_grid(transfer.to_grid(work.particles, work.memory, scene.bodies, setting), setting)
+    spread = transfer.to_grid(work.particles, work.memory, scene.bodies, None, setting)
+    _, loads = nodes.on_grid(spread, setting)
     assert loads is not None
     scale = scene.typical_mass / setting.dt
     pivot = (setting.grid.anchor[None] + colliders.walls.pivot.high).high

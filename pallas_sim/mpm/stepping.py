@@ -181,10 +181,10 @@ def _with_faults(work: Work, before: Work, courant: Array) -> Work:
     return work.replace(layout=work.layout.replace(room=room), courant=courant)
 
 
-def advance(work: Work, scene: Scene) -> Work:
-    """One step."""
+def advance(work: Work, scene: Scene, pushes: Any = None) -> Work:
+    """One step, in which each particle may also get an impulse: in blocks, and over its mass."""
     setting = setting_for_step(work, scene)
-    spread = transfer.to_grid(work.particles, work.memory, scene.bodies, setting)
+    spread = transfer.to_grid(work.particles, work.memory, scene.bodies, pushes, setting)
     velocities, _ = nodes.on_grid(spread, setting)
     particles, strayed = transfer.to_particles(work.particles, scene.bodies, velocities, setting)
     after = work.replace(

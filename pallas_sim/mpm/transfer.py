@@ -98,13 +98,16 @@ def courant(found: Response, body: Body, velocity: Array, dt: Array, cell: Array
     return lax.stop_gradient((sound + diffusion + 2 * jnp.sqrt(velocity @ velocity)) * (dt / cell))
 
 
-def _to_grid(particle: Kinematics, memory: Array, body: Body, setting: Setting) -> Spread:
+def _to_grid(particle: Kinematics, memory: Array, body: Body, push: Array | None, setting: Setting) -> Spread:
+    """`push` is an impulse from outside, over the mass. The grid shares it out, so it is no true speed."""
     grid, layout, dt = setting.grid, setting.layout, setting.dt
     place, nodes = grid.place(particle.r), layout.room.nodes
     found = response(setting, body, memory, particle.gradient)
     velocity = particle.v.high - setting.frame
     if particle.v.low is not None:
         velocity += particle.v.low
+    if push is not None:
+        velocity += push
 
     # The momentum that a node gets is its weight times a linear function of its place, in cells.
     weight = jnp.where(place.inside, body.weight, 0)
@@ -179,7 +182,7 @@ def _to_particles(
 
 to_grid = builtin_kernel(
     _to_grid,
-    (0, 0, 0, None),
+    (0, 0, 0, 0, None),
     out_axes=Spread(memory=0, courant=0, momentum="sum", closeness="sum"),  # type: ignore[arg-type]
     out_layout=Spread(
         **dict.fromkeys(("courant", "momentum", "closeness"), cast(Any, "batch_first")), memory="blocks"

@@ -1,7 +1,7 @@
 """How a continuum's particles meet a robot's geoms. `docs/internals/coupled-step.md` has the reasons.
 
 Each particle is a sphere on a spring that is as stiff as one substep allows, with Coulomb's friction. The
-impulse changes the particle's velocity, and the step of the continuum then spreads it over the grid.
+step of the continuum then spreads the impulse over the grid.
 Masses are relative to a typical particle's, and six numbers are linear and then angular, in world axes.
 """
 
@@ -161,7 +161,8 @@ class _Sums(NamedTuple):
 
 def _met(
     particle: Kinematics, touch: Touch, body: Body, obstacles: Obstacles, kick: Array
-) -> tuple[Kinematics, Touch]:
+) -> tuple[Kinematics, Touch, Array]:
+    """The particle kept outside the geoms, what it remembers, and their impulse on it over its mass."""
     dt, velocity = obstacles.dt, particle.v.high
     skin = jnp.minimum(_SKIN * body.radius, body.radius - touch.sunk)
 
@@ -183,11 +184,9 @@ def _met(
     zeros, zero = jnp.zeros_like(velocity), jnp.zeros_like(body.radius)
     none = _Sums(recoil=zeros, dragged=zeros, stretch=zeros, depth=zero, overlap=zero, shift=zeros)
     sums = _over_geoms(obstacles, particle.r, body.radius, add, none)
-    after = particle.replace(
-        r=particle.r.plus_small(sums.shift), v=particle.v.plus_small(sums.recoil + sums.dragged)
-    )
     depth = jnp.where(sums.depth > 1e-9 * body.radius, sums.depth, 0)  # or the quotient's slope overflows
-    return after, Touch(stretch=sums.stretch * ratio(1, depth), sunk=jnp.minimum(touch.sunk, sums.overlap))
+    after = Touch(stretch=sums.stretch * ratio(1, depth), sunk=jnp.minimum(touch.sunk, sums.overlap))
+    return particle.replace(r=particle.r.plus_small(sums.shift)), after, sums.recoil + sums.dragged
 
 
 def _is_buried(r: Twofold, radius: Array, obstacles: Obstacles) -> Array:
@@ -198,5 +197,5 @@ def _is_buried(r: Twofold, radius: Array, obstacles: Obstacles) -> Array:
 
 
 drag = builtin_kernel(_drag, (0, 0, 0, None), out_axes="sum")
-met = builtin_kernel(_met, (0, 0, 0, None, None), out_layout=("blocks", "blocks"), donate=(0, 1))
+met = builtin_kernel(_met, (0, 0, 0, None, None), out_layout=("blocks",) * 3, donate=(0, 1))
 are_buried = builtin_kernel(_is_buried, (0, 0, None))

@@ -100,10 +100,10 @@ def _substep(
     ((work, touch), progress), dt = both, plan.substep
     obstacles = obstacles_at(substeps.placed(plan, progress), robot, scene.setting)
     guess, kick, impulse = _exchange(both[0], obstacles, plan, scene)
-    particles, touch = contact.met(
+    particles, touch, pushes = contact.met(
         work.particles, touch, scene.bodies, obstacles.replace(velocity=guess), kick
     )
-    bed = _Bed(work=mpm.advance(work.replace(particles=particles), scene), touch=touch)
+    bed = _Bed(work=mpm.advance(work.replace(particles=particles), scene, pushes), touch=touch)
     return alike((bed, substeps.moved(plan, substeps.pushed(plan, progress, impulse / dt, dt))), both)
 
 
