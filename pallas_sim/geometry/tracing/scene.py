@@ -1,5 +1,6 @@
 """What rays can meet: posed shapes, with a tree of boxes over them, in one world or in many."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from pallas_sim.geometry.tracing.primitives import (
     SPHERE,
 )
 from pallas_sim.geometry.tracing.trees import ENDLESS, Forest, halved, rows_over
-from pallas_sim.geometry.vectors import matvec, vecmat
+from pallas_sim.geometry.vectors import vecmat
 from pallas_sim.kernels import Index, row
 from pallas_sim.pytree import Struct, static
 
@@ -165,9 +166,15 @@ def _bounds(scene: Scene) -> tuple[Array, Array]:
     """(n, 3) each: the corners of the box around each shape. It is empty if the shape is not finite."""
     shapes = scene.shapes
     center, half, radius = _local_bounds(scene)
-    center, half = shapes.pos + matvec(shapes.mat, center), jnp.minimum(matvec(abs(shapes.mat), half), radius)
-    is_there = ((shapes.kind != NOTHING) & jnp.isfinite(center + half).all(1))[:, None]
+    center = shapes.pos + _total(shapes.mat * center[:, None])
+    half = jnp.minimum(_total(abs(shapes.mat) * half[:, None]), radius)
+    is_there = ((shapes.kind != NOTHING) & jnp.isfinite(_total(center + half)))[:, None]
     return jnp.where(is_there, center - half, ENDLESS), jnp.where(is_there, center + half, -ENDLESS)
+
+
+def _total(x: Array) -> Array:
+    """`x.sum(-1)` of three terms. XLA's own sum over so short an axis takes longer than the rays do."""
+    return x[..., 0] + x[..., 1] + x[..., 2]
 
 
 def _local_bounds(scene: Scene) -> tuple[Array, Array, Array]:
@@ -180,12 +187,13 @@ def _local_bounds(scene: Scene) -> tuple[Array, Array, Array]:
     half = jnp.where(kind == CYLINDER, jnp.where(is_up, length, radius), half)
     half = jnp.where(kind == PLANE, jnp.where(is_up, 0, jnp.where(size > 0, size, ENDLESS)), half)
     ball = jnp.where(kind == SPHERE, radius, jnp.where(kind == CAPSULE, radius + length, jnp.inf))
+    stretch = functools.reduce(jnp.maximum, jnp.split(abs(size), 3, axis=1))
     for own, forest in ((MESH, scene.meshes), (BALLS, scene.balls)):
         if forest is not None:
             middle, reach, round_reach = forest.bounds(source)
             center = jnp.where(kind == own, middle * size, center)
             half = jnp.where(kind == own, reach * abs(size), half)
-            ball = jnp.where(kind == own, round_reach * abs(size).max(1, keepdims=True), ball)
+            ball = jnp.where(kind == own, round_reach * stretch, ball)
     if scene.fields is not None:
         extents = jnp.asarray(scene.fields.size)[source]
         top, base = extents[:, 2:3], extents[:, 3:]

@@ -198,9 +198,11 @@ def _run(plan: _Plan, stance: Stance, system: System, scenery: Scenery, rays: Ra
     if eyes.mat is not None and plan.frame and plan.frame.is_level:
         eyes = eyes._replace(mat=None, heading=jax.vmap(unit)(eyes.mat[:, :2, 0])[0])
     scene = scenes.scene_with(plan.layout, scenery, poses, system)
-    kernel = builtin_kernel(plan.item, (0, 0, None, None, None, None))
+    kernel = builtin_kernel(plan.item, (0, None, None, None, None))
     lengths = tuple(jnp.minimum(x, MISS).astype(dtype) for x in lengths)
-    found = kernel(*scenes.item_indices(poses, (math.prod(plan.shape),)), rays, eyes, scene, lengths)
+    count = math.prod(plan.shape)
+    world, ray = scenes.item_indices(poses, (count,))
+    found = kernel(world * count + ray, rays, eyes, scene, lengths)
     if isinstance(found, RayHits):
         found = found.replace(geom=scenes.geoms_of(found.geom, system))
     return jax.tree.map(lambda x: x.reshape(batch + plan.shape + x.shape[1:]), found)

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from pallas_sim.geometry.tracing import Scene, first_hit, surface_at
 from pallas_sim.geometry.vectors import matvec, unit_or
@@ -32,8 +33,12 @@ class Rays(NamedTuple):
     origins: Array
     directions: Array
 
-    def of(self, world: Array, ray: Array) -> "Rays":
-        return Rays(*(row(row(x, world if len(x) > 1 else 0), ray if x.shape[1] > 1 else 0) for x in self))
+    def of(self, item: Array) -> tuple[Array, "Rays"]:
+        """An item's environment and its ray. Items count through one environment's rays after another's."""
+        count = np.int32(max(x.shape[1] for x in self))
+        world, ray = lax.div(item, count), lax.rem(item, count)
+        own = (row(row(x, world if len(x) > 1 else 0), ray if x.shape[1] > 1 else 0) for x in self)
+        return world, Rays(*own)
 
 
 class Eye(NamedTuple):
@@ -42,9 +47,7 @@ class Eye(NamedTuple):
     anchor: Array  # (3,)
     pos: Array | None = None  # (3,) from the anchor
     mat: Array | None = None  # (3, 3)
-    heading: Array | None = (
-        None  # (2,) in place of `mat` for a level frame: the cosine and the sine of its yaw
-    )
+    heading: Array | None = None  # (2,) in place of `mat` for a level frame: its yaw's cosine and sine
 
     def turned(self, vector: Array) -> Array:
         if self.heading is None:
@@ -66,17 +69,17 @@ def cast(scene: Scene, start: Array, direction: Array, limit: Array) -> RayHits:
     return RayHits(dist=dist, geom=hit.label, normal=surface.normal)
 
 
-def one_ray(world: Array, ray: Array, rays: Rays, eyes: Eye, scene: Scene, limit: tuple[Array]) -> RayHits:
-    eye, (origin, direction) = row(eyes, world), rays.of(world, ray)
+def one_ray(item: Array, rays: Rays, eyes: Eye, scene: Scene, limit: tuple[Array]) -> RayHits:
+    world, (origin, direction) = rays.of(item)
+    eye = row(eyes, world)
     return cast(scene.of_world(world, eye.anchor), eye.placed(origin), eye.turned(direction), *limit)
 
 
-def one_height(
-    world: Array, ray: Array, rays: Rays, eyes: Eye, scene: Scene, reach: tuple[Array, Array]
-) -> Array:
+def one_height(item: Array, rays: Rays, eyes: Eye, scene: Scene, reach: tuple[Array, Array]) -> Array:
     """The ray's direction is a constant here, which saves much of its arithmetic."""
+    world, (point, _) = rays.of(item)
     eye, (above, below) = row(eyes, world), reach
     down = jnp.array([0, 0, -1], above.dtype)
-    start = eye.placed(rays.of(world, ray).origins).at[2].add(above)
+    start = eye.placed(point).at[2].add(above)
     dist = cast(scene.of_world(world, eye.anchor), start, down, above + below).dist
     return jnp.where(dist < 0, below, dist - above)
