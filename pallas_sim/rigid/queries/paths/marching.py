@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_sim.geometry.vectors import TINY
-from pallas_sim.kernels import Index, choose, indexed, loop_while, plain, row, when, with_row
+from pallas_sim.kernels import Index, choose, indexed, loop, loop_while, plain, row, when
 from pallas_sim.rigid.queries.paths.scene import Scene, length
 from pallas_sim.rigid.queries.paths.separation import BLOCKED, CLEAR, Heights, World
 from pallas_sim.rigid.queries.paths.sweep import Leeway, Memory, fresh_memory, judge_motion
@@ -84,6 +84,16 @@ def _step(world: World, leeway: Leeway, edge: Edge, memory: Memory) -> tuple[Edg
     return choose(edge.probes, probed, choose(verdict == CLEAR, onward, held_up)), memory
 
 
+class Path(NamedTuple):
+    points: Array  # (room, n), of which those past the count mean nothing
+    count: Array  # () int32; 0 if there is no path, and more than the room if it does not fit
+
+    def copied_to(self, points: Array, *at: Index) -> Array:
+        """Only the rows in use, which are seldom more than a tenth."""
+        used = jnp.minimum(self.count, len(self.points))
+        return loop(0, used, lambda k, points: points.at[*at, k].set(self.points[k]), points)
+
+
 class Job(NamedTuple):
     """What a lane loads for one problem."""
 
@@ -101,7 +111,7 @@ class Walker(NamedTuple, Generic[T]):
     begin: Callable[[World, Job, T], tuple[Edge, T]]
     following: Callable[[World, Job, Edge, T], tuple[Edge, T]]  # at the end of each edge
     is_done: Callable[[Job, T, Array], Array]  # after so many steps
-    result: Callable[[T], Any]
+    result: Callable[[T], Path]
 
 
 class _Lane(NamedTuple):
@@ -110,14 +120,14 @@ class _Lane(NamedTuple):
     steps: Array
     memory: Memory
     walk: tuple[Edge, Any]
-    results: Any
+    results: Path
 
 
-def march(make_world: Callable[[Job], World], walker: Walker[T], jobs: Job) -> Any:
+def march(make_world: Callable[[Job], World], walker: Walker[T], jobs: Job) -> Path:
     """The result of each job of a queue."""
     count = len(jobs.seed)
 
-    def load(number: Index, state: T, results: Any) -> _Lane:
+    def load(number: Index, state: T, results: Path) -> _Lane:
         job = indexed(row(jobs, number))
         world = make_world(job)
         walk = walker.begin(world, job, indexed(state))
@@ -125,7 +135,11 @@ def march(make_world: Callable[[Job], World], walker: Walker[T], jobs: Job) -> A
 
     def finish(lane: _Lane) -> _Lane:
         state, number = lane.walk[1], lane.number + 1
-        results = with_row(lane.results, lane.number, plain(walker.result(state)))
+        path, results = walker.result(state), lane.results
+        results = Path(
+            points=path.copied_to(results.points, lane.number),
+            count=results.count.at[lane.number].set(path.count),
+        )
         if count == 1:
             return lane._replace(number=number, results=results)
         return load(jnp.minimum(number, count - 1), state, results)._replace(number=number)

@@ -14,7 +14,7 @@ from jax import Array
 from pallas_sim.geometry.vectors import TINY, dot
 from pallas_sim.kernels import Index, choose, empty, loop, loop_while, when, with_row
 from pallas_sim.rigid.queries.paths.linkage import Request, ties
-from pallas_sim.rigid.queries.paths.marching import Care, Edge, Job, Walker, draws, make_edge
+from pallas_sim.rigid.queries.paths.marching import Care, Edge, Job, Path, Walker, draws, make_edge
 from pallas_sim.rigid.queries.paths.scene import length
 from pallas_sim.rigid.queries.paths.separation import World
 
@@ -23,11 +23,6 @@ _STEPS_PER_NODE, _MOST_NODES = 8, 2**15  # for the room in the trees. If that is
 _NEAR_ROOT = 0.7  # the share of the samples that are centred on the tree's root, where it is often hemmed in
 _PATIENCE, _MOST_CARE = 256, 1000  # past so many samples, a search tries ever narrower gaps
 _STRAIGHT = Care(leaving=2, onward=0.5)
-
-
-class Path(NamedTuple):
-    points: Array  # (room, n), of which those past the count mean nothing
-    count: Array  # () int32; 0 if there is no path, and more than the room if it does not fit
 
 
 class _Nodes(NamedTuple):
@@ -159,7 +154,7 @@ def _planted(nodes: _Nodes) -> _Trees:
 
 
 def searcher(request: Request, dtype: np.dtype) -> Walker[_Trees]:
-    """Each job is given the most steps that it may take, and its result is a `Path`."""
+    """Each job is given the most steps that it may take."""
     count = int(np.clip(request.iterations // _STEPS_PER_NODE, 64, _MOST_NODES))
     points = empty((count, len(request.joints)), dtype)
     nodes = _Nodes(point=points, parent=empty((count,), jnp.int32), side=empty((count,), jnp.int32))

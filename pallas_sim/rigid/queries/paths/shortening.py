@@ -13,9 +13,9 @@ from jax import Array
 from pallas_sim.geometry.vectors import TINY
 from pallas_sim.kernels import Index, empty, loop, when
 from pallas_sim.rigid.queries.paths.linkage import Request
-from pallas_sim.rigid.queries.paths.marching import Care, Edge, Job, Walker, draws, make_edge
+from pallas_sim.rigid.queries.paths.marching import Care, Edge, Job, Path, Walker, draws, make_edge
 from pallas_sim.rigid.queries.paths.scene import length
-from pallas_sim.rigid.queries.paths.search import Path, room_for
+from pallas_sim.rigid.queries.paths.search import room_for
 from pallas_sim.rigid.queries.paths.separation import World
 
 _STEPS_PER_EDGE = 200  # on average. Past that the path stays as it is
@@ -112,8 +112,9 @@ def _untouched(path: Path) -> _Work:
     )
 
 
-def _begin(world: World, job: Job, _: _Work) -> tuple[Edge, _Work]:
-    path = job.given.path
+def _begin(world: World, job: Job, work: _Work) -> tuple[Edge, _Work]:
+    given = job.given.path
+    path = Path(points=given.copied_to(work.path.points), count=given.count)
     none = make_edge(world, path.points[0], path.points[0], _CARE)._replace(is_over=jnp.bool(True))
     return none, _untouched(path)
 
@@ -123,7 +124,7 @@ def _is_done(job: Job, work: _Work, steps: Array) -> Array:
 
 
 def shortener(request: Request, dtype: np.dtype) -> Walker[_Work]:
-    """Each job is given a `Rough` path, and its result is a `Path`."""
+    """Each job is given a `Rough` path."""
     room = Path(points=empty((room_for(request), len(request.joints)), dtype), count=jnp.int32(0))
     return Walker(
         room=_untouched(room),

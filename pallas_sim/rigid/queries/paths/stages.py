@@ -17,10 +17,10 @@ from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import geoms_of
 from pallas_sim.rigid.queries.paths.ends import examine_ends
 from pallas_sim.rigid.queries.paths.linkage import Request, linkage_of
-from pallas_sim.rigid.queries.paths.marching import Job, Walker, march
+from pallas_sim.rigid.queries.paths.marching import Job, Path, Walker, march
 from pallas_sim.rigid.queries.paths.plan import Fault, Reason, first_fault
 from pallas_sim.rigid.queries.paths.scene import Problem, Scene, make_scene
-from pallas_sim.rigid.queries.paths.search import Path, searcher
+from pallas_sim.rigid.queries.paths.search import searcher
 from pallas_sim.rigid.queries.paths.separation import Heights, World
 from pallas_sim.rigid.queries.paths.shortening import Rough, shortener
 from pallas_sim.rigid.queries.paths.supports import estimates_of
