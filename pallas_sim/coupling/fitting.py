@@ -58,6 +58,8 @@ def _surveyed(state: Any) -> _Bed:
     active = getattr(state, "active", None)
     present = slice(None) if active is None else np.asarray(active)
     r = state._precise("r").on_host()[present]
+    if not len(r):
+        raise ValueError("fit_ground needs a bed, but this state is empty; let its sources pour one first")
     rad, mass = (np.asarray(x, float)[present] for x in (state.rad, state.mass))
     low, high = (r - rad[:, None]).min(axis=0), (r + rad[:, None]).max(axis=0)
     middle, span = (low + high)[:2] / 2, (high - low)[:2].min()
@@ -97,7 +99,7 @@ def _friction(medium: Any) -> float:
     return float(np.ravel(medium.law.friction)[0])
 
 
-def _probe(bed: _Bed, push: _Push) -> rigid.System:
+def _model(bed: _Bed, push: _Push) -> rigid.System:
     """Just above the bed, on a slide that counts downwards."""
     (x, y), radius = bed.middle, push.width / 2
     kind, half = ("sphere", radius) if push.shape == "ball" else ("cylinder", _THICKNESS * radius)
@@ -114,7 +116,7 @@ def _probe(bed: _Bed, push: _Push) -> rigid.System:
 
 def _pushed(medium: Any, bed_state: Any, bed: _Bed, push: _Push) -> tuple[np.ndarray, np.ndarray]:
     """The depth of the probe and the mean force on it, in each step that it takes below the surface."""
-    probe, stride, gap = _probe(bed, push), push.depth / _READINGS, bed.top - bed.level
+    probe, stride, gap = _model(bed, push), push.depth / _READINGS, bed.top - bed.level
     system = make_system(probe, medium)
     state = make_state(system, rigid.make_state(probe).replace(qvel=jnp.array([push.speed])), bed_state)
     state = step(state, system, jnp.int32(max(round(gap / stride), 0)))
@@ -170,22 +172,21 @@ def _check_sizes(width: float, depth: float, bed: _Bed) -> None:
 def fit_ground(
     medium: Any,
     state: Any,
+    probe: str,
     *,
-    shape: str = "plate",
     width: float | None = None,
     depth: float | None = None,
     friction: float | None = None,
 ) -> RFT:
     """The resistive ground that resists as a level bed does, found by pushing a probe into its middle.
 
-    The probe sinks slowly, for about a quarter of a second of the bed's time. Choose one like the robot's
-    foot: near the surface, a flat sole carries a cone of sand with it, and so meets more force beside a
-    round foot than the theory has it. It cannot be called inside `jit`.
+    The probe sinks slowly, for about a quarter of a second of the bed's time. Call it outside `jit`.
 
     Args:
         medium: a `particles.System` or an `mpm.System`, with gravity down z.
         state: its state, settled. It is not changed.
-        shape: "plate" for a round flat plate, or "ball".
+        probe: "plate" for a robot with flat soles, or "ball" for one with round feet. A plate finds ground
+            that is up to twice as stiff, because it drives a cone of sand ahead, which the theory leaves out.
         width: the probe's diameter, in m; by default a quarter of the bed's width.
         depth: how far its bottom goes below the surface, in m; by default its width, or a third of the
             bed's depth if that is less.
@@ -195,8 +196,8 @@ def fit_ground(
     Returns:
         Ground with the fitted `stiffness`, and the bed's surface as its `height`.
     """
-    if shape not in ("plate", "ball"):
-        raise ValueError(f"shape is {shape!r}, but must be 'plate' or 'ball'")
+    if probe not in ("plate", "ball"):
+        raise ValueError(f"probe is {probe!r}, but must be 'plate' for flat soles or 'ball' for round feet")
     gravity, bed = _gravity(medium, state), _surveyed(state)
     width = bed.span / 4 if width is None else width
     checks.require_positive_number("width", width)
@@ -206,6 +207,6 @@ def fit_ground(
     checks.require("friction", np.asarray(friction, float), *checks.NOT_NEGATIVE)
     _check_sizes(width, depth, bed)
     speed = _FROUDE * (gravity * depth) ** 0.5
-    push = _Push(shape=shape, width=width, depth=depth, friction=friction, speed=speed)
+    push = _Push(shape=probe, width=width, depth=depth, friction=friction, speed=speed)
     depths, forces = _pushed(medium, state, bed, push)
     return RFT(stiffness=_scale(_in_theory(depths, push), forces), friction=friction, height=float(bed.level))

@@ -1,7 +1,7 @@
 """The motion of one robot while a medium takes substeps within its step.
 
 The robot takes its own step first, under the last step's mean load. The substeps then add its linear
-response to what the load turns out to differ by. docs/internals/coupling.md gives the reasons.
+response to what the load turns out to differ by. docs/internals/coupled-step.md gives the reasons.
 
     plan, progress = begin(robot, system, grip, count)
     for each substep: `pushed` for its duration in all, `moved` once, and `placed` to see the geoms

@@ -4,19 +4,19 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_sim import checks, particles, rigid
-from pallas_sim.coupling import geoms
+from pallas_sim.coupling import beds, geoms
 from pallas_sim.coupling.grains.nearby import no_geoms
 from pallas_sim.coupling.grains.records import GrainContacts, GrainOptions
 from pallas_sim.coupling.grains.stepping import advance
-from pallas_sim.coupling.substeps import count, first_grip
+from pallas_sim.coupling.substeps import first_grip
 from pallas_sim.coupling.types import Medium, State, System
 from pallas_sim.particles.forces.contacts import history_length
 from pallas_sim.particles.integrate.consistency import check_fit, material_count
-from pallas_sim.rigid.model.tables import HFIELD, PLANE
 
 
 def prepare(
@@ -27,24 +27,13 @@ def prepare(
     geoms_per_grain: int = 4,
     substeps: int | None = None,
 ) -> System:
-    if len(grains.periodic) != 3:
-        raise ValueError("a robot moves in three dimensions, but these grains are in two; make them in 3D")
-    if not len(geoms.geom_ids(robot)):
-        raise ValueError(
-            "the model has no geom that could meet grains: a sphere, capsule, ellipsoid, cylinder, box or "
-            "mesh whose contype or conaffinity is not 0"
-        )
+    beds.check_pair(robot, grains)
     checks.require_count("geoms_per_grain", geoms_per_grain)
-    fixed = substeps
-    if substeps is not None:
-        checks.require_count("substeps", substeps)
-    elif not checks.is_traced((robot.opt.timestep, grains.dt)):
-        fixed = int(np.max(count(robot.opt.timestep, grains.dt)))
     options = GrainOptions(
         material=_materials(robot, grains, material),
         geoms_per_grain=int(geoms_per_grain),
         substeps=substeps,
-        gradient_substeps=fixed,
+        gradient_substeps=beds.gradient_substeps(robot, grains, substeps),
         geoms=geoms.digest(robot),
     )
     return System(robot=robot, medium=grains, _interface=options)
@@ -64,16 +53,16 @@ def _materials(robot: rigid.System, grains: particles.System, given: Any) -> tup
     return tuple(map(int, each))
 
 
-def _warn_without_floor(system: System, grains: particles.State) -> None:
-    medium = system.medium
-    if medium.walls or checks.is_traced((medium.gravity, grains.frozen)):
-        return
-    has_plane = np.isin(system.robot.topology.geom_type, (PLANE, HFIELD)).any()
-    falls = (np.asarray(medium.gravity) != 0) & ~np.array(medium.periodic)
-    if has_plane and falls.any() and not np.any(grains.frozen):
+def _warn_of_images(system: System, centers: np.ndarray) -> None:
+    """A box is periodic unless it is told otherwise, which grains within walls never notice."""
+    medium, ids = system.medium, geoms.geom_ids(system.robot)
+    within = (centers[ids] - np.asarray(medium.box_anchor)[None]) / np.asarray(medium.box_length)[None]
+    if len(outside := np.argwhere((np.abs(within - 0.5) > 0.5) & np.array([medium.periodic]))):
+        geom, axis = ids[outside[0, 0]], "xyz"[outside[0, 1]]
         warnings.warn(
-            "the model's planes and height fields hold only the robot, and the grains have no walls, so they "
-            "will fall through; give particles.make_system a floor, as in walls=[particles.Plane(...)]",
+            f"geom {geom} lies outside the grains' box, which is periodic along {axis}, so they will meet "
+            "its image inside. Unless the bed is meant to repeat, give particles.make_system periodic=False, "
+            "or a flag for each axis, or a box that holds the robot",
             stacklevel=4,
         )
 
@@ -92,7 +81,14 @@ def start(system: System, robot: rigid.State, grains: Any) -> State:
         raise ValueError(
             f"the robot is in {dtype} but the grains are in {grains.time.dtype}; make both alike"
         )
-    _warn_without_floor(system, grains)
+    if not checks.is_traced(system, robot, grains):
+        if not np.all(grains.frozen):
+            is_held = bool(system.medium.walls or np.any(grains.frozen))
+            beds.warn_of_gravity(system.robot, system.medium, "particles", is_held)
+        frames = jax.device_get(rigid.forward_kinematics(robot, system.robot))
+        present = slice(None) if grains.active is None else np.asarray(grains.active)
+        beds.warn_if_covered(system.robot, frames.geom_xpos, frames.geom_xmat, np.asarray(grains.r)[present])
+        _warn_of_images(system, frames.geom_xpos)
     count = len(geoms.geom_ids(system.robot))
     room = min(system._interface.geoms_per_grain, count)
     memory = GrainContacts(
@@ -103,8 +99,6 @@ def start(system: System, robot: rigid.State, grains: Any) -> State:
         needed=jnp.int32(0),
         faults=jnp.int32(0),
     )
-    # Its accelerations lack the geoms' forces, or hold those of another robot.
-    grains = grains.replace(stale=jnp.ones_like(grains.stale))
     return State(robot=robot, medium=grains, load=memory.grip.load, _contact=memory)
 
 

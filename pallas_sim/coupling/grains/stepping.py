@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from pallas_sim import particles, rigid
 from pallas_sim.coupling import substeps
-from pallas_sim.coupling.geoms import Geoms, colliding_geoms
+from pallas_sim.coupling.geoms import Geoms, colliding_geoms, geom_ids
 from pallas_sim.coupling.grains import contacts, nearby
 from pallas_sim.coupling.grains.contacts import Bodies
 from pallas_sim.coupling.grains.records import IS_INSIDE, IS_TOO_LIGHT, IS_TOO_LONG, GrainContacts
@@ -190,9 +190,22 @@ def _robot_steps(
     return iterate(step, alike((state.robot, state._contact.grip, medium)), counts.steps)
 
 
+def _check_fit(state: State, system: System) -> None:
+    check_fit(state.medium, system.medium)
+    listed, ids = state._contact.nearby, geom_ids(system.robot)
+    made = len(listed.count), len(state._contact.crowd)
+    if made != (len(state.medium.r), len(ids)):
+        raise ValueError(
+            f"the state was made for {made[0]} grains and {made[1]} geoms, but now has {len(state.medium.r)} "
+            f"and {len(ids)}; call coupling.make_state(system, state.robot, state.medium)"
+        )
+
+
 def _steps(state: State, system: System, counts: _Counts) -> State:
+    _check_fit(state, system)
     grains, memory, count = state.medium, state._contact, counts.substeps
-    check_fit(grains, system.medium)
+    # At first their accelerations lack the geoms' forces, or hold those of another robot.
+    grains = grains.replace(stale=grains.stale | ~memory.grip.is_seen)
     substep = system.robot.opt.timestep / count
     is_too_long = substep > system.medium.dt * (1 + 1e-4)
     memory = memory.replace(faults=jnp.where(is_too_long, memory.faults | IS_TOO_LONG, memory.faults))

@@ -68,6 +68,25 @@ def crater_depth(grains, medium, diameter, density, fall):
     return level - (float(state.robot.qpos[2]) - diameter / 2)
 
 
+# Each with the probe that suits it, and with its bottom at its body's origin.
+FEET = {
+    "ball": ("ball", 'size="0.02" pos="0 0 0.02"'),
+    "hoof": ("ball", 'type="ellipsoid" size="0.032 0.022 0.025" pos="0 0 0.025"'),
+    "sole": ("plate", 'type="box" size="0.025 0.015 0.02" pos="0 0 0.02"'),
+}
+
+
+def forces_on_foot(geom, start, medium, medium_state=None):
+    """As it sinks at 0.1 m/s from the height `start`: the means from 13 to 23 mm lower, and from 23 to 33."""
+    joint, foot = '<joint type="slide" axis="0 0 -1"/>', f'<geom {geom} mass="1e5" friction="0.5"/>'
+    robot = load(f'<body pos="0.03 -0.02 {start}">{joint}{foot}</body>')
+    system = coupling.make_system(robot, medium)
+    state = coupling.make_state(system, rigid.make_state(robot).replace(qvel=jnp.array([0.1])), medium_state)
+    final, forces = ps.rollout(coupling.step, state, system, 330, record=lambda state: state.load[1, 2])
+    ps.check(final)
+    return np.reshape(forces[130:], (2, 100)).mean(axis=1)
+
+
 SHAPES = ("sphere", "capsule", "ellipsoid", "cylinder", "box", "mesh")
 WEDGE = np.array([[x, y, z * (1 if x < 0 else 0.6)] for x in (-1, 1) for y in (-1, 1) for z in (-1, 1)])
 MESH = f'<asset><mesh name="wedge" vertex="{" ".join(map(str, 0.01 * WEDGE.ravel()))}"/></asset>'

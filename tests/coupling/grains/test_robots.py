@@ -102,6 +102,45 @@ def test_gradients_by_controls_robot_and_soil_match_finite_differences(x64):
     np.testing.assert_allclose(jax.jit(jax.grad(outcome))(ones), differences, rtol=1e-4)
 
 
+def test_default_precision_gives_the_values_and_gradients_of_float64_for_a_batch_of_soils():
+    def outcome(scales):
+        state, system = made
+
+        def in_soil(young):
+            grains = system.medium.replace(law=system.medium.law.replace(young=young))
+            pushing = state.replace(ctrl=0.5 * scales[:1])
+            return ps.rollout(coupling.step, pushing, system.replace(medium=grains), 4)[0]
+
+        after = jax.vmap(in_soil)(scales[1:] * 5e6)
+        return after.robot.qvel.sum() + (after.medium.v**2).sum()
+
+    made, scales = paddle(v=-0.5), np.array([1.0, 1.0, 0.5])
+    value, gradient = jax.jit(jax.value_and_grad(outcome))(jnp.float32(scales))
+    with jax.enable_x64(True):
+        made, exact = paddle(v=-0.5), jax.jit(lambda scales: outcome(scales))
+        differences = [(exact(scales + d) - exact(scales - d)) / 2e-7 for d in 1e-7 * np.eye(3)]
+        np.testing.assert_allclose(value, exact(scales), rtol=1e-4)
+    np.testing.assert_allclose(gradient, differences, rtol=1e-2)
+
+
+def test_a_cohesive_grain_hangs_from_a_geom_by_the_force_at_which_it_would_leave_a_wall():
+    """JKR's pull-off force is 3/2 pi times the work of adhesion and the radius."""
+    robot = load(
+        '<body><joint type="slide"/><geom type="cylinder" size="0.02 0.01" mass="1e6"/></body>', timestep=1e-4
+    )
+    law = particles.JKR(young=5e6, poisson=0.3, restitution=0.1, friction=0.5, adhesion=1.0)
+    grains = medium(law, dt=1e-5)
+    system = coupling.make_system(robot, grains)
+    bed = particles.make_state(grains, [[0, 0, -0.01 - 0.999 * RAD]], RAD, mass_of(RAD))
+    state, pull_off = coupling.make_state(system, rigid.make_state(robot), bed), 1.5 * np.pi * RAD
+    for share in np.linspace(0, 0.95, 20):
+        weighing = system.replace(medium=grains.replace(gravity=[0, 0, -share * pull_off / mass_of(RAD)]))
+        state = run(state, weighing, 200)
+    np.testing.assert_allclose(state.load[1, 2], -0.95 * pull_off, rtol=0.01)
+    weighing = system.replace(medium=grains.replace(gravity=[0, 0, -1.05 * pull_off / mass_of(RAD)]))
+    assert not run(state, weighing, 500).load.any()
+
+
 def test_a_mocap_body_strikes_at_the_speed_at_which_it_is_moved():
     """And a geom of the world stops the grain, with the material that it is given."""
     robot = load(

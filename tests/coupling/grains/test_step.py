@@ -87,7 +87,7 @@ def test_a_sphere_meets_grains_as_a_large_grain_would():
 
 def test_a_robot_that_touches_nothing_moves_as_it_does_alone():
     robot = probe("box", gravity=GRAVITY)
-    state, system = coupled(robot, medium(), cube_of_grains(), (0.2, 0, 0), (0, 1, 2, 3, 4, 5))
+    state, system = coupled(robot, medium(gravity=GRAVITY), cube_of_grains(), (0.2, 0, 0), (0, 1, 2, 3, 4, 5))
     after, alone = run(state, system, 20).robot, rigid.step(state.robot, robot, 20)
     np.testing.assert_allclose(after.qpos, alone.qpos, atol=1e-6)
     np.testing.assert_allclose(after.qvel, alone.qvel, atol=1e-6)
@@ -190,6 +190,22 @@ def test_too_many_geoms_near_a_grain_are_reported_or_given_room():
     np.testing.assert_array_equal(run(state, system, 30).robot.qvel, roomy.robot.qvel)
 
 
+def test_common_slips_are_warned_of():
+    ball = '<body pos="0 0 0.5"><freejoint/><geom size="0.01"/></body>'
+    robot = load(f'<geom type="plane" size="1 1 1"/>{ball}', gravity=GRAVITY)
+    sound = medium(gravity=GRAVITY)
+    for message, grains, height in (
+        ("beneath the rigid floor", sound, -0.1),
+        ("will fall through", sound.replace(walls=()), 0.1),
+        ("the medium has none", medium(), 0.1),
+        ("periodic along x", medium(gravity=GRAVITY, origin=(0.6, 0, 0)), 0.1),
+    ):
+        bed = particles.make_state(grains, cube_of_grains() + np.array([[0.2, 0, height]]), RAD, mass_of(RAD))
+        with pytest.warns(UserWarning, match=message) as caught:
+            coupling.make_state(coupling.make_system(robot, grains), rigid.make_state(robot), bed)
+        assert [x.filename for x in caught] == [__file__]
+
+
 def test_bad_input_is_refused_by_name():
     robot, flat = probe("box"), particles.make_system(1e-5, [0, 0], [1, 1], SAND)
     with pytest.raises(ValueError, match="three dimensions"):
@@ -204,3 +220,7 @@ def test_bad_input_is_refused_by_name():
         coupling.make_system(robot, medium(), material={"bucket": 0})
     with pytest.raises(TypeError, match="needs their state"):
         coupling.make_state(coupling.make_system(robot, medium()), rigid.make_state(robot))
+    state, system = coupled(robot, medium(), cube_of_grains(), **THROWN)
+    fewer = particles.make_state(system.medium, cube_of_grains()[:100], RAD, mass_of(RAD))
+    with pytest.raises(ValueError, match="made for 125 grains"):
+        coupling.step(state.replace(medium=fewer), system)
