@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import html
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_sim import coupling, particles, rigid
+from pallas_sim import particles
 from pallas_sim.files import Path, as_path, drafting
-from pallas_sim.view import coupled, grains, robots
+from pallas_sim.view import grains
 from pallas_sim.view.page import page
 from pallas_sim.view.picture import video_library, write_gif, write_mp4, write_png
 from pallas_sim.view.scene import Choose, Scene, thinned
@@ -217,18 +218,27 @@ def _has_fields(system: Any) -> bool:
     return dataclasses.is_dataclass(system) or hasattr(system, "_fields")
 
 
+def _is_a(value: Any, package: str, name: str) -> bool:
+    """Without importing the package, which would make a picture of grains wait for the robots' code."""
+    return isinstance(value, getattr(sys.modules.get(f"pallas_sim.{package}"), name, ()))
+
+
 def _scene(
     state: Any, system: Any, choose: Choose, envs: Any, coloring: grains.Coloring, target: Any
 ) -> Scene:
     state = particles.join(state) if isinstance(state, particles.Slabs) else state
-    if isinstance(state, coupling.State) != isinstance(system, coupling.System):
+    if _is_a(state, "coupling", "State") != _is_a(system, "coupling", "System"):
         raise TypeError(
             "a coupled state goes with its coupled system; for one of the two alone, call "
             "ps.show(state.robot, system.robot) or ps.show(state.medium, system.medium)"
         )
-    if isinstance(system, coupling.System):
+    if _is_a(system, "coupling", "System"):
+        from pallas_sim.view import coupled
+
         return coupled.scene(state, system, envs, choose, coloring, target)
-    if isinstance(system, rigid.System):
+    if _is_a(system, "rigid", "System"):
+        from pallas_sim.view import robots
+
         if any(option is not None for option in coloring):
             raise TypeError("color, cmap and limits are for grains; a robot has its model's colours")
         return robots.scene(state, system, envs, choose, target)

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pallas_sim.view.scene import Camera, Part, Scene, at, corners
+from pallas_sim.view.scene import Camera, Scene, corners
 
 _HEIGHT = 2 * np.tan(np.radians(28) / 2)  # of the free camera
 _FILL = 0.86  # of the picture, that what is framed takes up
-_GHOST = 0.1  # the opacity of a wall that is in the way
 
 
 class Shot(NamedTuple):
@@ -69,26 +68,3 @@ def free_shot(scene: Scene, aspect: float, is_orthographic: bool = False) -> Sho
     height = _HEIGHT / scene.zoom * (distance if is_orthographic else 1 / wider)
     horizon = 0.8 * wider * size
     return Shot(Camera(poses, float(height), is_orthographic), focus, size, horizon, _sun(axes))
-
-
-def unblocked(scene: Scene, shot: Shot) -> tuple[Part, ...]:
-    """The parts. A fixed one that would hide most of what is framed, such as a wall, is see-through."""
-    if scene.camera is not None or len(shot.focus) > 1:
-        return scene.parts
-    points = (corners(scene.bounds) + scene.bounds.mean(0)) / 2
-    eye = at(shot.camera.poses, 0)[:, 3]
-
-    def is_in_the_way(part: Part) -> bool:
-        if part.backdrop or part.rgba[3] < 1 or len(part.poses) > 1:
-            return False
-        pose = part.poses[0]
-        start, ends = ((x - pose[:, 3]) @ pose[:, :3] for x in (eye, points))
-        box = np.array([part.mesh.vertices.min(0), part.mesh.vertices.max(0)])
-        with np.errstate(divide="ignore", invalid="ignore"):
-            crossings = (box[:, None] - start) / (ends - start)
-        enter, leave = crossings.min(0).max(1), crossings.max(0).min(1)
-        return np.mean((enter <= leave) & (enter > 0) & (leave < 1)) > 0.7
-
-    return tuple(
-        part._replace(rgba=(*part.rgba[:3], _GHOST)) if is_in_the_way(part) else part for part in scene.parts
-    )

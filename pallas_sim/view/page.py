@@ -13,8 +13,9 @@ from PIL import Image
 
 from pallas_sim.geometry.shading.normals import corner_normals
 from pallas_sim.view import meshes
-from pallas_sim.view.framing import free_shot, unblocked
+from pallas_sim.view.framing import free_shot
 from pallas_sim.view.scene import Camera, Mesh, Part, Scene, Spheres
+from pallas_sim.view.sightlines import unblocked
 
 _LEVELS = 2**16 - 1
 _OF_PAINT = ("emission", "specular", "shininess", "scale", "repeat", "mapping", "is_cube")

@@ -8,17 +8,19 @@ from typing import Any
 
 import jax
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 from tqdm import tqdm
 
-from pallas_sim.view.framing import Shot, shot_of, unblocked
+from pallas_sim.view.framing import Shot, shot_of
 from pallas_sim.view.scene import Scene, at, thinned
+from pallas_sim.view.sightlines import unblocked
 from pallas_sim.view.studio import Setup, traced
 from pallas_sim.view.tables import Props
 
 PAPER, INK, FAINT_INK = "#fbfaf7", "#2b2b30", "#66656b"
 FINE, QUICK = (4, 8), (1, 2)  # rays from each pixel to the sun and to the sky
 _GIF_FRAMES, _GIF_RATE, _MP4_RATE = 100, 25, 60  # at most
+_DITHER = np.array([[-3, 1], [3, -1]], np.int16)  # Bayer's, in levels of 255
 _BT_709 = 1  # FFmpeg's number for the colours of HD video
 Size = tuple[int, int]
 
@@ -71,7 +73,7 @@ def _label(image: Image.Image, scene: Scene, frame: int) -> None:
 
     write(margin, margin, scene.title, "la", INK, 18)
     write(margin, bottom, scene.captions[frame], "ls")
-    if (legend := scene.legend) and scene.spheres:
+    if (legend := scene.legend) and scene.spheres and scene.spheres.rad.any():
         ramp = Image.fromarray(np.rint(255 * scene.spheres.palette[None]).astype(np.uint8))
         left = right - 120 * unit
         image.paste(
@@ -88,8 +90,16 @@ def _with_progress(images: Iterable[Image.Image], count: int) -> Iterable[Image.
 
 
 def write_png(path: pathlib.Path, scene: Scene, size: Size, fps: float | None) -> None:
-    (image,) = pictures(scene, [len(scene.captions) - 1], size, FINE)
+    (image,) = pictures(scene, [_still_frame(scene)], size, FINE)
     image.save(path, "PNG")
+
+
+def _still_frame(scene: Scene) -> int:
+    """The last one. If all grains have left by then, as from a hopper, the last with half of them."""
+    counts = np.zeros(1) if scene.spheres is None else np.count_nonzero(scene.spheres.rad, axis=1)
+    if counts[-1] or not counts.any():
+        return len(scene.captions) - 1
+    return int(np.flatnonzero(counts >= counts.max() / 2)[-1])
 
 
 def write_gif(path: pathlib.Path, scene: Scene, size: Size, fps: float | None) -> None:
@@ -99,9 +109,18 @@ def write_gif(path: pathlib.Path, scene: Scene, size: Size, fps: float | None) -
     # One palette for all frames: what stands still then neither flickers nor takes room.
     samples = np.concatenate([np.asarray(images[k]) for k in thinned(len(images), 4)])
     palette = Image.fromarray(samples).quantize(255, Image.Quantize.MAXCOVERAGE, kmeans=2000)
-    first, *rest = (image.quantize(palette=palette, dither=Image.Dither.NONE) for image in images)
+    first, *rest = (_dithered(image).quantize(palette=palette, dither=Image.Dither.NONE) for image in images)
     pause = int(np.clip(1000 * count / len(frames) / scene.rate, 20, 200 if fps is None else 60_000))
     first.save(path, "GIF", save_all=True, append_images=rest, duration=pause, loop=0)
+
+
+def _dithered(image: Image.Image) -> Image.Image:
+    """A fixed pattern hides the bands of a small palette. Diffused errors would flicker."""
+    rgb = np.asarray(image, np.int16)
+    lines, columns = np.ogrid[: image.height, : image.width]
+    is_paper = (rgb == ImageColor.getrgb(PAPER)).all(2)
+    offsets = np.where(is_paper, 0, _DITHER[lines % 2, columns % 2])
+    return Image.fromarray(np.clip(rgb + offsets[..., None], 0, 255).astype(np.uint8))
 
 
 def video_library() -> Any:

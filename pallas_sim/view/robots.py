@@ -93,7 +93,7 @@ def staged(timeline: Timeline, chosen: np.ndarray, robots: list[Robot], stage: S
     return Scene(
         **moving(chosen, robots),
         bounds=np.array([stage.outline.min(0), stage.outline.max(0)]),
-        angles=(-60, 20),
+        angles=stage.angles,
         rate=timeline.rate(chosen),
         outline=stage.outline,
         sky=source.textures[source.skybox] if source.skybox >= 0 else None,

@@ -10,6 +10,7 @@ from pallas_sim.rigid.model import tables
 from pallas_sim.rigid.model.source import Source
 from pallas_sim.view import meshes
 from pallas_sim.view.scene import MATT, STILL, Camera, Part, corners, thinned
+from pallas_sim.view.sightlines import clearest_angles
 
 _STIR = 0.02  # of a model's size: what moves by less stands still
 _NEARBY = 0.3  # of the size of what moves: a small thing that lies wholly so near it is framed too
@@ -33,6 +34,7 @@ class Stage(NamedTuple):
     floors: dict[int, Part]  # what stands for each plane
     outline: np.ndarray  # (n, 3) of what is framed
     shift: np.ndarray | None  # (frames, 3) of a camera that follows
+    angles: tuple[float, float]  # of the free camera
     scenery: tuple[Part, ...] = ()  # what is no geom
 
     def parts(self, robots: list[Robot]) -> tuple[Part, ...]:
@@ -89,13 +91,21 @@ def stage_for(
     offsets = np.array([[*pitch * np.array(divmod(k, columns)), 0] for k in range(len(robots))])
 
     beds = [bed for bed in beds if _size([bed]) < 4 * size or len(robots) > 1]
-    framed = [moved(part, at) for robot, at in zip(robots, offsets) for part in _action(robot, source) + beds]
+    actions = [_action(robot, source) for robot in robots]
+    framed = [moved(part, at) for action, at in zip(actions, offsets) for part in action.parts + beds]
     outline, shift, covered = _framing(framed, size)
     floors = {geom: floor(first[geom], covered, size, is_alone=len(robots) == 1) for geom in planes}
-    return Stage(offsets, fixed if is_landscape else [], floors, outline, shift)
+    groups = [np.flatnonzero(np.isin(list(solids), geoms)) for geoms in actions[0].mechanisms]
+    angles = clearest_angles(list(solids.values()), groups, reach(actions[0].parts))
+    return Stage(offsets, fixed if is_landscape else [], floors, outline, shift, angles)
 
 
-def _action(robot: Robot, source: Source) -> list[Part]:
+class _Action(NamedTuple):
+    parts: list[Part]  # to be framed
+    mechanisms: list[list[int]]  # the geoms of each robot or moving object among them
+
+
+def _action(robot: Robot, source: Source) -> _Action:
     """The robots; what moves in these frames, or else the loose objects; and what lies close to them."""
     solids = {geom: part for geom, part in robot.parts.items() if source.geom_type[geom] != tables.PLANE}
     welds = source.body_weldid[source.geom_bodyid]
@@ -111,7 +121,8 @@ def _action(robot: Robot, source: Source) -> list[Part]:
     driven = _driven_trees(source)
     loose = np.flatnonzero(source.tree_dofnum > 2 * bool(driven))  # a door or a knob has fewer DoFs
     chosen = driven | (stirring or set(loose))
-    action = [part for geom, part in solids.items() if mechanism[geom] in chosen] or free
+    mechanisms = [own for one in sorted(chosen) if (own := [x for x in solids if mechanism[x] == one])]
+    action = [solids[geom] for geoms in mechanisms for geom in geoms] or free
 
     # Near it all the time, so that a camera that follows leaves the scenery behind.
     box = reach(action)
@@ -122,7 +133,7 @@ def _action(robot: Robot, source: Source) -> list[Part]:
         span = reach([part])
         return bool(((span > low) & (span < high)).all() and np.ptp(span, axis=1).max() < size / 2)
 
-    return action + list(filter(is_near, solids.values()))
+    return _Action(action + list(filter(is_near, solids.values())), mechanisms)
 
 
 def _driven_trees(source: Source) -> set[int]:

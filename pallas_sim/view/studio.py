@@ -27,6 +27,7 @@ _SIDE = _TILE + 2 * _BORDER
 _RAYS = 4  # through each pixel
 _LAYERS = 8  # of glass, at most
 _GAMMA = 2.2
+_FAINT = 1e-5  # a share of light that cannot be seen, even on black
 _SUN, _SKY, _GROUND, _HEADLIGHT = 0.8, 0.66, 0.4, 0.16  # their strengths
 _KNEE = 0.7  # the brightness above which a surface gets less light
 _SUN_RADIUS = 0.07  # in radians
@@ -145,7 +146,7 @@ def _sample(index: Array, corner: Array, tables: Tables, setup: Setup) -> Array:
     zeros, zero = jnp.zeros(3), jnp.zeros(())
     through = _is_inside(column, line, corner, setup).astype(zero.dtype)
     path = _Path(_Sample(zeros, zeros, zero + 1, zeros, zeros, zeros), way, zero, through, jnp.int32(0))
-    return plain(loop_while(lambda path: path.through > 1e-3, onward, path)).sample.packed()
+    return plain(loop_while(lambda path: path.through > _FAINT, onward, path)).sample.packed()
 
 
 def _exposure(index: Array, samples: Array, tables: Tables, setup: Setup) -> Array:
