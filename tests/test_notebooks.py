@@ -8,6 +8,7 @@ import pytest
 
 NOTEBOOKS = sorted((pathlib.Path(__file__).resolve().parents[1] / "notebooks").glob("*.ipynb"))
 (CALIBRATION,) = [path for path in NOTEBOOKS if "calibrating" in path.name]
+SLOW = [path for path in NOTEBOOKS if "sand" in path.name or "shelf" in path.name]
 PRINTED = {
     "1": r"strips, kernel: [\d.]+ ms",
     "3": r"has its trunk at \[ ?1\.",
@@ -17,6 +18,7 @@ PRINTED = {
     "8": r"friction angle: found 3(3\.[5-9]|4\.[0-5]), truly 34\.0",
     "9": r"(?s)walk 3\.\d to 3\.\d m, and 0 of 16 fall.*"
     r"found (1\.9[3-9]|2\.0|2\.1[01])\d*e\+06, truly 2\.024e\+06",
+    "11": r"stands [0-4]\.\d mm from the middle of the stand, at a height of 0\.200 m\.\n.* moved by 0\.0 mm",
 }
 
 
@@ -35,7 +37,7 @@ def printed_by(path, folder, changes=None):
 
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(x, marks=[pytest.mark.slow] * ("sand" in x.name)) for x in NOTEBOOKS if x != CALIBRATION],
+    [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in NOTEBOOKS if x != CALIBRATION],
     ids=lambda path: path.stem,
 )
 def test_a_notebook_runs_in_an_empty_folder_and_shows_pictures(path, tmp_path):

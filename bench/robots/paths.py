@@ -1,8 +1,8 @@
 """rigid.plan_path against OMPL's RRTConnect with MuJoCo as its collision checker, on problems for the Panda.
 
-It needs `pip install ompl example-robot-data`. Both sides search and then shorten, on all cores. OMPL tests
-an edge at points, so it is timed twice: at its default spacing, at which many of its paths collide, and at
-the widest spacing at which nearly all are free. Its range is the fastest of several, on other problems.
+Both sides search and then shorten, on all cores. OMPL tests an edge at points, so it is timed twice: at its
+default spacing, at which many of its paths collide, and at the widest spacing at which nearly all are free.
+Its range is the fastest of several, on other problems.
 """
 
 import argparse
@@ -79,9 +79,8 @@ def our_planner(model, problems):
 
 
 def mean_length(paths):
-    return np.mean(
-        [np.linalg.norm(np.diff(x[:, :ARM], axis=0), axis=1).sum() for x in paths if x is not None]
-    )
+    legs = (np.diff(x[:, :ARM], axis=0) for x in paths if x is not None)
+    return float(np.mean([np.linalg.norm(x, axis=1).sum() for x in legs]))
 
 
 def compare(pool, kind, model, args):

@@ -263,6 +263,20 @@ def planning():
     return plan, (state.qpos + 0.1, jnp.array([0.0, 0.0, 0.5]))
 
 
+def paths():
+    """A batch of searches among meshes, with an object held."""
+    from tests.rigid.queries.paths.scenes import cell
+
+    state, system = _robots(lambda: rigid.load(cell()))
+
+    def plan(qpos):
+        start, goal = qpos.at[:, 0].set(0.6), qpos.at[:, 0].set(-0.6)
+        options = {"held": {"box": "hand"}, "iterations": 500, "waypoints": 8}
+        return rigid.plan_path(start, goal, system, key=jax.random.key(0), **options).qpos
+
+    return plan, (state.qpos,)
+
+
 def on_ground(field):
     from pallas_sim import coupling
     from tests.coupling.ground.bodies import MODEL
@@ -341,6 +355,7 @@ BUILT_IN = CORE | {
     "noslip": functools.partial(rigid_step, sunk_quadruped, noslip_iterations=2),
     "queries": _differentiated(rigid_queries, hopper),
     "planning": _differentiated(planning),
+    "paths": paths,
     "cooperative_cg": functools.partial(rigid_step, sunk_quadruped, "cooperative", solver="cg"),
     "staged": functools.partial(rigid_step, hopper, "staged", integrator="implicitfast"),
     "workshop": _differentiated(rigid_step, workshop),
