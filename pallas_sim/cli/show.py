@@ -9,15 +9,17 @@ import jax
 import numpy as np
 
 import pallas_sim as ps
-from pallas_sim import coupling, mpm, particles, rigid
+from pallas_sim import particles
 from pallas_sim.cli.jobs import is_particle_file, job_of
 from pallas_sim.cli.options import count, output_file
-from pallas_sim.rigid.model.state import Frame
 from pallas_sim.running.outputs import CHECKPOINT
 from pallas_sim.saving import frames
+from pallas_sim.saving.names import own_name
 
-_STATES = (coupling.State, particles.State, particles.Slabs, mpm.State, rigid.State, Frame)
-_SYSTEMS = (coupling.System, particles.System, mpm.System, rigid.System)
+# By their names in files, so that a picture of grains does not wait for the robots' code to be imported.
+_MEDIA = ("particles.State", "mpm.State")  # which can be drawn without a system
+_STATES = (*_MEDIA, "particles.Slabs", "coupling.State", "rigid.State", "rigid.Frame")
+_SYSTEMS = ("particles.System", "mpm.System", "coupling.System", "rigid.System")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -101,10 +103,10 @@ def _saved(path: pathlib.Path) -> tuple[Any, Any]:
     saved = ps.load(path / CHECKPOINT if path.is_dir() else path)
     if (path / frames.HEADER).exists():
         saved = [ps.load(path), saved]
-    nodes = jax.tree.leaves(saved, is_leaf=lambda node: isinstance(node, _STATES + _SYSTEMS))
-    state = next((x for x in nodes if isinstance(x, _STATES)), None)
-    system = next((x for x in nodes if isinstance(x, _SYSTEMS)), None)
-    if state is None or (system is None and not isinstance(state, particles.State | mpm.State)):
+    nodes = jax.tree.leaves(saved, is_leaf=lambda node: own_name(type(node)) in _STATES + _SYSTEMS)
+    state = next((x for x in nodes if own_name(type(x)) in _STATES), None)
+    system = next((x for x in nodes if own_name(type(x)) in _SYSTEMS), None)
+    if state is None or (system is None and own_name(type(state)) not in _MEDIA):
         raise ValueError(
             f"{path} holds no state with its system; write it with ps.save(path, (state, system))"
         )

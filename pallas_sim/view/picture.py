@@ -21,6 +21,7 @@ PAPER, INK, FAINT_INK = "#fbfaf7", "#2b2b30", "#66656b"
 FINE, QUICK = (4, 8), (1, 2)  # rays from each pixel to the sun and to the sky
 _GIF_FRAMES, _GIF_RATE, _MP4_RATE = 100, 25, 60  # at most
 _DITHER = np.array([[-3, 1], [3, -1]], np.int16)  # Bayer's, in levels of 255
+_DREGS = 0.05  # of the grains: with fewer left, a scene counts as emptied
 _BT_709 = 1  # FFmpeg's number for the colours of HD video
 Size = tuple[int, int]
 
@@ -90,14 +91,14 @@ def _with_progress(images: Iterable[Image.Image], count: int) -> Iterable[Image.
 
 
 def write_png(path: pathlib.Path, scene: Scene, size: Size, fps: float | None) -> None:
-    (image,) = pictures(scene, [_still_frame(scene)], size, FINE)
+    (image,) = pictures(scene.as_still(), [_still_frame(scene)], size, FINE)
     image.save(path, "PNG")
 
 
 def _still_frame(scene: Scene) -> int:
-    """The last one. If all grains have left by then, as from a hopper, the last with half of them."""
+    """The last one. If nearly all grains have left by then, as from a hopper, the last with half of them."""
     counts = np.zeros(1) if scene.spheres is None else np.count_nonzero(scene.spheres.rad, axis=1)
-    if counts[-1] or not counts.any():
+    if counts[-1] >= _DREGS * counts.max():
         return len(scene.captions) - 1
     return int(np.flatnonzero(counts >= counts.max() / 2)[-1])
 

@@ -96,6 +96,7 @@ def staged(timeline: Timeline, chosen: np.ndarray, robots: list[Robot], stage: S
         angles=stage.angles,
         rate=timeline.rate(chosen),
         outline=stage.outline,
+        last_outline=stage.last_outline,
         sky=source.textures[source.skybox] if source.skybox >= 0 else None,
         reel=Reel(
             count, timeline.rate(np.arange(count)), lambda frames: moving(frames, timeline.robots(frames))

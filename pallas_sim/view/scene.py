@@ -82,12 +82,20 @@ class Scene:
     rate: float = 25.0  # frames per second
     title: str = ""
     outline: np.ndarray | None = None  # (n, 3) points that frame more tightly than the bounds do
+    last_outline: np.ndarray | None = None  # likewise, of the last frame alone and with no shift
     target: np.ndarray | None = None  # (frames, 3) what the free camera looks at, if not the middle
     zoom: float = 1.0
     cameras: tuple[Camera, ...] = ()  # the model's
     camera: int | None = None  # which of them is used; None for the free one
     sky: np.ndarray | None = None  # a cube texture, which only the model's cameras see
     reel: Reel | None = None
+
+    def as_still(self) -> "Scene":
+        """Framed for a picture of the last frame, which needs no room for where things were before."""
+        if (points := self.last_outline) is None:
+            return self
+        bounds = np.array([points.min(0), points.max(0)])
+        return dataclasses.replace(self, bounds=bounds, outline=points, shift=None)
 
     def in_full(self) -> Iterator["Scene"]:
         """All frames of the run, in scenes that are no longer than this one."""

@@ -34,6 +34,7 @@ class Stage(NamedTuple):
     floors: dict[int, Part]  # what stands for each plane
     outline: np.ndarray  # (n, 3) of what is framed
     shift: np.ndarray | None  # (frames, 3) of a camera that follows
+    last_outline: np.ndarray | None  # in the last frame alone
     angles: tuple[float, float]  # of the free camera
     scenery: tuple[Part, ...] = ()  # what is no geom
 
@@ -94,10 +95,11 @@ def stage_for(
     actions = [_action(robot, source) for robot in robots]
     framed = [moved(part, at) for action, at in zip(actions, offsets) for part in action.parts + beds]
     outline, shift, covered = _framing(framed, size)
+    last = _last_outline(framed, covered, size)
     floors = {geom: floor(first[geom], covered, size, is_alone=len(robots) == 1) for geom in planes}
     groups = [np.flatnonzero(np.isin(list(solids), geoms)) for geoms in actions[0].mechanisms]
     angles = clearest_angles(list(solids.values()), groups, reach(actions[0].parts))
-    return Stage(offsets, fixed if is_landscape else [], floors, outline, shift, angles)
+    return Stage(offsets, fixed if is_landscape else [], floors, outline, shift, last, angles)
 
 
 class _Action(NamedTuple):
@@ -159,6 +161,12 @@ def _framing(parts: list[Part], size: float) -> tuple[np.ndarray, np.ndarray | N
     path = np.pad(box.mean(1) * [1, 1, 0], [(window, window), (0, 0)], "reflect", reflect_type="odd")
     shift = np.lib.stride_tricks.sliding_window_view(path, 2 * window + 1, axis=0).mean(2)
     return (points - shift[frames, None]).reshape(-1, 3), shift, covered
+
+
+def _last_outline(parts: list[Part], covered: np.ndarray, size: float) -> np.ndarray | None:
+    """None if too little is left to frame, as when a robot has blown up."""
+    points = np.clip(_corners(parts, np.array([-1]))[0], *covered)
+    return points if np.ptp(points, axis=0).max() > _STIR * size else None
 
 
 def floor(plane: Part, covered: np.ndarray, size: float, is_alone: bool) -> Part:

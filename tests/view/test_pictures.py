@@ -129,6 +129,31 @@ def test_the_free_camera_frames_what_moves_even_behind_a_wall(room):
     np.testing.assert_allclose(far.sum() / near.sum(), 0.25, rtol=0.1)
 
 
+def test_the_free_camera_goes_round_what_is_in_the_way():
+    """The cupboard stands where the camera would look from."""
+    spec = mujoco.MjSpec.from_string(ROOM)
+    spec.geom("wall").size, spec.geom("wall").pos = [0.15, 0.1, 0.5], [0.25, -0.43, 0.5]
+    azimuth, _ = ps.show(np.zeros(1), rigid.load(spec.compile()))._scene.angles
+    assert abs(azimuth + 60) >= 30
+
+
+@pytest.mark.parametrize(("counts", "frame"), [([40, 30, 10, 1], 1), ([40, 30, 10, 2], 3), ([0] * 4, 3)])
+def test_the_picture_of_an_emptied_hopper_still_has_grains(tmp_path, counts, frame):
+    r = np.random.default_rng(0).random((4, 40, 3))
+    frames = {"r": r, "rad": 0.1, "active": np.arange(40) < np.array(counts)[:, None]}
+    view = ps.show(frames, None, tmp_path / "a.png", size=(96, 64))
+    np.testing.assert_array_equal(
+        Image.open(tmp_path / "a.png"), next(pictures(view._scene, [frame], (96, 64), FINE))
+    )
+
+
+def test_a_png_leaves_no_room_for_earlier_frames(room, tmp_path):
+    for name, path in (("moved", [[-0.2], [0.2]]), ("stood", [[0.2], [0.2]])):
+        ps.show(np.array(path), room[1], tmp_path / f"{name}.png", size=(96, 64))
+    moved, stood = (is_red(np.asarray(Image.open(tmp_path / f"{x}.png"), int)) for x in ("moved", "stood"))
+    assert stood.mean() > 0.25 and np.mean(moved != stood) < 0.01
+
+
 def test_a_target_is_in_the_middle(room):
     path = np.array([[0.0], [0.3]])
     for target in ("cart", (0.3, 0, 0.5)):

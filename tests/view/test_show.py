@@ -1,3 +1,4 @@
+import subprocess
 import sys
 import types
 
@@ -179,6 +180,17 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"pip install 'pallas-sim\[view\]'"):
         ps.show(FRAMES, cmap="viridis")
+
+
+def test_showing_grains_imports_nothing_for_robots(tmp_path):
+    system = grain_system()
+    ps.save(tmp_path / "a.npz", (particles.make_state(system, R[0], 1.0, 1.0), system))
+    code = f"""if True:
+        import sys
+        from pallas_sim import cli
+        assert cli.main(["show", {str(tmp_path / "a.npz")!r}, "-o", {str(tmp_path / "a.html")!r}]) == 0
+        print(sorted({{"mujoco", "pallas_sim.rigid", "pallas_sim.coupling"}} & set(sys.modules)))"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1] == "[]"
 
 
 def test_states_and_systems_print_in_a_few_lines():
