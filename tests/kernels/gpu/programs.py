@@ -287,6 +287,15 @@ def on_ground(field):
     return coupling.step, (coupling.make_state(system, rigid.make_state(robot, ENVS)), system)
 
 
+def in_grains():
+    """Every shape of geom, with friction history."""
+    from pallas_sim import coupling
+    from tests.coupling.grains import scenes
+
+    robot, r = scenes.probe("box", timestep=4e-5), scenes.cube_of_grains()
+    return coupling.step, scenes.coupled(robot, scenes.medium(), r, (-0.0409, 0, 0), (1, 0, 0, 1, 2, 3))
+
+
 def sight():
     """Rays, a height scan and images of every shape."""
     from tests.rigid.queries.sights import jumble
@@ -353,6 +362,7 @@ BUILT_IN = CORE | {
     "uneven_ground": functools.partial(on_ground, True),
     "flows": flows,
     "noslip": functools.partial(rigid_step, sunk_quadruped, noslip_iterations=2),
+    "in_grains": _differentiated(in_grains),
     "queries": _differentiated(rigid_queries, hopper),
     "planning": _differentiated(planning),
     "paths": paths,
