@@ -28,7 +28,7 @@ def test_bad_input_is_refused_by_name():
 def test_a_buried_geom_and_a_bed_without_gravity_are_warned_of():
     with pytest.warns(UserWarning, match="256 particles are inside the robot's geoms"):
         joined(model(free(slab(0.3, size="0.041 0.041 0.021"), [0, 0, 0.03])))
-    with pytest.warns(UserWarning, match="the continuum has none"):
+    with pytest.warns(UserWarning, match="the medium has none"):
         joined(model(ABOVE), gravity=[0, 0, 0])
 
 

@@ -296,6 +296,20 @@ def in_grains():
     return coupling.step, scenes.coupled(robot, scenes.medium(), r, (-0.0409, 0, 0), (1, 0, 0, 1, 2, 3))
 
 
+def in_continuum():
+    from pallas_sim import coupling
+    from tests.coupling.walker import walker
+
+    state, system = walker("continuum")
+
+    def stepped(ctrl, young):
+        sand = system.medium.replace(material=system.medium.material.replace(young=young))
+        after = coupling.step(state.replace(ctrl=ctrl), system.replace(medium=sand))
+        return after.robot.qvel, after.medium.v
+
+    return stepped, (state.ctrl, jnp.asarray(3e5))
+
+
 def sight():
     """Rays, a height scan and images of every shape."""
     from tests.rigid.queries.sights import jumble
@@ -360,6 +374,7 @@ BUILT_IN = CORE | {
     "heated": heated,
     "level_ground": _differentiated(on_ground, False),
     "uneven_ground": functools.partial(on_ground, True),
+    "in_continuum": _differentiated(in_continuum),
     "flows": flows,
     "noslip": functools.partial(rigid_step, sunk_quadruped, noslip_iterations=2),
     "in_grains": _differentiated(in_grains),
