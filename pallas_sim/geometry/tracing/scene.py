@@ -1,6 +1,5 @@
 """What rays can meet: posed shapes, with a tree of boxes over them, in one world or in many."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +10,10 @@ from jax import Array, lax
 from pallas_sim.geometry.terrain import Terrain
 from pallas_sim.geometry.tracing.primitives import (
     BALLS,
+    BOX,
     CAPSULE,
     CYLINDER,
+    ELLIPSOID,
     HFIELD,
     MESH,
     NOTHING,
@@ -164,10 +165,10 @@ def _tree(lower: Array, upper: Array) -> tuple[Array, Array]:
 
 def _bounds(scene: Scene) -> tuple[Array, Array]:
     """(n, 3) each: the corners of the box around each shape. It is empty if the shape is not finite."""
-    shapes = scene.shapes
-    center, half, radius = _local_bounds(scene)
-    center = shapes.pos + _total(shapes.mat * center[:, None])
-    half = jnp.minimum(_total(abs(shapes.mat) * half[:, None]), radius)
+    shapes, hull = scene.shapes, _hulls(scene)
+    center = shapes.pos + _total(shapes.mat * hull.center[:, None])
+    box, core = (_total(abs(shapes.mat) * x[:, None]) for x in (hull.box, hull.core))
+    half = jnp.minimum(box, core + jnp.sqrt(_total((shapes.mat * hull.radii[:, None]) ** 2)))
     is_there = ((shapes.kind != NOTHING) & jnp.isfinite(_total(center + half)))[:, None]
     return jnp.where(is_there, center - half, ENDLESS), jnp.where(is_there, center + half, -ENDLESS)
 
@@ -177,26 +178,38 @@ def _total(x: Array) -> Array:
     return x[..., 0] + x[..., 1] + x[..., 2]
 
 
-def _local_bounds(scene: Scene) -> tuple[Array, Array, Array]:
-    """The centre and the half-widths of a box around each shape, in its frame, and the radius of a ball."""
+class _Hull(NamedTuple):
+    """A shape lies within a box, and also within a core box that is swept by an ellipsoid. Each is (n, 3).
+
+    Turned, the second is the tighter one for what is round, and exact for all solids.
+    """
+
+    center: Array  # in the shape's frame
+    box: Array  # half-widths
+    core: Array  # likewise
+    radii: Array
+
+
+def _hulls(scene: Scene) -> _Hull:
     kind, size, source = scene.shapes.kind[:, None], scene.shapes.size, scene.shapes.source
     is_up = np.array([[False, False, True]])
     radius, length = size[:, :1], size[:, 1:2]
-    center, half = jnp.zeros_like(size), jnp.where(kind == SPHERE, radius, size)
-    half = jnp.where(kind == CAPSULE, jnp.where(is_up, radius + length, radius), half)
-    half = jnp.where(kind == CYLINDER, jnp.where(is_up, length, radius), half)
-    half = jnp.where(kind == PLANE, jnp.where(is_up, 0, jnp.where(size > 0, size, ENDLESS)), half)
-    ball = jnp.where(kind == SPHERE, radius, jnp.where(kind == CAPSULE, radius + length, jnp.inf))
-    stretch = functools.reduce(jnp.maximum, jnp.split(abs(size), 3, axis=1))
-    for own, forest in ((MESH, scene.meshes), (BALLS, scene.balls)):
-        if forest is not None:
-            middle, reach, round_reach = forest.bounds(source)
-            center = jnp.where(kind == own, middle * size, center)
-            half = jnp.where(kind == own, reach * abs(size), half)
-            ball = jnp.where(kind == own, round_reach * stretch, ball)
+    core = jnp.where(kind == BOX, size, 0)
+    core = jnp.where(((kind == CAPSULE) | (kind == CYLINDER)) & is_up, length, core)
+    core = jnp.where((kind == PLANE) & ~is_up, jnp.where(size > 0, size, ENDLESS), core)
+    radii = jnp.where(kind == ELLIPSOID, size, 0)
+    radii = jnp.where((kind == SPHERE) | (kind == CAPSULE) | ((kind == CYLINDER) & ~is_up), radius, radii)
+    center = jnp.zeros_like(size)
     if scene.fields is not None:
         extents = jnp.asarray(scene.fields.size)[source]
         top, base = extents[:, 2:3], extents[:, 3:]
         center = jnp.where((kind == HFIELD) & is_up, (top - base) / 2, center)
-        half = jnp.where(kind == HFIELD, jnp.where(is_up, (top + base) / 2, extents[:, :3]), half)
-    return center, half, ball
+        core = jnp.where(kind == HFIELD, jnp.where(is_up, (top + base) / 2, extents[:, :3]), core)
+    box = core + radii
+    for own, forest in ((MESH, scene.meshes), (BALLS, scene.balls)):
+        if forest is not None:
+            middle, reach, round_reach = forest.bounds(source)
+            center = jnp.where(kind == own, middle * size, center)
+            box = jnp.where(kind == own, reach * abs(size), box)
+            radii = jnp.where(kind == own, round_reach * size, radii)
+    return _Hull(center=center, box=box, core=core, radii=radii)

@@ -2,7 +2,7 @@
 
 Nodes are numbered as in a heap: the root is 1, and the children of k are 2k and 2k + 1. A tree with n leaves,
 a power of two, takes n rows. Row k holds the boxes of both children of node k, and row 0 that of the root,
-followed in a forest by the radius of a ball with the same centre that also holds the whole tree.
+followed in a forest by the radii of an ellipsoid with the same centre that also holds the whole tree.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_sim.geometry.vectors import ratio, sign
+from pallas_sim.geometry.vectors import TINY, ratio, sign
 from pallas_sim.kernels import Index, choose, loop, loop_while, row, when
 from pallas_sim.pytree import Struct
 
@@ -35,9 +35,9 @@ class Forest(Struct):
     spans: AnyArray  # (trees, 4) int32: the first row, the leaves, the first item, and the items in each leaf
 
     def bounds(self, tree: Array) -> tuple[Array, Array, Array]:
-        """The centres and the half-widths, (..., 3), of the boxes around whole trees, and radii, (..., 1)."""
+        """Each (..., 3): the centres of whole trees, their boxes' half-widths, their ellipsoids' radii."""
         roots = jnp.asarray(self.boxes)[jnp.asarray(self.spans)[tree, 0]]
-        return roots[..., :3], roots[..., 3:6], roots[..., 6:7]
+        return roots[..., :3], roots[..., 3:6], roots[..., 6:9]
 
     def search(
         self, tree: Index, start: Array, way: Array, meet: Callable[[Array, Array, Best], Best], best: Best
@@ -207,10 +207,11 @@ def _as_the_first(size: int, is_batched: list[bool], centers: Array) -> tuple[Ar
     return halved(centers[0] if size else jnp.zeros(centers.shape[1:], centers.dtype)), False
 
 
-def _radius(lower: np.ndarray, upper: np.ndarray, center: np.ndarray) -> float:
-    """Of a ball around all boxes that are not empty."""
-    corners = np.maximum(upper - center, center - lower).clip(0)
-    return 1.0001 * float(np.sqrt(np.einsum("ij,ij->i", corners, corners).max()))
+def _radii(lower: np.ndarray, upper: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """Of an ellipsoid in the proportions of the root's box, around all boxes that are not empty."""
+    center, half = root[:3], np.maximum(root[3:6], TINY)
+    corners = np.maximum(upper - center, center - lower).clip(0) / half
+    return 1.0001 * half * np.sqrt(np.einsum("ij,ij->i", corners, corners).max())
 
 
 def _forest(
@@ -227,7 +228,7 @@ def _forest(
         order = halved_on_host(lower, upper, leaves, leaves * per_leaf, axes)
         by_leaf = order.reshape(leaves, per_leaf).T
         boxes.append(rows_over(lower[by_leaf].min(0), upper[by_leaf].max(0)))
-        boxes[-1][0, 6] = _radius(lower, upper, boxes[-1][0, :3])
+        boxes[-1][0, 6:9] = _radii(lower, upper, boxes[-1][0])
         items.append(own[order])
         numbers.append(order + np.int32(given))
         spans.append((rows, leaves, slots, per_leaf))

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from pallas_sim.geometry.quaternions import UPRIGHT
 from pallas_sim.geometry.tracing import MISS
 from pallas_sim.geometry.vectors import unit
-from pallas_sim.kernels import builtin_kernel
+from pallas_sim.kernels import block_width, builtin_kernel, host_processor, is_on_cpu
 from pallas_sim.rigid.api import scenes
 from pallas_sim.rigid.api.arguments import numbers, positive_int
 from pallas_sim.rigid.api.planning import Names, _chosen_frames
@@ -202,10 +202,17 @@ def _run(plan: _Plan, stance: Stance, system: System, scenery: Scenery, rays: Ra
     lengths = tuple(jnp.minimum(x, MISS).astype(dtype) for x in lengths)
     count = math.prod(plan.shape)
     world, ray = scenes.item_indices(poses, (count,))
-    found = kernel(world * count + ray, rays, eyes, scene, lengths)
+    with block_width(_width(scenery)):
+        found = kernel(world * count + ray, rays, eyes, scene, lengths)
     if isinstance(found, RayHits):
         found = found.replace(geom=scenes.geoms_of(found.geom, system))
     return jax.tree.map(lambda x: x.reshape(batch + plan.shape + x.shape[1:]), found)
+
+
+def _width(scenery: Scenery) -> float:
+    """Among meshes a block's rays part ways and wait for each other, so eight are faster than sixteen."""
+    is_too_wide = scenery.meshes is not None and is_on_cpu() and host_processor().vector_bytes > 32
+    return min(block_width.value, 0.5) if is_too_wide else block_width.value
 
 
 def _checked_rays(origins: ArrayLike, directions: ArrayLike, qpos: Array) -> tuple[Rays, tuple[int, ...]]:
