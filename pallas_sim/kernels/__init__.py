@@ -57,3 +57,4 @@ from pallas_sim.kernels.transforms import derivatives as _derivatives  # registe
 from pallas_sim.kernels.transforms.batching import in_any_member  # and that of vmap
 from pallas_sim.kernels.transforms.first_order import first_order_only
 from pallas_sim.kernels.transforms.last_trip import report_only_in_last_trip
+from pallas_sim.kernels.transforms.transposes import with_transpose

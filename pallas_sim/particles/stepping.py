@@ -17,6 +17,8 @@ from pallas_sim.loops import alike, checkpointed_scan, differentiated_as, when
 from pallas_sim.particles.flows import checking, schedule
 from pallas_sim.particles.integrate import slots, verlet
 from pallas_sim.particles.integrate.consistency import check_fit
+from pallas_sim.particles.integrate.slots import Work
+from pallas_sim.particles.integrate.tape import taped
 from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.slabs import stepping as slabs
 from pallas_sim.particles.slabs.parts import join
@@ -74,6 +76,19 @@ def _scanned(n: int, advance: Advance[W, C], work: W, shared: C, dt: Array, stal
     return checkpointed_scan(trip, work, n)[0]
 
 
+def _taped(n: int, advance: Advance[Work, C], work: Work, shared: C, dt: Array, stale: Array) -> Work:
+    """`_scanned`, with a faster reverse mode. Step 0 is the one of no duration."""
+
+    def step(t: Array, work: Work, shared: tuple[C, Array]) -> Work:
+        return advance(work, shared[0], jnp.where(t == 0, 0, shared[1]))
+
+    def twin(work: Work, shared: tuple[C, Array], first: Array) -> Work:
+        return _scanned(n, advance, work, *shared, first == 0)
+
+    in_turn = work.rates.count >= _FILLS_LANES
+    return taped(step, twin, work, (shared, dt), 1 - stale.astype(jnp.int32), n, in_turn)
+
+
 def _run(loop: Callable[..., Any], state: S, system: System) -> S:
     if isinstance(state, Slabs):
         return slabs.run(loop, state, system)  # type: ignore[return-value]
@@ -117,11 +132,11 @@ def _step(state: S, system: System, n: Array) -> S:
 @functools.partial(jax.jit, static_argnames="n")
 def _reversible_step(state: S, system: System, n: int) -> S:
     if n == 0 or not schedule.flows_of(system):
-        return _run(functools.partial(_scanned, n), state, system)
+        return _run(functools.partial(_scanned if isinstance(state, Slabs) else _taped, n), state, system)
 
     # When a flow is due depends on the clock, so any step may be the one.
     def one(state: State, _: Array) -> tuple[State, None]:
-        run = functools.partial(_run, functools.partial(_scanned, 1), system=system)
+        run = functools.partial(_run, functools.partial(_taped, 1), system=system)
         return schedule.around(run, state, system), None
 
     return checkpointed_scan(jax.checkpoint(one, prevent_cse=False), ready_for_flows(state, system), n)[0]
