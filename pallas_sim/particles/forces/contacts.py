@@ -201,38 +201,78 @@ def _with_held(links: Links, k: Array, history: Array | None) -> Links:
     return links.replace(index=index, history=histories, held=links.held + 1)
 
 
-def over_pairs(
-    total: T, slot: Array, links: Links, grains: Stored, tally: Tally, reversible: bool
-) -> tuple[T, Links]:
-    """Adds a grain's contacts with others to `total`, and advances their histories by `now.dt`.
+def _apart_from(j: Array, grains: Stored, tally: Tally) -> _Separation:
+    return _separation(*lax.stop_gradient((tally.own, grains.at(j), tally.now.box, tally.now.tiling)))
 
-    The list is updated in place, unless `reversible`: reverse mode would tape all of it per contact.
-    """
-    own, now = tally.own, tally.now
+
+def _touch(
+    slot: Array, j: Array, separation: _Separation, history: Array | None, grains: Stored, tally: Tally
+) -> tuple[Any, Array | None]:
+    """The effect of the grain in slot j, and the new history."""
+    own, other, now = tally.own, grains.at(j), tally.now
+    # The derivative goes by the positions, and so adds to a neighbour only where they touch.
+    seen = separation._replace(offset=with_tangent(separation.offset, now.box.rough_offset(own.r, other.r)))
+    geometry = _pair_geometry(own, other, seen, slot < j)
+    velocity = relative_velocity(own, other, seen.offset, now.box)
+    return tally.evaluated(_contact(own, other, velocity, geometry, history, now.dt), other, j)
+
+
+def _remembered(history: Array | None, k: Array, held: Array) -> Array | None:
+    return jax.tree.map(lambda x: jnp.where(k < held, x, 0), row(history, k))
+
+
+def _in_one_pass(total: T, slot: Array, links: Links, grains: Stored, tally: Tally) -> tuple[T, Links]:
+    """The list is updated in place."""
 
     def pair(k: Array, carry: tuple[T, Links]) -> tuple[T, Links]:
         total, updated = carry
-        source = links if reversible else updated
-        j = row(source.index, k)
-        separation = _separation(*lax.stop_gradient((own, grains.at(j), now.box, now.tiling)))
+        j = row(updated.index, k)
+        separation = _apart_from(j, grains, tally)
 
         def touch() -> tuple[T, Links]:
-            # The derivative goes by the positions, and so adds to a neighbour only where they touch.
-            other = grains.at(j)
-            seen = separation._replace(
-                offset=with_tangent(separation.offset, now.box.rough_offset(own.r, other.r))
-            )
-            geometry = _pair_geometry(own, other, seen, slot < j)
-            velocity = relative_velocity(own, other, seen.offset, now.box)
-            history = jax.tree.map(lambda x: jnp.where(k < links.held, x, 0), row(source.history, k))
-            contact = _contact(own, other, velocity, geometry, history, now.dt)
-            effect, history = tally.evaluated(contact, other, j)
+            earlier = _remembered(updated.history, k, links.held)
+            effect, history = _touch(slot, j, separation, earlier, grains, tally)
             return tally.add(total, effect), _with_held(updated, k, history)
 
         return lax.cond(separation.in_reach, touch, lambda: carry)
 
-    start = links.replace(held=jnp.int32(0), wall_history=None, faces=None)
-    total, updated = _loop(links.count, len(links.index), pair, (total, start), reversible)
+    return lax.fori_loop(np.int32(0), links.count, pair, (total, links.replace(held=jnp.int32(0))))
+
+
+def _in_two_passes(total: T, slot: Array, links: Links, grains: Stored, tally: Tally) -> tuple[T, Links]:
+    """The first finds the contacts, so that reverse mode goes through those alone, and tapes nothing."""
+    capacity = len(links.index)
+
+    def sift(k: Array, carry: tuple[Links, Array]) -> tuple[Links, Array]:
+        front, places = carry
+        touches = _apart_from(row(links.index, k), grains, tally).in_reach
+        return lax.cond(
+            touches, lambda: (_with_held(front, k, None), with_row(places, front.held, k)), lambda: carry
+        )
+
+    unsifted = links.replace(held=jnp.int32(0), history=None), jnp.zeros(capacity, jnp.int32)
+    front, places = ragged_loop(links.count, capacity, sift, unsifted)
+
+    def contact(m: Array, carry: tuple[T, Array | None]) -> tuple[T, Array | None]:
+        total, histories = carry
+        j, earlier = row(front.index, m), _remembered(links.history, row(places, m), links.held)
+        effect, history = _touch(slot, j, _apart_from(j, grains, tally), earlier, grains, tally)
+        # The derivative of an addition only reads, where that of a store would first copy all histories.
+        return tally.add(total, effect), with_row(
+            histories, m, jax.tree.map(jnp.add, row(histories, m), history)
+        )
+
+    none = jax.tree.map(jnp.zeros_like, links.history)
+    total, histories = ragged_loop(front.held, capacity, contact, (total, none))
+    return total, front.replace(history=histories)
+
+
+def over_pairs(
+    total: T, slot: Array, links: Links, grains: Stored, tally: Tally, reversible: bool
+) -> tuple[T, Links]:
+    """Adds a grain's contacts with others to `total`, and advances their histories by `now.dt`."""
+    summed = _in_two_passes if reversible else _in_one_pass
+    total, updated = summed(total, slot, links.replace(wall_history=None, faces=None), grains, tally)
     return total, updated.replace(wall_history=links.wall_history, faces=links.faces)
 
 

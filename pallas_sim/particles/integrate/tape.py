@@ -135,8 +135,18 @@ def _moved(run: _Run, known: Leaves, given: list[int]) -> list[int]:
     return given if len(reached) == len(given) else _moved(run, known, sorted(reached))
 
 
-def _blank(length: int, carry: Leaves) -> Leaves:
-    return alike([jnp.zeros_like(x, shape=(length, *x.shape)) for x in carry], carry)
+def _blank(name: str, length: int, carry: Leaves) -> Leaves:
+    """A large tape comes from a kernel that writes nothing. So it is not cleared, and lies in huge pages."""
+    shapes = [jax.ShapeDtypeStruct((length, *x.shape), x.dtype) for x in carry]
+    large = [
+        k for k, x in enumerate(shapes) if kernels.is_on_cpu() and kernels.bytes_of(x) >= _CACHED_BYTES // 2
+    ]
+    tape = [jnp.zeros(x.shape, x.dtype) for x in shapes]
+    if large:
+        tape = _with(
+            tape, large, kernels.pallas_call(lambda *_: None, [shapes[k] for k in large], name=name)()
+        )
+    return alike(tape, carry)
 
 
 def _written(tape: Leaves, k: Array, carry: Leaves) -> Leaves:
@@ -152,7 +162,7 @@ def _read(tape: Leaves, k: Array) -> Leaves:
 
 def _marks(run: _Run, known: Leaves) -> Leaves:
     """Room for the carry at the start of each stretch. That of a single stretch is known already."""
-    return _blank(run.stretches, known[: run.carried]) if run.stretches > 1 else []
+    return _blank("marks", run.stretches, known[: run.carried]) if run.stretches > 1 else []
 
 
 def _forward(run: _Run, known: Leaves) -> tuple[Leaves, Leaves]:
@@ -205,5 +215,7 @@ def _backward(run: _Run, moved: list[int], known: Leaves, marks: Leaves, cotange
         return tape, lax.fori_loop(jnp.int32(0), stop - start, one, both[1])
 
     sums = cotangents + [jnp.zeros_like(known[k]) for k in moved[carried:]]
-    tape = _blank(run.stretch, carry) if run.n > 1 else []  # one step usually starts from the carry itself
+    tape = (
+        _blank("tape", run.stretch, carry) if run.n > 1 else []
+    )  # one step usually starts from the carry itself
     return lax.fori_loop(jnp.int32(0), jnp.int32(run.stretches), stretch, (tape, sums))[1]
