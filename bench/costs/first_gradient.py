@@ -3,6 +3,7 @@
 It uses only the public interface, so another revision on PYTHONPATH gives the figure to compare with.
 """
 
+import itertools
 import time
 
 import jax
@@ -35,7 +36,7 @@ def main() -> None:
         clock.append(time.process_time())
         lowered.compile()
         clock.append(time.process_time())
-        rows.append([name, *(b - a for a, b in zip(clock, clock[1:])), clock[-1] - clock[0]])
+        rows.append([name, *(b - a for a, b in itertools.pairwise(clock)), clock[-1] - clock[0]])
     common.print_table(["Processor seconds", "Tracing", "Kernels", "XLA", "All"], rows)
 
 
