@@ -16,6 +16,7 @@ from pallas_sim.rigid.queries.paths.sweep import Leeway, fresh_memory, over_near
 _SKIN = 1e-3  # m that a held object may be inside what it rests on, since contacts are soft
 _SHARES = table([1, 0.5, 0.25, 0.125, 0], float)  # of the margin, which a pair is tested for in turn
 _GRACE = 1 / 30  # of the size of the space
+_HAIR = 0.9  # of a rounding, by which geoms may be nearer than is sure, and yet apart as computed
 _TOUCH = 8  # roundings, by which any two geoms may overlap and still just touch
 
 
@@ -46,19 +47,20 @@ def _least_distance(world: World, pair: Index, passage: Passage) -> tuple[Array,
     )
 
     def asked(level: Array) -> Array:
+        overlap = jnp.where(level == len(shares), _HAIR * scene.rounding, skin)
         return jnp.where(
-            level < len(shares), scene.margin * shares[jnp.minimum(level, len(shares) - 1)], -skin
+            level < len(shares), scene.margin * shares[jnp.minimum(level, len(shares) - 1)], -overlap
         )
 
     def try_next(tried: tuple[Array, Array]) -> tuple[Array, Array]:
         level = tried[0] + 1
-        with_room = passage._replace(sag=2 * scene.rounding)  # for the first steps away
-        verdict, _ = separate(world, with_room, asked(level), jnp.zeros(3, shares.dtype))
+        room = scene.rounding * jnp.where(level == len(shares), 1 / 8, 2)  # for the first steps away
+        verdict, _ = separate(world, passage._replace(sag=room), asked(level), jnp.zeros(3, shares.dtype))
         return level, verdict != CLEAR
 
     before = jnp.where(scene.margin > 0, -1, jnp.int32(len(shares) - 2)), jnp.bool(True)
-    level, collides = loop_while(lambda tried: tried[1] & (tried[0] < len(shares)), try_next, before)
-    return jnp.where(level < len(shares), asked(level), -1.5 * skin), collides
+    level, collides = loop_while(lambda tried: tried[1] & (tried[0] <= len(shares)), try_next, before)
+    return jnp.where(level <= len(shares), asked(level), -1.5 * skin), collides
 
 
 def examine_ends(world: World, is_paired: Callable[[Index], Array]) -> Ends:

@@ -196,11 +196,11 @@ def separate(world: World, passage: Passage, least: Array, hint: Array) -> tuple
 
     `hint` is such a normal from an earlier motion. A `least` of -FAR means that the pair does not count.
     """
-    fixed = _fixed_solid(world, passage)
-    moving = _moving_solids(world, passage, skin=jnp.maximum(-least, 0))
+    fixed, rounding = _fixed_solid(world, passage), world.scene.rounding
+    moving = _moving_solids(world, passage, skin=jnp.maximum(-least - rounding, 0))
     solids = _Solids(estimates=world.estimates, fixed=fixed, moving=moving)
+    doubt = passage.sag + jnp.clip(rounding + least, 0, rounding)
     is_wanted, least = least > -FAR, jnp.maximum(least, 0)
-    doubt = passage.sag + world.scene.rounding
     guess = jnp.where(dot(hint, hint) > 0.5, hint, passage.own.way_to(passage.swept))
     if HFIELD not in fixed.kinds:
         verdict, normal = _search(solids, guess, least, doubt, is_wanted)

@@ -50,7 +50,7 @@ class Memory(NamedTuple):
 
 
 class Leeway(NamedTuple):
-    """The least distance for each pair. If it is negative, the second part counts as that much smaller."""
+    """The least distance for each pair. A negative one takes from the room for rounding, then from a part."""
 
     at_ends: Array  # (pairs,) near the start and the goal
     between: Array  # (pairs,)

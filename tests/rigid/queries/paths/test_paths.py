@@ -254,3 +254,10 @@ def test_a_model_with_nothing_to_collide_with():
     plan = rigid.plan_path([0, 0], [[0.5, 0.2], [0, 0]], system, key=jax.random.PRNGKey(0))
     assert plan.count.tolist() == [2, 2]
     assert rigid.time_path(plan, system, speed=1, acceleration=1).duration[1] == 0
+
+
+def test_a_goal_that_is_a_hair_from_a_wall_does_not_let_the_path_into_it():
+    """The straight line would cut the corner by 15 micrometres."""
+    model = puck([(-0.25, -0.25, 0.25, 0.25)])
+    plan = plan_in(model, np.array([0.03, 0.01 - 35e-6]), np.array([-0.03, 0.01 + 5e-6]))
+    assert plan.found and gaps(model, along(plan, stride=1e-4), [1]).min() == 0
