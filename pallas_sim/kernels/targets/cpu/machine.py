@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from pallas_sim.kernels.targets.cpu import masks
 from pallas_sim.kernels.targets.cpu.symbols import imported_symbols
 
 _LONG_PROGRAM = 6000  # instructions: beyond this the full optimiser costs far more time than it gains
@@ -94,6 +95,9 @@ def compile_object(
         else:
             passes = builder.getModulePassManager()
         passes.run(module, builder)
+        if processor.triple.startswith("x86") and processor.vector_bytes < 64:
+            widened = masks.widened(str(module), processor.vector_bytes)
+            module = llvm.parse_assembly(widened, llvm.create_context())
         report("optimise", lambda: module)
         report("assemble", lambda: machine.emit_assembly(module.clone()))
         return machine.emit_object(module)

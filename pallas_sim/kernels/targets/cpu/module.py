@@ -80,8 +80,9 @@ define ptr @{handler}(ptr %frame) {{
   ret ptr %error
 }}
 
+; Without a frame pointer LLVM does not align the stack, and spilled vectors would straddle cache lines.
 attributes #0 = {{
-  nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" {probes}
+  nounwind "frame-pointer"="all" "min-legal-vector-width"="512" "prefer-vector-width"="512" {probes}
 }}
 """
 
