@@ -2,7 +2,7 @@
 
 The geoms of a tree, and those of a rigid link, each form a cluster with one bounding sphere. The pairs of
 one geom with the members of a cluster form a run, which a single test can skip: an obstacle with a whole
-robot, or a hand with all the capsules of a foot.
+robot, or a hand with all the capsules of a foot. A run with a tree is cut again, into a stretch for each link.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from pallas_sim.geometry.colliders.shapes import Shape
 from pallas_sim.geometry.vectors import dot, matvec, vecmat
-from pallas_sim.kernels import Index, Records, Table, empty, indexed, loop, over, when
+from pallas_sim.kernels import Index, Records, Table, empty, indexed, loop, over, over_numbered, when
 from pallas_sim.rigid.model.records import GeomPair
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.tables import (
@@ -34,6 +34,7 @@ from pallas_sim.rigid.model.variants import geom_types, own_rows
 
 T = TypeVar("T")
 _SHORTEST_RUN = 4  # below this, the test of the run costs about what it saves
+_UNTESTED = np.array([[0, -1]])
 
 
 class Run(NamedTuple):
@@ -50,6 +51,8 @@ class Plan(NamedTuple):
 
     order: Table
     runs: Records[Run]
+    stretches: Records[Run]  # the parts of the runs, each with the members of one link
+    spans: Table  # (runs, 2) of the stretches
 
     @property
     def tests(self) -> int:
@@ -106,6 +109,19 @@ def _memberships(tree: Topology) -> tuple[np.ndarray, np.ndarray]:
     return np.where(is_member, link, -1), np.where(is_member, tree.nv + tree.dof_path[link, 0], -1)
 
 
+def _runs(keys: np.ndarray, within: np.ndarray) -> tuple[np.ndarray, Records[Run]]:
+    """The run of each pair, from its lone geom and its cluster. None crosses from one `within` to another."""
+    _, run, lengths = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
+    keys = np.where((lengths[run] < _SHORTEST_RUN)[:, None] | (keys[:, 1:] < 0), _UNTESTED, keys)
+    keys, run, lengths = np.unique(
+        np.column_stack([within, keys]), axis=0, return_inverse=True, return_counts=True
+    )
+    stops = np.cumsum(lengths)
+    return run, Records.from_columns(
+        Run(start=stops - lengths, stop=stops, geom=keys[:, 1], cluster=keys[:, 2])
+    )
+
+
 def make_plan(tree: Topology, pairs: Records[GeomPair]) -> Plan:
     by_link, by_tree = _memberships(tree)
     geoms = geoms_of(pairs)
@@ -115,25 +131,25 @@ def make_plan(tree: Topology, pairs: Records[GeomPair]) -> Plan:
     sizes = np.append(np.bincount(memberships[memberships >= 0], minlength=2 * tree.nv), 0)
     larger = sizes[clusters].argmax(axis=1)
     each = np.arange(len(pairs))
-    keys = np.column_stack([geoms[each, 1 - larger], clusters[each, larger]])  # the lone geom and the cluster
-
-    untested = 0, -1
+    lone, cluster, link = geoms[each, 1 - larger], clusters[each, larger], by_link[geoms[each, larger]]
     # Planes have no bounding sphere, and explicit pairs have margins of their own.
-    keys[(tree.geom_type[pairs.columns.geom1] == PLANE) | (pairs.columns.explicit >= 0)] = untested
-    _, run, lengths = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
-    keys[lengths[run] < _SHORTEST_RUN] = untested
-    keys, run, lengths = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
-    geom, cluster = keys.T
-    stops = np.cumsum(lengths)
-    runs = Records.from_columns(Run(start=stops - lengths, stop=stops, geom=geom, cluster=cluster))
-    return Plan(order=table(np.argsort(run, kind="stable")), runs=runs)
+    cluster[(tree.geom_type[pairs.columns.geom1] == PLANE) | (pairs.columns.explicit >= 0)] = -1
+    run, runs = _runs(np.column_stack([lone, cluster]), np.zeros_like(lone))
+    link[(cluster < 0) | (sizes[link] == sizes[cluster])] = -1
+    stretch, stretches = _runs(np.column_stack([lone, link]), run)
+    spans = np.searchsorted(stretches.columns.start, [runs.columns.start, runs.columns.stop])
+    return Plan(
+        order=table(np.argsort(stretch, kind="stable")), runs=runs, stretches=stretches, spans=table(spans.T)
+    )
 
 
 class Bounds(NamedTuple):
-    """Spheres that hold the geoms with their margins and gaps."""
+    """Spheres and boxes that hold the geoms with their margins and gaps."""
 
     centers: Array  # (ngeom, 3)
     radii: Array  # (ngeom,)
+    axes: Array  # (ngeom, 3, 3) of the boxes
+    halves: Array  # (ngeom, 3)
     clusters: Array  # (2 nv, 4) centre and radius; only the clusters of some run are set
 
 
@@ -143,13 +159,15 @@ class _Cluster(NamedTuple):
     stop: Index
 
 
-def make_bounds(system: System, xpos: Array, plans: list[Plan]) -> Bounds:
+def make_bounds(system: System, xpos: Array, xmat: Array, plans: list[Plan]) -> Bounds:
     tree, dtype = system.topology, xpos.dtype
     margin = system.opt.o_margin / 2 if tree.override else system.geom_margin
     radii = bounding_radii(system) + margin + system.geom_gap
-    xpos, radii = indexed(lax.stop_gradient((xpos, radii)))
+    halves = bounding_boxes(system) + (margin + system.geom_gap)[:, None]
+    xpos, xmat, radii, halves = indexed(lax.stop_gradient((xpos, xmat, radii, halves)))
 
-    used = np.setdiff1d(np.concatenate([[-1], *(plan.runs.columns.cluster for plan in plans)]), -1)
+    tested = [runs.columns.cluster for plan in plans for runs in (plan.runs, plan.stretches)]
+    used = np.setdiff1d(np.concatenate([[-1], *tested]), -1)
     by_link, by_tree = _memberships(tree)
     members = [np.flatnonzero((by_link == cluster) | (by_tree == cluster)) for cluster in used]
     starts = np.cumsum([0, *map(len, members)])
@@ -169,7 +187,24 @@ def make_bounds(system: System, xpos: Array, plans: list[Plan]) -> Bounds:
         radius = loop(cluster.start, cluster.stop, widen, jnp.zeros((), dtype))
         return spheres.at[cluster.number].set(jnp.append(center, radius))
 
-    return Bounds(centers=xpos, radii=radii, clusters=over(clusters, enclose, empty((2 * tree.nv, 4), dtype)))
+    spheres = over(clusters, enclose, empty((2 * tree.nv, 4), dtype))
+    return Bounds(centers=xpos, radii=radii, axes=xmat, halves=halves, clusters=spheres)
+
+
+def _may_meet(run: Run, bounds: Bounds) -> Array:
+    """By the geom's sphere, and then by its box, which is far tighter for a table or a rail."""
+    sphere = bounds.clusters[jnp.maximum(run.cluster, 0)]
+    offset = bounds.centers[run.geom] - sphere[:3]
+
+    def by_box(_: Array) -> Array:
+        outside = jnp.maximum(jnp.abs(vecmat(offset, bounds.axes[run.geom])) - bounds.halves[run.geom], 0)
+        return dot(outside, outside) <= sphere[3] ** 2
+
+    def by_both(_: Array) -> Array:
+        is_near = dot(offset, offset) <= (bounds.radii[run.geom] + sphere[3]) ** 2
+        return when(is_near, by_box, is_near)
+
+    return when(run.cluster >= 0, by_both, jnp.bool(True))
 
 
 def over_candidates(plan: Plan, bounds: Bounds, visit: Callable[[Index, T], T], carry: T) -> T:
@@ -177,10 +212,17 @@ def over_candidates(plan: Plan, bounds: Bounds, visit: Callable[[Index, T], T], 
     if (plan.runs.columns.cluster < 0).all():
         return loop(0, len(plan.order), visit, carry)
 
-    def test(run: Run, carry: T) -> T:
-        sphere = bounds.clusters[jnp.maximum(run.cluster, 0)]
-        offset = bounds.centers[run.geom] - sphere[:3]
-        near = (run.cluster < 0) | (dot(offset, offset) <= (bounds.radii[run.geom] + sphere[3]) ** 2)
-        return when(near, lambda carry: loop(run.start, run.stop, visit, carry), carry)
+    def pairs_of(run: Run, carry: T) -> T:
+        return when(_may_meet(run, bounds), lambda carry: loop(run.start, run.stop, visit, carry), carry)
 
-    return over(plan.runs, test, carry)
+    def stretches_of(k: Index, run: Run, carry: T) -> T:
+        def each(carry: T) -> T:
+            return loop(
+                plan.spans[k, 0], plan.spans[k, 1], lambda j, x: pairs_of(plan.stretches[j], x), carry
+            )
+
+        return when(_may_meet(run, bounds), each, carry)
+
+    if (plan.stretches.columns.cluster < 0).all():
+        return over(plan.runs, pairs_of, carry)
+    return over_numbered(plan.runs, stretches_of, carry)

@@ -162,7 +162,8 @@ def collide(system: System, poses: Poses, capacity: int) -> ContactBuffer:
     scene = _scene(system, poses)
     groups = _groups(tree)
     swept = is_swept(tree)
-    bounds = broad_phase.make_bounds(system, scene.xpos, [x.plan for x in groups if x.on_plane or not swept])
+    plans = [group.plan for group in groups if group.on_plane or not swept]
+    bounds = broad_phase.make_bounds(system, scene.xpos, scene.xmat, plans)
 
     later = []
     for group in groups:
