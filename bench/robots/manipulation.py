@@ -45,7 +45,7 @@ def aloha(envs, steps):
 
 
 def humanoids(envs, steps):
-    """Three of them fall and thrash. At qpos0 their feet touch exactly, so rounding would decide on contact."""
+    """Three of them fall and thrash. At qpos0 their feet touch exactly, which rounding would decide."""
     model = mujoco.MjModel.from_xml_path(str(common.DATA / "three_humanoids.xml"))
     return model, _after(model, 10, envs), controls(model, envs, steps)
 

@@ -2,7 +2,7 @@
 
 The geoms of a tree, and those of a rigid link, each form a cluster with one bounding sphere. The pairs of
 one geom with the members of a cluster form a run, which a single test can skip: an obstacle with a whole
-robot, or a hand with all the capsules of a foot. A run with a tree is cut again, into a stretch for each link.
+robot, or a hand with all the capsules of a foot. A run with a tree is cut into a stretch for each link.
 """
 
 from collections.abc import Callable

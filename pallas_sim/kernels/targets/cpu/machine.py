@@ -44,6 +44,10 @@ class Processor(NamedTuple):
         return 64 if "+avx512f" in enabled else 32 if "+avx" in enabled else 16
 
     @property
+    def vector_registers(self) -> int:
+        return 16 if self.triple.startswith("x86") and self.vector_bytes < 64 else 32
+
+    @property
     def system(self) -> str:
         return next((name for name in ("linux", "windows", "apple") if name in self.triple), "other")
 

@@ -8,7 +8,7 @@ from pallas_sim.kernels.base.flat import MAX_ELEMENTS, FlatKernel
 from pallas_sim.kernels.compiler.graph import Graph
 from pallas_sim.kernels.targets.cpu import memory
 from pallas_sim.kernels.targets.cpu.machine import Processor
-from pallas_sim.kernels.targets.cpu.outline import outline
+from pallas_sim.kernels.targets.cpu.outline import Rows, outline
 from pallas_sim.kernels.targets.cpu.text import Function, stored_bytes
 from pallas_sim.kernels.targets.cpu.translate import Translator
 
@@ -157,16 +157,15 @@ def module_text(kernel: FlatKernel, graph: Graph, inputs: int, processor: Proces
             addresses.append(f"  {name} = load ptr, ptr {name}.at")
         else:
             addresses.append(scratch.take(name, var.size * var.dtype.itemsize))
-    paddings = [
-        _padding(names[k], size * graph.ins[k].dtype.itemsize, kernel.lanes, k < inputs, scratch)
-        for k, size in kernel.rows.items()
-    ]
+    row_bytes = {k: size * graph.ins[k].dtype.itemsize for k, size in kernel.rows.items()}
+    paddings = [_padding(names[k], size, kernel.lanes, k < inputs, scratch) for k, size in row_bytes.items()]
     f = Function({}, block="next")
     for name in ("llvm.smin.i32", "llvm.smax.i32"):
         f.call_text("i32", name, "i32 0", "i32 0")
     refs = {var: memory.pointer(name, var.dtype) for var, name in zip(graph.ins, names)}
     Translator(f, refs, read_only=set(graph.ins[:inputs])).run(graph)
-    outline(f)
+    rows = [Rows(names[k], size * kernel.lanes, is_input=k < inputs) for k, size in row_bytes.items()]
+    outline(f, processor, {*names, memory.SINK}, rows)
     own_stack = _own_stack(f, scratch, processor)
     aliased = {*kernel.aliases, *(inputs + output for output in kernel.aliases.values())}
     return _TEMPLATE.format(

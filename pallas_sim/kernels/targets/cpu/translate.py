@@ -105,7 +105,7 @@ class Translator:
         return self.f.call(type, symbol, *args)
 
     def op_program_id(self, node: Node) -> list[Operand]:
-        return [Operand(_INT, "%program")]
+        return [self.f.named(_INT, "%program")]
 
     def op_iota(self, node: Node) -> list[Operand]:
         return [vector(range(node.outs[0].size), node.outs[0].dtype)]
