@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import pallas_sim as ps
-from pallas_sim.kernels.targets.cpu import machine
+from pallas_sim.kernels.targets.cpu import machine, outline
 from tests.kernels import cases
 from tests.kernels.guard_pages import behind_guard_pages
 from tests.kernels.processors import AARCH64, running_as
@@ -30,3 +30,14 @@ def test_kernels_keep_to_xlas_limit_on_instructions(monkeypatch, isa, vector_byt
     wide = machine.Processor("x86_64-unknown-linux-gnu", "znver4", "+sse2,+sse4.2,+avx,+avx2,+fma,+avx512f")
     assert (machine._capped(wide).vector_bytes, machine._capped(wide).has_fma) == (vector_bytes, has_fma)
     assert machine._capped(AARCH64) == AARCH64
+
+
+@pytest.mark.parametrize("name", quick("shared_lookup"))
+def test_code_that_is_cut_into_pieces_equals_vmap(monkeypatch, name):
+    monkeypatch.setenv("PALLAS_SIM_CACHE_MB", "0")
+    monkeypatch.setattr(outline, "_PIECE", 3)
+    monkeypatch.setattr(outline, "_LONG", 9)
+    f, in_axes, args = cases.build(name)
+    with running_as("haswell"):
+        result = ps.kernel(lambda *xs: f(*xs), in_axes, backend="cpu")(*args)
+    assert_same(result, jax.jit(jax.vmap(f, in_axes))(*args))

@@ -165,7 +165,7 @@ def module_text(kernel: FlatKernel, graph: Graph, inputs: int, processor: Proces
     refs = {var: memory.pointer(name, var.dtype) for var, name in zip(graph.ins, names)}
     Translator(f, refs, read_only=set(graph.ins[:inputs])).run(graph)
     rows = [Rows(names[k], size * kernel.lanes, is_input=k < inputs) for k, size in row_bytes.items()]
-    outline(f, processor, {*names, memory.SINK}, rows)
+    outline(f, processor, rows)
     own_stack = _own_stack(f, scratch, processor)
     aliased = {*kernel.aliases, *(inputs + output for output in kernel.aliases.values())}
     return _TEMPLATE.format(

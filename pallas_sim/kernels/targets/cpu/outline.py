@@ -20,6 +20,7 @@ _SPARE_REGISTERS = 2  # for constants, and for what one instruction needs
 _CACHE_LINE = 64
 _PER_PREFETCH = 8  # instructions of a stretch, at least
 _NAME = re.compile(r"%[\w.]+")
+_POINTER = re.compile(r"ptr (%[\w.]+)")
 _CALL = re.compile(r"call [^@]*@(?!llvm\.)")
 _CONTROL = re.compile(r"\S|  (?:br|switch) |  \S+ = phi ")
 
@@ -44,8 +45,7 @@ def _parsed(text: str) -> _Instruction:
     return _Instruction(text, result, list(dict.fromkeys(names)))
 
 
-def outline(f: Function, processor: Processor, pointers: set[str], rows: Sequence[Rows]) -> None:
-    """`pointers` are the names of the function's buffers."""
+def outline(f: Function, processor: Processor, rows: Sequence[Rows]) -> None:
     blocks = [list(lines) for _, lines in itertools.groupby(f.lines, lambda line: not _CONTROL.match(line))]
     longest = max(blocks, key=len, default=[])
     if len(longest) < _LONG:
@@ -55,7 +55,7 @@ def outline(f: Function, processor: Processor, pointers: set[str], rows: Sequenc
     f.lines = []
     for lines in blocks:
         is_long = len(lines) >= _LONG and not _CONTROL.match(lines[0])
-        if is_long and (stretch := _Stretch(f, lines, uses)).can_move(pointers):
+        if is_long and (stretch := _Stretch(f, lines, uses)).can_move():
             stretch.call(registers, rows if lines is longest else ())
         else:
             f.lines += lines
@@ -98,9 +98,10 @@ class _Stretch:
         self.bytes = 0
         self.frame = f.fresh()
 
-    def can_move(self, pointers: set[str]) -> bool:
-        """Only numbers go through the frame."""
-        return all(name in self.f.types or name in pointers for name in (*self.given, *self.results))
+    def can_move(self) -> bool:
+        """Numbers go in and out through the frame, and pointers go in as arguments."""
+        pointers = {name for x in self.code for name in _POINTER.findall(x.text)}
+        return all(name in self.f.types for name in (*set(self.given) - pointers, *self.results))
 
     def call(self, registers: int, rows: Sequence[Rows]) -> None:
         """Writes what takes the place of the stretch."""
