@@ -44,7 +44,7 @@ def main() -> None:
     common.require_close("greatest difference in position, m", np.abs(batched - looped).max(), 0, 1e-5)
     timings = common.interleave(contenders, 5)
     common.print_comparison(timings, {}, STEPS * args.worlds * len(state.r), "particle-steps")
-    common.target("vmap over a loop", timings["vmap"].speedup(timings["a loop"]), at_least=0.9)
+    common.target("vmap over a loop", timings["vmap"].speedup(timings["a loop"]), at_least=1.3)
 
 
 if __name__ == "__main__":

@@ -215,7 +215,6 @@ def _backward(run: _Run, moved: list[int], known: Leaves, marks: Leaves, cotange
         return tape, lax.fori_loop(jnp.int32(0), stop - start, one, both[1])
 
     sums = cotangents + [jnp.zeros_like(known[k]) for k in moved[carried:]]
-    tape = (
-        _blank("tape", run.stretch, carry) if run.n > 1 else []
-    )  # one step usually starts from the carry itself
+    # One step usually starts from the carry itself.
+    tape = _blank("tape", run.stretch, carry) if run.n > 1 else []
     return lax.fori_loop(jnp.int32(0), jnp.int32(run.stretches), stretch, (tape, sums))[1]

@@ -7,7 +7,7 @@ import pallas_sim as ps
 from pallas_sim.kernels.targets.cpu import machine, outline
 from tests.kernels import cases
 from tests.kernels.guard_pages import behind_guard_pages
-from tests.kernels.processors import AARCH64, running_as
+from tests.kernels.processors import AARCH64, running_as, without_cache
 from tests.kernels.test_against_vmap import assert_same
 
 
@@ -34,10 +34,9 @@ def test_kernels_keep_to_xlas_limit_on_instructions(monkeypatch, isa, vector_byt
 
 @pytest.mark.parametrize("name", quick("shared_lookup"))
 def test_code_that_is_cut_into_pieces_equals_vmap(monkeypatch, name):
-    monkeypatch.setenv("PALLAS_SIM_CACHE_MB", "0")
     monkeypatch.setattr(outline, "_PIECE", 3)
     monkeypatch.setattr(outline, "_LONG", 9)
     f, in_axes, args = cases.build(name)
-    with running_as("haswell"):
+    with running_as("haswell"), without_cache():
         result = ps.kernel(lambda *xs: f(*xs), in_axes, backend="cpu")(*args)
     assert_same(result, jax.jit(jax.vmap(f, in_axes))(*args))
