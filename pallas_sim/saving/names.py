@@ -4,14 +4,16 @@ A name holds no module, so a type may move within its package. A file can only p
 it never chooses what is imported.
 """
 
+import contextlib
 import dataclasses
 import enum
 import importlib
+import pkgutil
 import sys
 from collections.abc import Collection
 from typing import Any
 
-# Each package, and the module whose import defines all of its saved types and registers their saved forms.
+# Each package, and the module whose import defines its usual saved types and registers their saved forms.
 _PACKAGES = {
     "coupling": "coupling.saved",
     "geometry": "geometry.walls.shapes",
@@ -66,16 +68,28 @@ def import_types(name: str) -> None:
     importlib.import_module(f"pallas_sim.{_PACKAGES[name.partition('.')[0]]}")
 
 
+def _imported(name: str) -> list[Any]:
+    package, _, short = name.partition(".")
+    modules = [module for key, module in list(sys.modules.items()) if key.startswith(f"pallas_sim.{package}")]
+    namesakes = [vars(module)[short] for module in modules if short in vars(module)]
+    return [thing for thing in namesakes if own_name(thing) == name]
+
+
+def _import_all(package: str) -> None:
+    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+        with contextlib.suppress(ImportError):  # of an optional library, such as MuJoCo
+            importlib.import_module(module.name)
+
+
 def find(name: str, fields: Collection[str] = ()) -> Any | None:
     """The type or function of that name. Between two types of one name, the fields decide."""
-    package, _, short = name.partition(".")
+    package = name.partition(".")[0]
     if package not in _PACKAGES:
         return None
     import_types(name)
-    prefix = f"pallas_sim.{package}"
-    modules = [module for key, module in list(sys.modules.items()) if key.startswith(prefix)]
-    namesakes = [vars(module)[short] for module in modules if short in vars(module)]
-    found = [thing for thing in namesakes if own_name(thing) == name]
+    if not (found := _imported(name)):
+        _import_all(f"pallas_sim.{package}")
+        found = _imported(name)
     if not fields:
         return next(iter(found), None)
 

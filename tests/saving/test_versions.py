@@ -86,6 +86,12 @@ for path in sys.argv[1:]:
     subprocess.run([sys.executable, "-c", script, *files], check=True, cwd=HERE.parents[1])
 
 
+def test_a_type_is_found_in_a_module_that_the_process_has_not_imported():
+    """A continuum's state holds the poses of its walls."""
+    script = "from pallas_sim.saving import names; assert names.find('geometry.Pose')"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=HERE.parents[1])
+
+
 @each_version
 def test_results_and_batches_open(version):
     found = saved(version)
