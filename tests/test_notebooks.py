@@ -8,7 +8,8 @@ import pytest
 
 NOTEBOOKS = sorted((pathlib.Path(__file__).resolve().parents[1] / "notebooks").glob("*.ipynb"))
 (CALIBRATION,) = [path for path in NOTEBOOKS if "calibrating" in path.name]
-SLOW = [path for path in NOTEBOOKS if re.search("sand|scoop|shelf", path.name)]
+(SCOOP,) = [path for path in NOTEBOOKS if "scoop" in path.name]
+SLOW = [path for path in NOTEBOOKS if "sand" in path.name or "shelf" in path.name]
 PRINTED = {
     "1": r"strips, kernel: [\d.]+ ms",
     "3": r"has its trunk at \[ ?1\.",
@@ -18,7 +19,6 @@ PRINTED = {
     "8": r"friction angle: found 3(3\.[5-9]|4\.[0-5]), truly 34\.0",
     "9": r"(?s)walk 3\.\d to 3\.\d m, and 0 of 16 fall.*"
     r"found (1\.9[3-9]|2\.0|2\.1[01])\d*e\+06, truly 2\.024e\+06.*walks 1\.[3-6] m, and stays up",
-    "10": r"lifted: 0\.[0-3]\d kg at first, and 0\.[4-9]\d kg now",
     "11": r"stands [0-4]\.\d mm from the middle of the stand, at a height of 0\.200 m\.\n.* moved by 0\.0 mm",
 }
 
@@ -38,13 +38,21 @@ def printed_by(path, folder, changes=None):
 
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in NOTEBOOKS if x != CALIBRATION],
+    [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in NOTEBOOKS if x not in (CALIBRATION, SCOOP)],
     ids=lambda path: path.stem,
 )
 def test_a_notebook_runs_in_an_empty_folder_and_shows_pictures(path, tmp_path):
     printed = printed_by(path, tmp_path)
     print(printed)
     assert re.search(PRINTED.get(path.name.partition("_")[0], ""), printed) and "Warning" not in printed
+
+
+@pytest.mark.slow
+def test_the_gradient_improves_the_scoop_by_a_third(tmp_path):
+    printed = printed_by(SCOOP, tmp_path)
+    print(printed)
+    before, after = map(float, re.search(r"lifted: (\S+) kg at first, and (\S+) kg", printed).groups())
+    assert after > 4 / 3 * before > 0 and "Warning" not in printed
 
 
 def frictions(folder, changes):
