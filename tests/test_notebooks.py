@@ -38,7 +38,11 @@ def printed_by(path, folder, changes=None):
 
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in NOTEBOOKS if x not in (CALIBRATION, SCOOP)],
+    [
+        pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW))
+        for x in NOTEBOOKS
+        if x not in (CALIBRATION, SCOOP)
+    ],
     ids=lambda path: path.stem,
 )
 def test_a_notebook_runs_in_an_empty_folder_and_shows_pictures(path, tmp_path):
