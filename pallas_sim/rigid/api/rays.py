@@ -105,6 +105,8 @@ def lidar(
     """
     stance, system = scenes.checked_stance(state, system)
     carrier = _carrier(system, body, site)
+    if isinstance(azimuth, Array | np.ndarray) and not azimuth.ndim and azimuth.dtype.kind in "iu":
+        azimuth = int(azimuth)  # a count, as any other whole number is
     if isinstance(azimuth, int | np.integer):
         azimuth = np.linspace(0, 2 * np.pi, positive_int("azimuth", azimuth), endpoint=False)
     around, up = _angles("azimuth", azimuth, 4 * np.pi), _angles("elevation", elevation, np.pi / 2)

@@ -12,6 +12,7 @@ from jax import Array
 from jax.scipy.spatial.transform import Rotation
 
 from pallas_sim.geometry.shading.surfaces import Looks
+from pallas_sim.geometry.tracing import MESH
 from pallas_sim.geometry.vectors import cross, unit, unit_or
 from pallas_sim.kernels import builtin_kernel
 from pallas_sim.rigid.api import scenes
@@ -49,7 +50,7 @@ class _Plan(NamedTuple):
     layout: Layout
     mount: Mount
     size: tuple[int, int]
-    housing: tuple[int, ...]  # the geoms that move with the camera
+    one_sided: tuple[int, ...]  # the geoms that are unseen from inside
     style: Style
 
 
@@ -98,8 +99,8 @@ def render(
         has_shadows=bool(rgb and shadows and lamps.light.casts_shadow.any()),
         is_translucent=bool(rgb and (alpha[scenery.label[scenery.kind >= 0]] < 1).any()),
     )
-    layout, housing = scenes.layout_of(system, scenery), _housing(model, chosen.mount.body)
-    plan = _Plan(layout=layout, mount=chosen.mount, size=size, housing=housing, style=style)
+    layout, one_sided = scenes.layout_of(system, scenery), _one_sided(model, chosen.mount.body)
+    plan = _Plan(layout=layout, mount=chosen.mount, size=size, one_sided=one_sided, style=style)
     stance = stance._replace(placement=chosen.placement, lamps=lamps)
     return _render(plan, stance, system, scenery, (chosen.fovy, chosen.sensorsize, chosen.intrinsic), looks)
 
@@ -109,11 +110,16 @@ def _looks(model: Source) -> tuple[Any, Any, Any]:
     return jax.device_put(looks), lamps_of(model), looks.paints.rgba[:, 3]
 
 
-def _housing(model: Source, body: int) -> tuple[int, ...]:
-    """A camera sees out of these, as in MuJoCo, since it often sits inside one."""
-    weld = model.body_weldid[body]
-    moves_along = (model.geom_bodyid == body) | ((model.body_weldid[model.geom_bodyid] == weld) & (weld > 0))
-    return tuple(np.flatnonzero(moves_along).tolist()) if body else ()
+def _one_sided(model: Source, body: int) -> tuple[int, ...]:
+    """A camera on this body sees out of these geoms, as in MuJoCo, since it often sits inside one.
+
+    A mesh may be open, and rays meet it from behind. So only those of its own link and the one before count.
+    """
+    is_mesh = (model.shapes("geom_type") == MESH).reshape(model.nvariant, model.ngeom).any(axis=0)
+    link = model.body_weldid[body]
+    links = [k for k in (link, model.body_weldid[model.body_parentid[link]]) if k]
+    is_housing = np.isin(model.body_weldid[model.geom_bodyid], links) | (model.geom_bodyid == (body or -1))
+    return tuple(np.flatnonzero(~is_mesh | is_housing).tolist())
 
 
 @scenes.for_batch
@@ -131,7 +137,7 @@ def _render(
     lens = tuple(scenes.in_one_axis(jnp.asarray(x, dtype), batch, rank) for x, rank in zip(lens, (0, 1, 1)))
     focal, principal = jax.vmap(functools.partial(_in_pixels, plan))(*lens)
     views = View(poses.anchor, poses.mount_pos, poses.mount_mat, focal, principal, poses.lights)
-    scene = scenes.scene_with(plan.layout, scenery, poses, system, plan.housing)
+    scene = scenes.scene_with(plan.layout, scenery, poses, system, plan.one_sided)
 
     (width, height), worlds = plan.size, math.prod(batch)
     down, across = -(-height // _TILE), -(-width // _TILE)
@@ -175,7 +181,7 @@ def _checked_size(size: Sequence[int]) -> tuple[int, int]:
 
 
 def _chosen_camera(camera: str | int | FreeCamera | None, system: System, qpos: Array) -> _Camera:
-    if camera is None or (isinstance(camera, int) and camera == -1):  # which is MuJoCo's number for it
+    if camera is None or (isinstance(camera, int | np.integer) and camera == -1):  # MuJoCo's number for it
         camera = _overview(system.topology.source)
     if isinstance(camera, FreeCamera):
         return _free_camera(camera, system, qpos)

@@ -143,6 +143,38 @@ def test_a_camera_sees_out_of_its_housing_and_depth_has_a_slope():
     np.testing.assert_allclose([depth, *slope[:3]], [1, 0, 0, 1], atol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("camera", ["eye", "fixed"])
+def test_a_camera_sees_out_of_the_solids_of_other_bodies(camera):
+    """As the egocentric camera of dm_control's CMU humanoid must, which sits in the neck."""
+    model = mujoco.MjModel.from_xml_string("""<mujoco>
+      <asset><mesh name="neck" builtin="supersphere" params="8 1 1" scale=".2 .2 .2"/></asset>
+      <worldbody>
+        <geom name="floor" type="plane" size="0 0 1"/>
+        <geom type="box" size=".1 .1 .1" pos="3 0 1"/><camera name="fixed" pos="3 0 1"/>
+        <body pos="0 0 1"><freejoint/><geom type="capsule" size=".3 .1"/>
+          <body><joint/><geom type="mesh" mesh="neck"/>
+            <body><joint/><geom size=".1"/><camera name="eye"/>
+      </body></body></body></worldbody></mujoco>""")
+    image = rigid.render(model.qpos0, rigid.load(model), camera=camera, size=(6, 4), rgb=False)
+    np.testing.assert_array_equal(image.segmentation, model.geom("floor").id)
+    np.testing.assert_allclose(image.depth, 1, atol=1e-6)  # both look down from 1 m
+
+
+@pytest.mark.slow
+def test_the_frames_of_a_rollout_are_seen_with_their_mocap_poses():
+    system = rigid.load(
+        room("""<body mocap="true" pos="0 0 1"><geom type="box" size="1 1 .1"/></body>
+          <body pos="5 0 1"><joint/><geom size=".1"/></body><camera name="eye" pos="0 0 4"/>""")
+    )
+    state = rigid.make_state(system, 2).replace(mocap_pos=np.array([[[0, 0, 2.0]], [[0, 0, 3.0]]]))
+    _, frames = ps.rollout(rigid.step, state, system, steps=3, every=1)
+    depth = rigid.render(frames, system, camera="eye", size=(1, 1), rgb=False).depth
+    np.testing.assert_allclose(depth[..., 0, 0], [[1.9, 0.9]] * 3, atol=1e-6)
+    hits = rigid.lidar(frames, system, body=0, azimuth=np.array(2), elevation=np.pi / 2)
+    np.testing.assert_allclose(hits.dist, [[[1.9, 1.9], [2.9, 2.9]]] * 3, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
