@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -232,7 +232,8 @@ def _geoms(system: System, name: str | int) -> list[int]:
 
 
 def _ignored(system: System, ignore: Sequence[tuple[str | int, str | int]]) -> tuple[tuple[int, int], ...]:
-    if any(np.shape(pair) != (2,) for pair in ignore):
+    given = list(ignore) if isinstance(ignore, Iterable) else [ignore]  # an iterator can be read only once
+    if any(np.shape(pair) != (2,) for pair in given):
         raise ValueError(f"ignore must be a list of pairs, such as [('wheel', 'floor')], but is {ignore!r}")
-    pairs = (itertools.product(_geoms(system, a), _geoms(system, b)) for a, b in ignore)
+    pairs = (itertools.product(_geoms(system, a), _geoms(system, b)) for a, b in given)
     return tuple(sorted(set(itertools.chain.from_iterable(pairs))))

@@ -173,6 +173,7 @@ class TestThinWall:
         ({"held": {"box": "box"}}, ValueError, "itself held"),
         ({"margin": -0.1}, ValueError, "margin must be"),
         ({"ignore": ("box", "table")}, ValueError, "list of pairs"),
+        ({"ignore": None}, ValueError, "list of pairs"),
         ({"ignore": [("box", "tabel")]}, ValueError, "no geom named 'tabel'"),
         ({"waypoints": 1}, ValueError, "waypoints must be from 2"),
         ({"iterations": 0}, ValueError, "iterations must be"),
@@ -222,10 +223,9 @@ def test_queues_change_no_path(model):
 @pytest.mark.slow
 def test_an_ignored_pair_may_collide_and_a_path_may_be_too_long(model):
     start, goal = across_the_sheet(model)
-    through = plan_in(
-        model, start, goal, ignore=[("sheet", x) for x in ("upper", "fore", "hand", "left", "right")]
-    )
-    assert (through.count == 2).all()
+    pairs = [("sheet", x) for x in ("upper", "fore", "hand", "left", "right")]
+    for ignore in (pairs, iter(pairs)):
+        assert (plan_in(model, start, goal, ignore=ignore).count == 2).all()
     assert (plan_in(model, start, goal, waypoints=2).reason == 8).all()
 
 
