@@ -13,6 +13,7 @@ from pallas_sim.rigid import State, System
 from pallas_sim.rigid.model import tables
 from pallas_sim.rigid.model.paints import geom_paint, mesh_uv
 from pallas_sim.rigid.model.source import Source
+from pallas_sim.rigid.queries.paths.plan import Plan
 from pallas_sim.view import meshes
 from pallas_sim.view.posing import posed
 from pallas_sim.view.scene import Choose, Mesh, Part, Reel, Scene, captions, once
@@ -125,6 +126,8 @@ def _timeline(source: Any, system: System) -> tuple[np.ndarray, np.ndarray | Non
             f"expected a state, frames or qpos (..., {system.nq}) of this model, but found {found}"
         )
     qpos, time = on_host(qpos), on_host(source.time) if hasattr(source, "time") else None
+    if isinstance(source, Plan):  # whose waypoints come after the environments
+        qpos = np.moveaxis(qpos, -2, 0)
     has_frames = qpos.ndim > 1
     if qpos.ndim == 2 and time is not None:  # one robot over time, or many at one time?
         steps = np.diff(np.ravel(time))

@@ -10,6 +10,7 @@ from PIL import Image
 
 import pallas_sim as ps
 from pallas_sim import particles, rigid
+from pallas_sim.rigid.queries.paths.plan import Plan
 from pallas_sim.view import api
 from pallas_sim.view.scene import at
 from tests.view.scenes import ODD_NAME, grain_system, robot_model, share_of
@@ -132,6 +133,16 @@ def test_geoms_are_where_mujoco_has_them(tmp_path):
     )
     np.testing.assert_allclose(parts["wedge"].mesh.vertices, model.mesh_vert, atol=1e-6)
     assert parts[ODD_NAME].rgba == (1, 0, 0, 1)
+
+
+def test_a_batch_of_plans_has_a_robot_for_each_and_its_waypoints_as_frames():
+    qpos = np.zeros((2, 3, 2))
+    qpos[..., 0] = [[0, 0.1, 0.2], [0, -0.3, -0.6]]
+    results = dict.fromkeys(("found", "count", "reason", "geom", "joint"))
+    plans = Plan(qpos=qpos, joints=(0, 1), held=(), **results)
+    scene = ps.show(plans, rigid.load("cartpole"), envs=[1])._scene
+    (cart,) = (part for part in scene.parts if part.name == "cart")
+    np.testing.assert_allclose(cart.poses[:, 0, 3], [0, -0.3, -0.6], atol=1e-6)
 
 
 def test_a_batch_is_told_from_a_trajectory():
