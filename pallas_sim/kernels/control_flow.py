@@ -84,7 +84,9 @@ def _with_tangent(value: T, like: T) -> T:
     return value
 
 
-_with_tangent.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+_with_tangent.defjvp(
+    lambda primals, tangents: (_with_tangent(*primals), tangents[1])
+)  # for higher orders too
 
 
 def with_tangent(value: T, like: T) -> T:

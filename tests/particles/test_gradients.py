@@ -103,3 +103,15 @@ def test_friction_and_restitution_are_recovered_from_a_trajectory():
     for _ in range(100):
         guess, memory = improve(guess, memory)
     np.testing.assert_allclose(guess, [0.25, 0.6], rtol=0.02)
+
+
+def test_a_second_derivative_through_a_contact(x64):
+    system = particles.make_system(1e-3, [0, 0], [9, 9], particles.Hertz(young=1e3, poisson=0.3))
+    state = particles.make_state(system, r=[[4, 4], [4.9, 4]], rad=0.5, mass=1.0)
+
+    def speed(x):
+        return particles.step(state.replace(r=state.r.at[1, 0].set(x)), system, 2).v[1, 0]
+
+    # Hertz's force is k overlap^(3/2), and the overlap hardly changes in so short a time.
+    k = 4 / 3 * 1e3 / (2 * (1 - 0.3**2)) * 0.25**0.5
+    np.testing.assert_allclose(jax.grad(jax.grad(speed))(4.9), 2e-3 * k * 0.75 / 0.1**0.5, rtol=2e-3)
