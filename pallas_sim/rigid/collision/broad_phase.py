@@ -163,7 +163,7 @@ def make_bounds(system: System, xpos: Array, xmat: Array, plans: list[Plan]) -> 
     tree, dtype = system.topology, xpos.dtype
     margin = system.opt.o_margin / 2 if tree.override else system.geom_margin
     radii = bounding_radii(system) + margin + system.geom_gap
-    halves = bounding_boxes(system) + (margin + system.geom_gap)[:, None]
+    halves = bounding_boxes(system) + jnp.maximum(margin + system.geom_gap, 0)[:, None]
     xpos, xmat, radii, halves = indexed(lax.stop_gradient((xpos, xmat, radii, halves)))
 
     tested = [runs.columns.cluster for plan in plans for runs in (plan.runs, plan.stretches)]

@@ -178,3 +178,14 @@ def test_a_list_of_one_keeps_the_deepest_contact(x64):
     kept = launch.run(lambda q, system: collide(system, kinematics(system, q), 1).touch.dist[0], qpos, system)
     deepest = [min(x.dist.min() for x in contacts.values()) for contacts in ours(MODEL, PILES)]
     np.testing.assert_allclose(kept, deepest, atol=1e-9)
+
+
+def test_a_negative_margin_hides_no_contact_at_a_corner():
+    """Four spheres are enough to be ruled out together, by the box."""
+    spheres = '<geom size=".05" margin=".01"/>' * 4
+    model = mujoco.MjModel.from_xml_string(f"""<mujoco><worldbody>
+        <geom type="box" size=".2 .2 .2" margin="-.01"/>
+        <body pos=".226 .226 .226"><freejoint/>{spheres}</body></worldbody></mujoco>""")
+    data, system = mujoco.MjData(model), rigid.load(model)
+    mujoco.mj_forward(model, data)
+    assert rigid.forward(rigid.make_state(system), system).ncon == data.ncon == 4
