@@ -15,6 +15,7 @@ import pallas_sim as ps  # which imports `rigid` only when a robot needs it
 from pallas_sim import particles
 from pallas_sim.io import formats
 from pallas_sim.scenes import read_scene
+from pallas_sim.scenes.scene import Stage
 
 if TYPE_CHECKING:
     from pallas_sim import rigid
@@ -68,10 +69,18 @@ def job_of(source: str, settings: dict[str, Any], robot: rigid.System | None = N
         return _robots(robot or ps.rigid.load(source), ROBOT_SETTINGS | settings)
 
 
+def _with_frames(stage: Stage, every: int) -> Stage:
+    """A stage that writes no series is free to stop for any frame."""
+    is_free = not any(output.every for output in stage.outputs)
+    return dataclasses.replace(stage, every=every) if is_free and every % stage.every else stage
+
+
 def _scene(path: str, settings: dict[str, Any]) -> Job:
     scene = read_scene(path)
     if settings.get("steps"):
         scene.steps = settings["steps"]
+    if every := settings.get("every"):
+        scene.stages = [_with_frames(stage, every) for stage in scene.stages]
     if (settings.get("every") or 0) % (every := math.lcm(*(stage.every for stage in scene.stages))):
         raise ValueError(f"--every must be a multiple of {every}, the steps between the scene's outputs")
     if settings.get("every") and any(stage.bonding for stage in scene.stages):

@@ -127,3 +127,10 @@ def test_the_doctor_reports_devices_back_ends_and_cache(capsys):
         words in report for words in ("-bit vectors", "cpu: works", "interpret: works", "entries", "mujoco")
     )
     assert "FAILS" not in report
+
+
+def test_a_scene_without_outputs_keeps_frames_at_any_interval():
+    pathlib.Path("gas.toml").write_text(SCENE.partition("[[outputs]]")[0].replace("110", "1200"))
+    assert main(["run", "gas.toml", "--every", "500"]) == 0
+    frames = ps.load("gas.run")
+    np.testing.assert_array_equal(frames.clock.steps, [500, 1000])

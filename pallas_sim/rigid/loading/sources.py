@@ -17,7 +17,7 @@ def import_mujoco() -> Any:
         oldest = ".".join(map(str, _OLDEST_MUJOCO))
         raise ImportError(
             f"reading a robot needs MuJoCo {oldest} or later, but {mujoco.__version__} is installed: "
-            f"pip install 'mujoco>={oldest}'"
+            f"pip install 'mujoco=={oldest}.*'"
         )
     return mujoco
 
