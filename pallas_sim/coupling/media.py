@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import Array
 
 from pallas_sim import kernels, rigid
 from pallas_sim.coupling.types import Medium, System
@@ -55,10 +56,23 @@ def mapped(function: Callable[[Any, System], Any], system: System, batch: tuple[
     return function
 
 
+def first_of(tree: Any, batch: tuple[int, ...]) -> Any:
+    """The first environment of arrays that all lead with `batch`."""
+
+    def first(x: Array) -> Array:
+        sharding = jax.typeof(x).sharding
+        if any(sharding.spec):  # JAX refuses to index an axis that an explicit mesh divides
+            mesh = sharding.mesh if isinstance(x, jax.core.Tracer) else x.sharding.mesh  # type: ignore[attr-defined]
+            x = jax.reshard(x, jax.NamedSharding(mesh, jax.P()))
+        return x[(0,) * len(batch)]
+
+    return jax.tree.map(first, tree) if batch else tree
+
+
 def first_system(system: System, batch: tuple[int, ...]) -> System:
     """That of the first environment."""
 
     def first(axis: int | None, part: Any) -> Any:
-        return part if axis is None else jax.tree.map(lambda x: x[(0,) * len(batch)], part)
+        return part if axis is None else first_of(part, batch)
 
     return jax.tree.map(first, system_axes(system, batch), system, is_leaf=lambda x: x is None)
