@@ -1,19 +1,26 @@
 """What grains and continua share when they are joined to a robot: checks, and warnings of common slips."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
-from pallas_sim import checks, rigid
+from pallas_sim import checks, kernels, rigid
 from pallas_sim.coupling.geoms import geom_ids
 from pallas_sim.coupling.substeps import count
+from pallas_sim.coupling.types import State, System
 from pallas_sim.rigid.model.tables import HFIELD, PLANE, geoms_of
 
 _CALLER = 4  # frames up from a warning, through a medium's `start` and `make_state`
 
 
 def check_pair(robot: rigid.System, medium: Any) -> None:
+    checked(medium, robot.qpos0.dtype)
     if len(medium.periodic) != 3:
         raise ValueError("a robot moves in three dimensions, but this medium is in two; make it in 3D")
     if not len(geom_ids(robot)):
@@ -31,6 +38,49 @@ def gradient_substeps(robot: rigid.System, medium: Any, asked: int | None) -> in
     if checks.is_traced((robot.opt.timestep, medium.dt)):
         return None
     return int(np.max(count(robot.opt.timestep, medium.dt)))
+
+
+class Substepped:
+    """The options of a medium that takes substeps: a `Struct` with `substeps` and `gradient_substeps`."""
+
+    def _following(self: Any, robot: rigid.System, medium: Any) -> Any:
+        """For a system whose time steps may have changed. Traced ones leave the number as it was."""
+        steps = robot.opt.timestep, medium.dt
+        if checks.is_traced(steps) or not all(x is not None and (np.asarray(x) > 0).all() for x in steps):
+            return self
+        return self.replace(gradient_substeps=gradient_substeps(robot, medium, self.substeps))
+
+
+def checked(medium: Any, dtype: Any) -> Any:
+    """A dt of zero would ask for substeps without end."""
+    if np.ndim(medium.dt):
+        raise ValueError(
+            f"the medium's dt has shape {np.shape(medium.dt)}, but all environments share one system of "
+            "grains or of a continuum; to vary that, use jax.vmap over coupling.step"
+        )
+    checks.require("the medium's dt", medium.dt, *checks.POSITIVE)
+    return medium
+
+
+def with_gradient_of(twin: Callable[[State, System], State], f: Callable[[State, System], State]) -> Any:
+    """`differentiated_as` for one environment, which passes nothing back if its robot blows up.
+
+    Its NaN would otherwise reach the gradient of whatever a batch shares, though the loss leaves it out.
+    """
+
+    def jvp(primals: tuple[State, System], tangents: tuple[State, System]) -> tuple[State, State]:
+        leaves, tree = kernels.flatten(primals)
+        moved = {k: t for k, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
+
+        def narrowed(given: dict[int, Array]) -> State:
+            return twin(*tree.unflatten([given.get(k, x) for k, x in enumerate(leaves)]))
+
+        after, linear = jax.linearize(narrowed, {k: leaves[k] for k in moved})
+        return after, linear({k: jnp.where(after.robot.diverged, 0, t) for k, t in moved.items()})
+
+    result: Any = jax.custom_jvp(f)
+    result.defjvp(jvp, symbolic_zeros=True)
+    return result
 
 
 def warn_of_gravity(robot: rigid.System, medium: Any, package: str, is_held: bool) -> None:

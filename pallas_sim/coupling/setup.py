@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import inspect
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_sim import health, kernels, rigid
-from pallas_sim.coupling.media import checked_system, first_system, kind_of, medium_of
+from pallas_sim.coupling.media import checked_system, first_of, first_system, kind_of, medium_of
 from pallas_sim.coupling.types import State, System
 
 
@@ -30,7 +31,12 @@ def make_system(robot_system: rigid.System, medium: Any, **options: Any) -> Syst
             f"make_system takes the result of rigid.load and then a medium, but its first argument is a "
             f"{kind_of(robot_system)}"
         )
-    return medium_of(medium).prepare(robot_system, medium, **options)
+    prepare = medium_of(medium).prepare
+    known = list(inspect.signature(prepare).parameters)[2:]
+    if unknown := sorted(options.keys() - set(known)):
+        offer = f"the options {', '.join(known)}" if known else "no options"
+        raise TypeError(f"with a {kind_of(medium)}, make_system takes {offer}, but got {', '.join(unknown)}")
+    return prepare(robot_system, medium, **options)
 
 
 def make_state(system: System, robot_state: rigid.State, medium_state: Any = None) -> State:
@@ -59,17 +65,13 @@ def make_state(system: System, robot_state: rigid.State, medium_state: Any = Non
             "medium for all robots, or one for each"
         )
     one = first_system(system, batch)
-    first = medium_of(system.medium).start(one, _first(robot, batch), _first(medium_state, own))
+    first = medium_of(system.medium).start(one, first_of(robot, batch), first_of(medium_state, own))
     return State(
         robot=robot,
         medium=medium_state if own else _repeated(first.medium, robot),
         load=jnp.zeros_like(robot.xfrc_applied),
         _contact=_repeated(first._contact, robot),
     )
-
-
-def _first(tree: Any, batch: tuple[int, ...]) -> Any:
-    return jax.tree.map(lambda x: x[(0,) * len(batch)], tree) if batch else tree
 
 
 def _repeated(tree: Any, robot: rigid.State) -> Any:
@@ -102,6 +104,8 @@ def reset(state: State, mask: ArrayLike, initial: State) -> State:
     if not (isinstance(state, State) and isinstance(initial, State)):
         found = ", ".join(map(kind_of, (state, mask, initial)))
         raise TypeError(f"expected (coupled state, mask, coupled initial state), but found ({found})")
+    if type(state.medium) is not type(initial.medium):
+        raise TypeError("the initial state is of another kind of medium; make both from one system")
     robot = rigid.reset(state.robot, mask, initial.robot)
     chosen = jnp.broadcast_to(jnp.asarray(mask), robot.qpos.shape[:-1])
     old, new = ((x.medium, x.load, x._contact) for x in (state, initial))

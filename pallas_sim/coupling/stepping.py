@@ -91,6 +91,12 @@ def _checked(state: State, system: System) -> tuple[State, System]:
             f"the state was made for robots whose loads have shape {jnp.shape(state.load)}, but those of "
             f"state.robot have shape {robot.xfrc_applied.shape}; call coupling.make_state with this robot"
         )
+    batch = robot.diverged.shape
+    if state.medium is not None and (own := jnp.shape(state.medium.r)[:-2]) != batch:
+        raise ValueError(
+            f"state.medium is a batch of shape {own}, but state.robot is one of shape {batch}; to give every "
+            "robot this medium, call coupling.make_state(system, state.robot, medium_state)"
+        )
     return state.replace(robot=robot), system
 
 
@@ -101,7 +107,13 @@ def _lacks_room(state: State) -> bool:
 def _steps(state: State, system: System, n: int | Array) -> State:
     system = system.replace(robot=weighed(system.robot))
     advance = medium_of(system.medium).advance
-    return mapped(lambda *args: advance(*args, n), system, state.load.shape[:-2])(state, system)
+    batch, sharding = state.load.shape[:-2], jax.typeof(state.robot.diverged).sharding
+    run = mapped(lambda *args: advance(*args, n), system, batch)
+    if state.medium is None or not any(sharding.spec):
+        return run(state, system)
+    # Under an explicit mesh, `vmap` of a gradient refuses to mix divided arrays with broadcast ones.
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.auto_axes(run, out_sharding=sharding)(state, system)
 
 
 _fixed_steps = jax.jit(_steps, static_argnums=2)

@@ -200,4 +200,6 @@ def finish(
     on_bodies = mean.at[:, 3:].add(jnp.cross(plan.arm, mean[:, :3]))
     owns = np.arange(system.nbody)[:, None] == np.asarray(system.topology.geom_bodyid)[geom_ids(system)][None]
     load = jnp.matmul(owns.astype(dtype), on_bodies, precision=_EXACTLY)
-    return after, _grip(_frames(plan, progress), load)
+    # The NaN of a blow-up must not outlast a reset of the robot.
+    forgotten, grip = first_grip(robot, system), _grip(_frames(plan, progress), load)
+    return after, jax.tree.map(lambda none, x: jnp.where(after.diverged, none, x), forgotten, grip)

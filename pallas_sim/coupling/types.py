@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 from jax import Array
 
 from pallas_sim import rigid
+from pallas_sim.coupling.geoms import digest
 from pallas_sim.pytree import Struct
 from pallas_sim.rigid.api.step_forms import steps
 
@@ -33,8 +34,20 @@ class System(Struct):
         """
         if type(changes.get("medium", self.medium)) is not type(self.medium):
             raise TypeError("replace keeps the kind of medium; for another, call coupling.make_system")
+        if _differ_in_geoms(changes.get("robot"), self.robot):
+            raise ValueError("this robot is a model with other geoms; for that, call coupling.make_system")
         _require_fields(self, changes, "system.replace(medium=system.medium.replace({}=...))")
+        robot, medium = changes.get("robot", self.robot), changes.get("medium", self.medium)
+        if hasattr(self._interface, "_following") and isinstance(robot, rigid.System):
+            changes.setdefault("_interface", self._interface._following(robot, medium))
         return super().replace(**changes)
+
+
+def _differ_in_geoms(new: Any, old: Any) -> bool:
+    """Either may be no model at all, as in a tree of `in_axes`."""
+    if not (isinstance(new, rigid.System) and isinstance(old, rigid.System)):
+        return False
+    return new.topology.source is not old.topology.source and digest(new) != digest(old)
 
 
 def _require_fields(owner: Struct, changes: dict[str, Any], cure: str) -> None:

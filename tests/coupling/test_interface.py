@@ -5,6 +5,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 import pytest
 
@@ -87,6 +88,22 @@ def test_a_batch_stays_divided_among_devices(medium, kind):
     assert_same(after.robot.qpos, stepped(state, system, 20).robot.qpos, atol=1e-5)
 
 
+@pytest.mark.slow
+@each_medium
+def test_a_gradient_by_what_is_shared_can_be_traced_under_an_explicit_mesh(medium):
+    state, system = walker(medium, 4)
+    mesh = jax.make_mesh((4,), ("batch",), axis_types=(jax.sharding.AxisType.Explicit,))
+    robots = jax.device_put(state.robot, jax.NamedSharding(mesh, jax.P("batch")))
+    state = coupling.make_state(system, robots, walker(medium)[0].medium)
+
+    def speed(mass, state):
+        trial = system.replace(robot=system.robot.replace(body_mass=mass))
+        return coupling.step(state, trial, 2).robot.qvel.sum()
+
+    with jax.set_mesh(mesh):
+        assert jax.eval_shape(jax.grad(speed), system.robot.body_mass, state).shape == (3,)
+
+
 @each_medium
 def test_an_env_runs_and_restarts_episodes(medium):
     start, system = walker(medium)
@@ -136,6 +153,81 @@ def test_a_blow_up_is_reported_and_stays_in_its_environment():
     with pytest.raises(health.SimulationError, match="1 of 4 environments"):
         ps.check(after)
     ps.check(stepped(coupling.reset(after, after.robot.diverged, state), system, 20))
+
+
+def with_nan_control(state):
+    return state.replace(ctrl=state.ctrl.at[1].set(jnp.nan))
+
+
+@each_medium
+def test_a_robot_that_blew_up_can_start_again_without_its_medium(medium):
+    """As `ps.check` advises."""
+    start, system = walker(medium, 4)
+    after = stepped(with_nan_control(start), system, 2)
+    assert after.robot.diverged[1] and not after.load[1].any()
+    again = stepped(after.replace(robot=rigid.reset(after.robot, True, start.robot)), system, 30)
+    ps.check(again)
+    np.testing.assert_allclose(again.robot.qpos[1], again.robot.qpos[0], atol=1e-4)  # the beds hardly differ
+
+
+@pytest.mark.slow
+@each_medium
+def test_a_blow_up_adds_nothing_to_the_gradient_of_what_is_shared(medium):
+    start, system = walker(medium, 2)
+    start = stepped(start, system, 20)
+
+    @jax.jit
+    @jax.grad
+    def slope(mass, state):
+        after = coupling.step(state, system.replace(robot=system.robot.replace(body_mass=mass)), 3)
+        return after.robot.qvel[0, 0]
+
+    healthy = slope(system.robot.body_mass, start)
+    assert healthy[1] < 0  # a heavier body is slowed less
+    np.testing.assert_allclose(slope(system.robot.body_mass, with_nan_control(start)), healthy, rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("medium", ["grains", "continuum"])
+def test_a_gradient_takes_the_substeps_of_a_time_step_that_was_replaced(medium):
+    _, system = walker(medium)
+    finer = system.medium.replace(dt=1e-4)
+    assert system.replace(medium=finer)._interface.gradient_substeps == 20  # in 2 ms
+    slower = system.robot.replace(opt=system.robot.opt.replace(timestep=jnp.float32(0.004)))
+    assert system.replace(robot=slower, medium=finer)._interface.gradient_substeps == 40
+    fixed = coupling.make_system(system.robot, system.medium, substeps=7)
+    assert fixed.replace(medium=finer)._interface.gradient_substeps == 7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("medium", ["grains", "continuum"])
+def test_mix_ups_of_beds_are_named(medium):
+    state, system = walker(medium, 4)
+    one, stack = walker(medium)[0], jax.tree.map(lambda x: jnp.stack([x] * 4), system.medium)
+    timeless = jax.tree.map(jnp.zeros_like, system.medium)
+    for message, mistake in {
+        "options.*substeps, but got steps": lambda: coupling.make_system(
+            system.robot, system.medium, steps=2
+        ),
+        "give every robot this medium": lambda: coupling.step(state.replace(medium=one.medium), system),
+        "another kind of medium": lambda: coupling.reset(state, True, walker()[0]),
+        "jax.vmap over coupling.step": lambda: coupling.make_system(system.robot, stack),
+        "dt is 0 but must be positive": lambda: coupling.step(state, system.replace(medium=timeless)),
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            mistake()
+
+
+def test_replace_refuses_a_model_whose_hull_is_another():
+    def model(top):
+        mesh = f'<asset><mesh name="m" vertex="0 0 0 1 0 0 0 1 0 0 0 1 {top} {top} {top}"/></asset>'
+        body = '<worldbody><body><freejoint/><geom type="mesh" mesh="m"/></body></worldbody>'
+        return rigid.load(mujoco.MjModel.from_xml_string(f"<mujoco>{mesh}{body}</mujoco>"))
+
+    system = coupling.make_system(model(1), coupling.RFT(stiffness=1e6, friction=0.5))
+    system.replace(robot=model(1))
+    with pytest.raises(ValueError, match="other geoms"):
+        system.replace(robot=model(0.5))
 
 
 def test_a_floor_that_covers_the_soil_is_warned_of():

@@ -71,4 +71,4 @@ def start(system: System, robot: rigid.State, continuum: Any) -> State:
     return State(robot=robot, medium=continuum, load=grip.load, _contact=memory)
 
 
-MEDIUM = Medium(prepare=prepare, start=start, advance=advance)
+MEDIUM = Medium(prepare=prepare, start=start, advance=advance, checked=beds.checked)

@@ -2,13 +2,14 @@
 
 from jax import Array
 
+from pallas_sim.coupling.beds import Substepped
 from pallas_sim.coupling.continua.contact import Touch
 from pallas_sim.coupling.substeps import Grip
 from pallas_sim.health import Monitored, on_host
 from pallas_sim.pytree import Struct, static
 
 
-class ContinuumOptions(Struct):
+class ContinuumOptions(Struct, Substepped):
     substeps: int | None = static()  # as the user has asked
     gradient_substeps: int | None = static()  # as reverse mode takes them; None if a time step was traced
     geoms: str = static()  # their digest

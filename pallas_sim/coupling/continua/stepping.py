@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_sim import rigid
-from pallas_sim.coupling import substeps
+from pallas_sim.coupling import beds, substeps
 from pallas_sim.coupling.continua import contact
 from pallas_sim.coupling.continua.contact import Drag, Obstacles
 from pallas_sim.coupling.continua.records import ContinuumContacts
@@ -153,4 +153,4 @@ def advance(state: State, system: System, n: Any) -> State:
     if not isinstance(n, int):
         return differentiated_as(_steps, plain)(state, system, n)
     twin = functools.partial(_reversible_steps, n=n)
-    return differentiated_as(twin, lambda *args: plain(*args, jnp.int32(n)))(state, system)
+    return beds.with_gradient_of(twin, lambda *args: plain(*args, jnp.int32(n)))(state, system)

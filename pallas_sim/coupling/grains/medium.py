@@ -102,4 +102,4 @@ def start(system: System, robot: rigid.State, grains: Any) -> State:
     return State(robot=robot, medium=grains, load=memory.grip.load, _contact=memory)
 
 
-MEDIUM = Medium(prepare=prepare, start=start, advance=advance)
+MEDIUM = Medium(prepare=prepare, start=start, advance=advance, checked=beds.checked)

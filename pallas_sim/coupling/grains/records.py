@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_sim.coupling.beds import Substepped
 from pallas_sim.coupling.substeps import Grip
 from pallas_sim.health import Buffer, Monitored, on_host
 from pallas_sim.pytree import Struct, static
@@ -14,7 +15,7 @@ from pallas_sim.pytree import Struct, static
 IS_TOO_LIGHT, IS_TOO_LONG, IS_INSIDE = 1, 2, 4  # the bits of `GrainContacts.faults`
 
 
-class GrainOptions(Struct):
+class GrainOptions(Struct, Substepped):
     material: tuple[int, ...] = static()  # of each geom that meets the grains
     geoms_per_grain: int = static()
     substeps: int | None = static()  # as the user has asked

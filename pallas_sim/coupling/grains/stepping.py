@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_sim import particles, rigid
-from pallas_sim.coupling import substeps
+from pallas_sim.coupling import beds, substeps
 from pallas_sim.coupling.geoms import Geoms, colliding_geoms, geom_ids
 from pallas_sim.coupling.grains import contacts, nearby
 from pallas_sim.coupling.grains.contacts import Bodies
@@ -246,4 +246,4 @@ def advance(state: State, system: System, n: Any) -> State:
     if not isinstance(n, int):
         return differentiated_as(_traced_steps, plain)(state, system, n)
     twin = functools.partial(_reversible_steps, n=n)
-    return differentiated_as(twin, lambda *args: plain(*args, jnp.int32(n)))(state, system)
+    return beds.with_gradient_of(twin, lambda *args: plain(*args, jnp.int32(n)))(state, system)

@@ -57,7 +57,13 @@ def _step(rest_of_step: Callable[..., Stepped], now: Walker, system: rigid.Syste
     is_mean = system.opt.integrator == "rk4"
     qacc = (after.qvel - robot.qvel) / system.opt.timestep if is_mean else after.qacc_warmstart
     reaction = mass_times(system, poses, smooth.links, indexed(qacc)) - smooth.qfrc
-    return Walker(robot=after, load=load, memory=memory.replace(reaction=reaction))
+    load, memory = _forgotten_if(after.diverged, (load, memory.replace(reaction=reaction)))
+    return Walker(robot=after, load=load, memory=memory)
+
+
+def _forgotten_if(diverged: Array, kept: Any) -> Any:
+    """Or the NaN of a blow-up would outlast a reset of the robot."""
+    return choose(diverged, jax.tree.map(jnp.zeros_like, kept), kept)
 
 
 def step_on_ground(now: Walker, system: rigid.System, ground: Ground) -> Walker:
@@ -66,8 +72,7 @@ def step_on_ground(now: Walker, system: rigid.System, ground: Ground) -> Walker:
 
 def twin_on_ground(now: Walker, system: rigid.System, ground: Ground) -> Walker:
     """The ground has no solver of unknown length, so reverse mode follows it as it is."""
-    forgotten = jax.tree.map(jnp.zeros_like, now[1:])
-    load, memory = choose(now.robot.diverged, forgotten, now[1:])
+    load, memory = _forgotten_if(now.robot.diverged, now[1:])
     now = Walker(robot=derivatives.at_rest_if_diverged(now.robot, system), load=load, memory=memory)
     return _step(derivatives.step_from, now, system, ground)
 
@@ -103,9 +108,7 @@ def _fitting(surfaces: Any, robot: rigid.System) -> Surfaces:
     return surfaces
 
 
-def _prepare(robot: rigid.System, soil: RFT, **options: Any) -> System:
-    if options:
-        raise TypeError(f"resistive ground takes no options, but got {', '.join(options)}; see coupling.RFT")
+def _prepare(robot: rigid.System, soil: RFT) -> System:
     soil = soil._checked(robot.qpos0.dtype)
     if not checks.is_traced(robot.geom_pos, robot.geom_quat, robot.body_pos, robot.body_quat, soil.height):
         _warn_if_covered(robot, soil)
