@@ -56,7 +56,7 @@ def iterate(f: Callable[[Any], Any], state: Any, n: int | Array) -> Any:
         return lax.fori_loop(jnp.zeros_like(n), n, lambda _, state: f(state), state)
     if n < 0:
         raise ValueError(f"n is {n}, but a number of steps cannot be negative")
-    return checkpointed_scan(lambda state, _: (f(state), None), state, int(n))[0]
+    return checkpointed_scan(lambda state, _: (alike(f(state), state), None), alike(state), int(n))[0]
 
 
 def alike(tree: Any, *others: Any) -> Any:

@@ -107,9 +107,24 @@ def register_batching(primitive: Any, rule: Any) -> None:
         if all(dim is None for dim in dims):
             results = primitive.bind(*args, **params)
             return results, [None] * len(results)
-        return rule(axis.size, args, dims, **params)
+        results, axes = rule(axis.size, _spread_as(axis, args, dims), dims, **params)
+        return _spread_as(axis, results, axes), axes
 
     batching.fancy_primitive_batchers[primitive] = with_size
+
+
+def _spread_as(axis: Any, arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+    """On an explicit mesh, `vmap` combines only batches that are spread over the devices as its own axis."""
+    if not (names := axis.explicit_mesh_axis) or not jax.sharding.get_abstract_mesh().explicit_axes:
+        return list(arrays)
+
+    def spread(x: Any, dim: int | None) -> Any:
+        spec = list(jax.typeof(x).sharding.spec)
+        if dim is None or spec[dim]:
+            return x
+        return jax.reshard(x, jax.P(*spec[:dim], names, *spec[dim + 1 :]))
+
+    return list(map(spread, arrays, dims))
 
 
 def register_dce(primitive: Any, rule: Callable[[list[bool], Equation], Any]) -> None:

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import pallas_sim as ps
-from pallas_sim import particles, rigid
+from pallas_sim import mpm, particles, rigid
 from pallas_sim.casadi import examples
 from tests.particles.scenes import random_scene
 
@@ -201,3 +201,19 @@ def test_a_rollout_keeps_its_frames_sharded(kind):
     ps.check(final)
     assert_split((final.qpos, frames.qpos))
     assert_close(final.qpos, rigid.step(state, system, 6).qpos)
+
+
+@pytest.mark.slow
+def test_gradients_of_a_batch_of_continua_on_an_explicit_mesh():
+    sand = mpm.Sand(young=3e4, poisson=0.3, friction_angle=0.5)
+    system = mpm.make_system(5e-4, [0, 0], [0.4, 0.4], 0.02, sand, [0, -9.81], [mpm.Plane([0, 0.02], [0, 1])])
+    state = mpm.make_state(system, *mpm.fill(system, [0.1, 0.02], [0.2, 0.1]), 1500.0)
+
+    def fall(young):
+        return mpm.step(state, system.replace(material=sand.replace(young=young)), 10).v[:, 1].mean()
+
+    young, mesh = jnp.linspace(3e4, 4e4, 4), mesh_of(AxisType.Explicit)
+    expected = jax.vmap(jax.grad(fall))(young)
+    with jax.set_mesh(mesh):
+        for slopes in (jax.vmap(jax.grad(fall)), jax.grad(lambda x: jax.vmap(fall)(x).sum())):
+            np.testing.assert_allclose(jax.jit(slopes)(sharded(young, mesh)), expected, rtol=1e-4)
