@@ -105,7 +105,7 @@ def _floors(robot: rigid.System) -> list[int]:
     tree, ids = robot.topology, geom_ids(robot)
     pairs, moving = np.asarray(geoms_of(tree.all_pairs)), ids[np.asarray(tree.geom_lastdof)[ids] >= 0]
     planes = np.flatnonzero(np.asarray(tree.geom_type) == PLANE)
-    return [k for k in planes if len(moving) and np.isin(moving, pairs[(pairs == k).any(axis=1)]).all()]
+    return [int(k) for k in planes if len(moving) and np.isin(moving, pairs[(pairs == k).any(axis=1)]).all()]
 
 
 def warn_if_covered(robot: rigid.System, centers: np.ndarray, axes: np.ndarray, r: np.ndarray) -> None:

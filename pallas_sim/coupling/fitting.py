@@ -138,7 +138,8 @@ def _in_theory(depths: np.ndarray, push: _Push) -> np.ndarray:
     else:
         cosine, heights, area = np.ones(1), np.zeros(1), np.pi * radius**2
     normals = jnp.asarray(np.column_stack([np.sqrt(1 - cosine**2), 0 * cosine, -cosine]))
-    lift = jax.vmap(resistance, (0, None, None))(normals, jnp.array([0.0, 0.0, -1.0]), push.friction)[:, 2]
+    down, friction = jnp.array([0.0, 0.0, -1.0]), jnp.asarray(push.friction)
+    lift = jax.vmap(resistance, (0, None, None))(normals, down, friction)[:, 2]
     return area * np.maximum(depths[:, None] - heights[None], 0) @ np.asarray(lift)
 
 

@@ -115,9 +115,8 @@ def reset(state: State, mask: ArrayLike, initial: State) -> State:
 
 def _as_roomy(new: Any, old: Any) -> Any:
     """`new` with the buffers of `old`, which may have grown since both were made."""
-    if jax.tree.structure(new, is_leaf=health.is_monitored) == jax.tree.structure(
-        old, is_leaf=health.is_monitored
-    ):
+    forms: list[Any] = [jax.tree.structure(x, is_leaf=health.is_monitored) for x in (new, old)]
+    if forms[0] == forms[1]:
         wishes = map(_wishes, health.monitored(new), health.monitored(old))
         new = health.with_room(new, list(wishes))
     rooms = [[x.capacity for node in health.monitored(y) for x in node._buffers()] for y in (new, old)]

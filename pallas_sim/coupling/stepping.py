@@ -108,7 +108,7 @@ def _steps(state: State, system: System, n: int | Array) -> State:
     system = system.replace(robot=weighed(system.robot))
     advance = medium_of(system.medium).advance
     batch, sharding = state.load.shape[:-2], jax.typeof(state.robot.diverged).sharding
-    run = mapped(lambda *args: advance(*args, n), system, batch)
+    run = mapped(lambda state, system: advance(state, system, n), system, batch)
     if state.medium is None or not any(sharding.spec):
         return run(state, system)
     # Under an explicit mesh, `vmap` of a gradient refuses to mix divided arrays with broadcast ones.

@@ -105,7 +105,7 @@ def _beds(frames: list[grains.Frames], systems: list[Any], coloring: grains.Colo
 def _joined(robot: Scene, beds: list[Scene], offsets: np.ndarray, is_loose: bool) -> Scene:
     assert robot.reel is not None and beds[0].spheres is not None
     reel = robot.reel
-    palette = beds[0].spheres.palette if beds[0].legend else np.linspace(*_SAND, colors.SHADES)
+    palette = beds[0].spheres.palette if beds[0].legend else np.linspace(_SAND[0], _SAND[1], colors.SHADES)
 
     def moving(own: dict[str, Any], of_beds: list[dict[str, Any]]) -> dict[str, Any]:
         walls = [moved(part, offset) for bed, offset in zip(of_beds, offsets) for part in bed["parts"]]

@@ -70,7 +70,8 @@ def _label(image: Image.Image, scene: Scene, frame: int) -> None:
         if text:
             font = ImageFont.load_default(points * unit)
             behind = image.crop(pen.textbbox((x, y), text, font, anchor)).convert("L")
-            pen.text((x, y), text, PAPER if behind.width and np.mean(behind) < 150 else ink, font, anchor)
+            is_dark = behind.width and np.asarray(behind).mean() < 150
+            pen.text((x, y), text, PAPER if is_dark else ink, font, anchor)
 
     write(margin, margin, scene.title, "la", INK, 18)
     write(margin, bottom, scene.captions[frame], "ls")
@@ -142,8 +143,8 @@ def write_mp4(path: pathlib.Path, scene: Scene, size: Size, fps: float | None) -
     sun = shot_of(scene, size[0] / size[1]).sun  # it must not jump from one stretch to the next
     stretches = (pictures(part, range(len(part.captions)), size, QUICK, sun) for part in scene.in_full())
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as film:
-        rate = fractions.Fraction(fps or min(rate, _MP4_RATE)).limit_denominator(1001)
-        stream = film.add_stream("h264", rate, {"crf": "18"})
+        ratio = fractions.Fraction(fps or min(rate, _MP4_RATE)).limit_denominator(1001)
+        stream = film.add_stream("h264", ratio, {"crf": "18"})
         codec = stream.codec_context
         codec.width, codec.height, codec.pix_fmt = *size, "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT_709

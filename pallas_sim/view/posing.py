@@ -51,8 +51,8 @@ def _mounts(system: System, dtype: np.dtype) -> tuple[Mount, Placement] | None:
     quat0 = system.cam_quat0
     if quat0 is None:
         quat0 = np.roll(Rotation.from_matrix(source.cam_mat0.reshape(-1, 3, 3)).as_quat(), 1, axis=1)
-    offsets = (_leaf_or_loaded(system, name) for name in ("cam_pos0", "cam_poscom0"))
-    placement = Placement(system.cam_pos, system.cam_quat, *offsets, quat0)
+    pos0, poscom0 = (_leaf_or_loaded(system, name) for name in ("cam_pos0", "cam_poscom0"))
+    placement = Placement(system.cam_pos, system.cam_quat, pos0, poscom0, quat0)
     mount = Mount(
         *(x.astype(np.int32) for x in (source.cam_bodyid, source.cam_mode, source.cam_targetbodyid))
     )

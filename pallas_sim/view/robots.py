@@ -178,7 +178,7 @@ def _part(system: System, source: Source, geom: int, rgba: np.ndarray, poses: np
         alpha = 1
     rgb = np.multiply(rgb, 1 - 0.08 * min(rgb)).tolist()  # white would vanish on the page
     name = system.names("geom")[geom] or system.names("body")[source.geom_bodyid[geom]] or f"geom {geom}"
-    paint, texture = geom_paint(source, geom, None, system.geom_size[geom])
+    paint, texture = geom_paint(source, geom, None, np.asarray(system.geom_size[geom]))
     return Part(mesh, once(_vanishing(poses)), (*rgb, alpha), name, paint=paint, texture=texture)
 
 

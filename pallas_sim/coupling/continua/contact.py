@@ -97,7 +97,7 @@ def _over_geoms(
     lower = (obstacles.center - geoms.radius[:, None]).min(0)
     upper = (obstacles.center + geoms.radius[:, None]).max(0)
     is_near = (is_periodic | ((x > lower - reach) & (x < upper + reach))).all()
-    numbers = np.arange(len(geoms), dtype=np.int32)
+    numbers = jnp.arange(len(geoms), dtype=np.int32)
     return lax.cond(is_near, lambda: lax.scan(attempt, carry, numbers)[0], lambda: carry)
 
 

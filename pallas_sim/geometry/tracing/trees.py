@@ -17,7 +17,7 @@ from pallas_sim.geometry.vectors import TINY, ratio, sign
 from pallas_sim.kernels import Index, choose, loop, loop_while, row, when
 from pallas_sim.pytree import Struct
 
-Best = TypeVar("Best", bound=tuple)  # a NamedTuple with a `distance`
+Best = TypeVar("Best", bound=Any)  # a NamedTuple with a `distance`
 AnyArray = Any  # of NumPy or of JAX
 _Axes = Callable[[np.ndarray, int], np.ndarray]  # from the items' boxes, (6, n), and the number of nodes
 

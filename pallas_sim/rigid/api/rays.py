@@ -162,14 +162,14 @@ def height_scan(
     """
     stance, system = scenes.checked_stance(state, system)
     carrier = _carrier(system, body, site)
-    above, below = _length("above", above, is_finite=True), _length("below", below, is_finite=True)
+    lengths = _length("above", above, is_finite=True), _length("below", below, is_finite=True)
     points = _grid(size, spacing)[(None,) * (stance.qpos.high.ndim - 1)]
     exclude = _robot_of(system, carrier) if exclude is None else exclude
     scenery = scenes.chosen_scenery(system, groups, exclude)
     frame, placement = _frame(system, body, site, yaw_only=True)
-    rays, shape = _checked_rays(points, [0, 0, -1], stance.qpos.high)
+    rays, shape = _checked_rays(points, np.array([0, 0, -1]), stance.qpos.high)
     plan = _Plan(item=one_height, layout=scenes.layout_of(system, scenery), frame=frame, shape=shape)
-    return _run(plan, stance._replace(placement=placement), system, scenery, rays, above, below)
+    return _run(plan, stance._replace(placement=placement), system, scenery, rays, *lengths)
 
 
 class _Frame(NamedTuple):
@@ -256,7 +256,7 @@ def _length(name: str, value: float | Array, is_finite: bool = False) -> Array:
     is_known = not isinstance(array, jax.core.Tracer)
     if array.ndim or (is_known and not (float(array) >= 0 and (float(array) < math.inf or not is_finite))):
         raise ValueError(f"{name} must be one {'finite ' * is_finite}distance, 0 or more, but is {value!r}")
-    return array.astype(float)
+    return array.astype(float)  # type: ignore[return-value]
 
 
 def _angles(name: str, value: ArrayLike, most: float) -> Array | np.ndarray:

@@ -96,8 +96,8 @@ def render(
     looks, lamps, alpha = scenes.kept(model, "looks", lambda: _looks(model)) if rgb else (None, None, None)
     style = Style(
         is_orthographic=chosen.is_orthographic,
-        has_shadows=bool(rgb and shadows and lamps.light.casts_shadow.any()),
-        is_translucent=bool(rgb and (alpha[scenery.label[scenery.kind >= 0]] < 1).any()),
+        has_shadows=bool(lamps is not None and shadows and lamps.light.casts_shadow.any()),
+        is_translucent=bool(alpha is not None and (alpha[scenery.label[scenery.kind >= 0]] < 1).any()),
     )
     layout, one_sided = scenes.layout_of(system, scenery), _one_sided(model, chosen.mount.body)
     plan = _Plan(layout=layout, mount=chosen.mount, size=size, one_sided=one_sided, style=style)
@@ -128,7 +128,7 @@ def _render(
     stance: Stance,
     system: System,
     scenery: Scenery,
-    lens: tuple[Any, Any, Any],
+    lens: tuple[Any, ...],
     looks: Looks | None,
 ) -> Image:
     batch, dtype = stance.qpos.high.shape[:-1], stance.qpos.high.dtype

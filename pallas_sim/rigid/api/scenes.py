@@ -76,9 +76,8 @@ def _recorded_mocap(frames: Frame, system: System, qpos: Array) -> tuple[Array, 
 
 def in_groups(model: Source, groups: Groups) -> np.ndarray:
     """A mask of the shapes, (variants * ngeom,). As in MuJoCo, a group out of range counts as the nearest."""
-    chosen = (
-        np.arange(GROUPS) if groups is None else np.ravel(groups if np.isscalar(groups) else list(groups))
-    )  # type: ignore[arg-type]
+    given: Any = range(GROUPS) if groups is None else groups
+    chosen = np.ravel(given if np.isscalar(given) else list(given))
     is_list = chosen.dtype.kind in "iu" and len(set(chosen.tolist())) == len(chosen)
     if chosen.size and not (is_list and chosen.min() >= 0 and chosen.max() < GROUPS):
         raise ValueError(

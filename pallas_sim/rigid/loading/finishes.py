@@ -55,7 +55,8 @@ def _faces(model: mujoco.MjModel, texture: int) -> np.ndarray:
         side = max(side, _SMALLEST)
     side = min(side, _LARGEST[kind])
     way = Image.Resampling.BILINEAR
-    return np.stack([Image.fromarray(face).resize((side, side), way, reducing_gap=1) for face in faces])
+    resized = (Image.fromarray(face).resize((side, side), way, reducing_gap=1) for face in faces)
+    return np.stack([np.asarray(face) for face in resized])
 
 
 def _corner_uv(model: mujoco.MjModel, textured: np.ndarray) -> np.ndarray | None:

@@ -15,7 +15,7 @@ from pallas_sim.rigid.smooth.kinematics import Pose, Poses
 def placed_light(lamp: Lamp, poses: Poses, centers: Array, camera: Pose) -> Light:
     """One lamp's light, in the frame of the poses. `centers` are the subtrees' centres of mass."""
     body = jnp.maximum(lamp.body, 0)
-    mount = choose(lamp.body < 0, camera, poses.of_body(body))
+    mount = choose(jnp.less(lamp.body, 0), camera, poses.of_body(body))
     own_pos, own_way = (jnp.asarray(x[:], mount.pos.dtype) for x in (lamp.light.pos, lamp.light.way))
     pos, way = mount.pos + rotate(mount.quat, own_pos), rotate(mount.quat, own_way)
 

@@ -110,7 +110,7 @@ def ties(request: Request) -> np.ndarray:
     """(n, n): whether equalities couple two chosen joints. A joint that is in none has a row of False."""
     source = request.topology.source
     tied = np.zeros((source.njnt, source.njnt), bool)
-    for eq in np.flatnonzero(source.eq_active0):
+    for eq in np.flatnonzero(source.eq_active0).tolist():
         joints = _joints_of_equality(source, eq)
         group = tied[joints].any(axis=0) | joints
         tied[np.ix_(group, group)] = True

@@ -86,7 +86,8 @@ def _step(world: World, leeway: Leeway, edge: Edge, memory: Memory) -> tuple[Edg
 
 class Path(NamedTuple):
     points: Array  # (room, n), of which those past the count mean nothing
-    count: Array  # () int32; 0 if there is no path, and more than the room if it does not fit
+    # () int32; 0 if there is no path, and more than the room if it does not fit
+    count: Array  # type: ignore[assignment]  # hides tuple's method
 
     def copied_to(self, points: Array, *at: Index) -> Array:
         """Only the rows in use, which are seldom more than a tenth."""

@@ -128,7 +128,7 @@ def _unplanned_changes(request: Request, start: Array, goal: Array) -> tuple[np.
     kinds, place = source.jnt_type[joints], np.arange(source.nq) - source.jnt_qposadr[joints]
     is_quaternion = (kinds == BALL) | ((kinds == FREE) & (place >= 3))  # whose sign means nothing
     change = jnp.minimum(jnp.abs(goal - start), jnp.where(is_quaternion, jnp.abs(goal + start), jnp.inf))
-    return joints, counts & (change > _SETTLING)
+    return joints, (change > _SETTLING) & counts
 
 
 def first_fault(request: Request, problem: Problem, system: System) -> Fault:

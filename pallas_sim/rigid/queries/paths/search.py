@@ -33,7 +33,7 @@ class _Nodes(NamedTuple):
 
 class _Trees(NamedTuple):
     nodes: _Nodes
-    count: Array
+    count: Array  # type: ignore[assignment]  # hides tuple's method
     surplus: Array  # how many more nodes the start's tree has
     samples: Array  # drawn so far
     # The edge that is being followed.

@@ -44,7 +44,7 @@ def _world(request: Request, scene: Scene, heights: Heights, ground: Array) -> W
         topology=request.topology,
         linkage=linkage_of(request),
         hulls=hulls,  # type: ignore[arg-type]  # only meshes read it
-        estimates=estimates_of(request.topology).astype(scene.margin.dtype),
+        estimates=estimates_of(request.topology).astype(scene.margin.dtype),  # type: ignore[arg-type]
         scene=scene,
         heights=heights,
         ground=ground,
