@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_sim.geometry.vectors import ratio, unit_or
+from pallas_sim.geometry.vectors import matvec, ratio, unit_or
 from pallas_sim.particles.flows import regions, rows
 from pallas_sim.particles.model.flows import Meter, Sink, Tally, added
 from pallas_sim.particles.model.periodic_box import PeriodicBox
@@ -26,7 +26,7 @@ def drained(state: State, tally: Tally, sink: Sink) -> tuple[State, Tally]:
 def heights(state: State, meter: Meter, box: PeriodicBox) -> Array:
     """(n,) of each row over the nearest image of the meter's plane."""
     offset = jax.vmap(box.offset, (0, None))(state._precise("r"), meter._precise("point"))
-    return lax.stop_gradient(offset.high @ unit_or(meter.normal, 0)[0])
+    return lax.stop_gradient(matvec(offset.high, unit_or(meter.normal, 0)[0]))
 
 
 def read(state: State, tally: Tally, meter: Meter, now: Instant) -> Tally:
@@ -40,9 +40,9 @@ def read(state: State, tally: Tally, meter: Meter, now: Instant) -> Tally:
     if state.active is not None:
         counts &= state.active
     if meter.region is not None:
-        speed = state.v @ normal
+        speed = matvec(state.v, normal)
         since = jnp.minimum(ratio(height * speed, speed * speed), meter.every * now.time_step)
         back = jnp.maximum(since, 0)[:, None] * state.v
-        back += (height - back @ normal)[:, None] * normal[None]  # onto the plane, whatever its path was
+        back += (height - matvec(back, normal))[:, None] * normal[None]  # onto the plane, whatever its path
         counts &= regions.contains(meter.region, state._precise("r") - back)
     return _counted(tally, state, jnp.where(counts, signs, 0)).replace(height=height)

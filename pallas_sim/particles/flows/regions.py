@@ -5,13 +5,13 @@ import numpy as np
 from jax import Array
 
 from pallas_sim.geometry.twofold import Twofold
-from pallas_sim.geometry.vectors import perpendicular, root, unit_or
+from pallas_sim.geometry.vectors import matvec, perpendicular, root, unit_or
 from pallas_sim.geometry.walls.shapes import Box, Cylinder, Mesh, Plane, Wall
 
 
 def heights(point: Twofold, normal: Array, r: Twofold) -> Array:
     """(n,) of points over a plane."""
-    return (r - point[None]).high @ unit_or(normal, 0)[0]
+    return matvec((r - point[None]).high, unit_or(normal, 0)[0])
 
 
 def contains(region: Wall, r: Twofold) -> Array:
@@ -22,7 +22,7 @@ def contains(region: Wall, r: Twofold) -> Array:
     if isinstance(region, Box):
         return (jnp.abs(offset) <= _sides(region)[None] / 2).all(1) == region.inside
     assert isinstance(region, Cylinder)
-    local = offset @ _axes(region).T
+    local = matvec(_axes(region)[None], offset)
     within = (local[:, :2] ** 2).sum(1) <= region.radius**2
     if region.length is not None:
         within &= jnp.abs(local[:, 2]) <= region.length / 2
@@ -74,7 +74,7 @@ def points(region: Wall, chance: Array, margin: Array, travel: Array) -> Twofold
     local = [distance * jnp.cos(angle), distance * jnp.sin(angle)]
     if dim == 3:
         local.append(jnp.maximum(region.length - 2 * margin, 0) * (chance[:, 2] - 0.5))
-    return region._center()[None] + jnp.stack(local, 1) @ _axes(region)
+    return region._center()[None] + matvec(_axes(region).T[None], jnp.stack(local, 1))
 
 
 def _on_faces(mesh: Mesh, chance: Array) -> Twofold:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from pallas_sim import checks
-from pallas_sim.geometry.vectors import root
+from pallas_sim.geometry.vectors import root, vecmat
 from pallas_sim.particles.model.flows import Source
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2^32 over the golden ratio, whose multiples spread most evenly
@@ -126,7 +126,7 @@ def _kinds_at(source: Source, quantiles: Array, dim: int) -> Kinds:
             if rad is None
             else rad * (sphere_volume(1, dim) / own.sum()) ** (1 / dim)
         )
-        arm = scale[:, None, None] * (centers - (own @ centers / own.sum())[None])[None]
+        arm = scale[:, None, None] * (centers - (vecmat(own, centers) / own.sum())[None])[None]
         radii, volumes = scale[:, None] * members[None], scale[:, None] ** dim * own[None]
     density = source.mass / volumes.sum(1, keepdims=True) if source.density is None else source.density
     return Kinds(rad=radii, mass=density * volumes, arm=arm)

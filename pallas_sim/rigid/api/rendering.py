@@ -270,4 +270,5 @@ def _looking(back: Array, up: Array) -> Array:
 
 @jax.jit
 def _quat_of(mat: Array) -> Array:
-    return jnp.roll(Rotation.from_matrix(mat).as_quat(), 1)
+    with jax.default_matmul_precision("highest"):  # or a GPU would normalise it in TF32
+        return jnp.roll(Rotation.from_matrix(mat).as_quat(), 1)

@@ -1,4 +1,4 @@
-"""Bodies in a bed of 44,000 grains of 4 mm, which is settled once."""
+"""Bodies in beds of 44,000 and 98,000 grains of 4 mm."""
 
 import itertools
 
@@ -22,9 +22,13 @@ def fitted(bed):
     return {probe: coupling.fit_ground(medium, grains, probe) for probe in ("plate", "ball")}
 
 
-def test_a_dropped_ball_follows_the_published_exponents(bed):
-    """Uehara and others (2003): depth ~ diameter^(2/3) density^(1/2) (fall + depth)^(1/3)."""
-    drops = np.array(list(itertools.product((0.02, 0.045), (1200, 3000), (0.04, 0.25))))
+def test_a_dropped_ball_follows_the_published_exponents():
+    """Uehara and others (2003): depth ~ diameter^(2/3) density^(1/2) (fall + depth)^(1/3).
+
+    That is for craters many grains deep. One that is a grain or two deep is too shallow by a third.
+    """
+    bed = settled_bed(side=0.2, depth=0.14, rad=0.002, dt=3e-5)
+    drops = np.array(list(itertools.product((0.032, 0.056), (2200, 5000), (0.05, 0.2))))
     depth = np.array([crater_depth(*bed, *drop) for drop in drops])
     factors = np.column_stack([drops[:, :2], drops[:, 2] + depth, np.full(len(drops), np.e)])
     exponents = np.linalg.lstsq(np.log(factors), np.log(depth))[0][:3]
