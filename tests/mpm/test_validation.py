@@ -1,5 +1,7 @@
 """Closed forms and experiments, in default precision. Run with -s to see the figures."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -91,18 +93,36 @@ def test_a_block_of_rods_collapses_to_the_measured_surface():
     assert rms < 5 and worst < 10
 
 
-@pytest.mark.parametrize(("aspects", "measured"), [((0.65, 1.0, 1.5), 0.96), ((3.0, 5.0, 8.0), 0.73)])
-def test_run_out_follows_the_measured_power_laws(aspects, measured):
+@functools.cache
+def reaches(aspect):
+    """Of each particle, in widths of the column. The shorter side has 20 cells or more, and the height 40."""
+    height = max(0.1, 0.05 * aspect)
+    r = collapsed(height / aspect, height, 0.0025, 21.9, 0.6 + 0.1 * aspect)
+    return np.sort(r[:, 0]) / (height / aspect) - 1, 0.0025 / (height / aspect)
+
+
+def nearly_all(x, cell):
+    return np.quantile(x, 0.998)
+
+
+def deposit(x, cell):
+    """It ends at the first gap of two cells."""
+    return x[np.argmax(np.append(np.diff(x), np.inf) > 2 * cell)]
+
+
+LOW, HIGH = ((0.65, 1.0, 1.5), 0.96), ((3.0, 5.0, 8.0), 0.73)
+SPRAY = pytest.mark.xfail(strict=True, reason="0.3% of the particles slide on alone, far past the deposit")
+
+
+@pytest.mark.parametrize(
+    ("aspects", "measured", "front"),
+    [(*LOW, nearly_all), pytest.param(*HIGH, nearly_all, marks=SPRAY), (*LOW, deposit), (*HIGH, deposit)],
+)
+def test_run_out_follows_the_measured_power_laws(aspects, measured, front):
     """Nguyen, Bui and Fukagawa (arXiv 1512.05180) for rods. Sand in a channel gives 1 and 2/3."""
-
-    def spread(aspect):  # the shorter side has 20 cells or more, and the height 40 or more
-        height = max(0.1, 0.05 * aspect)
-        r = collapsed(height / aspect, height, 0.0025, 21.9, 0.6 + 0.1 * aspect)
-        return np.quantile(r[:, 0], 0.998) / (height / aspect) - 1
-
-    run_out = np.array([spread(aspect) for aspect in aspects])
+    run_out = np.array([front(*reaches(aspect)) for aspect in aspects])
     exponent = np.polyfit(np.log(aspects), np.log(run_out), 1)[0]
-    print(f"run-out at {aspects}: {run_out.round(2)}, exponent {exponent:.2f}")
+    print(f"run-out of {front.__name__} at {aspects}: {run_out.round(2)}, exponent {exponent:.2f}")
     np.testing.assert_allclose(exponent, measured, atol=0.15)
 
 
