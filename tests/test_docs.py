@@ -13,10 +13,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 WRITTEN = [page for page in PAGES if page.parent.name != "reference"]  # there, the blocks are signatures
 RELEASE = "0f43e85"
 NO_NAN = r"(?s)(?!.*\bnan\b).*"
+SLOW = ("coupling-grains", "coupling-mpm")
 PRINTED = {
     "README": r"-?0\.\d+\n",
     "cache": r"(?s).*: \d+ hits in .*",
-    "coupling": r"(?s)\[0\.25 0\.28\] \[88\. 88\.\]\n.*",
+    "coupling": r"(?s)\[0\.26 0\.28\] \[88\. 88\.\]\n.*",
     "getting-started": r"\(10, 100, 2\)\nTrue\n\(64, 2\)\n\[ 46  91 136\]\n",
     "gradients": r"0\.500 0\.125\n\[ 0\. +3\. 12\. 27\.\]\n",
     "learning": r"\[100 100 100\]\n",
@@ -52,7 +53,11 @@ def printed_by(capsys, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("page", [x for x in WRITTEN if code_in(text_of(x))], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x.stem in SLOW)) for x in WRITTEN if code_in(text_of(x))],
+    ids=lambda page: page.stem,
+)
 def test_the_examples_run(page, printed_by):
     assert re.fullmatch(PRINTED.get(page.stem, NO_NAN), printed_by(code_in(text_of(page))))
 

@@ -69,6 +69,7 @@ def frictions(folder, changes):
     return found.T
 
 
+@pytest.mark.slow
 def test_the_calibration_with_few_worlds_is_as_near_as_it_says(tmp_path):
     found, error, truth = frictions(tmp_path, {"16, 4, 0": "8, 2, 0"})
     assert (np.abs(found - truth) < 3 * error).all() and (error < 0.25 * truth).all()

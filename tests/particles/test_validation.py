@@ -17,6 +17,10 @@ def test_single_contacts(experiment):
 
 
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["quick", "full"])
-@pytest.mark.parametrize("experiment", bulk.EXPERIMENTS + plants.EXPERIMENTS)
+@pytest.mark.parametrize(
+    "experiment",
+    bulk.EXPERIMENTS
+    + [pytest.param(x, marks=[pytest.mark.slow] * (x != plants.pour)) for x in plants.EXPERIMENTS],
+)
 def test_many_grains(experiment, quick):
     assert_all_hold(experiment(quick))

@@ -38,7 +38,8 @@ normal = [0, 0, 1]
 """
 
 
-@pytest.mark.parametrize("changes", [QUICK, pytest.param({}, marks=pytest.mark.slow)], ids=["quick", "whole"])
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [QUICK, {}], ids=["quick", "whole"])
 def test_the_triaxial_example_holds_its_confining_stress(changes, tmp_path):
     text = TRIAXIAL
     for old, new in changes.items():

@@ -22,7 +22,7 @@ from pallas_sim.geometry.tracing.primitives import (
 )
 from pallas_sim.geometry.tracing.trees import ENDLESS, Forest, halved, rows_over
 from pallas_sim.geometry.vectors import vecmat
-from pallas_sim.kernels import Index, row
+from pallas_sim.kernels import Index, indexed, row
 from pallas_sim.pytree import Struct, static
 
 _FEW = 6  # shapes: so many are tried one after another, which is faster than a tree
@@ -85,7 +85,7 @@ class Scene(Struct):
     def terrain(self, field: Index) -> Terrain:
         assert self.fields is not None
         address, cells, size = row(self.fields[1:], field)
-        return Terrain(data=self.fields.data, address=address, cells=cells, size=size)
+        return Terrain(data=indexed(self.fields.data), address=address, cells=cells, size=size)
 
 
 def _either(condition: Array | bool, a: Any, b: Any) -> Any:
