@@ -70,7 +70,7 @@ def test_what_was_opened_can_be_saved_again(version, tmp_path):
 def test_a_robot_gets_the_tables_that_its_model_gives_today(version):
     system = saved(version)["everything"][1]
     fresh = more_samples.everything()[1]
-    assert system.topology._digest == fresh.topology._digest  # once rays are cast, == compares looks too
+    assert system.topology == fresh.topology
     jax.tree.map(np.testing.assert_array_equal, system._appearance, fresh._appearance)
     assert system.body_mass.shape == (2, system.nbody)
 

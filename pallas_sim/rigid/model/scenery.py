@@ -78,6 +78,8 @@ def scenery_of(
     is_mesh, source = kind == MESH, np.maximum(model.shapes("geom_dataid"), 0)
     meshes = np.unique(source[is_mesh])
     geoms = np.flatnonzero((kind != NOTHING).reshape(model.nvariant, model.ngeom).any(0))
+    grids = np.column_stack([model.hfield_adr, model.hfield_ncol - 1, model.hfield_nrow - 1])
+    is_used = np.isin(np.arange(len(grids)), source[kind == HFIELD])  # an old file knows only those
 
     def by_variant(values: np.ndarray, dtype: type = np.int32) -> np.ndarray:
         return values.reshape(model.nvariant, model.ngeom, *values.shape[1:])[:, geoms].astype(dtype)
@@ -89,8 +91,6 @@ def scenery_of(
         source=by_variant(np.where(is_mesh, np.searchsorted(meshes, source), source * (kind == HFIELD))),
         label=by_variant(np.arange(len(kind))),
         unit_size=by_variant(np.where(is_mesh[:, None], model.shapes("geom_size"), 1), float),
-        grids=np.column_stack([model.hfield_adr, model.hfield_ncol - 1, model.hfield_nrow - 1]).astype(
-            np.int32
-        ),
+        grids=np.where(is_used[:, None], grids, 0).astype(np.int32),
         meshes=trees(model, tuple(meshes.tolist())) if len(meshes) else None,
     )
