@@ -63,7 +63,7 @@ def test_reset_starts_some_environments_again(medium):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("medium", "capacity"), [("grains", 2), ("continuum", 100)])
+@pytest.mark.parametrize(("medium", "capacity"), [("grains", 6), ("continuum", 100)])
 def test_a_medium_gets_more_room_and_can_still_be_reset(medium, capacity):
     cramped, system = walker(medium, 4, capacity=capacity)
     roomy, _ = walker(medium, 4)

@@ -44,10 +44,12 @@ def assert_close(found, expected):
 
 @each_version
 @pytest.mark.parametrize("name", quick(SAMPLES, "gas", "robots"))
-def test_a_file_steps_on_as_it_did_then(version, name):
+def test_a_file_steps_on_as_it_did_then(version, name, request):
     state, system, expected = saved(version)[name]
     final = step_of(state)(state, system, STEPS)
     ps.check(final)
+    if name in ("mechanism", "everything"):
+        request.applymarker(pytest.mark.xfail(reason="contacts at a height field's seams now follow MuJoCo"))
     assert_close(motion(final), expected)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_sim import checks, mpm, rigid
+from pallas_sim import checks, kernels, mpm, rigid
 from pallas_sim.coupling import beds, geoms
 from pallas_sim.coupling.continua import contact
 from pallas_sim.coupling.continua.records import ContinuumContacts, ContinuumOptions
@@ -59,7 +59,7 @@ def start(system: System, robot: rigid.State, continuum: Any) -> State:
             f"the robot is in {robot.qpos.dtype} but the continuum is in {continuum.r.dtype}; make both alike"
         )
     grip = first_grip(robot, system.robot)
-    if not checks.is_traced(system, robot, continuum):
+    if not (kernels.is_tracing() or checks.is_traced(system, robot, continuum)):
         centers, axes, buried = jax.device_get(_placed(system, robot, continuum))
         beds.warn_of_gravity(system.robot, system.medium, "mpm", is_held=bool(system.medium.walls))
         beds.warn_if_covered(system.robot, centers, axes, np.asarray(continuum.r))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_sim import checks, particles, rigid
+from pallas_sim import checks, kernels, particles, rigid
 from pallas_sim.coupling import beds, geoms
 from pallas_sim.coupling.grains.nearby import no_geoms
 from pallas_sim.coupling.grains.records import GrainContacts, GrainOptions
@@ -81,7 +81,7 @@ def start(system: System, robot: rigid.State, grains: Any) -> State:
         raise ValueError(
             f"the robot is in {dtype} but the grains are in {grains.time.dtype}; make both alike"
         )
-    if not checks.is_traced(system, robot, grains):
+    if not (kernels.is_tracing() or checks.is_traced(system, robot, grains)):
         if not np.all(grains.frozen):
             is_held = bool(system.medium.walls or np.any(grains.frozen))
             beds.warn_of_gravity(system.robot, system.medium, "particles", is_held)

@@ -224,7 +224,8 @@ def _spread(*args: Any, call: _Call) -> Sequence[Any]:
     function = functools.partial(call.function, jax.default_backend())  # which decides only the speed
     if call.batch is None:
         return function(*args)
-    return by_callback(lambda _, *xs: function(*xs), call.batch, args, call.avals())
+    # JAX refuses to partition a function with constant arrays, unless a `jit` holds them.
+    return by_callback(lambda _, *xs: jax.jit(function)(*xs), call.batch, args, call.avals())
 
 
 _whole_p = Primitive("pallas_sim_independent")

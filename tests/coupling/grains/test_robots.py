@@ -128,7 +128,7 @@ def test_a_cohesive_grain_hangs_from_a_geom_by_the_force_at_which_it_would_leave
     robot = load(
         '<body><joint type="slide"/><geom type="cylinder" size="0.02 0.01" mass="1e6"/></body>', timestep=1e-4
     )
-    law = particles.JKR(young=5e6, poisson=0.3, restitution=0.1, friction=0.5, adhesion=1.0)
+    law = particles.JKR(young=5e6, poisson=0.3, restitution=0.1, friction=0.5, surface_energy=0.5)
     grains = medium(law, dt=1e-5)
     system = coupling.make_system(robot, grains)
     bed = particles.make_state(grains, [[0, 0, -0.01 - 0.999 * RAD]], RAD, mass_of(RAD))

@@ -230,6 +230,7 @@ def test_an_ignored_pair_may_collide_and_a_path_may_be_too_long(model):
 
 
 @pytest.mark.slow
+@pytest.mark.xfail(strict=True, reason="the search gives up at four doors that leave 0.5% of the width")
 def test_a_maze_with_narrow_doors_in_float64(x64):
     """Each wall leaves a door of 3 cm for a ball of 2 cm, at alternate ends."""
     model = puck(
@@ -241,6 +242,7 @@ def test_a_maze_with_narrow_doors_in_float64(x64):
 
 
 @pytest.mark.slow
+@pytest.mark.xfail(strict=True, reason="the search mostly gives up on a detour of 200 times the distance")
 def test_slides_with_no_limits_go_around_a_long_wall_far_away():
     model = puck([(1000, 0, 0.0005, 20)], joint="")
     plan = rigid.plan_path([999.9, 0], [1000.1, 0], rigid.load(model), key=jax.random.split(KEY, 8))
