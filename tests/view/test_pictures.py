@@ -93,6 +93,7 @@ def test_a_container_and_glass_let_the_grains_be_seen():
 
 
 def test_one_kernel_draws_any_size_of_scene_and_of_picture_anywhere(tmp_path):
+    studio.tile.clear_cache()  # earlier tests may have drawn with other settings of JAX
     r = np.random.default_rng(0).uniform(0, 0.1, (3000, 3))
     near, far = (drawn({"r": r + shift, "rad": 2e-3}, color=r[:, 0]) for shift in (0, 1e6))
     assert np.abs(near - far).mean() < 0.5
