@@ -15,6 +15,7 @@ from typing import Any
 
 # Each package, and the module whose import defines its usual saved types and registers their saved forms.
 _PACKAGES = {
+    "calibration": "calibration.fitting",
     "coupling": "coupling.saved",
     "geometry": "geometry.walls.shapes",
     "io": "io.records",

@@ -198,3 +198,11 @@ def test_bad_input_is_named(change, message):
     }
     with pytest.raises((ValueError, TypeError), match=message):
         ps.calibrate(**usual | change)
+
+
+def test_a_fit_is_saved_and_opens_by_itself(tmp_path):
+    fit = fitted(bent)
+    ps.save(tmp_path / "fit.npz", fit)
+    again = ps.load(tmp_path / "fit.npz")
+    assert repr(again) == repr(fit)
+    np.testing.assert_array_equal(again.found["x"], fit.found["x"])

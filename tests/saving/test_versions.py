@@ -8,19 +8,22 @@ import subprocess
 import sys
 
 import jax
+import mujoco
 import numpy as np
 import pytest
 
 import pallas_sim as ps
 from pallas_sim import particles, rigid
 from pallas_sim.saving import format_1, names
-from tests.saving import more_samples, samples
+from tests.saving import more_samples, samples, solver_samples
 from tests.saving.same import assert_same
 from tests.saving.samples import STEPS, motion, step_of
 
 HERE = pathlib.Path(__file__).parent
 VERSIONS = [1, 2]
 SAMPLES = samples.SAMPLES | more_samples.SAMPLES
+# Contacts at the seams of a height field have been corrected since these were saved.
+ON_HEIGHT_FIELDS = ("mechanism", "everything")
 # The migration reads these by itself.
 MIGRATED = format_1.ROBOT_TABLES | {"rigid.System", "particles.Neighbors"}
 MIGRATED |= {f"particles.{x}" for x in ("Anchor", "FaceLinks", "FaceList", "Frame", "Large", "Links")}
@@ -43,14 +46,60 @@ def assert_close(found, expected):
 
 
 @each_version
-@pytest.mark.parametrize("name", quick(SAMPLES, "gas", "robots"))
-def test_a_file_steps_on_as_it_did_then(version, name, request):
+@pytest.mark.parametrize("name", quick([x for x in SAMPLES if x not in ON_HEIGHT_FIELDS], "gas", "robots"))
+def test_a_file_steps_on_as_it_did_then(version, name):
     state, system, expected = saved(version)[name]
     final = step_of(state)(state, system, STEPS)
     ps.check(final)
-    if name in ("mechanism", "everything"):
-        request.applymarker(pytest.mark.xfail(reason="contacts at a height field's seams now follow MuJoCo"))
     assert_close(motion(final), expected)
+
+
+@pytest.mark.slow
+@each_version
+def test_a_file_of_a_robot_on_a_height_field_steps_on_as_in_mujoco(version):
+    state, system, _ = saved(version)["mechanism"]
+    model = mujoco.MjModel.from_xml_string(samples.MECHANISM)
+    data = rigid.to_mujoco(state, model)
+    mujoco.mj_step(model, data, STEPS)
+    assert_close(rigid.step(state, system, STEPS).qvel, data.qvel)
+
+
+@pytest.mark.slow
+@each_version
+def test_a_saved_system_moves_a_robot_as_its_model_does_today(version):
+    state, system, _ = saved(version)["everything"]
+    assert_close(*(rigid.step(state, x, STEPS).qvel for x in (system, more_samples.everything()[1])))
+
+
+@functools.cache
+def solvers():
+    return ps.load(HERE / "version_2_solvers.npz", like=[solver_samples.viscous])
+
+
+@pytest.mark.parametrize("name", quick(solver_samples.SAMPLES, "flows", "in_ground"))
+def test_a_file_of_another_solver_steps_on_as_it_did_then(name):
+    state, system, expected = solvers()[name]
+    final = solver_samples.step_of(state)(state, system, STEPS)
+    ps.check(final)
+    assert_close(solver_samples.motion(final), expected)
+
+
+def test_a_policy_a_plan_and_a_list_of_neighbours_open():
+    policy, _, actions = solvers()["policy"]
+    near, points = solvers()["neighbors"]
+    assert_close(policy(points), actions)
+    np.testing.assert_array_equal(near.update(points).count, near.count)
+    np.testing.assert_array_equal(solvers()["plan"].qpos[-1], [0.5, 0.5])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", solver_samples.RUNS)
+def test_a_stopped_run_of_another_solver_goes_on(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(HERE / "version_2_solver_runs.zip")
+    solver_samples.RUNS[name](name, 40, True)
+    assert_close(solver_samples.motion(ps.load(name)), ps.load(f"{name}.npz"))
 
 
 @each_version
