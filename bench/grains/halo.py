@@ -22,7 +22,7 @@ def dense_bed():
     law = particles.Hooke(kn=2e3, kt=570.0, gamma_n=5.0, friction=0.5)
     system = particles.make_system(1e-3, np.zeros(3), BOX, law)
     loose = particles.make_state(system, rng.uniform(0, BOX, (count, 3)), 0.5, 1.0)
-    r = particles.minimize(loose, system, 300).r
+    r = particles.minimize(loose, system, 300, 0.0).r
     return particles.make_state(system, r, 0.5, 1.0, rng.normal(size=r.shape)), system
 
 

@@ -1,6 +1,7 @@
 """FIRE: relaxation to rest by dynamics that steer downhill (Bitzek et al. 2006)."""
 
 import functools
+import warnings
 from typing import NamedTuple
 
 import jax
@@ -19,12 +20,15 @@ from pallas_sim.pytree import Struct
 
 _PATIENCE, _GROWTH, _SHRINKAGE, _STEERING, _FADING = 5, 1.1, 0.5, 0.1, 0.99
 _LONGEST, _SHORTEST = 10, 0.02  # time steps, in units of the system's
+_RETREAT, _RECOVERY = 0.7, 1.0002  # of the longest step
 _DEFAULT_TOLERANCE = 1e-5  # of the largest force at the start
+_DEFAULT_SLACK = 100  # rounding can keep soft grains from the default tolerance, so a near miss is no fault
 
 
 class _Descent(Struct):
     state: State
     pace: Array  # the time step, in units of the system's
+    longest: Array  # the limit of the pace
     steering: Array
     streak: Array  # steps since the last one uphill
     settled: Array
@@ -43,7 +47,7 @@ def minimize(state: State, system: System, steps: int = 10_000, tolerance: Array
             in N; by default 1e-5 of the largest at the start.
 
     Returns:
-        The state, with all velocities zero.
+        The state, with all velocities zero. Outside `jit`, a warning says if it is not at rest.
     """
     checks.require_count("steps", steps, 0)
     checks.require_steps("steps", steps)
@@ -51,9 +55,16 @@ def minimize(state: State, system: System, steps: int = 10_000, tolerance: Array
         checks.require_shape("tolerance", tolerance, (), "it is one force")
         checks.require("tolerance", checks.quantity("tolerance", tolerance), *checks.NOT_NEGATIVE)
     if not kernels.is_tracing():
-        return _minimized(state, system, tolerance, steps)
+        state, force, goal = _minimized(state, system, tolerance, steps)
+        if 0 < goal * (_DEFAULT_SLACK if tolerance is None else 1) < force:
+            warnings.warn(
+                f"the grains are not at rest after {steps:,} steps: a force of {force:.3g} is left, and the "
+                f"tolerance is {goal:.3g}; give more steps or a wider tolerance, or tolerance=0 for none",
+                stacklevel=2,
+            )
+        return state
     twin = functools.partial(_minimized_reversibly, steps=steps)
-    return differentiated_as(twin, functools.partial(_minimized, steps=steps))(state, system, tolerance)
+    return differentiated_as(twin, lambda *given: _minimized(*given, steps)[0])(state, system, tolerance)
 
 
 def _stilled(system: System) -> System:
@@ -124,7 +135,11 @@ def _descended(descent: _Descent, system: System, tolerance: ArrayLike) -> _Desc
     state = step(descent.state, system.replace(dt=descent.pace * system.dt))
     state = state.replace(clock=descent.state.clock)._carrying(descent.state._carried())
     mass, v, a = _bodies(state)
-    downhill = (mass * v * a).sum() > 0
+    # At an unstable pace the forces reverse and grow in each step, and the motion still seems downhill.
+    before = _bodies(descent.state).a
+    unstable = (mass * before * (a + before)).sum() < 0
+    downhill = ((mass * v * a).sum() > 0) & ~unstable
+    longest = jnp.where(unstable, _RETREAT * descent.pace, _RECOVERY * descent.longest).clip(1, _LONGEST)
     time = ratio(root((mass * v * v).sum()), root((mass * a * a).sum()))
     keep = jnp.where(downhill, 1 - descent.steering, 0)
     state = _steered(state, keep, add=jnp.where(downhill, descent.steering * time, 0))
@@ -134,7 +149,8 @@ def _descended(descent: _Descent, system: System, tolerance: ArrayLike) -> _Desc
     pace = descent.pace * jnp.where(downhill, jnp.where(bold, _GROWTH, 1), _SHRINKAGE)
     return _Descent(
         state=state,
-        pace=jnp.clip(pace, _SHORTEST, _LONGEST),
+        pace=jnp.clip(pace, _SHORTEST, longest),
+        longest=longest,
         steering=jnp.where(downhill, descent.steering * jnp.where(bold, _FADING, 1), _STEERING),
         streak=streak,
         settled=~(_largest_force(state) > tolerance),
@@ -148,7 +164,12 @@ def _begun(state: State, system: System, tolerance: ArrayLike | None) -> tuple[_
     tolerance = _DEFAULT_TOLERANCE * force if tolerance is None else tolerance
     one = jnp.ones((), state.r.dtype)
     descent = _Descent(
-        state=state, pace=one, steering=_STEERING * one, streak=jnp.int32(0), settled=~(force > tolerance)
+        state=state,
+        pace=one,
+        longest=_LONGEST * one,
+        steering=_STEERING * one,
+        streak=jnp.int32(0),
+        settled=~(force > tolerance),
     )
     return descent, system, tolerance
 
@@ -158,13 +179,17 @@ def _at_rest(state: State) -> State:
 
 
 @jax.jit
-def _minimized(state: State, system: System, tolerance: ArrayLike | None, steps: int) -> State:
+def _minimized(
+    state: State, system: System, tolerance: ArrayLike | None, steps: int
+) -> tuple[State, Array, Array]:
+    """The state, the largest force that is left, and the tolerance."""
     descent, system, tolerance = _begun(state, system, tolerance)
 
     def trip(carry: tuple[int, _Descent]) -> tuple[int, _Descent]:
         return carry[0] + 1, _descended(carry[1], system, tolerance)
 
-    return _at_rest(lax.while_loop(lambda c: (c[0] < steps) & ~c[1].settled, trip, (0, descent))[1].state)
+    state = lax.while_loop(lambda c: (c[0] < steps) & ~c[1].settled, trip, (0, descent))[1].state
+    return _at_rest(state), _largest_force(state), jnp.asarray(tolerance)
 
 
 def _minimized_reversibly(state: State, system: System, tolerance: ArrayLike | None, steps: int) -> State:

@@ -232,7 +232,9 @@ def test_fields_can_be_given_to_a_state_that_has_none():
 @pytest.mark.slow
 def test_minimize_leaves_fields_as_they_are(mixed):
     _, system, state = mixed
-    np.testing.assert_array_equal(temperatures(particles.minimize(state, system, 20)), temperatures(state))
+    np.testing.assert_array_equal(
+        temperatures(particles.minimize(state, system, 20, 0.0)), temperatures(state)
+    )
 
 
 @pytest.mark.slow

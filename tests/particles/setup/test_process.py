@@ -97,3 +97,24 @@ def test_the_pour_in_the_docs_rests_its_weight_on_the_floor(capsys):
     page = (pathlib.Path(__file__).parents[3] / "docs" / "guide/experiments.md").read_text(encoding="utf-8")
     exec(page.partition("```py\n")[2].partition("```")[0], {})
     assert capsys.readouterr().out == "1.0\n"
+
+
+def _column_with_one_grain_far_above():
+    floor = particles.Plane([0, 0], [0, 1])
+    law = particles.Hooke(kn=1e4)
+    system = particles.make_system(2e-3, [0, 0], [2, 30], law, False, gravity=[0, -1], walls=[floor])
+    heights = np.r_[np.arange(10) + 0.5, 20]
+    return particles.make_state(system, np.c_[np.ones(11), heights], 0.5, 1.0), system
+
+
+@pytest.mark.filterwarnings("error")
+def test_fire_finds_its_longest_stable_step():
+    """Ten times `dt` is unstable for the column, and would throw its grains through each other."""
+    state, system = _column_with_one_grain_far_above()
+    state = particles.minimize(state, system, tolerance=0.01)
+    np.testing.assert_allclose(state.r[-1, 1], 10.5 - np.arange(12).sum() / 1e4, atol=1e-3)
+
+
+def test_fire_says_when_its_steps_ran_out():
+    with pytest.warns(UserWarning, match="not at rest after 20 steps"):
+        particles.minimize(*_column_with_one_grain_far_above(), 20, 0.01)
