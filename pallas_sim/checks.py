@@ -11,6 +11,10 @@ from jax.typing import DTypeLike
 MOST_STEPS = 2**31 - 1
 POSITIVE = (lambda x: x > 0, "positive")
 NOT_NEGATIVE = (lambda x: x >= 0, "zero or more")
+_CURES = {
+    "particles.Slabs": "; particles.join makes one state of slabs",
+    "rigid.Frame": "; to keep whole states, give the rollout record=lambda state: state",
+}
 
 
 def _unfit(value: Any) -> str | None:
@@ -131,6 +135,22 @@ def require_steps(name: str, value: Any) -> None:
         raise ValueError(
             f"{name} is {int(value)} but must be a whole number of steps, from 0 to {MOST_STEPS:,}"
         )
+
+
+def kind_of(thing: object) -> str:
+    """As users write it, such as "mpm.System"."""
+    root, package, *_ = f"{type(thing).__module__}.".split(".")
+    return f"{package}.{type(thing).__name__}" if root == "pallas_sim" else type(thing).__name__
+
+
+def wrong_pair(package: str, state: object, system: object) -> TypeError:
+    """Several packages have a State and a System, so the message tells them apart."""
+    found = kind_of(state), kind_of(system)
+    message = f"expected (state, system), {package}.State and {package}.System, but got {', '.join(found)}"
+    if package != "coupling" and {"coupling.State", "coupling.System"} & set(found):
+        part = "robot" if package == "rigid" else "medium"
+        return TypeError(f"{message}; use coupling's own call, or pass state.{part} and system.{part}")
+    return TypeError(message + _CURES.get(found[0], ""))
 
 
 def is_traced(*trees: Any) -> bool:

@@ -8,6 +8,7 @@ import jax
 from jax import Array
 
 from pallas_sim import kernels, rigid
+from pallas_sim.checks import kind_of
 from pallas_sim.coupling.types import Medium, System
 from pallas_sim.rigid.api.arguments import checked
 from pallas_sim.rigid.api.launch import batch_shapes
@@ -18,12 +19,6 @@ _MODULES = {
     "particles.System": "pallas_sim.coupling.grains.medium",
     "mpm.System": "pallas_sim.coupling.continua.medium",
 }
-
-
-def kind_of(thing: object) -> str:
-    """As users write it, such as "mpm.System"."""
-    root, package, *_ = f"{type(thing).__module__}.".split(".")
-    return f"{package}.{type(thing).__name__}" if root == "pallas_sim" else type(thing).__name__
 
 
 def checked_system(system: System, robot: rigid.State) -> tuple[rigid.State, System]:

@@ -11,7 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_sim import health, kernels, rigid
-from pallas_sim.coupling.media import checked_system, first_of, first_system, kind_of, medium_of
+from pallas_sim.checks import kind_of
+from pallas_sim.coupling.media import checked_system, first_of, first_system, medium_of
 from pallas_sim.coupling.types import State, System
 
 

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_sim import checks, health, rigid
-from pallas_sim.coupling.media import checked_system, kind_of, mapped, medium_of
+from pallas_sim.checks import kind_of, wrong_pair
+from pallas_sim.coupling.media import checked_system, mapped, medium_of
 from pallas_sim.coupling.touch import with_touches
 from pallas_sim.coupling.types import State, System, loaded
 from pallas_sim.rigid.api.arguments import step_count
@@ -75,10 +76,7 @@ def forward(state: State, system: System) -> rigid.Data:
 
 def _checked(state: State, system: System) -> tuple[State, System]:
     if not (isinstance(state, State) and isinstance(system, System)):
-        found = f"{kind_of(state)}, {kind_of(system)}"
-        raise TypeError(
-            f"expected (state, system), from coupling's make_state and make_system, but found ({found})"
-        )
+        raise wrong_pair("coupling", state, system)
     kind = kind_of(system.medium)
     if kind_of(state.medium) != (kind.replace("System", "State") if kind.endswith("System") else "NoneType"):
         raise TypeError(

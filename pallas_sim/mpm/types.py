@@ -256,8 +256,7 @@ def check_system(system: System) -> None:
 def check_fit(state: State, system: System) -> None:
     """Raises unless the state's shapes fit each other and the system."""
     if not isinstance(state, State) or not isinstance(system, System):
-        kinds = f"{type(state).__name__} and {type(system).__name__}"
-        raise TypeError(f"expected an mpm.State and an mpm.System, but found {kinds}")
+        raise checks.wrong_pair("mpm", state, system)
     if state.lost.ndim != 1:
         raise ValueError("this is a batch of states, or a rollout's frames; use jax.vmap, or pick one")
     check_system(system)

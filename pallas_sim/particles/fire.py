@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from pallas_sim import checks, kernels
 from pallas_sim.geometry.vectors import ratio, root
 from pallas_sim.loops import checkpointed_scan, differentiated_as
+from pallas_sim.particles.integrate.consistency import check_kinds
 from pallas_sim.particles.laws import BuiltIn
 from pallas_sim.particles.laws.base import INERTIA
 from pallas_sim.particles.model.types import State, System
@@ -49,6 +50,7 @@ def minimize(state: State, system: System, steps: int = 10_000, tolerance: Array
     Returns:
         The state, with all velocities zero. Outside `jit`, a warning says if it is not at rest.
     """
+    check_kinds(state, system)
     checks.require_count("steps", steps, 0)
     checks.require_steps("steps", steps)
     if tolerance is not None:

@@ -217,9 +217,7 @@ def step(state: S, system: System, n: int | Array = 1) -> S:
         The state `n * system.dt` later, with positions wrapped into the box along periodic axes.
     """
     if not isinstance(state, State | Slabs) or not isinstance(system, System):
-        raise TypeError(
-            f"step takes a State and a System, not {type(state).__name__} and {type(system).__name__}"
-        )
+        raise checks.wrong_pair("particles", state, system)
     checks.require_steps("n", n)
     return _forms.run(state, system, n)
 

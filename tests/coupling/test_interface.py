@@ -260,7 +260,7 @@ def test_mix_ups_are_named():
         "must be a coupling.RFT": lambda: coupling.make_system(system.robot, "sand"),
         "takes no options": lambda: coupling.make_system(system.robot, system.medium, substeps=2),
         "no state of its own": lambda: coupling.make_state(system, state.robot, state.robot),
-        "found .rigid.State, coupling.System": lambda: coupling.step(state.robot, system),
+        "got rigid.State, coupling.System": lambda: coupling.step(state.robot, system),
         "state.robot.replace.qpos=": lambda: state.replace(qpos=0),
         "keeps the kind": lambda: system.replace(medium=None),
         "call coupling.make_state": lambda: coupling.step(

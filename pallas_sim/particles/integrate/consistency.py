@@ -155,8 +155,21 @@ def check_system_values(system: System) -> None:
             )
 
 
+def check_kinds(state: State, system: System) -> None:
+    if not isinstance(state, State) or not isinstance(system, System):
+        raise checks.wrong_pair("particles", state, system)
+
+
+def check_one_world(what: str, state: State, system: System) -> None:
+    """For a measurement that needs no contacts, and so takes a frame too."""
+    check_kinds(state, system)
+    if state.r.ndim != 2:
+        raise ValueError(f"this state holds frames or worlds; use jax.vmap(particles.{what}, (0, None))")
+
+
 def check_fit(state: State, system: System) -> None:
     """Raises unless the state's shapes fit its list and the system."""
+    check_kinds(state, system)
     if (known := state.neighbors) is None:
         raise ValueError(
             "this state is a frame, without contact history; continue from the rollout's final state, record "

@@ -12,6 +12,7 @@ from pallas_sim.geometry.digits import in_two_parts
 from pallas_sim.geometry.twofold import Twofold
 from pallas_sim.geometry.vectors import root
 from pallas_sim.geometry.walls.shapes import Cylinder
+from pallas_sim.particles.integrate.consistency import check_one_world
 from pallas_sim.particles.measurement.measure import moving_mass
 from pallas_sim.particles.model.prescribed_motion import instant_of
 from pallas_sim.particles.model.types import State, System
@@ -22,10 +23,7 @@ _FLANK = 0.1, 0.9  # of the half width: the tip is rounded, and the foot trails 
 
 
 def _upwards(what: str, state: State, system: System) -> Array:
-    if not isinstance(state, State) or not isinstance(system, System):
-        raise TypeError(f"{what} takes a State and its System")
-    if state.r.ndim != 2:
-        raise ValueError(f"this state holds frames or worlds; use jax.vmap(particles.{what}, (0, None))")
+    check_one_world(what, state, system)
     checks.require_direction("gravity", system.gravity, f"down, for {what} to have a level to measure from")
     return (-system.gravity / jnp.linalg.norm(system.gravity)).astype(state.r.dtype)
 

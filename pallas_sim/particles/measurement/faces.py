@@ -7,6 +7,7 @@ from jax import Array
 from pallas_sim.geometry.vectors import cross, dot, perpendicular, ratio, root, unit_or
 from pallas_sim.geometry.walls.tables import Faces
 from pallas_sim.particles.forces import loads
+from pallas_sim.particles.integrate.consistency import check_one_world
 from pallas_sim.particles.measurement.contact_sums import survey
 from pallas_sim.particles.model import prescribed_motion
 from pallas_sim.particles.model.types import State, System
@@ -65,6 +66,7 @@ def face_loads(state: State, system: System) -> FaceLoads:
     Returns:
         A row for each face.
     """
+    check_one_world("face_loads", state, system)
     found = state.neighbors and survey(state, system)
     walls = (found.now if found else prescribed_motion.instant_of(state, system)).walls
     if walls is None or (faces := walls.faces) is None:

@@ -11,6 +11,7 @@ from pallas_sim.geometry import twofold
 from pallas_sim.geometry.vectors import ratio
 from pallas_sim.geometry.walls.shapes import Plane
 from pallas_sim.particles.forces import clumps
+from pallas_sim.particles.integrate.consistency import check_fit, check_kinds, check_one_world
 from pallas_sim.particles.laws.base import INERTIA
 from pallas_sim.particles.measurement.contact_sums import Survey, survey
 from pallas_sim.particles.model import plane_areas
@@ -76,7 +77,7 @@ def positions(state: State) -> np.ndarray:
         A NumPy float64 array shaped as `state.r`, in m. `make_state` and `replace` take it without loss.
     """
     if not isinstance(state, State):
-        raise TypeError(f"positions takes a State, not {type(state).__name__}")
+        raise TypeError(f"positions takes a State, not {checks.kind_of(state)}")
     checks.on_host("positions", state.r)
     return state._as_given("r").on_host()
 
@@ -91,6 +92,7 @@ def box(state: State, system: System) -> tuple[Array, Array]:
     Returns:
         Its lowest corner and its sides, each (dim,), in m.
     """
+    check_kinds(state, system)
     growth = system.box_length * jnp.expm1(state.clock.moved.strain)
     return system.box_anchor - growth / 2, system.box_length + growth
 
@@ -125,6 +127,7 @@ def energies(state: State, system: System) -> Energies:
     Returns:
         The four kinds of energy, and their `total`.
     """
+    check_fit(state, system)
     mass, dim = moving_mass(state), state.r.shape[-1]
     spin2 = (state.omega.reshape(len(mass), -1) ** 2).sum(1)
     return Energies(
@@ -196,6 +199,7 @@ def packing_fraction(state: State, system: System, volume: ArrayLike | None = No
     Returns:
         One number.
     """
+    check_one_world("packing_fraction", state, system)
     solid = jnp.where(present_rows(state), solid_volume(state.rad, state.r.shape[-1]), 0)
     return solid.sum() / _volume(state, system, volume)
 

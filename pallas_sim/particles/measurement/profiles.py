@@ -15,6 +15,7 @@ from pallas_sim.geometry.digits import in_two_parts
 from pallas_sim.geometry.twofold import Twofold, exactly
 from pallas_sim.geometry.vectors import ratio
 from pallas_sim.kernels import builtin_kernel, row
+from pallas_sim.particles.integrate.consistency import check_kinds
 from pallas_sim.particles.measurement.contact_sums import survey
 from pallas_sim.particles.measurement.measure import (
     moving_mass,
@@ -132,6 +133,7 @@ def profile(
     Returns:
         A row for each slab.
     """
+    check_kinds(state, system)
     dim = len(system.periodic)
     checks.require_count("bins", bins)
     if isinstance(axis, bool) or not isinstance(axis, int | np.integer) or not -dim <= axis < dim:

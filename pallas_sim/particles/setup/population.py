@@ -13,7 +13,7 @@ from pallas_sim.kernels import builtin_kernel, row
 from pallas_sim.particles.flows.rows import NOWHERE, Balls, clear, emptied, filled, free, present
 from pallas_sim.particles.flows.schedule import sighted
 from pallas_sim.particles.forces.bonds import axis_of
-from pallas_sim.particles.integrate.consistency import check_fit
+from pallas_sim.particles.integrate.consistency import check_fit, check_kinds
 from pallas_sim.particles.model.periodic_box import PeriodicBox
 from pallas_sim.particles.model.prescribed_motion import instant_of
 from pallas_sim.particles.model.types import Bonds, State, System
@@ -86,6 +86,7 @@ def insert(
     Returns:
         The state, and (m,) the row of each new grain, or -1 if it was left out.
     """
+    check_kinds(state, system)
     _require_rows("insert", state)
     check_fit(state, system)
     if material is not None and state.material is None:
@@ -132,6 +133,7 @@ def bond(state: State, system: System, pairs: Numbers | None = None, *, gap: flo
     Returns:
         The state, with its `bonds`.
     """
+    check_kinds(state, system)
     if system.bond is None:
         raise ValueError("the system has no material for bonds; give make_system bond=particles.Bond(...)")
     check_fit(state, system)

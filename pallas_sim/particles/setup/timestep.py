@@ -12,7 +12,7 @@ from jax import Array
 from pallas_sim import checks
 from pallas_sim.geometry.vectors import spin_shape
 from pallas_sim.particles.flows import regions, sizes
-from pallas_sim.particles.integrate.consistency import material_count
+from pallas_sim.particles.integrate.consistency import check_kinds, material_count
 from pallas_sim.particles.laws import JKR, BuiltIn, Contact, Hooke, history_size, respond
 from pallas_sim.particles.laws.base import INERTIA
 from pallas_sim.particles.laws.cohesion import Adhesive
@@ -54,6 +54,7 @@ def suggest_dt(
     Returns:
         The time step, in s.
     """
+    check_kinds(state, system)
     checks.on_host("suggest_dt", state, system)
     for name, value in (("speed", speed), ("steps", steps)):
         if value is not None:

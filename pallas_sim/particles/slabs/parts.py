@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 
 from pallas_sim import checks, health, kernels
 from pallas_sim.particles import laws
-from pallas_sim.particles.integrate.consistency import check_fit
+from pallas_sim.particles.integrate.consistency import check_fit, check_kinds
 from pallas_sim.particles.model import prescribed_motion
 from pallas_sim.particles.model.neighbor_list import padded
 from pallas_sim.particles.model.types import State, System
@@ -98,10 +98,7 @@ def split(
 
 
 def _check(state: State, system: System, devices: list[jax.Device], lacks_cuts: bool) -> None:
-    if not isinstance(state, State) or not isinstance(system, System):
-        raise TypeError(
-            f"split takes a State and a System, not {type(state).__name__} and {type(system).__name__}"
-        )
+    check_kinds(state, system)
     if kernels.is_tracing():
         raise TypeError("split chooses sizes from the positions, so call it outside jit and grad")
     check_fit(state, system)

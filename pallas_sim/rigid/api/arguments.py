@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_sim.checks import wrong_pair
 from pallas_sim.rigid.model import digits
 from pallas_sim.rigid.model.state import State, field_dtype, field_shapes
 from pallas_sim.rigid.model.system import System
@@ -93,8 +94,7 @@ def _converted(name: str, value: ArrayLike, dtype: DTypeLike) -> Array:
 def checked(state: State, system: System) -> tuple[State, System]:
     """The arguments with every field of the state in full shape, in the precision of qpos."""
     if not (isinstance(state, State) and isinstance(system, System)):
-        found = f"({type(state).__name__}, {type(system).__name__})"
-        raise TypeError(f"expected (state, system), from rigid.make_state and rigid.load, but found {found}")
+        raise wrong_pair("rigid", state, system)
     state = checked_state(state, system)
     return state, checked_system(system, state.qpos.shape[:-1])
 

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from pallas_sim.checks import kind_of, wrong_pair
 from pallas_sim.rigid.api.arguments import checked_state, element_number, per_env, positive_int, real_array
 from pallas_sim.rigid.api.launch import run
-from pallas_sim.rigid.model.state import State
+from pallas_sim.rigid.model.state import Frame, State
 from pallas_sim.rigid.model.system import System
 from pallas_sim.rigid.model.validation import checked_system
 from pallas_sim.rigid.queries.clearance import Clearance, nearest, with_range
@@ -21,13 +22,13 @@ from pallas_sim.rigid.queries.inverse_kinematics import Goal, Reached, Task, rea
 Names = str | int | Sequence[str | int]
 
 
-def forward_kinematics(where: State | Array, system: System) -> Frames:
+def forward_kinematics(where: State | Frame | Array, system: System) -> Frames:
     """The poses of all bodies, geoms and sites, with no dynamics.
 
     Under `jit`, those that nothing reads are not computed.
 
     Args:
-        where: a `State`, whose mocap poses then count, or an array of qpos, (nq,) with any leading axes.
+        where: a `State` or frames, whose mocap poses then count, or qpos, (nq,) with any leading axes.
         system: the model.
 
     Returns:
@@ -37,7 +38,7 @@ def forward_kinematics(where: State | Array, system: System) -> Frames:
 
 
 def jacobian(
-    where: State | Array,
+    where: State | Frame | Array,
     system: System,
     *,
     body: Names | None = None,
@@ -47,7 +48,7 @@ def jacobian(
     """The linear and the angular Jacobian of a body's or a site's frame, as MuJoCo's mj_jac.
 
     Args:
-        where: a `State`, whose mocap poses then count, or an array of qpos, (nq,) with any leading axes.
+        where: a `State` or frames, whose mocap poses then count, or qpos, (nq,) with any leading axes.
         system: the model.
         body: a body's name or number, or a list of them. Give either this or `site`.
         site: a site's name or number, or a list of them.
@@ -65,13 +66,13 @@ def jacobian(
     return (linear, angular) if axis else (linear[..., 0, :, :], angular[..., 0, :, :])
 
 
-def clearance(where: State | Array, system: System, within: float | Array = 0.0) -> Clearance:
+def clearance(where: State | Frame | Array, system: System, within: float | Array = 0.0) -> Clearance:
     """Whether any geoms overlap, and which pair is nearest.
 
     The pairs are those that may collide in a step.
 
     Args:
-        where: a `State`, whose mocap poses then count, or an array of qpos, (nq,) with any leading axes.
+        where: a `State` or frames, whose mocap poses then count, or qpos, (nq,) with any leading axes.
         system: the model.
         within: the range of the search, in m. Pairs that are farther apart are not reported, and a larger
             range leaves more pairs to test.
@@ -164,9 +165,18 @@ def _reach(task: Task, goal: Goal, system: System) -> Reached:
     return run(functools.partial(reach, task), goal, system)
 
 
-def _configuration(where: State | Array, system: System) -> Configuration:
-    if not isinstance(system, System):
-        raise TypeError(f"expected (state or qpos, system), but the second is a {type(system).__name__}")
+def _recorded_mocap(frames: Frame, system: System, qpos: Array) -> tuple[Array, Array]:
+    batch, count = qpos.shape[:-1], np.count_nonzero(system.topology.source.body_mocapid >= 0)
+    pos = per_env("mocap_pos", frames.mocap_pos, batch, (int(count), 3), qpos.dtype)
+    return pos, per_env("mocap_quat", frames.mocap_quat, batch, (int(count), 4), qpos.dtype)
+
+
+def _configuration(where: State | Frame | Array, system: System) -> Configuration:
+    if not isinstance(system, System) or kind_of(where) == "coupling.State":
+        raise wrong_pair("rigid", where, system)
+    if isinstance(where, Frame):
+        qpos = _configuration(where.qpos, system).qpos
+        return Configuration(qpos=qpos, mocap=_recorded_mocap(where, system, qpos))
     if isinstance(where, State):
         state = checked_state(where, system)
         return Configuration(qpos=state.qpos, mocap=state._mocap)
@@ -174,7 +184,7 @@ def _configuration(where: State | Array, system: System) -> Configuration:
     return Configuration(qpos=per_env("qpos", qpos, qpos.shape[:-1], (system.nq,), qpos.dtype), mocap=None)
 
 
-def _checked(where: State | Array, system: System) -> tuple[Configuration, System]:
+def _checked(where: State | Frame | Array, system: System) -> tuple[Configuration, System]:
     configuration = _configuration(where, system)
     return configuration, checked_system(system, configuration.qpos.shape[:-1])
 

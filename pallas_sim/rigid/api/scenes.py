@@ -15,7 +15,7 @@ from pallas_sim.geometry.quaternions import quat_mul, quat_to_mat, renormalized,
 from pallas_sim.geometry.tracing import HFIELD, Forest, Scene, Shapes, empty_scene, scene_of
 from pallas_sim.geometry.twofold import Twofold, exactly
 from pallas_sim.kernels import outside_traces
-from pallas_sim.rigid.api.arguments import checked_state, per_env
+from pallas_sim.rigid.api.arguments import checked_state
 from pallas_sim.rigid.api.launch import run
 from pallas_sim.rigid.api.planning import Names, _checked, _numbers
 from pallas_sim.rigid.model.scenery import Scenery, opaque_shapes, scenery_of, trees_of_meshes
@@ -59,19 +59,12 @@ def kept_scenery(model: Source, is_shown: np.ndarray) -> Scenery:
 
 def checked_stance(where: State | Frame | Array, system: System) -> tuple[Stance, System]:
     """Also notes that what is being traced depends on how the model looks."""
-    configuration, system = _checked(where.qpos if isinstance(where, Frame) else where, system)
+    configuration, system = _checked(where, system)
     if isinstance(system.qpos0, jax.core.Tracer):
         system.topology.compare_looks()
     is_state = isinstance(where, State)
     qpos = checked_state(where, system)._whole_qpos if is_state else Twofold(configuration.qpos)  # type: ignore[arg-type]
-    mocap = _recorded_mocap(where, system, qpos.high) if isinstance(where, Frame) else configuration.mocap
-    return Stance(qpos=qpos, mocap=mocap), system
-
-
-def _recorded_mocap(frames: Frame, system: System, qpos: Array) -> tuple[Array, Array]:
-    batch, count = qpos.shape[:-1], np.count_nonzero(system.topology.source.body_mocapid >= 0)
-    pos = per_env("mocap_pos", frames.mocap_pos, batch, (int(count), 3), qpos.dtype)
-    return pos, per_env("mocap_quat", frames.mocap_quat, batch, (int(count), 4), qpos.dtype)
+    return Stance(qpos=qpos, mocap=configuration.mocap), system
 
 
 def in_groups(model: Source, groups: Groups) -> np.ndarray:

@@ -8,6 +8,7 @@ import mujoco
 import numpy as np
 import pytest
 
+import pallas_sim as ps
 from pallas_sim import rigid
 from tests.rigid.oracle import POSES, assert_close, assert_fields_match, pick, state_of, trajectory
 from tests.rigid.scenes import model_of, workshop
@@ -146,3 +147,11 @@ def test_bad_arguments_name_the_cause():
     ]:
         with pytest.raises(ValueError, match=words):
             call()
+
+
+def test_frames_keep_their_mocap_poses():
+    system = rigid.load(model_of('<body mocap="true"><body><joint/><geom size="0.1"/></body></body>'))
+    state = rigid.make_state(system, 2).replace(mocap_pos=np.array([[[1.0, 2, 3]], [[4, 5, 6]]]))
+    _, frames = ps.rollout(rigid.step, state, system, 3)
+    found = rigid.forward_kinematics(frames, system).xpos[:, :, 2]
+    np.testing.assert_allclose(found, np.broadcast_to([[1, 2, 3], [4, 5, 6]], (3, 2, 3)))
