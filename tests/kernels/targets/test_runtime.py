@@ -96,9 +96,9 @@ def test_a_cpu_worker_that_wakes_after_the_call_touches_nothing_of_it():
     assert xla.starters == ["caller"] * 4 and sorted(xla.programs) == list(range(1000))
 
 
-def check_a_shared_gradient(calls):
+def check_a_shared_gradient(calls, items=200_000):
     rng = np.random.default_rng(0)
-    table, index = rng.uniform(1, 2, (300, 2)).astype(np.float32), rng.integers(0, 300, 200_000)
+    table, index = rng.uniform(1, 2, (300, 2)).astype(np.float32), rng.integers(0, 300, items)
     run = ps.kernel(lambda j, table: jnp.sin(table[j]).prod(), (0, None), backend="cpu")
     slope = jax.jit(jax.grad(lambda table: run(index, table).sum()))
     first = slope(table)
@@ -118,7 +118,8 @@ def test_a_pool_of_64_threads():
         import os
         from tests.kernels.targets.test_runtime import check_a_shared_gradient
         os.cpu_count = lambda: 64
-        assert "64x300x2xf32" in check_a_shared_gradient(100)  # a partial sum for each core
+        program = check_a_shared_gradient(100, items=400_000)  # work for 64, also with the widest vectors
+        assert "64x300x2xf32" in program  # a partial sum for each core
         assert len(os.listdir("/proc/self/task")) > 64
     """
     subprocess.run(
