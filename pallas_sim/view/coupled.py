@@ -31,6 +31,7 @@ def scene(
     count = 0 if state.medium is None else np.shape(state.medium.r)[-2]
     chosen = choose(len(timeline.qpos), timeline.bytes_each + 8 * count * len(timeline.envs))
     batch = np.shape(state.robot.qpos)[timeline.has_frames : -1]
+    system = dataclasses.replace(system, robot=timeline.system)  # which has arrays in place of lists
     media = [_of_env(system, batch, env) for env in timeline.envs]
     shown = timeline.robots(chosen)
     if isinstance(system.medium, coupling.RFT):

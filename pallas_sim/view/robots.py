@@ -13,6 +13,7 @@ from pallas_sim.rigid import State, System
 from pallas_sim.rigid.model import tables
 from pallas_sim.rigid.model.paints import geom_paint, mesh_uv
 from pallas_sim.rigid.model.source import Source
+from pallas_sim.rigid.model.validation import without_lists
 from pallas_sim.rigid.queries.paths.plan import Plan
 from pallas_sim.view import meshes
 from pallas_sim.view.posing import posed
@@ -26,7 +27,7 @@ class Timeline:
     """Reads the chosen environments of a state, of frames, or of an array of qpos."""
 
     def __init__(self, source: Any, system: System, envs: Any) -> None:
-        self.system = system
+        self.system = without_lists(system)
         self.qpos, self.time, self.has_frames = _timeline(source, system)
         self.envs = _chosen_envs(envs, self.qpos.shape[1])
         self.mocap = _mocap(source, self.qpos.shape[:2])

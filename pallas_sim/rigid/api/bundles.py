@@ -50,7 +50,7 @@ class Bundle(Struct):
 class _Known(NamedTuple):
     bundle: Bundle
     settings: tuple[Any, ...]  # under which it was made
-    params: list[Any]  # their dict, unlike the rest of a system, can be changed in place
+    params: tuple[list[Any], Any]  # flattened. Their dict, unlike the rest, can be changed in place
 
 
 _known: dict[int, _Known] = {}  # by the id of each living system
@@ -71,7 +71,7 @@ def checked_for_step(state: State, system: System) -> tuple[State, System | Bund
     if _is_on_one_device(bundle.packed):
         if known is None:
             weakref.finalize(system, _known.pop, id(system))
-        _known[id(system)] = _Known(bundle, settings, jax.tree.leaves(system.params))
+        _known[id(system)] = _Known(bundle, settings, jax.tree.flatten(system.params))
     return state, bundle
 
 
@@ -106,7 +106,6 @@ def _is_constant(system: System) -> bool:
     return all(isinstance(x, float | int | np.generic) or _is_on_one_device(x) for x in leaves)
 
 
-def _has_params(system: System, params: list[Any]) -> bool:
-    if not system.params:
-        return not params
-    return [*map(id, jax.tree.leaves(system.params))] == [*map(id, params)]
+def _has_params(system: System, params: tuple[list[Any], Any]) -> bool:
+    leaves, structure = jax.tree.flatten(system.params)
+    return structure == params[1] and [*map(id, leaves)] == [*map(id, params[0])]

@@ -21,15 +21,22 @@ _OPTIONAL = {
 }
 
 
+def without_lists(system: System) -> System:
+    """A list or a tuple, as in gravity=(0, 0, -1), stands for one array. Parameters may be any pytree."""
+
+    def is_list(x: object) -> bool:
+        return isinstance(x, list | tuple)
+
+    built_in = system.replace(params={})
+    built_in = jax.tree.map(lambda x: jnp.asarray(x) if is_list(x) else x, built_in, is_leaf=is_list)
+    return built_in.replace(params=system.params)
+
+
 def checked_system(system: System, batch: tuple[int, ...]) -> System:
     shapes = system.topology.leaf_shapes
     if tuple(getattr(leaf, "shape", None) for leaf in jax.tree.leaves(system)) == shapes:
         return system
-    # A list or a tuple, as in gravity=(0, 0, -1), stands for one array.
-    fixed = jax.tree.map(
-        jnp.asarray, system.replace(params={}), is_leaf=lambda x: isinstance(x, list | tuple)
-    )
-    system = fixed.replace(params=jax.tree.map(jnp.asarray, system.params))
+    system = jax.tree.map(jnp.asarray, without_lists(system))
     leaves = jax.tree.leaves_with_path(system)
     if len(leaves) != len(shapes):
         raise ValueError(_other_leaves(system))

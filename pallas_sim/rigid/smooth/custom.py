@@ -16,6 +16,7 @@ from pallas_sim.pytree import Struct
 from pallas_sim.rigid.model.state import State
 from pallas_sim.rigid.model.system import Custom, System
 from pallas_sim.rigid.model.tables import table
+from pallas_sim.rigid.model.validation import without_lists
 from pallas_sim.rigid.smooth.forces import applied_forces
 from pallas_sim.rigid.smooth.inertia import link_motions
 from pallas_sim.rigid.smooth.kinematics import Poses
@@ -105,6 +106,7 @@ def _with_custom(system: System, custom: Custom, params: dict[str, Any]) -> Syst
         raise TypeError(f"expected a function, not {type(custom.function).__name__}")
     if taken := sorted(params.keys() & system.params.keys()):
         raise ValueError(f"system.params already has {taken[0]!r}; give this parameter another name")
+    system = without_lists(system)
     added = {name: _as_leaves(value) for name, value in params.items()}
     # The shapes for one environment are kept apart, since the old leaves may already lead with many.
     zeros = [np.broadcast_to(0, shape) for shape in system.topology.leaf_shapes]

@@ -48,6 +48,17 @@ def test_changes_in_place_are_seen(slider):
         assert acceleration(system) == pytest.approx(-1)
 
 
+def test_a_key_that_is_renamed_in_place_is_seen(slider):
+    def lifted(now, thrusts):
+        return jnp.stack([thrusts.get("up", 0.0) - thrusts.get("down", 0.0)])
+
+    system = rigid.add_force(slider, lifted, thrusts={"up": 4.0})
+    assert acceleration(system) == pytest.approx(-8)
+    thrusts = system.params["thrusts"]
+    thrusts["down"] = thrusts.pop("up")
+    assert acceleration(system) == pytest.approx(-12)
+
+
 def test_a_first_call_inside_jit_leaves_no_tracer_behind(slider):
     state = rigid.make_state(slider)
     inside = jax.jit(lambda: rigid.step(state, slider).qvel)()
