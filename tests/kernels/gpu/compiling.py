@@ -46,7 +46,7 @@ NO_KERNEL = "the program holds no kernel for {}: it fell back to XLA or to anoth
 TARGETS = {
     "sm_80": ("NVIDIA A100-SXM4-80GB", 163),
     "sm_90": ("NVIDIA H100 80GB HBM3", 227),
-    "sm_120": ("NVIDIA GeForce RTX 5090", 99),
+    "sm_120": ("NVIDIA RTX PRO 6000", 99),  # with no GPU to ask, JAX must know the card by its name
 }
 # An H100 SXM5, in the fields of XLA's GpuDeviceInfoProto. The other targets borrow what changes no kernel.
 H100 = {
