@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -15,6 +16,7 @@ from pallas_sim.loops import checkpointed_scan, differentiated_as
 from pallas_sim.particles.integrate.consistency import check_kinds
 from pallas_sim.particles.laws import BuiltIn
 from pallas_sim.particles.laws.base import INERTIA
+from pallas_sim.particles.measurement.contact_list import contacts
 from pallas_sim.particles.model.types import State, System
 from pallas_sim.particles.stepping import step
 from pallas_sim.pytree import Struct
@@ -23,7 +25,12 @@ _PATIENCE, _GROWTH, _SHRINKAGE, _STEERING, _FADING = 5, 1.1, 0.5, 0.1, 0.99
 _LONGEST, _SHORTEST = 10, 0.02  # time steps, in units of the system's
 _RETREAT, _RECOVERY = 0.7, 1.0002  # of the longest step
 _DEFAULT_TOLERANCE = 1e-5  # of the largest force at the start
-_DEFAULT_SLACK = 100  # rounding can keep soft grains from the default tolerance, so a near miss is no fault
+_WEIGHT_TOLERANCE = (
+    1e-3  # of the mean weight, or stiff grains that overlap at the start would stop in mid-air
+)
+# Rounding can keep grains from the default tolerance. So these misses are no fault:
+_DEFAULT_SLACK = 100  # times the tolerance
+_BALANCE = 1e-3  # of the mean force in a contact
 
 
 class _Descent(Struct):
@@ -45,7 +52,8 @@ def minimize(state: State, system: System, steps: int = 10_000, tolerance: Array
         system: their `System`. Its `dt` must be one at which `step` is stable.
         steps: the most to take.
         tolerance: it stops when no grain or clump has a net force, or a torque over its radius, above this,
-            in N; by default 1e-5 of the largest at the start.
+            in N; by default 1e-5 of the largest at the start, and under gravity at most 1e-3 of the mean
+            weight of a grain or clump.
 
     Returns:
         The state, with all velocities zero. Outside `jit`, a warning says if it is not at rest.
@@ -58,7 +66,7 @@ def minimize(state: State, system: System, steps: int = 10_000, tolerance: Array
         checks.require("tolerance", checks.quantity("tolerance", tolerance), *checks.NOT_NEGATIVE)
     if not kernels.is_tracing():
         state, force, goal = _minimized(state, system, tolerance, steps)
-        if 0 < goal * (_DEFAULT_SLACK if tolerance is None else 1) < force:
+        if 0 < goal < force and not (tolerance is None and _is_rounding(force, goal, state, system)):
             warnings.warn(
                 f"the grains are not at rest after {steps:,} steps: a force of {force:.3g} is left, and the "
                 f"tolerance is {goal:.3g}; give more steps or a wider tolerance, or tolerance=0 for none",
@@ -67,6 +75,13 @@ def minimize(state: State, system: System, steps: int = 10_000, tolerance: Array
         return state
     twin = functools.partial(_minimized_reversibly, steps=steps)
     return differentiated_as(twin, lambda *given: _minimized(*given, steps)[0])(state, system, tolerance)
+
+
+def _is_rounding(force: Array, goal: Array, state: State, system: System) -> bool:
+    if force <= _DEFAULT_SLACK * goal:
+        return True
+    borne = np.linalg.norm(contacts(state, _stilled(system)).force, axis=1)
+    return bool(len(borne) and force <= _BALANCE * borne.mean())
 
 
 def _stilled(system: System) -> System:
@@ -123,6 +138,13 @@ def _largest_force(state: State) -> Array:
     return jnp.abs(bodies.mass * bodies.a).max(initial=0)
 
 
+def _default_tolerance(state: State, system: System) -> Array:
+    mass = _bodies(state).mass
+    weight = lax.stop_gradient(ratio(mass.sum(), (mass > 0).sum()) * root((system.gravity**2).sum()))
+    most = jnp.where(weight > 0, _WEIGHT_TOLERANCE * weight, jnp.inf)
+    return jnp.minimum(_DEFAULT_TOLERANCE * _largest_force(state), most)
+
+
 def _steered(state: State, keep: Array | float, add: Array | float) -> State:
     """With velocities of `keep` times the old ones plus `add` times the accelerations."""
     clumps = state.clumps and state.clumps.replace(
@@ -163,7 +185,7 @@ def _begun(state: State, system: System, tolerance: ArrayLike | None) -> tuple[_
     system = _stilled(system)
     state = step(_at_rest(state), system, 0)
     force = _largest_force(state)
-    tolerance = _DEFAULT_TOLERANCE * force if tolerance is None else tolerance
+    tolerance = _default_tolerance(state, system) if tolerance is None else tolerance
     one = jnp.ones((), state.r.dtype)
     descent = _Descent(
         state=state,

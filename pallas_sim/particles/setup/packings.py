@@ -197,7 +197,7 @@ def random_packing(
     key = _key(system, rad, rng)
     with contextlib.suppress(disk_cache.Absent):
         return np.frombuffer(disk_cache.read(key)).reshape(-1, dim).copy()
-    r = _pushed_apart(system, _scattered(system, rad, rng), rad)
+    r = _pushed_apart(system, rad, rng)
     if r is None:
         raise ValueError(too_dense)
     disk_cache.write(key, r.tobytes())
@@ -215,26 +215,38 @@ def _key(system: System, rad: np.ndarray, rng: np.random.Generator) -> str:
     )
 
 
-def _pushed_apart(system: System, r: np.ndarray, rad: np.ndarray) -> np.ndarray | None:
-    state = make_state(system, r, _SWELLING * rad, mass=(rad / rad.mean()) ** r.shape[1])
+def _pushed_apart(system: System, rad: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
+    mass = (rad / rad.mean()) ** len(system.periodic)
+    state = make_state(system, _scattered(system, len(rad), rad.min() / 2, rng), _SWELLING * rad, mass)
     for _ in range(_ROUNDS):
         state = _relaxed(state, system)
         found = contacts(state, system)
         swelling = (_SWELLING - 1) * (rad[found.i] + np.where(found.j < 0, 0, rad[found.j]))
-        if (found.overlap < 0.9 * swelling).all():
-            return np.asarray(state._precise("r").on_host(), np.float64)
+        deep = ~(found.overlap < 0.9 * swelling)
+        r = np.array(state._precise("r").on_host(), np.float64)
+        if not deep.any():
+            return r
+        if len(wedged := _wedged(np.asarray(found.i[deep]), np.asarray(found.j[deep]))):
+            r[wedged] = _scattered(system, len(wedged), rad[wedged].max(), rng)
+            state = make_state(system, r, _SWELLING * rad, mass)
     return None
 
 
-def _scattered(system: System, rad: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Uniformly random points, each on the grains' side of every wall."""
+def _wedged(i: np.ndarray, j: np.ndarray) -> np.ndarray:
+    """The grains that several walls press and no grain does: they are in a gap that is too narrow."""
+    at_walls, walls = np.unique(i[j < 0], return_counts=True)
+    return np.setdiff1d(at_walls[walls > 1], [i[j >= 0], j[j >= 0]])
+
+
+def _scattered(system: System, count: int, room: float, rng: np.random.Generator) -> np.ndarray:
+    """Uniformly random points, each on the grains' side of every wall and further than `room` from it."""
     anchor, length = (system._precise(name).on_host() for name in ("box_anchor", "box_length"))
     found = np.zeros((0, len(length)))
     for _ in range(1000):
-        r = anchor + length * rng.random((max(len(rad), 1000), len(length)))
-        found = np.concatenate([found, r[clearances(system, r) > rad.min() / 2]])
-        if len(found) >= len(rad):
-            return found[: len(rad)]
+        r = anchor + length * rng.random((max(count, 1000), len(length)))
+        found = np.concatenate([found, r[clearances(system, r) > room]])
+        if len(found) >= count:
+            return found[:count]
     raise ValueError(
         "the walls leave no room for grains in this box; check the box, and which side each wall faces"
     )

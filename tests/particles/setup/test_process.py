@@ -52,6 +52,16 @@ def test_a_random_packing_keeps_within_its_walls():
         particles.random_packing([-10, -10], [20, 20], np.full(400, 0.5), walls=[drum])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [30, 90])
+def test_no_grain_stays_wedged_under_a_mesh(count):
+    """The gap below the mesh has room for a centre, but not for a grain."""
+    floor = particles.Mesh([[-1, -1, 0.003], [1, -1, 0.003], [0, 1, 0.003]], [[0, 1, 2]])
+    for seed in range(3):
+        r = particles.random_packing([0] * 3, [0.02] * 3, np.full(count, 0.002), walls=[floor], seed=seed)
+        assert r[:, 2].min() >= 0.005 and pdist(r).min() >= 0.004
+
+
 def test_grains_are_inserted_where_there_is_room_and_a_row():
     """The scene has the form of the pour in tests/io, whose kernels it shares."""
     law, walls = particles.Hooke(kn=2e4, restitution=0.5), [particles.Box([0, 0], [6, 12])]
@@ -118,3 +128,28 @@ def test_fire_finds_its_longest_stable_step():
 def test_fire_says_when_its_steps_ran_out():
     with pytest.warns(UserWarning, match="not at rest after 20 steps"):
         particles.minimize(*_column_with_one_grain_far_above(), 20, 0.01)
+
+
+def _beads_in_a_box(young, swelling):
+    rad, sides = particles.sample_radii(40, [1.8e-3, 2.2e-3]), [0.014, 0.014, 0.03]
+    law = particles.Hertz(young=young, poisson=0.3, restitution=0.5, friction=0.5)
+    walls = [particles.Box([0, 0, 0], sides)]
+    system = particles.make_system(0.045 / young**0.5, [0, 0, 0], sides, law, False, [0, 0, -9.81], walls)
+    r = particles.random_packing([0, 0, 0], sides, rad)
+    return particles.make_state(system, r, swelling * rad, 2500 * 4 / 3 * np.pi * rad**3), system
+
+
+@pytest.mark.slow
+def test_fire_does_not_take_glass_in_mid_air_to_be_at_rest():
+    """The overlaps at the start press with a million times a bead's weight."""
+    with pytest.warns(UserWarning, match="not at rest"):
+        particles.minimize(*_beads_in_a_box(7e10, 1.02), 2000)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_fire_leaves_grains_at_rest_without_a_warning():
+    state, system = _beads_in_a_box(5e6, 1)
+    state = particles.minimize(particles.minimize(state, system), system)
+    load = -particles.wall_loads(state, system).force[0, 2]
+    np.testing.assert_allclose(load, 9.81 * state.mass.sum(), rtol=1e-3)
