@@ -35,9 +35,14 @@ def _atan_tail(z: Decimal) -> Decimal:
     return (fits.asin_ratio(z / (1 + z)) / (1 + z).sqrt() - 1) / z
 
 
-def _odd(tail: fits.Exact, r: Array, largest_square: float) -> Array:
+def _odd_terms(tail: fits.Exact, r: Array, largest_square: float) -> tuple[Array, Array, Array]:
+    """The function is the product of the first two, plus the third."""
     z = r * r
-    return fl.mad(r * z, fl.approximate(tail, z, 0, largest_square, 0.25 / largest_square), r)
+    return r * z, fl.approximate(tail, z, 0, largest_square, 0.25 / largest_square), r
+
+
+def _odd(tail: fits.Exact, r: Array, largest_square: float) -> Array:
+    return fl.mad(*_odd_terms(tail, r, largest_square))
 
 
 def _reduced(a: Array) -> tuple[Array, Array]:
@@ -79,25 +84,32 @@ def _quarter_turns_less(turns: int, angle: Array) -> Array:
     return (first - angle) + second
 
 
-def _small_asin(a: Array) -> Array:
-    """asin a up to ½, and from there half of acos a."""
-    return _odd(_asin_tail, fl.choose(a <= 0.5, a, lax.sqrt(fl.mad(a, -0.5, 0.5))), 0.25)
+def _complement(cube: Array, series: Array, r: Array) -> Array:
+    """π/2 less an angle in `_odd_terms`. To round the angle first would cost up to a unit."""
+    first, second = fits.pieces(_HALF_PI, fl.digits(r), fl.digits(r))
+    return (first - r) + fl.mad(-cube, series, second)
+
+
+def _small_asin(a: Array) -> tuple[Array, Array, Array]:
+    """The terms of asin a up to ½, and from there of half of acos a."""
+    return _odd_terms(_asin_tail, fl.choose(a <= 0.5, a, lax.sqrt(fl.mad(a, -0.5, 0.5))), 0.25)
 
 
 def asin(x: Array) -> Array:
-    angle = _small_asin(abs(x))
-    return fl.flipped(fl.choose(abs(x) <= 0.5, angle, _quarter_turns_less(1, angle + angle)), fl.bits(x))
+    cube, series, r = _small_asin(abs(x))
+    outer = _complement(cube + cube, series, r + r)
+    return fl.flipped(fl.choose(abs(x) <= 0.5, fl.mad(cube, series, r), outer), fl.bits(x))
 
 
 def acos(x: Array) -> Array:
-    angle = _small_asin(abs(x))
+    angle = fl.mad(*_small_asin(abs(x)))
     outer = fl.choose(x < 0, _quarter_turns_less(2, angle + angle), angle + angle)
     return fl.choose(abs(x) <= 0.5, _quarter_turns_less(1, fl.flipped(angle, fl.bits(x))), outer)
 
 
 def _in_quadrant(steep: Array, ratio: Array) -> Array:
-    angle = _odd(_atan_tail, ratio, 1)
-    return fl.choose(steep, _quarter_turns_less(1, angle), angle)
+    terms = _odd_terms(_atan_tail, ratio, 1)
+    return fl.choose(steep, _complement(*terms), fl.mad(*terms))
 
 
 def atan(x: Array) -> Array:
