@@ -26,6 +26,8 @@ from pallas_sim.rigid.pipeline.step import step as rigid_step
 from pallas_sim.rigid.smooth.dynamics import smooth_dynamics
 from pallas_sim.rigid.smooth.forces import body_forces, mass_times
 
+_MOST_DRIFT = 1e-3  # m
+
 
 class Walker(NamedTuple):
     """One environment."""
@@ -117,7 +119,28 @@ def _prepare(robot: rigid.System, soil: RFT) -> System:
         raise ValueError(
             f"resistive ground has z upwards, but the model's gravity is {gravity.reshape(-1, 3)[0]}"
         )
-    return System(robot=robot, medium=soil, _interface=surfaces_of(robot, is_uneven=soil.size is not None))
+    surfaces = surfaces_of(robot, is_uneven=soil.size is not None)
+    if robot.opt.integrator == "rk4" and not checks.is_traced(robot.body_mass, robot.opt):
+        _warn_if_feet_wander(robot, surfaces)
+    return System(robot=robot, medium=soil, _interface=surfaces)
+
+
+def _warn_if_feet_wander(robot: rigid.System, surfaces: Surfaces) -> None:
+    """The load is held for a step, in which RK4 lets the other forces change.
+
+    So a link of mass m that should stand still moves by dt^2 / (12 m) times the change in its force.
+    """
+    mass = np.reshape(robot.body_mass, (-1, robot.nbody))
+    links = np.asarray(robot.topology.source.body_weldid)
+    lightest = min(mass[:, links == links[body]].sum(1).min() for body in surfaces.bodies.columns.body)
+    weight = mass[:, links > 0].sum(1).max() * np.abs(robot.opt.gravity).max()
+    if (drift := weight * np.max(robot.opt.timestep) ** 2 / (12 * lightest)) > _MOST_DRIFT:
+        warnings.warn(
+            f"with RK4, a link of {lightest:.3g} kg can wander by up to {drift:.2g} m in ground that should "
+            'hold it; give the model <option integrator="implicitfast"/>, or a shorter time step',
+            UserWarning,
+            stacklevel=4,
+        )
 
 
 def _warn_if_covered(robot: rigid.System, soil: RFT) -> None:

@@ -170,7 +170,7 @@ def _limits(
     def find(k: Index, at: Body, limits: Limits) -> Limits:
         velocity, trend = (_at_center(poses, x, at) for x in rates)
         heading = velocity + dt * trend + slips[k]
-        wrench, moments = _resistance(scene, at, heading)
+        wrench, moments = _resistance(scene, at, velocity, heading)
         return with_row(
             limits, k, _limit(scene, response, at, Patch.of(moments), (wrench, velocity, heading, slips[k]))
         )
@@ -206,25 +206,29 @@ def _limit(scene: Scene, response: Response, at: Body, patch: Patch, vectors: tu
     )
 
 
-def _resistance(scene: Scene, at: Body, heading: Array) -> tuple[Array, Array]:
+def _resistance(scene: Scene, at: Body, velocity: Array, heading: Array) -> tuple[Array, Array]:
     """For a unit of stiffness: the wrench against this motion, and the moments of the elements' weights."""
     center = scene.smooth.poses.xipos[at.body]
-    terrain = scene.terrain.about(center)
     spin, slide = heading[:3], heading[3:]
     blur = dot(spin, spin) / 16
 
     def add(element: Element, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        velocity = slide + cross(spin, element.point)
+        motion = slide + cross(spin, element.point)
         # An element at the axis of a turn moves in all directions at once.
-        way = velocity * lax.rsqrt(dot(velocity, velocity) + blur * element.area + LEAST_SPEED**2)
-        stress = law.resistance(element.normal, way, terrain.soil.friction)
+        way = motion * lax.rsqrt(dot(motion, motion) + blur * element.area + LEAST_SPEED**2)
+        stress = law.resistance(element.normal, way, scene.terrain.soil.friction)
         force = (element.weight * element.leading(way)) * stress
         wrench = jnp.concatenate([cross(element.point, force), force])
         return sums[0] + wrench, sums[1] + point_moments(element.weight, element.point)
 
     def on_geom(k: Index, sums: Any) -> Any:
         geom = _exposed(scene, at, at.first + k)
-        return over_elements(geom._replace(center=geom.center - center), scene.surfaces, terrain, add, sums)
+        geom, terrain = geom._replace(center=geom.center - center), scene.terrain.about(center)
+        # RK4 holds the load for a whole step. With the depth at its start, a body would sink too far.
+        if scene.system.opt.integrator == "rk4":
+            travel = scene.system.opt.timestep / 2 * (velocity[3:] + cross(velocity[:3], geom.center))
+            terrain = terrain.about(travel)
+        return over_elements(geom, scene.surfaces, terrain, add, sums)
 
     most = int(scene.surfaces.bodies.columns.count.max())
     return loop_used(at.count, most, on_geom, (jnp.zeros(6, center.dtype), jnp.zeros(10, center.dtype)))
