@@ -19,7 +19,12 @@ def solved(monkeypatch, tmp_path):
     """Counts the packings that are worked out, in a cache of their own. The grains stay as scattered."""
     calls = []
     monkeypatch.setenv("PALLAS_SIM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(packings, "_pushed_apart", lambda system, r, rad: calls.append(r) or r)
+
+    def scattered(system, rad, rng):
+        calls.append(rad)
+        return rng.random((len(rad), 2))
+
+    monkeypatch.setattr(packings, "_pushed_apart", scattered)
     return calls
 
 
