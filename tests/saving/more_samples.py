@@ -18,7 +18,7 @@ import numpy as np
 import pallas_sim as ps
 from pallas_sim import learning, particles, rigid
 from pallas_sim.cli import main
-from tests.saving.samples import STEPS, gas, motion, step_of
+from tests.saving.samples import STEPS, gas, step_of, stepped
 
 HERE = pathlib.Path(__file__).parent
 EVERY = 10
@@ -169,13 +169,7 @@ def _write_runs():
 
 
 if __name__ == "__main__":
-    saved = results()
-    for name, make in SAMPLES.items():
-        state, system = make()
-        state = step_of(state)(state, system, STEPS)
-        later = step_of(state)(state, system, STEPS)
-        ps.check(later)
-        saved[name] = state, system, np.array(motion(later))
+    saved = results() | stepped(SAMPLES)
     ps.save(HERE / f"version_{sys.argv[1]}_more.npz", saved)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         _write_runs()

@@ -98,13 +98,19 @@ def mechanism():
 
 SAMPLES = {make.__name__: make for make in (gas, robots, walled, bonded, sheared, slabs, mechanism)}
 
-if __name__ == "__main__":
-    jax.config.update("jax_num_cpu_devices", 2)
+
+def stepped(samples, step_of=step_of, motion=motion):
+    """Each sample after some steps, with its system and its motion as many steps later."""
     saved = {}
-    for name, make in SAMPLES.items():
+    for name, make in samples.items():
         state, system = make()
         state = step_of(state)(state, system, STEPS)
         later = step_of(state)(state, system, STEPS)
         ps.check(later)
         saved[name] = state, system, np.array(motion(later))
-    ps.save(sys.argv[1], saved)
+    return saved
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 2)
+    ps.save(sys.argv[1], stepped(SAMPLES))

@@ -17,7 +17,7 @@ import numpy as np
 import pallas_sim as ps
 from pallas_sim import coupling, learning, mpm, particles, rigid
 from pallas_sim.cli import main
-from tests.saving.samples import STEPS
+from tests.saving.samples import stepped
 
 HERE = pathlib.Path(__file__).parent
 EVERY = 10
@@ -203,13 +203,7 @@ def _write_runs():
 
 
 if __name__ == "__main__":
-    saved = results()
-    for name, make in SAMPLES.items():
-        state, system = make()
-        state = step_of(state)(state, system, STEPS)
-        later = step_of(state)(state, system, STEPS)
-        ps.check(later)
-        saved[name] = state, system, np.array(motion(later))
+    saved = results() | stepped(SAMPLES, step_of, motion)
     ps.save(HERE / f"version_{sys.argv[1]}_solvers.npz", saved)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         _write_runs()
